@@ -1,0 +1,80 @@
+"""The CPU as a backend."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from tuner.backends.cpu.host import NAMED_CPUS, Cpu, host_caches, host_cpu, host_model
+from tuner.backends.cpu.jit import Library, build_object, cached_object
+from tuner.backends.cpu.runtime import bind
+from tuner.backends.cpu.translate import translate
+from tuner.backends.device import Array, Device
+from tuner.backends.ir import Kernel
+from tuner.backends.outputs import allocator
+from tuner.backends.plan import Plan
+from tuner.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class CpuExecutable:
+    run: Callable[..., bool]
+
+    def timer(self, inputs: Sequence[Array], output: Array) -> Callable[[int], float]:
+        # A loop of `y = f(x)` holds one result while it makes the next, so it writes to two in turn.
+        calls = [(*inputs, output), (*inputs, allocator(output.shape, output.dtype)())]
+        run = self.run
+        for call in calls:
+            run(*call)
+
+        def seconds_a_run(runs: int) -> float:
+            start = time.perf_counter()
+            for turn in range(runs):
+                run(*calls[turn & 1])
+            seconds = time.perf_counter() - start
+            if runs & 1:
+                calls.reverse()
+            return seconds / runs
+
+        return seconds_a_run
+
+
+class CpuBackend:
+    def __init__(self, cpu: Cpu, threads: int) -> None:
+        self.cpu = cpu
+        self.device = Device(
+            backend="cpu",
+            model=host_model(),
+            features=cpu.level,
+            threads=threads,
+            driver="",
+            vector_bytes=cpu.vector_bytes,
+            cache_bytes=host_caches(),
+            has_fma=cpu.is_arm or "fma" in cpu.features,
+        )
+        self._loaded: WeakKeyDictionary[Kernel, Library] = WeakKeyDictionary()
+
+    @classmethod
+    def for_host(cls, name: str | None, threads: int) -> "CpuBackend":
+        """This machine, held to the instructions of the named CPU if there is one."""
+        host = host_cpu()
+        if name is None:
+            return cls(host, threads)
+        cpu = NAMED_CPUS[name]
+        if cpu.is_arm != host.is_arm or not (cpu.is_arm or cpu.features <= host.features):
+            raise DeviceError(f"this CPU is {host.level} and cannot run cpu:{name}; use the target 'cpu'")
+        return cls(replace(cpu, triple=host.triple), threads)
+
+    def source(self, plan: Plan) -> str:
+        return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
+
+    def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
+        libraries = [self._library(kernel, trial) for kernel in plan.launches]
+        return CpuExecutable(bind(plan, libraries, self.device.threads))
+
+    def _library(self, kernel: Kernel, trial: bool) -> Library:
+        library = self._loaded.get(kernel)
+        if library is None:
+            code = (build_object if trial else cached_object)(translate(kernel, self.cpu), self.cpu)
+            library = self._loaded[kernel] = Library(code, ["kernel"])
+        return library

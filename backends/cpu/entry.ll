@@ -1,0 +1,188 @@
+; The function that Python calls to run a Plan. `runtime.py` writes the plan as records of 64-bit words.
+
+%plan = type { i64, ptr, i64, i64, i64 }        ; arrays, ndarray's type, workspace bytes, is long, launches
+%slot = type { ptr, i64, i64 }                  ; dtype, flags, rank; the extents follow
+%launch = type { ptr, i64, i64, i64, i64, i64 } ; kernel, tasks, threads, scratch offset and stride, arguments
+%argument = type { i64, i64 }                   ; which base to take, and what to add to it
+
+; The start of NumPy's array object, which is part of its stable ABI.
+%ndarray = type { [$object_head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }
+
+; Returns the record after %slot if the array fits it, else null.
+define internal ptr @fit(ptr %array, ptr %slot, ptr %ndarray) {
+entry:
+  %type.at = getelementptr i8, ptr %array, i64 $type_offset
+  %type = load ptr, ptr %type.at
+  %is.array = icmp eq ptr %type, %ndarray
+  br i1 %is.array, label %fields, label %misfit
+fields:
+  %wanted = load %slot, ptr %slot
+  %wanted.dtype = extractvalue %slot %wanted, 0
+  %wanted.flags = extractvalue %slot %wanted, 1
+  %wanted.rank = extractvalue %slot %wanted, 2
+  %wanted.shape = getelementptr %slot, ptr %slot, i64 1
+  %rank.at = getelementptr %ndarray, ptr %array, i64 0, i32 2
+  %shape.at = getelementptr %ndarray, ptr %array, i64 0, i32 3
+  %dtype.at = getelementptr %ndarray, ptr %array, i64 0, i32 6
+  %flags.at = getelementptr %ndarray, ptr %array, i64 0, i32 7
+  %rank.int = load i32, ptr %rank.at
+  %shape = load ptr, ptr %shape.at
+  %dtype = load ptr, ptr %dtype.at
+  %flags.int = load i32, ptr %flags.at
+  %rank = zext i32 %rank.int to i64
+  %flags = zext i32 %flags.int to i64
+  %held = and i64 %flags, %wanted.flags
+  %dtype.fits = icmp eq ptr %dtype, %wanted.dtype
+  %flags.fit = icmp eq i64 %held, %wanted.flags
+  %rank.fits = icmp eq i64 %rank, %wanted.rank
+  %both = and i1 %dtype.fits, %flags.fit
+  %all = and i1 %both, %rank.fits
+  br i1 %all, label %axes, label %misfit
+axes:
+  %axis = phi i64 [ 0, %fields ], [ %next, %extent ]
+  %record = getelementptr i64, ptr %wanted.shape, i64 %axis
+  %more = icmp ult i64 %axis, %rank
+  br i1 %more, label %extent, label %fits
+extent:
+  %length.at = getelementptr i64, ptr %shape, i64 %axis
+  %length = load i64, ptr %length.at
+  %wanted.length = load i64, ptr %record
+  %equal = icmp eq i64 %length, %wanted.length
+  %open = icmp slt i64 %wanted.length, 0
+  %length.fits = or i1 %equal, %open
+  %next = add i64 %axis, 1
+  br i1 %length.fits, label %axes, label %misfit
+fits:
+  ret ptr %record
+misfit:
+  ret ptr null
+}
+
+; Runs one launch and returns the record after it.
+define internal ptr @launch(ptr %record, ptr %bases, ptr %workspace) {
+entry:
+  %launch = load %launch, ptr %record
+  %kernel = extractvalue %launch %launch, 0
+  %tasks = extractvalue %launch %launch, 1
+  %threads = extractvalue %launch %launch, 2
+  %offset = extractvalue %launch %launch, 3
+  %stride = extractvalue %launch %launch, 4
+  %count = extractvalue %launch %launch, 5
+  %recipes = getelementptr %launch, ptr %record, i64 1
+  %arguments = alloca i64, i64 %count
+  br label %fill
+fill:
+  %position = phi i64 [ 0, %entry ], [ %next, %argument ]
+  %recipe.at = getelementptr %argument, ptr %recipes, i64 %position
+  %more = icmp ult i64 %position, %count
+  br i1 %more, label %argument, label %run
+argument:
+  %recipe = load %argument, ptr %recipe.at
+  %which = extractvalue %argument %recipe, 0
+  %addend = extractvalue %argument %recipe, 1
+  %base.at = getelementptr i64, ptr %bases, i64 %which
+  %base = load i64, ptr %base.at
+  %value = add i64 %base, %addend
+  %value.at = getelementptr i64, ptr %arguments, i64 %position
+  store i64 %value, ptr %value.at
+  %next = add i64 %position, 1
+  br label %fill
+run:
+  %scratch = getelementptr i8, ptr %workspace, i64 %offset
+  %job.0 = insertvalue %job poison, ptr %kernel, 0
+  %job.1 = insertvalue %job %job.0, ptr %arguments, 1
+  %job.2 = insertvalue %job %job.1, i64 %tasks, 2
+  %job.3 = insertvalue %job %job.2, i64 %threads, 3
+  %job.4 = insertvalue %job %job.3, ptr %scratch, 4
+  %job = insertvalue %job %job.4, i64 %stride, 5
+  call void @run_tasks(%job %job)
+  ret ptr %recipe.at
+}
+
+; A METH_FASTCALL function. %self is a tuple of the plan's bytes and what they point to.
+define ptr @call_plan(ptr %self, ptr %arrays, i64 %given) {
+entry:
+  %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %words = call ptr @PyBytes_AsString(ptr %bytes)
+  %plan = load %plan, ptr %words
+  %count = extractvalue %plan %plan, 0
+  %ndarray = extractvalue %plan %plan, 1
+  %workspace.bytes = extractvalue %plan %plan, 2
+  %is.long = extractvalue %plan %plan, 3
+  %launches = extractvalue %plan %plan, 4
+  %slots = getelementptr %plan, ptr %words, i64 1
+  ; The bases are each array's data, then the workspace, then zero.
+  %base.count = add i64 %count, 2
+  %bases = alloca ptr, i64 %base.count
+  %counted = icmp eq i64 %given, %count
+  br i1 %counted, label %check, label %refuse
+check:
+  %position = phi i64 [ 0, %entry ], [ %next, %accept ]
+  %slot = phi ptr [ %slots, %entry ], [ %after, %accept ]
+  %base.at = getelementptr ptr, ptr %bases, i64 %position
+  %more = icmp ult i64 %position, %count
+  br i1 %more, label %examine, label %prepare
+examine:
+  %array.at = getelementptr ptr, ptr %arrays, i64 %position
+  %array = load ptr, ptr %array.at
+  %after = call ptr @fit(ptr %array, ptr %slot, ptr %ndarray)
+  %misfit = icmp eq ptr %after, null
+  br i1 %misfit, label %refuse, label %accept
+accept:
+  %data.at = getelementptr %ndarray, ptr %array, i64 0, i32 1
+  %data = load ptr, ptr %data.at
+  store ptr %data, ptr %base.at
+  %next = add i64 %position, 1
+  br label %check
+prepare:
+  %zero.at = getelementptr ptr, ptr %base.at, i64 1
+  store ptr null, ptr %base.at
+  store ptr null, ptr %zero.at
+  %needs.memory = icmp ne i64 %workspace.bytes, 0
+  br i1 %needs.memory, label %allocate, label %start
+allocate:
+  %error = call i32 @posix_memalign(ptr %base.at, i64 64, i64 %workspace.bytes)
+  %allocated = icmp eq i32 %error, 0
+  br i1 %allocated, label %start, label %exhausted
+start:
+  %workspace = load ptr, ptr %base.at
+  %long = icmp ne i64 %is.long, 0
+  br i1 %long, label %unlock, label %run
+unlock:
+  %saved = call ptr @PyEval_SaveThread()
+  br label %run
+run:
+  %state = phi ptr [ null, %start ], [ %saved, %unlock ], [ %state, %one ]
+  %done = phi i64 [ 0, %start ], [ 0, %unlock ], [ %done.now, %one ]
+  %record = phi ptr [ %slot, %start ], [ %slot, %unlock ], [ %following, %one ]
+  %pending = icmp ult i64 %done, %launches
+  br i1 %pending, label %one, label %finish
+one:
+  %following = call ptr @launch(ptr %record, ptr %bases, ptr %workspace)
+  %done.now = add i64 %done, 1
+  br label %run
+finish:
+  call void @free(ptr %workspace)
+  br i1 %long, label %relock, label %succeed
+relock:
+  call void @PyEval_RestoreThread(ptr %state)
+  br label %succeed
+succeed:
+  %true = call ptr @PyBool_FromLong(i64 1)
+  ret ptr %true
+refuse:
+  %false = call ptr @PyBool_FromLong(i64 0)
+  ret ptr %false
+exhausted:
+  %raised = call ptr @PyErr_NoMemory()
+  ret ptr %raised
+}
+
+declare i32 @posix_memalign(ptr, i64, i64)
+declare void @free(ptr)
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyBool_FromLong(i64)
+declare ptr @PyErr_NoMemory()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)

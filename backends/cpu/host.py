@@ -1,0 +1,121 @@
+"""Describes the CPU that this process runs on, and the CPUs that a target can name."""
+
+import math
+import os
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+MAX_THREADS = 256
+
+_V2 = frozenset({"sse2", "ssse3", "sse4.1", "sse4.2", "popcnt"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What LLVM generates code for."""
+
+    triple: str
+    name: str
+    features: frozenset[str]
+    lacks: frozenset[str] = frozenset()  # implied by the name, but switched off on this machine
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def level(self) -> str:
+        if self.is_arm:
+            return "arm64"
+        levels = (("x86-64-v4", _V4), ("x86-64-v3", _V3), ("x86-64-v2", _V2))
+        return next((name for name, needs in levels if needs <= self.features), "x86-64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.level, 16)
+
+    @property
+    def feature_string(self) -> str:
+        return ",".join([f"+{f}" for f in sorted(self.features)] + [f"-{f}" for f in sorted(self.lacks)])
+
+
+NAMED_CPUS = {
+    "x86-64-v2": Cpu("x86_64-unknown-linux-gnu", "x86-64-v2", _V2),
+    "x86-64-v3": Cpu("x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
+    "x86-64-v4": Cpu("x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
+    "arm64": Cpu("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+}
+
+
+@cache
+def host_cpu() -> Cpu:
+    features: dict[str, bool] = {}
+    with suppress(RuntimeError):  # LLVM cannot list them on macOS, where the CPU's name implies them
+        features = llvm.get_host_cpu_features()
+    present = frozenset(name for name, has in features.items() if has)
+    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(features) - present)
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _sysctl(name: str) -> str:
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+
+
+@cache
+def host_model() -> str:
+    """The brand, with LLVM's name for the core: virtual machines give many cores one brand."""
+    if sys.platform == "darwin":
+        brand = _sysctl("machdep.cpu.brand_string")
+    else:
+        found = re.search(r"^model name\s*:\s*(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
+        brand = found[1] if found else platform.machine()
+    return f"{' '.join(brand.split())} [{host_cpu().name}]"
+
+
+@cache
+def host_caches() -> tuple[int, int, int]:
+    """Bytes of data cache at each level. A level that the system does not report gets a common size."""
+    sizes = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
+    if sys.platform == "darwin":
+        for level, name in ((1, "hw.l1dcachesize"), (2, "hw.l2cachesize")):
+            sizes[level] = int(_sysctl(name) or sizes[level])
+    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size = re.fullmatch(r"([1-9]\d*)K", _read(index / "size"))
+        if size and _read(index / "type") != "Instruction":
+            sizes[int(_read(index / "level"))] = int(size[1]) << 10
+    return sizes[1], sizes[2], sizes[3]
+
+
+@cache
+def _quota() -> int:
+    """The cores that the container may use, from cgroups of version 2 or 1."""
+    root = "/sys/fs/cgroup"
+    limit = _read(f"{root}/cpu.max").split() or [
+        _read(f"{root}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
+    ]
+    return math.ceil(int(limit[0]) / int(limit[1])) if limit[0].isdecimal() else MAX_THREADS
+
+
+def default_threads() -> int:
+    # A data loader's workers are daemonic, and already fill the cores between them.
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.current_process().daemon:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _quota(), MAX_THREADS)

@@ -1,0 +1,70 @@
+"""LLVM IR to object code, and object code into this process."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from tuner.backends.cache import cached
+from tuner.backends.cpu.host import Cpu, host_cpu
+
+# Held across a fork, so that no child inherits LLVM in the middle of another thread's work.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_libraries = itertools.count()
+
+
+@cache
+def _machine(cpu: Cpu) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu=cpu.name, features=cpu.feature_string, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def build_object(source: str, cpu: Cpu) -> bytes:
+    with _lock:
+        machine = _machine(cpu)
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.triple = cpu.triple
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            # Schedules choose their own vectors and unrolling.
+            options = llvm.create_pipeline_tuning_options(speed_level=2)
+            options.loop_vectorization = options.slp_vectorization = False
+            options.loop_unrolling = options.loop_interleaving = False
+            passes = llvm.create_pass_builder(machine, options)
+            passes.getModulePassManager().run(module, passes)
+            return bytes(machine.emit_object(module))
+
+
+def cached_object(source: str, cpu: Cpu) -> bytes:
+    recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, source))
+    return cached(recipe, lambda: build_object(source, cpu))
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(host_cpu()))
+
+
+class Library:
+    """Object code in memory. It is unloaded when this object goes."""
+
+    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        with _lock:
+            self._tracker = builder.link(_linker(), f"library{next(_libraries)}")
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])

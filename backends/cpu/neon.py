@@ -1,0 +1,14 @@
+"""NEON forms of the operations in `portable.py`. LLVM finds the others by itself."""
+
+from tuner.backends.cpu.emitter import Value
+from tuner.backends.cpu.portable import Portable
+
+
+class Neon(Portable):
+    converts_halves = True
+    # An instruction barrier takes about as long as x86's pause; `yield` takes no time at all.
+    pause = "call void @llvm.aarch64.isb(i32 15)"
+    pause_declaration = "declare void @llvm.aarch64.isb(i32)"
+
+    def permute_block(self, table: Value, picks: Value) -> Value:
+        return self.out.call(table.type, "llvm.aarch64.neon.tbl1.v16i8", table, picks)

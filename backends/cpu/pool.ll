@@ -1,0 +1,230 @@
+; The thread pool: one job at a time, shared between the calling thread and persistent workers.
+;
+; Each thread owns an equal range of the tasks, so that repeated calls find their data in the same cache,
+; and takes from the others' ranges when its own is done. The caller therefore never waits for a worker
+; that has not woken up. A caller that finds the pool busy runs its tasks alone.
+;
+; Counters are alone on their cache lines. $pause is the instruction that a spinning thread repeats.
+
+%job = type { ptr, ptr, i64, i64, ptr, i64 } ; kernel, arguments, tasks, threads, scratch, bytes a thread
+
+@job = internal global %job zeroinitializer, align 64
+@next = internal global [$max_threads x [8 x i64]] zeroinitializer, align 64 ; the next task of each range
+@busy = internal global i64 0, align 64     ; a caller holds the pool
+@open = internal global i64 0, align 64     ; workers may join the job
+@epoch = internal global i64 0, align 64    ; counts jobs; idle workers watch it
+@active = internal global i64 0, align 64   ; workers that may be reading the job
+@sleepers = internal global i64 0, align 64
+@workers = internal global i64 0, align 64
+@mutex = internal global [128 x i8] zeroinitializer, align 64
+@wake = internal global [128 x i8] zeroinitializer, align 64
+
+; Called once after loading, and in the child of a fork, which inherits none of the workers.
+define void @reset_pool() {
+  store i64 0, ptr @busy
+  store i64 0, ptr @open
+  store i64 0, ptr @active
+  store i64 0, ptr @sleepers
+  store i64 0, ptr @workers
+  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
+  call i32 @pthread_cond_init(ptr @wake, ptr null)
+  ret void
+}
+
+; One turn of a spin. Every 64th gives way, in case the awaited thread needs this core.
+define internal void @relax(i64 %turn) {
+  $pause
+  %phase = and i64 %turn, 63
+  %due = icmp eq i64 %phase, 63
+  br i1 %due, label %yield, label %done
+yield:
+  call i32 @sched_yield()
+  br label %done
+done:
+  ret void
+}
+
+define internal void @work(i64 %me) {
+entry:
+  %job = load %job, ptr @job
+  %kernel = extractvalue %job %job, 0
+  %arguments = extractvalue %job %job, 1
+  %tasks = extractvalue %job %job, 2
+  %threads = extractvalue %job %job, 3
+  %scratch = extractvalue %job %job, 4
+  %stride = extractvalue %job %job, 5
+  %offset = mul i64 %me, %stride
+  %mine = getelementptr i8, ptr %scratch, i64 %offset
+  %wanted = icmp ult i64 %me, %threads
+  br i1 %wanted, label %range, label %done
+range:
+  %owner = phi i64 [ %me, %entry ], [ %neighbour, %spent ]
+  %after = add i64 %owner, 1
+  %scaled = mul i64 %after, %tasks
+  %end = udiv i64 %scaled, %threads
+  %counter = getelementptr [8 x i64], ptr @next, i64 %owner
+  br label %claim
+claim:
+  %task = atomicrmw add ptr %counter, i64 1 monotonic
+  %got = icmp ult i64 %task, %end
+  br i1 %got, label %run, label %spent
+run:
+  call void %kernel(ptr %arguments, i64 %task, ptr %mine)
+  br label %claim
+spent:
+  %neighbour = urem i64 %after, %threads
+  %round = icmp eq i64 %neighbour, %me
+  br i1 %round, label %done, label %range
+done:
+  ret void
+}
+
+; Returns the epoch once it is no longer %seen. Spins for about a tenth of a millisecond, then sleeps.
+define internal i64 @await_job(i64 %seen) {
+entry:
+  br label %spin
+spin:
+  %turn = phi i64 [ 0, %entry ], [ %turns, %again ]
+  %now = load atomic i64, ptr @epoch seq_cst, align 8
+  %same = icmp eq i64 %now, %seen
+  br i1 %same, label %again, label %found
+again:
+  call void @relax(i64 %turn)
+  %turns = add i64 %turn, 1
+  %patient = icmp ult i64 %turns, 4096
+  br i1 %patient, label %spin, label %retire
+retire:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  atomicrmw add ptr @sleepers, i64 1 seq_cst
+  br label %check
+check:
+  %later = load atomic i64, ptr @epoch seq_cst, align 8
+  %still = icmp eq i64 %later, %seen
+  br i1 %still, label %sleep, label %woken
+sleep:
+  call i32 @pthread_cond_wait(ptr @wake, ptr @mutex)
+  br label %check
+woken:
+  atomicrmw sub ptr @sleepers, i64 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  ret i64 %later
+found:
+  ret i64 %now
+}
+
+define internal ptr @worker(ptr %number) {
+entry:
+  %me = ptrtoint ptr %number to i64
+  br label %idle
+idle:
+  %seen = phi i64 [ -1, %entry ], [ %epoch, %leave ]
+  %epoch = call i64 @await_job(i64 %seen)
+  ; Announce first and look second. The caller closes first and counts second, so one sees the other.
+  atomicrmw add ptr @active, i64 1 seq_cst
+  %open = load atomic i64, ptr @open seq_cst, align 8
+  %joined = icmp ne i64 %open, 0
+  br i1 %joined, label %help, label %leave
+help:
+  call void @work(i64 %me)
+  br label %leave
+leave:
+  atomicrmw sub ptr @active, i64 1 seq_cst
+  br label %idle
+}
+
+; Starts workers until there are enough. If the system refuses one, the other threads take its range.
+define internal void @hire(i64 %threads) {
+entry:
+  %thread = alloca ptr
+  br label %count
+count:
+  %workers = load i64, ptr @workers
+  %me = add i64 %workers, 1
+  %short = icmp ult i64 %me, %threads
+  br i1 %short, label %start, label %done
+start:
+  %number = inttoptr i64 %me to ptr
+  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %number)
+  %started = icmp eq i32 %error, 0
+  br i1 %started, label %hired, label %done
+hired:
+  store i64 %me, ptr @workers
+  br label %count
+done:
+  ret void
+}
+
+define internal void @run_tasks(%job %job) {
+entry:
+  %kernel = extractvalue %job %job, 0
+  %arguments = extractvalue %job %job, 1
+  %tasks = extractvalue %job %job, 2
+  %threads = extractvalue %job %job, 3
+  %scratch = extractvalue %job %job, 4
+  %several = icmp ugt i64 %threads, 1
+  br i1 %several, label %acquire, label %alone
+acquire:
+  %was = atomicrmw xchg ptr @busy, i64 1 acquire
+  %free = icmp eq i64 %was, 0
+  br i1 %free, label %post, label %alone
+alone:
+  %task = phi i64 [ 0, %entry ], [ 0, %acquire ], [ %following, %one ]
+  %left = icmp ult i64 %task, %tasks
+  br i1 %left, label %one, label %done
+one:
+  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  %following = add i64 %task, 1
+  br label %alone
+post:
+  call void @hire(i64 %threads)
+  store %job %job, ptr @job
+  br label %deal
+deal:
+  %owner = phi i64 [ 0, %post ], [ %after, %deal ]
+  %scaled = mul i64 %owner, %tasks
+  %first = udiv i64 %scaled, %threads
+  %counter = getelementptr [8 x i64], ptr @next, i64 %owner
+  store i64 %first, ptr %counter
+  %after = add i64 %owner, 1
+  %dealt = icmp eq i64 %after, %threads
+  br i1 %dealt, label %announce, label %deal
+announce:
+  store atomic i64 1, ptr @open seq_cst, align 8
+  atomicrmw add ptr @epoch, i64 1 seq_cst
+  %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
+  %awake = icmp eq i64 %sleepers, 0
+  br i1 %awake, label %share, label %rouse
+rouse:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call i32 @pthread_cond_broadcast(ptr @wake)
+  br label %share
+share:
+  call void @work(i64 0)
+  store atomic i64 0, ptr @open seq_cst, align 8
+  br label %drain
+drain:
+  %turn = phi i64 [ 0, %share ], [ %turns, %wait ]
+  %active = load atomic i64, ptr @active seq_cst, align 8
+  %quiet = icmp eq i64 %active, 0
+  br i1 %quiet, label %release, label %wait
+wait:
+  call void @relax(i64 %turn)
+  %turns = add i64 %turn, 1
+  br label %drain
+release:
+  store atomic i64 0, ptr @busy release, align 8
+  br label %done
+done:
+  ret void
+}
+
+$pause_declaration
+declare i32 @sched_yield()
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)

@@ -1,0 +1,123 @@
+"""Binds a Plan to the native entry (`entry.ll`) and the thread pool (`pool.ll`)."""
+
+import ctypes
+import os
+import re
+import string
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
+from tuner.backends.cpu.jit import Library, cached_object
+from tuner.backends.cpu.translate import instruction_set
+from tuner.backends.expressions import evaluate
+from tuner.backends.outputs import ALIGNMENT
+from tuner.backends.plan import OPEN, Plan
+
+_METH_FASTCALL = 0x80
+_CONTIGUOUS_AND_ALIGNED = 0x101
+_WRITEABLE = 0x400
+_KEEPS_GIL_BELOW = 64 << 10
+"""Bytes of arrays. Less work than this costs less than handing the GIL to another thread."""
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def runtime_source(cpu: Cpu) -> str:
+    text = "\n".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "entry.ll"))
+    isa = instruction_set(cpu)
+    return string.Template(text).substitute(
+        max_threads=MAX_THREADS,
+        pause=isa.pause,
+        pause_declaration=isa.pause_declaration,
+        object_head=object.__basicsize__,
+        type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
+    )
+
+
+@cache
+def _method() -> int:
+    """Loads the runtime, and returns the address of its entry's definition."""
+    source = runtime_source(host_cpu())
+    python = {
+        name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+        for name in re.findall(r"^declare .* @(Py\w+)", source, re.MULTILINE)
+    }
+    library = Library(cached_object(source, host_cpu()), ("call_plan", "reset_pool"), python)
+    reset = ctypes.PYFUNCTYPE(None)(library["reset_pool"])
+    reset()
+    os.register_at_fork(after_in_child=reset)
+    method = _MethodDef(b"run", library["call_plan"], _METH_FASTCALL, None)
+    # Never released: workers run this code until the process ends.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, method)))
+    return ctypes.addressof(method)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _pack_constants(plan: Plan) -> tuple[Any, dict[str, int]]:
+    """The plan's tables in one block, each on a cache line, and their addresses."""
+    block = np.empty(sum(_aligned(table.nbytes) for table in plan.constants.values()) + ALIGNMENT, np.uint8)
+    start = block.__array_interface__["data"][0]
+    offset, addresses = -start % ALIGNMENT, {}
+    for name, table in plan.constants.items():
+        np.ndarray(table.shape, table.dtype, block, offset)[...] = table
+        addresses[name] = start + offset
+        offset += _aligned(table.nbytes)
+    return block, addresses
+
+
+def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[..., bool]:
+    """A built-in function that runs the plan; see `Executable.run`."""
+    arrays = (*plan.inputs, plan.output)
+    dtypes = [np.dtype(slot.dtype) for slot in arrays]
+    workspace, zero = len(arrays), len(arrays) + 1
+    constants, addresses = _pack_constants(plan)
+    places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
+    places |= {name: (zero, address) for name, address in addresses.items()}
+    scratch_at = 0
+    for slot in plan.temporaries:
+        places[slot.name] = (workspace, scratch_at)
+        scratch_at += _aligned(slot.nbytes)
+
+    words: list[int] = []
+    for slot, dtype in zip(arrays, dtypes, strict=True):
+        flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if slot is plan.output else 0)
+        words += [id(dtype), flags, len(slot.shape), *slot.shape]
+    scratch_bytes = 0
+    for kernel, library in zip(plan.launches, libraries, strict=True):
+        arguments = [places[buffer.name] for buffer in kernel.buffers]
+        arguments += [(zero, plan.sizes[size.name]) for size in kernel.sizes]
+        stride = 0
+        for buffer, length in kernel.scratch:
+            arguments.append((zero, stride))
+            stride += _aligned(evaluate(length, plan.sizes) * buffer.type.itemsize)
+        tasks = evaluate(kernel.grid[0].extent, plan.sizes)
+        sharing = min(threads, tasks)
+        scratch_bytes = max(scratch_bytes, stride * sharing)
+        words += [library["kernel"], tasks, sharing, scratch_at, stride, len(arguments)]
+        words += [word for argument in arguments for word in argument]
+
+    is_long = sum(slot.nbytes for slot in arrays if OPEN not in slot.shape) >= _KEEPS_GIL_BELOW
+    words = [len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(libraries), *words]
+    records = struct.pack(f"{len(words)}q", *words)
+    function: Callable[..., bool] = _new_function(_method(), (records, constants, dtypes, libraries), None)
+    return function

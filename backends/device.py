@@ -1,0 +1,71 @@
+"""What a template may know about a device, and what a backend offers for one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from tuner.backends.plan import Plan
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class GroupLimits:
+    """What one work-group may use."""
+
+    items: int
+    items_by_axis: tuple[int, int]
+    local_bytes: int
+    lockstep: bool  # neighbouring work-items run as one and share memory transactions, as on a GPU
+
+
+@dataclass(frozen=True)
+class Device:
+    # These five say whose measurements these are.
+    backend: str
+    model: str
+    features: str
+    threads: int
+    driver: str
+
+    vector_bytes: int
+    cache_bytes: tuple[int, int, int]  # a core's first and second level, and the last level
+    has_fma: bool = True
+    has_float64: bool = True
+    groups: GroupLimits | None = None  # None where work is shared between threads, not work-groups
+
+    def __str__(self) -> str:
+        if self.groups:
+            return f"{self.model} (OpenCL, {self.threads} compute units, driver {self.driver})"
+        return f"{self.model} ({self.features}, {self.threads} thread{'s' * (self.threads != 1)})"
+
+
+class Executable(Protocol):
+    """A loaded Plan. Any number of threads may run it at once."""
+
+    @property
+    def run(self) -> Callable[..., bool]:
+        """Takes the inputs, then the output, and fills the output.
+
+        Returns False, having done nothing, unless each is a C-contiguous, aligned ndarray with the shape
+        and the dtype of its slot.
+        """
+
+    def timer(self, inputs: Sequence[Array], output: Array) -> Callable[[int], float]:
+        """A function that runs the plan so many times, on data already in place, and gives seconds a run."""
+
+
+class Backend(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def source(self, plan: Plan) -> str:
+        """The generated code."""
+
+    def load(self, plan: Plan, trial: bool = False) -> Executable:
+        """Builds the plan's kernels.
+
+        A `trial` stays out of the code cache, and whatever it fails to write keeps its value in the output.
+        """

@@ -1,0 +1,240 @@
+"""Kernel IR to OpenCL C 1.2.
+
+A half is held as a ushort, because few drivers have cl_khr_fp16. A bool is an int: 0 or 1 as a scalar, and
+0 or -1 in the lanes of a vector, as OpenCL's comparisons give it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tuner.backends import ir
+from tuner.backends.halves import convert_half
+from tuner.errors import InvalidKernelError
+
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
+    "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
+}  # fmt: skip
+
+
+def _type(of: ir.Type) -> str:
+    if of.lanes not in (1, 2, 4, 8, 16):
+        raise InvalidKernelError(f"OpenCL has no vector of {of.lanes} lanes")
+    if of.kind == "b":
+        name = "int"
+    elif of.kind == "f":
+        name = {16: "ushort", 32: "float", 64: "double"}[of.bits]
+    else:
+        name = ("u" if of.kind == "u" else "") + _INTEGERS[of.bits]
+    return name + (str(of.lanes) if of.lanes > 1 else "")
+
+
+def _literal(of: ir.Type, value: float) -> str:
+    if of.kind == "f":
+        if not math.isfinite(value):
+            return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+        return float(of.dtype.type(value)).hex() + ("f" if of.bits == 32 else "")
+    if of.kind == "b":
+        return str(-int(value) if of.lanes > 1 else int(value))
+    if value == -(2**63):
+        return "LONG_MIN"
+    return f"{value}{'U' * (of.kind == 'u')}{'L' * (of.bits == 64)}"
+
+
+def _vector(of: ir.Type, lanes: Sequence[str]) -> str:
+    return f"(({_type(of)})({', '.join(lanes[:1] if len(set(lanes)) == 1 else lanes)}))"
+
+
+def launch_shape(kernel: ir.Kernel, extents: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Global and local sizes. All work-groups lie along the first axis: GPUs allow few on the others."""
+    group = tuple(axis.group or 1 for axis in kernel.grid)
+    groups = math.prod(-(-extent // size) for extent, size in zip(extents, group, strict=True))
+    return (groups * group[0], *group[1:]), group
+
+
+def translate(kernel: ir.Kernel) -> str:
+    """A program that defines a kernel of the same name."""
+    if any(axis.group is None for axis in kernel.grid):
+        raise InvalidKernelError(f"kernel {kernel.name} has a parallel loop, but OpenCL needs a grid")
+    return _Translator().program(kernel)
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.depth = 1
+        self.names = 0
+        self.written: set[ir.Buffer] = set()
+
+    def program(self, kernel: ir.Kernel) -> str:
+        for buffer, length in kernel.scratch:
+            if not isinstance(length, int):
+                raise InvalidKernelError(f"{buffer.name} needs a constant length in OpenCL")
+            self.line(
+                f"{'__local ' * (buffer.space == 'local')}{_type(buffer.type)} {buffer.name}[{length}];"
+            )
+        self.position(kernel.grid)
+        self.block(kernel.body)
+        parameters = [
+            f"__global {'const ' * (buffer not in self.written)}{_type(buffer.type)} *restrict {buffer.name}"
+            for buffer in kernel.buffers
+        ] + [f"{_type(size.type)} {size.name}" for size in kernel.sizes]
+        group = [*(axis.group for axis in kernel.grid), 1, 1][:3]
+        text = "\n".join(
+            [
+                f"__kernel __attribute__((reqd_work_group_size({', '.join(map(str, group))})))",
+                f"void {kernel.name}({', '.join(parameters)}) {{",
+                *self.lines,
+                "}\n",
+            ]
+        )
+        doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text)
+        return f"#pragma OPENCL FP_CONTRACT OFF\n{doubles}\n{text}"
+
+    def position(self, grid: Sequence[ir.GridAxis]) -> None:
+        """Finds this work-item's place in the grid; see `launch_shape`."""
+        index = _type(grid[0].var.type)
+        group, outside = f"({index})get_group_id(0)", []
+        for number, (var, extent, size) in enumerate(grid):
+            assert size
+            length = str(extent) if isinstance(extent, int) else self.name(extent)
+            count = f"(({length} + {size - 1}) / {size})"
+            place = group if number == len(grid) - 1 else f"{group} % {count}"
+            self.line(f"const {index} {var.name} = {place} * {size} + ({index})get_local_id({number});")
+            group = f"{group} / {count}"
+            if not isinstance(extent, int) or extent % size:
+                outside.append(f"{var.name} >= {length}")
+        if outside:
+            self.line(f"if ({' || '.join(outside)}) return;")
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def block(self, block: Sequence[ir.Stmt]) -> None:
+        for stmt in block:
+            match stmt:
+                case ir.Let(var, value, mutable):
+                    self.line(f"{'const ' * (not mutable)}{_type(var.type)} {var.name} = {self.expr(value)};")
+                case ir.Assign(var, value):
+                    self.line(f"{var.name} = {self.expr(value)};")
+                case ir.Store(buffer, index, value):
+                    self.written.add(buffer)
+                    where, what = self.expr(index), self.expr(value)
+                    if value.type.lanes == 1:
+                        self.line(f"{buffer.name}[{where}] = {what};")
+                    else:
+                        self.line(f"vstore{value.type.lanes}({what}, 0, {buffer.name} + {where});")
+                case ir.For(var, start, stop, step, unroll, body):
+                    i, first, last = var.name, self.expr(start), self.name(stop)
+                    if unroll > 1:
+                        self.line(f"#pragma unroll {unroll}")
+                    with self.braces(f"for ({_type(var.type)} {i} = {first}; {i} < {last}; {i} += {step})"):
+                        self.block(body)
+                case ir.If(condition, then, otherwise):
+                    with self.braces(f"if ({self.expr(condition)})"):
+                        self.block(then)
+                    if otherwise:
+                        with self.braces("else"):
+                            self.block(otherwise)
+                case ir.Barrier():
+                    self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+                case ir.Prefetch():
+                    pass  # a hint, and a GPU hides latency by running other work-items
+
+    def fresh(self) -> str:
+        self.names += 1
+        return f"v{self.names}"
+
+    def bind(self, value: ir.Expr) -> ir.Expr:
+        var = ir.Var(value.type, self.fresh())
+        self.block([ir.Let(var, value)])
+        return var
+
+    def name(self, value: ir.Expr) -> str:
+        """Text for a value that can be repeated at no cost."""
+        return self.expr(value if isinstance(value, ir.Const) else self.bind(value))
+
+    def lanes(self, value: ir.Expr) -> list[str]:
+        name = self.expr(value) if isinstance(value, ir.Var) else self.name(value)
+        return [name] if value.type.lanes == 1 else [f"{name}.s{lane:x}" for lane in range(value.type.lanes)]
+
+    def expr(self, expr: ir.Expr) -> str:
+        match expr:
+            case ir.Const(of, value):
+                if of == ir.I32 and isinstance(value, int) and value >= 0:
+                    return str(value)
+                return _vector(
+                    of, [_literal(of, v) for v in (value if isinstance(value, tuple) else [value])]
+                )
+            case ir.Var(_, name):
+                return name
+            case ir.Load(of, buffer, index) if index.type.lanes == of.lanes:
+                if of.lanes == 1:
+                    return f"{buffer.name}[{self.expr(index)}]"
+                return _vector(of, [f"{buffer.name}[{lane}]" for lane in self.lanes(index)])
+            case ir.Load(of, buffer, index):
+                return f"vload{of.lanes}(0, {buffer.name} + {self.expr(index)})"
+            case ir.Shuffle(of, args, picks):
+                lanes = [lane for arg in args for lane in self.lanes(arg)]
+                sign = "-" * (of.kind == "b" and (of.lanes == 1) != (args[0].type.lanes == 1))
+                return _vector(of, [sign + lanes[pick] for pick in picks])
+            case ir.Op(of, "convert", (arg,)) if ir.F16 in (of.scalar, arg.type.scalar):
+                return self.expr(convert_half(arg, self.bind))
+            case ir.Op(of, "dot_pairs" | "permute" | "compress" | "count" as name, args):
+                return self.across_lanes(of, name, [self.lanes(arg) for arg in args])
+            case ir.Op(of, name, args):
+                return self.operation(of, name, args[0].type, [self.expr(arg) for arg in args])
+        raise TypeError(expr)
+
+    def operation(self, of: ir.Type, name: ir.Opcode, first: ir.Type, args: list[str]) -> str:
+        result = _type(of)
+        match name:
+            case "min" | "max" | "fma":
+                return f"{name}({', '.join(args)})"
+            case "select" if of.lanes == 1:
+                return f"(({result})({args[0]} ? {args[1]} : {args[2]}))"
+            case "select":
+                return f"select({args[2]}, {args[1]}, convert_{_type(ir.Type('i', of.bits, of.lanes))}({args[0]}))"
+            case "convert":
+                return f"convert_{result}({'-' * (first.kind == 'b' and of.lanes > 1)}{args[0]})"
+            case "bitcast":
+                return f"as_{result}({args[0]})"
+            case "round":
+                return f"convert_{result}(rint({args[0]}))"
+            case "narrow":
+                return f"convert_{result}_sat({args[0]})"
+        if name in ir.COMPARISONS:
+            compared = f"({args[0]} {_SYMBOLS[name]} {args[1]})"
+            return compared if of.lanes == 1 or first.bits == 32 else f"convert_{result}{compared}"
+        if of.lanes == 1 and of.kind != "b" and of.bits < 32:
+            # C computes on small scalars as signed ints, which the product of two ushorts overflows.
+            return f"(({result})({'(uint)' * (of.kind == 'u')}{args[0]} {_SYMBOLS[name]} {args[1]}))"
+        return f"({args[0]} {_SYMBOLS[name]} {args[1]})"
+
+    def across_lanes(self, of: ir.Type, name: ir.Opcode, args: list[list[str]]) -> str:
+        """The operations that CPUs have an instruction for, lane by lane."""
+        if name == "count":
+            return f"({' + '.join(f'({lane} != 0)' for lane in args[0])})"
+        if name == "dot_pairs":
+            products = [f"{a} * {b}" for a, b in zip(*args, strict=True)]
+            return _vector(of, [" + ".join(products[i : i + 2]) for i in range(0, len(products), 2)])
+        array, element = self.fresh(), _type(of.scalar)
+        self.line(f"{element} {array}[] = {{{', '.join(args[0])}}};")
+        if name == "permute":
+            zero = "{0} > 15 ? 0 : " if of.bits == 8 else ""
+            return _vector(of, [f"({element})({zero.format(pick)}{array}[{pick}])" for pick in args[1]])
+        kept = self.fresh()
+        self.line(f"int {kept} = 0;")
+        for lane, keep in zip(*args, strict=True):
+            self.line(f"if ({keep}) {array}[{kept}++] = {lane};")
+        return f"vload{of.lanes}(0, {array})"

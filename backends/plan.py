@@ -1,0 +1,55 @@
+"""What a template returns: kernels to launch, and the memory that they need, as data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuner.backends.ir import Kernel
+
+OPEN = -1
+"""In a slot's shape, an extent that is known only when the plan runs."""
+
+
+class Slot(NamedTuple):
+    """An array that kernels refer to by name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def fits(self, array: object) -> bool:
+        return (
+            isinstance(array, np.ndarray)
+            and array.dtype == self.dtype
+            and array.ndim == len(self.shape)
+            and all(wanted in (OPEN, n) for wanted, n in zip(self.shape, array.shape, strict=True))
+            and array.flags.c_contiguous
+            and array.flags.aligned
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches run in order. Each takes its buffers and its run-time sizes from the plan, by name."""
+
+    inputs: tuple[Slot, ...]
+    output: Slot
+    launches: tuple[Kernel, ...] = ()
+    temporaries: tuple[Slot, ...] = ()
+    constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    # Set when the result's length depends on the data. This plan's output then ends with that length. The
+    # sequel takes the same inputs and that output, and the length binds the OPEN extent of its result.
+    sequel: "Plan | None" = None
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self.launches + (self.sequel.kernels if self.sequel else ())

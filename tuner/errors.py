@@ -1,0 +1,39 @@
+"""Every error that the package raises on purpose."""
+
+import difflib
+from collections.abc import Collection
+
+
+class TunerError(Exception):
+    """Base of every error raised on purpose."""
+
+
+class ArgumentError(TunerError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class ArgumentTypeError(TunerError, TypeError):
+    """An argument has a type, or a dtype, that is not accepted."""
+
+
+class DeviceError(TunerError):
+    """A device is missing, or cannot build or run a kernel."""
+
+
+class DatabaseError(TunerError):
+    """The tuning database cannot be read or written."""
+
+
+class NotTunedError(TunerError):
+    """`strict=True` met a kernel that has no record."""
+
+
+class InvalidKernelError(TunerError):
+    """A template built IR that breaks the grammar's rules."""
+
+
+def not_one_of(what: str, value: object, choices: Collection[str]) -> ArgumentError:
+    """The error for a name outside a closed set, with the nearest right one."""
+    close = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    guess = f" (did you mean {close[0]!r}?)" if close else ""
+    return ArgumentError(f"{what} {value!r} is unknown{guess}; choose from {', '.join(choices)}")
