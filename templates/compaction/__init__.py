@@ -1,0 +1,1 @@
+"""The positions of true elements, in three steps: count each chunk, scan the counts, write."""

@@ -1,0 +1,108 @@
+"""Compaction on a CPU: one chunk a task, whose true lanes are packed a block at a time without a branch."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import compress, convert, count, lane_values, minimum, shuffle
+from tuner.backends.ir import I64, U16, U32, Buffer, Expr, Kernel, Type, Var
+from tuner.backends.plan import Plan
+from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
+from tuner.templates.knobs import pick_tasks
+from tuner.templates.loops import ceil_div, round_up, vectors_then_scalars
+from tuner.templates.space import Pick
+
+_PACKED_LANES = 8
+
+
+@dataclass(frozen=True)
+class Knobs:
+    count_lanes: int
+    block: int
+    scan_lanes: int
+    skip_empty: bool
+    write_lanes: int
+
+
+class CpuCompaction(CompactionSchedule[tuple[Knobs, int]]):
+    template = "compaction.cpu"
+    version = 1
+
+    def knobs(self, pick: Pick) -> tuple[Knobs, int]:
+        knobs = Knobs(
+            count_lanes=pick("count_lanes", (8, 16, 32, 64), max(32, self.device.vector_bytes)),
+            block=pick("block", (256, 1024, 4096, 16384), 4096),
+            scan_lanes=pick("scan_lanes", (8, 16, 32, 64), 32),
+            # Wins on sparse or clustered masks, and loses where the branch cannot be predicted.
+            skip_empty=pick("skip_empty", (False, True), False),
+            # Vectors divide fast only by a constant.
+            write_lanes=pick("write_lanes", (1, 4, 8), 1 if self.general or self.elements >> 32 else 8),
+        )
+        return knobs, pick_tasks(pick, self.device, 4 * self.elements, ceil_div(self.elements, 1024))
+
+    def lower(self, knobs: tuple[Knobs, int]) -> Plan:
+        binder, (settings, tasks) = self.binder(), knobs
+        chunk = round_up(max(1, ceil_div(self.elements, tasks)), 64)
+        chunks = max(1, ceil_div(self.elements, chunk))
+        mask = self.bind_mask(binder, chunk, chunks)
+        flat_type = I64 if self.elements >> 32 else U32
+        *counting, writing = _kernels(mask, settings, flat_type, binder.variables)
+        return self.two_plans(binder, chunks, counting, writing)
+
+
+@lru_cache(maxsize=64)
+def _kernels(mask: Mask, knobs: Knobs, flat_type: Type, sizes: tuple[Var, ...]) -> list[Kernel]:
+    return [k.finish(sizes) for k in (_count(mask, knobs), _scan(mask), _write(mask, knobs, flat_type))]
+
+
+def _count(mask: Mask, knobs: Knobs) -> Builder:
+    k = Builder("count_kernel")
+    with k.parallel(mask.chunks) as chunk:
+        start, found = k.let(chunk * mask.chunk), k.variable(0, "found")
+        for x, lanes in vectors_then_scalars(
+            k, start, minimum(start + mask.chunk, mask.elements), knobs.count_lanes
+        ):
+            k.assign(found, found + k.index(count(mask.read(k, x, lanes))))
+        k.store(OFFSETS, chunk + 1, found)
+    return k
+
+
+def _scan(mask: Mask) -> Builder:
+    k = Builder("scan_kernel")
+    with k.parallel(1):
+        k.store(OFFSETS, 0, k.index(0))
+        with k.loop("chunk", 0, mask.chunks) as chunk:
+            k.store(OFFSETS, chunk + 1, k.load(OFFSETS, chunk) + k.load(OFFSETS, chunk + 1))
+    return k
+
+
+def _write(mask: Mask, knobs: Knobs, flat_type: Type) -> Builder:
+    k = Builder("write_kernel")
+    packed = k.allocate("packed", U16, knobs.block + _PACKED_LANES)
+    with k.parallel(mask.chunks) as chunk:
+        row, end = k.variable(k.load(OFFSETS, chunk), "row"), k.load(OFFSETS, chunk + 1)
+        stop = k.let(minimum((chunk + 1) * mask.chunk, mask.elements))
+        with k.loop("block", chunk * mask.chunk, stop, knobs.block) as block:
+            found = _pack(k, mask, knobs, packed, block, k.let(minimum(stop - block, knobs.block)))
+            rows = k.let(minimum(found, end - row))
+            for i, lanes in vectors_then_scalars(k, 0, rows, knobs.write_lanes):
+                flat = convert(k.load(packed, i, lanes), flat_type) + convert(block, flat_type)
+                mask.write(k, k.let(row + i), k.let(flat))
+            k.assign(row, row + rows)
+        mask.fill(k, row, end)
+    return k
+
+
+def _pack(k: Builder, mask: Mask, knobs: Knobs, packed: Buffer, block: Expr, length: Expr) -> Expr:
+    """Leaves the places of a block's true elements at the front of `packed`, and returns their number."""
+    found = k.variable(0, "found")
+    for x, lanes in vectors_then_scalars(k, 0, length, knobs.scan_lanes):
+        true, width = mask.read(k, block + x, lanes), min(lanes, _PACKED_LANES)
+        with k.when(count(true) > 0) if knobs.skip_empty else nullcontext():
+            for first in range(0, lanes, width):
+                keep = k.let(shuffle([true], range(first, first + width)))
+                places = convert(x, U16) + lane_values(U16, range(first, first + width))
+                k.store(packed, found, compress(places, keep) if width > 1 else places)
+                k.assign(found, found + k.index(count(keep)))
+    return found

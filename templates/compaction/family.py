@@ -1,0 +1,92 @@
+"""What the compaction schedules share.
+
+The first plan leaves `offsets`: for each chunk of the mask the row where its positions start, then the total.
+The sequel reads the mask again. Another thread may have changed it by then, so a chunk never writes outside
+its own rows, and fills any that it has no position for.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import convert, shuffle
+from tuner.backends.ir import I64, Buffer, Expr, Index, Kernel
+from tuner.backends.plan import Plan, Slot
+from tuner.templates.accessor import Accessor
+from tuner.templates.compaction.meaning import Positions
+from tuner.templates.formula import Formula, inline
+from tuner.templates.injective.elementwise import truth
+from tuner.templates.loops import unflatten
+from tuner.templates.schedule import Binder, Schedule
+from tuner.templates.space import Knobs
+
+OFFSETS = Buffer("offsets", I64)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The flat mask, and the table of its positions."""
+
+    value: Accessor
+    shape: tuple[Index, ...]
+    elements: Index
+    chunk: Index
+    chunks: Index
+    output: Buffer
+    transposed: bool
+
+    def read(self, k: Builder, flat: Index, lanes: int) -> Expr:
+        return k.let(truth(self.value.read(k, [flat], lanes)), "true")
+
+    def write(self, k: Builder, row: Expr, flat: Expr) -> None:
+        """Stores the coordinates of flat positions, one for each lane, from this row on."""
+        rank, lanes = len(self.shape), flat.type.lanes
+        shape = [n if isinstance(n, int) else convert(n, flat.type) for n in self.shape]
+        coordinates = [convert(c, I64) for c in unflatten(k, flat, shape) if isinstance(c, Expr)]
+        coordinates = [c if c.type.lanes == lanes else shuffle([c], [0] * lanes) for c in coordinates]
+        if self.transposed or lanes == 1:
+            total = k.load_index(OFFSETS, self.chunks)
+            for axis, coordinate in enumerate(coordinates):
+                k.store(self.output, axis * total + row if self.transposed else row * rank + axis, coordinate)
+        else:
+            picks = (axis * lanes + lane for lane in range(lanes) for axis in range(rank))
+            k.store(self.output, row * rank, shuffle(coordinates, picks))
+
+    def fill(self, k: Builder, row: Expr, end: Expr) -> None:
+        with k.loop("row", row, end) as unfilled:
+            self.write(k, unfilled, k.index(0))
+
+
+class CompactionSchedule(Schedule[Knobs]):
+    @cached_property
+    def formula(self) -> Formula:
+        operand = self.workload.nodes[-1].operands[0]
+        return inline(self.workload, operand, range(len(self.workload.nodes[operand].shape)), self.strides)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.formula.loops)
+
+    @property
+    def largest_result(self) -> Slot:
+        return self.workload.output._replace(shape=(self.elements, len(self.formula.loops)))
+
+    def bind_mask(self, binder: Binder, chunk: int, chunks: int) -> Mask:
+        op, loops = self.workload.nodes[-1].op, self.formula.loops
+        assert isinstance(op, Positions)
+        return Mask(
+            value=Accessor.bind(self.formula, [range(len(loops))], binder),
+            shape=tuple(binder.size(max(n, 1)) for n in loops),
+            elements=binder.size(self.elements),
+            chunk=binder.size(chunk),
+            chunks=binder.size(chunks),
+            output=Buffer(self.workload.output.name, I64),
+            transposed=op.transposed,
+        )
+
+    def two_plans(self, binder: Binder, chunks: int, counting: Sequence[Kernel], writing: Kernel) -> Plan:
+        offsets = Slot(OFFSETS.name, (chunks + 1,), "int64")
+        sequel = replace(self.finish(binder, [writing]), inputs=(*self.inputs, offsets))
+        return replace(self.finish(binder, counting), output=offsets, sequel=sequel)

@@ -1,0 +1,108 @@
+"""Compaction on work-groups: one chunk a group, a stretch of it a work-item, and scans in local memory."""
+
+from dataclasses import dataclass
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import convert, count, maximum, minimum, select
+from tuner.backends.ir import I64, Const, Expr, Type
+from tuner.backends.plan import Plan
+from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
+from tuner.templates.loops import ceil_div, vectors_then_scalars
+from tuner.templates.schedule import Binder
+from tuner.templates.space import Pick
+
+
+@dataclass(frozen=True)
+class Knobs:
+    group: int
+    items: int
+    lanes: int
+    scan_group: int
+
+
+class GpuCompaction(CompactionSchedule[Knobs]):
+    template = "compaction.gpu"
+    version = 1
+
+    def knobs(self, pick: Pick) -> Knobs:
+        limits = self.device.groups
+        assert limits
+        largest = min(limits.items, limits.items_by_axis[0], limits.local_bytes // I64.itemsize)
+        sizes = (1, 4, 16, 32, 64, 128, 256, 512)
+        group = pick("group", sizes, 256 if limits.lockstep else 4, lambda n: n <= largest)
+        items = pick("items", (1, 4, 8, 16, 32, 64, 256, 1024), 16 if limits.lockstep else 1024)
+        lanes = pick("lanes", (1, 4, 8, 16), 16, lambda n: n <= items)
+        scan_group = pick("scan_group", (1, 32, 256), 256 if limits.lockstep else 1, lambda n: n <= largest)
+        return Knobs(group, items, lanes, scan_group)
+
+    def lower(self, knobs: Knobs) -> Plan:
+        # Barriers need a grid of whole work-groups, so these kernels are always built for one shape.
+        binder = Binder(False, self.binder(self.largest_result).index_type)
+        chunk = knobs.group * knobs.items
+        chunks = max(1, ceil_div(self.elements, chunk))
+        mask, index = self.bind_mask(binder, chunk, chunks), binder.index_type
+        counting = [_count(mask, knobs, index).finish(), _scan(chunks, knobs.scan_group, index).finish()]
+        return self.two_plans(binder, chunks, counting, _write(mask, knobs, index).finish())
+
+
+def _running_total(k: Builder, value: Expr, member: Expr, group: int) -> Expr:
+    """The sum of `value` over the work-group's members up to this one."""
+    shared = k.allocate("shared", value.type, group, "local")
+    total = k.variable(value, "total")
+    for step in range(group.bit_length() - 1):
+        k.store(shared, member, total)
+        k.barrier()
+        earlier = k.load(shared, maximum(member - (1 << step), 0))
+        k.assign(total, total + select(member >= 1 << step, earlier, 0))
+        k.barrier()
+    return total
+
+
+def _stretch(k: Builder, mask: Mask, knobs: Knobs, item: Expr) -> tuple[Expr, Expr, Expr]:
+    """A work-item's start and stop in the mask, and how many true elements lie between."""
+    start, stop = (k.let(minimum(i * knobs.items, mask.elements)) for i in (item, item + 1))
+    found = k.variable(0, "found")
+    for x, lanes in vectors_then_scalars(k, start, stop, knobs.lanes):
+        k.assign(found, found + k.index(count(mask.read(k, x, lanes))))
+    return start, stop, found
+
+
+def _count(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
+    k = Builder("count_kernel", index_type)
+    with k.grid([mask.chunks * knobs.group], [knobs.group]) as (item,):
+        member = k.let(item % knobs.group)
+        total = _running_total(k, _stretch(k, mask, knobs, item)[2], member, knobs.group)
+        with k.when(member.eq(knobs.group - 1)):
+            k.store(OFFSETS, item // knobs.group + 1, convert(total, I64))
+    return k
+
+
+def _scan(chunks: int, group: int, index_type: Type) -> Builder:
+    k = Builder("scan_kernel", index_type)
+    with k.grid([group], [group]) as (member,):
+        start, stop = (k.let(minimum(i * ceil_div(chunks, group), chunks) + 1) for i in (member, member + 1))
+        mine = k.variable(Const(I64, 0), "mine")
+        with k.loop("chunk", start, stop) as chunk:
+            k.assign(mine, mine + k.load(OFFSETS, chunk))
+        offset = k.variable(_running_total(k, mine, member, group) - mine, "offset")
+        with k.when(member.eq(0)):
+            k.store(OFFSETS, 0, offset)
+        with k.loop("chunk", start, stop) as chunk:
+            k.assign(offset, offset + k.load(OFFSETS, chunk))
+            k.store(OFFSETS, chunk, offset)
+    return k
+
+
+def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
+    k = Builder("write_kernel", index_type)
+    with k.grid([mask.chunks * knobs.group], [knobs.group]) as (item,):
+        member, chunk = k.let(item % knobs.group), k.let(item // knobs.group)
+        start, stop, found = _stretch(k, mask, knobs, item)
+        before = k.let(_running_total(k, found, member, knobs.group) - found)
+        row, end = k.variable(k.load_index(OFFSETS, chunk) + before, "row"), k.load_index(OFFSETS, chunk + 1)
+        with k.when(found > 0), k.loop("x", start, stop) as x, k.when(mask.read(k, x, 1) & (row < end)):
+            mask.write(k, row, x)
+            k.assign(row, row + 1)
+        with k.when(member.eq(knobs.group - 1)):
+            mask.fill(k, row, end)
+    return k

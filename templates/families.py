@@ -1,0 +1,56 @@
+"""Finds the schedule for a workload, and the operators that a stored workload names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tuner.backends.device import Device
+from tuner.templates.compaction.cpu import CpuCompaction
+from tuner.templates.compaction.gpu import GpuCompaction
+from tuner.templates.compaction.meaning import Positions
+from tuner.templates.injective.cast import Cast
+from tuner.templates.injective.cpu import CpuInjective
+from tuner.templates.injective.elementwise import Ufunc, Where
+from tuner.templates.injective.family import Empty
+from tuner.templates.injective.gpu import GpuInjective
+from tuner.templates.injective.views import Slice, Transpose
+from tuner.templates.resize.cpu import CpuResize
+from tuner.templates.resize.gpu import GpuResize
+from tuner.templates.resize.meaning import Resize
+from tuner.templates.schedule import Schedule, Strides
+from tuner.templates.workload import Input, Node, Operator, Workload
+
+# By the anchor's class: the schedule for threads, and the one for work-groups.
+_FAMILIES: dict[type[Operator] | None, tuple[type[Schedule[Any]], type[Schedule[Any]]]] = {
+    None: (CpuInjective, GpuInjective),
+    Resize: (CpuResize, GpuResize),
+    Positions: (CpuCompaction, GpuCompaction),
+}
+_OPERATORS = {op.__name__: op for op in (Input, Cast, Positions, Resize, Slice, Transpose, Ufunc, Where)}
+
+
+def schedule_for(
+    workload: Workload, device: Device, general: bool = False, strides: Strides | None = None
+) -> Schedule[Any]:
+    anchor = None if workload.anchor is None else type(workload.nodes[workload.anchor].op)
+    if 0 in workload.output.shape and anchor is not Positions:
+        return Empty(workload, device)
+    return _FAMILIES[anchor][device.groups is not None](workload, device, general, strides)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def workload_from_json(nodes: Sequence[dict[str, Any]]) -> Workload:
+    """The inverse of `Workload.to_json`."""
+    return Workload(
+        tuple(
+            Node(
+                _OPERATORS[node["op"]](**{name: _tuples(value) for name, value in node["fields"].items()}),
+                tuple(node["operands"]),
+                tuple(node["shape"]),
+                node["dtype"],
+            )
+            for node in nodes
+        )
+    )

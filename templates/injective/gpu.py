@@ -1,0 +1,71 @@
+"""Injective operators on work-groups: a grid of columns and rows, with a few vectors for each work-item."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tuner.backends.builder import Builder
+from tuner.backends.ir import Buffer, Index, Kernel, Type, Var, type_of
+from tuner.backends.plan import Plan
+from tuner.templates.accessor import Accessor
+from tuner.templates.injective.family import InjectiveSchedule
+from tuner.templates.knobs import pick_group
+from tuner.templates.loops import ceil_div, round_up, unflatten, vector_or_scalars
+from tuner.templates.space import Pick
+
+
+@dataclass(frozen=True)
+class Knobs:
+    lanes: int
+    items: int
+    interleaved: bool
+    group: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    index_type: Type
+    value: Accessor
+    output: Buffer
+    outer: tuple[Index, ...]
+    length: Index
+    knobs: Knobs
+
+
+class GpuInjective(InjectiveSchedule[Knobs]):
+    template = "injective.gpu"
+    version = 1
+
+    def knobs(self, pick: Pick) -> Knobs:
+        *outer, length = self.extents
+        assert self.device.groups
+        lockstep = self.device.groups.lockstep
+        lanes = pick("lanes", (1, 2, 4, 8, 16), min(self.native_lanes, 16), lambda n: n <= length)
+        items = pick("items", (1, 2, 4, 8, 16), 1, lambda n: n * lanes <= length)
+        # Interleaved, neighbouring work-items touch neighbouring vectors; otherwise each has a stretch.
+        interleaved = pick("interleaved", (False, True), lockstep, lambda i: items > 1 or not i)
+        group = pick_group(pick, self.device, ceil_div(length, lanes * items), math.prod(outer))
+        return Knobs(lanes, items, interleaved, group)
+
+    def lower(self, knobs: Knobs) -> Plan:
+        binder, output = self.binder(), self.workload.output
+        *outer, length = map(binder.size, self.extents)
+        value = Accessor.bind(self.formula, self.groups, binder)
+        target = Buffer(output.name, type_of(output.dtype))
+        layout = Layout(self.workload.symbol, binder.index_type, value, target, tuple(outer), length, knobs)
+        return self.finish(binder, [_kernel(layout, binder.variables)])
+
+
+@lru_cache(maxsize=256)
+def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+    k, knobs = Builder(layout.name, layout.index_type), layout.knobs
+    width = knobs.group[0] if knobs.interleaved else 1
+    columns = round_up(ceil_div(layout.length, knobs.lanes * knobs.items), width)
+    with k.grid((columns, math.prod(layout.outer)), knobs.group) as (column, row):
+        at = unflatten(k, row, layout.outer)
+        with k.loop("item", 0, knobs.items, unroll=knobs.items) as item:
+            vector = (column // width * knobs.items + item) * width + column % width
+            for x, lanes in vector_or_scalars(k, k.let(vector * knobs.lanes), layout.length, knobs.lanes):
+                k.store(layout.output, row * layout.length + x, layout.value.read(k, [*at, x], lanes))
+    return k.finish(sizes)

@@ -1,0 +1,51 @@
+"""Knobs that mean the same in several families."""
+
+from typing import Literal, get_args
+
+from tuner.backends.device import Device
+from tuner.templates.loops import power_above
+from tuner.templates.space import Pick
+
+Stores = Literal["plain", "aligned", "streaming"]
+
+_WORTH_A_THREAD = 96 << 10
+"""Bytes of traffic that take about as long as bringing in another thread."""
+
+
+def pick_tasks(pick: Pick, device: Device, work: int, pieces: int) -> int:
+    """How many tasks share `pieces` independent pieces, which move `work` bytes in all."""
+    # More tasks than threads let the others make up for one that starts late. Zero is a single task.
+    default = 0 if work < 2 * _WORTH_A_THREAD else min(8, max(1, work // (device.threads << 19)))
+    per_thread = pick(
+        "tasks_per_thread",
+        (0, 1, 2, 4, 8, 32),
+        default,
+        lambda n: n == 0 or (device.threads > 1 and max(1, n // 2 * device.threads) < pieces),
+    )
+    return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _WORTH_A_THREAD)))
+
+
+def pick_stores(pick: Pick, device: Device, output_bytes: int, row_bytes: int, store_bytes: int) -> Stores:
+    """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache."""
+    ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
+    possible: dict[Stores, bool] = {
+        "plain": True,
+        "aligned": ragged and store_bytes >= 16,
+        "streaming": output_bytes > device.cache_bytes[1] // 2 and store_bytes >= 16,
+    }
+    # The last level is shared with other cores, and often with other machines' guests.
+    outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
+    default: Stores = "streaming" if outgrows_cache and (not ragged or row_bytes > 4096) else "plain"
+    return pick("stores", get_args(Stores), default, possible.__getitem__)
+
+
+def pick_group(pick: Pick, device: Device, width: int, height: int) -> tuple[int, int]:
+    """The shape of a work-group, for a grid of so many work-items."""
+    limits = device.groups
+    assert limits
+    sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+    items = min(limits.items, sizes[-1])
+    widest = min(items, limits.items_by_axis[0], power_above(width))
+    across = pick("group_width", sizes, 256 if height == 1 else 64, lambda n: min(widest, 8) <= n <= widest)
+    tallest = min(items // across, limits.items_by_axis[1], power_above(height))
+    return across, pick("group_height", sizes[:9], max(1, 256 // across), lambda n: n <= tallest)

@@ -1,0 +1,1 @@
+"""Separable resampling: one pass of weighted taps for each resized axis."""

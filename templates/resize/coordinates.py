@@ -1,0 +1,146 @@
+"""Where each output pixel lies in the input: exactly, or with a library's rounding."""
+
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.templates.resize.options import Coordinates, Options
+
+
+class Axis(NamedTuple):
+    """One resized axis."""
+
+    length: int
+    size: int  # of the result
+    scale: Fraction
+    roi: tuple[Fraction, Fraction]
+
+
+def simplest_fraction(value: float | np.floating[Any]) -> Fraction:
+    """The fraction with the smallest denominator that rounds to a float in its own precision."""
+    if value == math.floor(value):
+        return Fraction(int(value))
+    below, above = (Fraction(float(np.nextafter(value, type(value)(end)))) for end in (-np.inf, np.inf))
+    exact = Fraction(float(value))
+    return _simplest_between((below + exact) / 2, (exact + above) / 2)
+
+
+def _simplest_between(low: Fraction, high: Fraction) -> Fraction:
+    whole = math.floor(low)
+    if whole + 1 < high:
+        return Fraction(whole + 1)
+    if whole == low:
+        return whole + Fraction(1, math.floor(1 / (high - whole)) + 1)
+    return whole + 1 / _simplest_between(1 / (high - whole), 1 / (low - whole))
+
+
+def _line(axis: Axis, mode: Coordinates) -> tuple[Fraction, Fraction]:
+    """Output pixel i lies at slope * i + intercept."""
+    ratio, last = 1 / axis.scale, axis.length - 1
+    match mode:
+        case "pytorch_half_pixel" if axis.size == 1:
+            return ratio, Fraction(0)
+        case "half_pixel" | "pytorch_half_pixel":
+            return ratio, (ratio - 1) / 2
+        case "half_pixel_symmetric":
+            return ratio, (axis.length - axis.size * ratio + ratio - 1) / 2
+        case "asymmetric":
+            return ratio, Fraction(0)
+        case "tf_half_pixel_for_nn":
+            return ratio, ratio / 2
+        case "align_corners":
+            return Fraction(last, max(axis.size - 1, 1)), Fraction(0)
+        case "tf_crop_and_resize":
+            start, end = axis.roi
+            if axis.size == 1:
+                return ratio, (start + end) * last / 2
+            return (end - start) * last / (axis.size - 1), start * last
+
+
+def on_line(slope: Fraction, intercept: Fraction, count: int) -> tuple[Array, int]:
+    """The numerators of slope * i + intercept for i below `count`, and their denominator."""
+    denominator = math.lcm(slope.denominator, intercept.denominator)
+    a, b = (x.numerator * (denominator // x.denominator) for x in (slope, intercept))
+    fits = abs(a) * count + abs(b) + denominator < 1 << 61
+    return np.arange(count, dtype=np.int64 if fits else object) * a + b, denominator
+
+
+def inside(axis: Axis) -> Array:
+    """Under tf_crop_and_resize, which output pixels lie within the input."""
+    numerators, denominator = on_line(*_line(axis, "tf_crop_and_resize"), axis.size)
+    return np.asarray((numerators >= 0) & (-(-numerators // denominator) < axis.length), bool)
+
+
+def _exact(axis: Axis, mode: Coordinates) -> tuple[Array, int]:
+    numerators, denominator = on_line(*_line(axis, mode), axis.size)
+    if mode == "tf_crop_and_resize":
+        numerators = np.where(inside(axis), numerators, 0)  # the others are replaced afterwards
+    return numerators, denominator
+
+
+def nearest_pixels(axis: Axis, options: Options) -> Array:
+    pixels = _library_pixels(axis, options)
+    if pixels is None:
+        n, d = _exact(axis, options.coordinate_transformation_mode)
+        match options.nearest_mode:
+            case "floor":
+                pixels = n // d
+            case "ceil":
+                pixels = -(-n // d)
+            case "round_prefer_ceil":
+                pixels = (2 * n + d) // (2 * d)
+            case "round_prefer_floor":
+                pixels = -((d - 2 * n) // (2 * d))
+    return np.clip(pixels, 0, axis.length - 1).astype(np.int64)
+
+
+def _library_pixels(axis: Axis, options: Options) -> Array | None:
+    """Nearest pixels as a library finds them in floating point, where it has this form of nearest."""
+    i, ratio = np.arange(axis.size, dtype=np.float64), 1 / float(axis.scale)
+    single = np.float32(ratio)
+    match options.like, options.coordinate_transformation_mode, options.nearest_mode:
+        case "torch" | "tensorflow", "asymmetric", "floor":
+            return np.floor(i.astype(np.float32) * single)
+        case "torch" | "tensorflow", "tf_half_pixel_for_nn", "floor":
+            return np.floor((i + 0.5).astype(np.float32) * single)
+        case "tensorflow", "align_corners", "round_prefer_ceil":
+            position = i.astype(np.float32) * np.float32((axis.length - 1) / max(axis.size - 1, 1))
+            return np.floor(position.astype(np.float64) + 0.5)
+        case "opencv", "asymmetric", "floor":
+            return np.floor(i * ratio)
+        case "pillow", "tf_half_pixel_for_nn", "floor":
+            steps = np.full(axis.size, float(1 / axis.scale))
+            steps[0] /= 2
+            return np.floor(np.cumsum(steps))
+    return None
+
+
+def positions(axis: Axis, options: Options, dtype: str) -> tuple[Array, Array]:
+    """For interpolation: the pixel at or before each output pixel, and how far beyond it that lies."""
+    rounded = _library_positions(axis, options, dtype)
+    if rounded is not None:
+        whole = np.floor(rounded)
+        return whole.astype(np.int64), (rounded - whole).astype(np.float64)
+    n, d = _exact(axis, options.coordinate_transformation_mode)
+    return np.asarray(n // d, np.int64), np.asarray(n % d / d, np.float64)
+
+
+def _library_positions(axis: Axis, options: Options, dtype: str) -> Array | None:
+    """Positions for the libraries that work them out in float32, whose error shows on long axes."""
+    mode = options.coordinate_transformation_mode
+    single = options.like == "tensorflow" or (options.like == "torch" and dtype in ("float16", "float32"))
+    if not single or options.antialias or mode not in ("half_pixel", "asymmetric", "align_corners"):
+        return None
+    i, slope = np.arange(axis.size, dtype=np.float32), np.float32(_line(axis, mode)[0])
+    if mode != "half_pixel":
+        rounded = i * slope
+    elif options.like == "torch":  # with a fused multiply-add
+        rounded = ((i + 0.5).astype(np.float64) * slope - 0.5).astype(np.float32)
+    else:
+        rounded = (i + 0.5) * slope - 0.5
+    if options.like == "tensorflow" and options.mode == "cubic":  # from a table of 1,024 steps
+        return np.asarray(np.rint(rounded * 1024) / 1024)
+    return rounded

@@ -1,0 +1,43 @@
+"""The number formats that a resize computes in. Every config and every device keeps to these."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.templates.resize.options import Library
+from tuner.templates.resize.taps import Taps
+
+_MOST_FLOAT32_TAPS = 128
+"""Beyond so many taps, the error of a float32 sum could move a constant 16-bit image by one."""
+
+
+def float_dtype(dtype: str, tables: Iterable[Taps]) -> str:
+    long = sum(taps.count for taps in tables) > _MOST_FLOAT32_TAPS
+    return "float64" if long or dtype in ("float64", "int32") else "float32"
+
+
+def gain(taps: Taps) -> float:
+    """The most that a pass can enlarge a value by."""
+    return float((np.abs(taps.weights) @ np.ones(taps.count)).max())
+
+
+def even_weights(taps: Taps, bits: int) -> Array:
+    """Weights in fixed point that sum to exactly one: each carries the rounding error of those before."""
+    running = np.rint(np.cumsum(taps.weights, axis=1) * (1 << bits)).astype(np.int32)
+    return np.diff(running, axis=1, prepend=np.int32(0))
+
+
+def library_weights(taps: Taps, like: Library | None) -> tuple[Array, int]:
+    """The integer weights that Pillow or torch gives 8-bit images, and their bits after the point."""
+    largest = float(np.abs(taps.weights).max())
+    bits = 22 if largest * taps.count <= 2 else min(22, math.floor(23 - math.log2(gain(taps))))
+    while like == "torch" and int(largest * (1 << bits) + 0.5) >= 1 << 15:
+        bits -= 1
+    scaled = taps.weights * (1 << bits)
+    weights = (scaled + np.copysign(0.5, scaled)).astype(np.int32)
+    # With thousands of taps the libraries' own rounding would change a constant image.
+    if 255 * taps.count >= 1 << bits and 510 * np.abs(weights.sum(axis=1) - (1 << bits)).max() >= 1 << bits:
+        return even_weights(taps, bits), bits
+    return weights, bits

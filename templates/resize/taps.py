@@ -1,0 +1,132 @@
+"""The table of weights for one resized axis. Both backends, and the reference, read these tables."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.templates.resize.coordinates import Axis, nearest_pixels, on_line, positions
+from tuner.templates.resize.options import Options
+
+_ROUNDING_NOISE = 1e-14
+"""A weight below this is a zero of the filter that floating point missed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Taps:
+    """Output pixel i is the sum over t of weights[i, t] * input[starts[i] + t]."""
+
+    starts: Array
+    weights: Array
+    length: int  # of the input
+
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    @property
+    def count(self) -> int:
+        return int(self.weights.shape[1])
+
+    def padded(self, multiple: int) -> "Taps":
+        """With zero weights up to a multiple of taps. They pass the end only of an input that is too short."""
+        extra = -self.count % multiple
+        if not extra:
+            return self
+        count = self.count + extra
+        starts = np.minimum(self.starts, max(self.length - count, 0))
+        weights = np.zeros(self.size * count)
+        first = np.arange(0, len(weights), count) + (self.starts - starts)
+        weights[first[:, None] + np.arange(self.count)] = self.weights
+        return Taps(starts, weights.reshape(self.size, count), self.length)
+
+
+def taps_for(axis: Axis, options: Options, dtype: str, any_axis_grows: bool) -> Taps:
+    if options.mode == "nearest":
+        return Taps(nearest_pixels(axis, options), np.ones((axis.size, 1)), axis.length)
+    if options.mode != "area":
+        first, weights = _filtered(axis, options, dtype)
+    elif options.like == "torch":
+        first, weights = _whole_pixels(axis)
+    elif options.like == "pillow":
+        first, weights = _box(axis)
+    elif options.like == "opencv" and any_axis_grows:
+        first, weights = _two_overlaps(axis)
+    else:
+        first, weights = _overlaps(axis)
+    return _within_input(first, weights, axis.length, options.exclude_outside or options.mode == "area")
+
+
+def _filtered(axis: Axis, options: Options, dtype: str) -> tuple[Array, Array]:
+    radius = {"linear": 1, "cubic": 2, "lanczos": 4 if options.like == "opencv" else 3}[options.mode]
+    widening = max(float(1 / axis.scale), 1) if options.antialias else 1
+    reach = math.ceil(radius * widening)
+    whole, fraction = positions(axis, options, dtype)
+    x = np.abs(np.arange(1 - reach, reach + 1) - fraction[:, None]) / widening
+    if options.mode == "linear":
+        weights = 1 - x
+    elif options.mode == "cubic":
+        a = options.cubic_coeff_a
+        weights = np.where(x < 1, (x - 1) * (((a + 2) * x - 1) * x - 1), a * (x - 1) * (x - 2) ** 2)
+    else:
+        weights = np.sinc(x) * np.sinc(x / radius)
+    weights[(x >= radius) | (np.abs(weights) < _ROUNDING_NOISE)] = 0
+    return whole + (1 - reach), weights
+
+
+def _overlaps(axis: Axis) -> tuple[Array, Array]:
+    """Each input pixel by how much of it the output pixel covers."""
+    ratio = 1 / axis.scale
+    edges, denominator = on_line(ratio, Fraction(0), axis.size + 1)
+    first = edges[:-1] // denominator
+    left = (first[:, None] + np.arange(math.ceil(ratio) + 1)) * denominator
+    covered = np.minimum(left + denominator, edges[1:, None]) - np.maximum(left, edges[:-1, None])
+    return first.astype(np.int64), np.maximum(covered, 0).astype(np.float64)
+
+
+def _whole_pixels(axis: Axis) -> tuple[Array, Array]:
+    """Every input pixel that the output pixel touches counts alike: torch's adaptive pooling."""
+    first, weights = _overlaps(axis._replace(scale=Fraction(axis.size, axis.length)))
+    return first, np.sign(weights)
+
+
+def _two_overlaps(axis: Axis) -> tuple[Array, Array]:
+    """OpenCV's area when it enlarges, in its float64 arithmetic."""
+    i, scale = np.arange(axis.size), float(axis.scale)
+    first = np.floor(i * (1 / scale))
+    second = np.maximum(i + 1 - (first + 1) * scale, 0).astype(np.float32).astype(np.float64) % 1
+    return first.astype(np.int64), np.stack([1 - second, second], axis=1)
+
+
+def _box(axis: Axis) -> tuple[Array, Array]:
+    """Pillow's box, in its float64 arithmetic, which decides the pixels that lie just on an edge."""
+    ratio = float(1 / axis.scale)
+    width, centres = max(ratio, 1), (np.arange(axis.size)[:, None] + 0.5) * ratio
+    first, end = np.floor(centres - width / 2 + 0.5), np.floor(centres + width / 2 + 0.5)
+    pixels = first + np.arange(math.ceil(width) + 1)
+    x = (pixels - centres + 0.5) * (1 / width)
+    return first[:, 0].astype(np.int64), ((x > -0.5) & (x <= 0.5) & (pixels < end)).astype(np.float64)
+
+
+def _within_input(first: Array, weights: Array, length: int, drop: bool) -> Taps:
+    """Drops the taps outside the input, or moves them onto its edge, then trims and normalises the table."""
+    size, reach = weights.shape
+    pixels = first[:, None] + np.arange(reach)
+    inside = np.minimum(np.maximum(pixels, 0), length - 1)
+    if drop:
+        weights = weights * (inside == pixels)
+    totals = weights @ np.ones(reach)
+    if not totals.all():  # nothing is left of the filter, so take the middle of it
+        weights[totals == 0] = np.arange(reach) == (reach - 1) // 2
+        totals[totals == 0] = 1
+
+    used, rows = weights != 0, np.arange(size)
+    low, high = inside[rows, used.argmax(axis=1)], inside[rows, reach - 1 - used[:, ::-1].argmax(axis=1)]
+    count = int((high - low).max()) + 1
+    # Starts that never step back let a schedule keep the rows that it has already resampled.
+    starts = np.minimum(np.maximum.accumulate(np.maximum(high - (count - 1), 0)), low)
+    columns = np.minimum(np.maximum(inside - starts[:, None], 0), count - 1) + (rows * count)[:, None]
+    table = np.bincount(columns.ravel(), weights.ravel(), size * count).reshape(size, count)
+    return Taps(starts, table / totals[:, None], length)

@@ -1,0 +1,105 @@
+"""What every schedule is: knobs, and a way from their values to a Plan."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import ClassVar, Generic
+
+from tuner.backends import ir
+from tuner.backends.device import Array, Device
+from tuner.backends.ir import Buffer, Index, Kernel, Var
+from tuner.backends.plan import Plan, Slot
+from tuner.templates.space import Config, Knobs, Pick, Space
+from tuner.templates.workload import Shape, Workload
+
+Strides = Mapping[int, Shape]
+"""Strides in elements, for each input that is not contiguous, by its position."""
+
+
+class Binder:
+    """Hands a kernel its sizes and tables.
+
+    A size is a constant in a kernel for one shape, and a run-time argument in a general kernel. A schedule
+    binds them into a hashable layout and builds its kernel from that alone, so that shapes whose layouts are
+    equal share a kernel.
+    """
+
+    def __init__(self, general: bool, index_type: ir.Type) -> None:
+        self.general = general
+        self.index_type = index_type
+        self.sizes: dict[str, int] = {}
+        self.constants: dict[str, Array] = {}
+
+    def size(self, value: int) -> Index:
+        if not self.general:
+            return int(value)
+        name = f"size{len(self.sizes)}"
+        self.sizes[name] = int(value)
+        return Var(self.index_type, name)
+
+    def table(self, name: str, content: Array) -> Buffer:
+        name = f"{name}{len(self.constants)}"
+        self.constants[name] = content
+        return Buffer(name, ir.type_of(content.dtype))
+
+    @property
+    def variables(self) -> tuple[Var, ...]:
+        return tuple(Var(self.index_type, name) for name in self.sizes)
+
+
+class Schedule(ABC, Generic[Knobs]):
+    template: ClassVar[str]
+    version: ClassVar[int]
+    """Raise it when a config comes to mean other code, so that old times no longer count as this code's."""
+
+    def __init__(
+        self, workload: Workload, device: Device, general: bool = False, strides: Strides | None = None
+    ):
+        self.workload = workload
+        self.device = device
+        self.general = general
+        self.strides = strides or {}
+
+    @abstractmethod
+    def knobs(self, pick: Pick) -> Knobs: ...
+
+    @abstractmethod
+    def lower(self, knobs: Knobs) -> Plan: ...
+
+    @property
+    def space(self) -> Space[Knobs]:
+        return Space(self.knobs)
+
+    def plan(self, config: Config | None = None) -> Plan:
+        """The plan for a config of the space, or for its default."""
+        space = self.space
+        return self.lower(space.default_knobs if config is None else space.read(config))
+
+    @cached_property
+    def inputs(self) -> tuple[Slot, ...]:
+        """An input with strides is passed as the flat stretch of memory that it lies in."""
+        slots = list(self.workload.inputs)
+        for position, strides in self.strides.items():
+            span = 1 + sum((n - 1) * stride for n, stride in zip(slots[position].shape, strides, strict=True))
+            slots[position] = slots[position]._replace(shape=(span,))
+        return tuple(slots)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(abs(slot.nbytes) for slot in (*self.workload.inputs, self.workload.output))
+
+    def binder(self, *others: Slot) -> Binder:
+        # 64-bit arithmetic is slow on GPUs. Half the range is left for the overshoot of a work-group.
+        small = all(math.prod(slot.shape) < 1 << 30 for slot in (*self.inputs, self.workload.output, *others))
+        return Binder(self.general, ir.I32 if self.device.groups and small else ir.I64)
+
+    def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:
+        return Plan(
+            self.inputs,
+            self.workload.output,
+            tuple(launches),
+            tuple(temporaries),
+            binder.constants,
+            binder.sizes,
+        )
