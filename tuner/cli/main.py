@@ -1,0 +1,123 @@
+"""The commands, and the exit status for each way that they can end."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.backends.targets import backend_for, resolve
+from tuner.cli import display, records
+from tuner.errors import ArgumentError, TunerError
+from tuner.frontends.calls import parse_words
+from tuner.frontends.workload_file import read_workloads
+from tuner.tuning.jobs import Budget, jobs_for
+
+app = typer.Typer(
+    help="Find the fastest way to run tensor operators on this machine, and record it.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Db = Annotated[
+    str | None, typer.Option(help="A SQLite file or a SQLAlchemy URL. Default: TUNER_DB, or your own file.")
+]
+
+
+@app.command()
+def run(
+    what: Annotated[
+        str, typer.Argument(metavar="OPERATOR|FILE.toml", help="An operator, or a workload file.")
+    ],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
+    ] = None,
+    trials: Annotated[int | None, typer.Option(help="Stop after so many trials in all.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")] = None,
+    db: Db = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds the search and the random data.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+) -> None:
+    """Tune an operator or a workload file.
+
+    Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
+    """
+    budget = Budget(trials, seconds, seed)
+    if what.lower().endswith(".toml"):
+        if words:
+            raise ArgumentError(f"a workload file holds its own inputs and arguments; remove {words[0]!r}")
+        calls = read_workloads(Path(what))
+    elif "." in what or "/" in what:
+        raise ArgumentError(f"cannot tune {what!r}; give an operator, or a workload file that ends in .toml")
+    else:
+        calls = [parse_words(what, words or [])]
+    jobs = [job for call in calls for job in jobs_for(call, call.inputs, call.name)]
+    display.note(f"Device: {backend_for(*resolve(target, threads)).device}")
+
+    from tuner.tuning.run import Run
+
+    tuning = Run(target, threads, db, budget)
+    display.note(f"Database: {tuning.store.location}")
+    with display.progress() as report:
+        result = tuning.tune(jobs, report)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+    else:
+        display.results(result)
+
+
+@app.command("list")
+def list_workloads(db: Db = None) -> None:
+    """List the recorded workloads, with their best times."""
+    records.list_workloads(db)
+
+
+@app.command()
+def show(
+    workload: Annotated[
+        str, typer.Argument(help="An id or a name from `tune list`. Default: the newest.")
+    ] = "",
+    db: Db = None,
+    ir: Annotated[bool, typer.Option("--ir", help="Print the kernel IR, not LLVM IR or OpenCL C.")] = False,
+) -> None:
+    """Show a workload's best config and its generated code."""
+    records.show(workload, db, ir)
+
+
+@app.command()
+def devices() -> None:
+    """List the targets that this machine has."""
+    display.devices()
+
+
+def main() -> None:
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="tune", standalone_mode=False)
+        if status == 130:  # Typer's answer to Ctrl-C
+            raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        display.note("Interrupted. What was measured is recorded, and the next run goes on from there.")
+        status = 130
+    except TunerError as error:
+        display.error(str(error))
+        status = 2 if isinstance(error, ValueError | TypeError) else 1
+    except MemoryError:
+        display.error("out of memory; try smaller inputs")
+        status = 1
+    except Exception as error:
+        # Typer's usage errors come from a copy of Click that it does not export.
+        if not hasattr(error, "format_message"):
+            raise
+        display.error(f"{error.format_message()} (see tune --help)")
+        status = 2
+    sys.exit(status)

@@ -1,0 +1,111 @@
+"""`compile` and `jit`: from a function to kernels, with the best recorded config for each."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tuner.backends.targets import backend_for, resolve
+from tuner.compiled import Compiled
+from tuner.database.location import Database, locate
+from tuner.database.lookup import Records
+from tuner.errors import ArgumentError, NotTunedError, not_one_of
+from tuner.graph.program import Program, argument_names, trace
+from tuner.graph.spec import Spec, as_array, spec_of
+from tuner.graph.tensor import Tensor
+from tuner.kernel import Kernel
+from tuner.templates.families import schedule_for
+from tuner.templates.space import Config
+from tuner.templates.workload import Workload
+
+JIT_CACHE_SIZE = 64
+
+
+def compile(
+    program: Callable[..., Any],
+    *inputs: Any,
+    target: str | None = None,
+    threads: int | None = None,
+    db: Database = None,
+    strict: bool = False,
+    configs: Sequence[Config] | None = None,
+    casts: str = "flood_fill",
+) -> Compiled:
+    """Compiles a function over `ops` for the shapes and dtypes of `inputs`. It never searches.
+
+    Each kernel gets the best config that `db` holds for it on this device, or else its default; with
+    `strict=True` a kernel without a record is an error. `configs` forces one config for each kernel.
+    """
+    where = resolve(target, threads)
+    device = backend_for(*where).device
+    traced = trace_inputs(program, inputs, casts)
+    workloads = [step.workload for step in traced.steps]
+    if configs is None:
+        with Records(locate(db), device, strict) as records:
+            distinct = {
+                workload: recorded_kernel(workload, where, records) for workload in dict.fromkeys(workloads)
+            }
+        for workload, kernel in distinct.items():
+            if strict and kernel is None and 0 not in workload.output.shape:
+                raise NotTunedError(
+                    f"{records.location} has no record of {workload} on {device}; "
+                    "run tuner.tune or `tune run` with the same target, threads and db"
+                )
+        kernels = [distinct[workload] or Kernel(workload, where) for workload in workloads]
+    elif not isinstance(configs, list | tuple) or len(configs) != len(workloads):
+        raise ArgumentError(f"configs must be a list of {len(workloads)}, one config for each kernel")
+    else:
+        for workload, config in zip(workloads, configs, strict=True):
+            schedule_for(workload, device).space.read(config)
+        kernels = [
+            Kernel(w, where, dict(config), "given") for w, config in zip(workloads, configs, strict=True)
+        ]
+    for kernel in kernels:
+        kernel.runner  # noqa: B018 - built now, so that the first call is as fast as the rest
+    return Compiled(traced, kernels, device)
+
+
+def trace_inputs(program: Callable[..., Any], inputs: Sequence[Any], casts: str = "flood_fill") -> Program:
+    names = argument_names(program, len(inputs))
+    return trace(
+        program, [spec_of(value, name) for value, name in zip(inputs, names, strict=True)], names, casts
+    )
+
+
+def recorded_kernel(workload: Workload, where: tuple[str, int], records: Records) -> Kernel | None:
+    schedule = schedule_for(workload, records.device)
+    for config, seconds in records.best(workload.key, schedule.template, schedule.version):
+        if config in schedule.space:
+            return Kernel(workload, where, config, "tuned", seconds)
+    return None
+
+
+def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
+    """Compiles a function for each new set of shapes and dtypes, and keeps the latest 64.
+
+    Use it bare, or with the options of `compile`.
+
+    >>> import numpy as np, tuner
+    >>> @tuner.jit(threads=1)
+    ... def double(x):
+    ...     return tuner.ops.resize(x, scales=[2])
+    >>> double(np.array([1, 2]))
+    array([1, 1, 2, 2])
+    """
+    unknown = options.keys() - (compile.__kwdefaults__ or {}).keys()
+    if unknown:
+        raise not_one_of("the option", min(unknown), compile.__kwdefaults__ or {})
+    if function is None:
+        return functools.partial(jit, **options)
+
+    @functools.lru_cache(JIT_CACHE_SIZE)
+    def compiled(*inputs: tuple[Any, Any]) -> Compiled:
+        return compile(function, *(Spec(*each) for each in inputs), **options)
+
+    @functools.wraps(function)
+    def call(*arrays: Any, out: Any = None) -> Any:
+        if any(isinstance(array, Tensor) for array in arrays):
+            return function(*arrays)
+        held = [as_array(array, f"input {position}") for position, array in enumerate(arrays)]
+        return compiled(*[(array.shape, array.dtype) for array in held])(*held, out=out)
+
+    return call

@@ -1,0 +1,1 @@
+"""The tuning database. `lookup` only reads and is light; `store` writes through SQLAlchemy."""

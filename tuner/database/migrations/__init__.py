@@ -1,0 +1,1 @@
+"""Alembic migrations. `tuner.database.store` runs them."""

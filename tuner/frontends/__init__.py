@@ -1,0 +1,1 @@
+"""Readers that turn files and command lines into calls of `ops`."""

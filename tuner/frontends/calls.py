@@ -1,0 +1,109 @@
+"""One call of an operator, as a command line or a workload file writes it."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuner import ops
+from tuner.backends.device import Array
+from tuner.errors import ArgumentError, not_one_of
+from tuner.graph.spec import NUMBERS, Spec
+
+_SHORT_KINDS = {"f": "float", "fp": "float", "i": "int", "u": "uint"}
+_TENSORS = ("condition", "x", "y")
+
+
+@dataclass(frozen=True)
+class Call:
+    """Called with tensors, it is a program."""
+
+    op: str
+    inputs: tuple[Spec | Array, ...]
+    arguments: Mapping[str, object]
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.op not in ops.__all__:
+            raise not_one_of("the operator", self.op, ops.__all__)
+        parameters = inspect.signature(getattr(ops, self.op)).parameters
+        tensors = [name for name in parameters if name in _TENSORS]
+        keywords = [name for name in parameters if name not in tensors]
+        if len(self.inputs) != len(tensors):
+            raise ArgumentError(
+                f"{self.op} takes {len(tensors)} input{'s' * (len(tensors) > 1)} ({', '.join(tensors)}), "
+                f"not {len(self.inputs)}; write each as DTYPE:SHAPE, such as float32:1x3x224x224"
+            )
+        for name in self.arguments:
+            if name not in keywords:
+                if not keywords:
+                    raise ArgumentError(f"{self.op} takes no arguments besides its inputs; remove {name!r}")
+                raise not_one_of(f"the {self.op} argument", name, keywords)
+        for name in keywords:
+            if name not in self.arguments and parameters[name].default is inspect.Parameter.empty:
+                raise ArgumentError(f"{self.op} needs the argument {name}; add {name}=...")
+
+    def __call__(self, *tensors: Any) -> Any:
+        arguments = dict(self.arguments)
+        if isinstance(dtype := arguments.get("dtype"), str):
+            arguments["dtype"] = parse_dtype(dtype)
+        return getattr(ops, self.op)(*tensors, **arguments)
+
+
+def parse_dtype(text: str) -> str:
+    """Also takes `FLOAT32`, and `f32`, `i8` or `u8`, which count bits."""
+    name = text.strip().lower()
+    if (short := re.fullmatch(r"(fp?|i|u)(\d+)", name)) is not None:
+        name = _SHORT_KINDS[short[1]] + short[2]
+    if name not in NUMBERS.values():
+        raise not_one_of("the dtype", text, NUMBERS.values())
+    return name
+
+
+def parse_input(text: str, folder: Path = Path()) -> Spec | Array:
+    """`DTYPE:SHAPE`, or the path of a `.npy` file."""
+    if text.lower().endswith(".npy"):
+        try:
+            with (folder / text).open("rb") as file:
+                return np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-any-return]
+        except (OSError, ValueError, EOFError, MemoryError) as error:
+            raise ArgumentError(f"cannot read {text} as an array: {error}") from None
+    dtype, colon, shape = text.partition(":")
+    lengths = re.split("[x\N{MULTIPLICATION SIGN},]", shape.lower()) if shape.strip() else []
+    if not colon or not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", n) for n in lengths):
+        raise ArgumentError(
+            f"input {text!r} is neither DTYPE:SHAPE, such as float32:1x3x224x224, nor a .npy file"
+        )
+    return Spec([int(n) for n in lengths], parse_dtype(dtype))
+
+
+def _parse_value(text: str) -> object:
+    text = text.strip()
+    if "," in text or re.fullmatch(r"[(\[].*[)\]]", text):
+        return [_parse_value(part) for part in text.strip("()[]").split(",") if part.strip()]
+    if re.fullmatch(r"\d+([xX]\d+)+", text):
+        return [int(part) for part in text.lower().split("x")]
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def parse_words(op: str, words: Sequence[str]) -> Call:
+    """Inputs and `name=value` arguments, in any order."""
+    inputs, arguments = [], {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals or word.lower().endswith(".npy"):
+            inputs.append(parse_input(word))
+        elif name in arguments:
+            raise ArgumentError(f"{name} is given twice; keep one")
+        else:
+            arguments[name] = _parse_value(value)
+    return Call(op, tuple(inputs), arguments)

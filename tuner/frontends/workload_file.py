@@ -1,0 +1,49 @@
+"""Reads a workload file: TOML with one `[[workload]]` table for each call."""
+
+import tomllib
+from pathlib import Path
+
+from tuner.compiler import trace_inputs
+from tuner.errors import ArgumentError, TunerError, not_one_of
+from tuner.frontends.calls import Call, parse_input
+
+MAX_BYTES = 4 << 20
+
+
+def read_workloads(path: Path) -> list[Call]:
+    """Every call is checked here, so that a mistake in the last is found before the first is tuned."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ArgumentError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    tables = document.pop("workload", None)
+    if document:
+        raise ArgumentError(f"{path}: {not_one_of('the top-level key', next(iter(document)), ['workload'])}")
+    if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise ArgumentError(f"{path} has no [[workload]] table; start each workload with that line")
+    calls = []
+    for number, table in enumerate(tables, 1):
+        label = f"workload {number}" + (f" ({table['name']!r})" if "name" in table else "")
+        try:
+            calls.append(_call(table, path.parent))
+        except TunerError as error:
+            raise ArgumentError(f"{path}, {label}: {error}") from None
+    return calls
+
+
+def _call(table: dict[str, object], folder: Path) -> Call:
+    name, op, inputs = (table.pop(key, None) for key in ("name", "op", "inputs"))
+    others = f"; its other keys are {', '.join(map(repr, table))}" if table else ""
+    if not isinstance(op, str):
+        raise ArgumentError(f'it needs a line such as op = "resize"{others}')
+    if not isinstance(inputs, list) or not all(isinstance(text, str) for text in inputs):
+        raise ArgumentError(f'it needs a line such as inputs = ["float32:1x3x224x224"]{others}')
+    call = Call(
+        op, tuple(parse_input(text, folder) for text in inputs), table, None if name is None else str(name)
+    )
+    trace_inputs(call, call.inputs)
+    return call

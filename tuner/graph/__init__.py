@@ -1,0 +1,1 @@
+"""Traces a function into a graph, and cuts the graph into workloads."""

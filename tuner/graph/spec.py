@@ -1,0 +1,130 @@
+"""Shapes and dtypes, and the arrays that users hold."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tuner.backends.device import Array
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.templates.workload import Shape, format_spec
+
+NUMBERS = {
+    np.dtype(name): name
+    for name in (
+        "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+        "float16", "float32", "float64",
+    )
+}  # fmt: skip
+"""The dtypes that kernels compute on."""
+
+MAX_RANK = 32
+MAX_BYTES = 1 << 40
+_DLPACK_HOST_DEVICES = (1, 3, 11)  # ordinary memory, and memory pinned by CUDA or ROCm
+
+
+def as_dtype(dtype: DTypeLike, name: str = "dtype") -> np.dtype[Any]:
+    """In native byte order."""
+    try:
+        if dtype is None:
+            raise TypeError
+        result = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise ArgumentTypeError(
+            f"{name} {dtype!r} is not a dtype; use one of {', '.join(NUMBERS.values())}"
+        ) from None
+    if result.hasobject or not result.itemsize:
+        raise ArgumentTypeError(
+            f"{name} has dtype {result}, which is not plain data; pass an array of numbers"
+        )
+    return result if result.isnative else result.newbyteorder("=")
+
+
+def check_size(shape: Shape, dtype: np.dtype[Any]) -> None:
+    if len(shape) > MAX_RANK:
+        raise ArgumentError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
+    if math.prod(max(n, 1) for n in shape) * dtype.itemsize > MAX_BYTES:
+        raise ArgumentError(
+            f"a tensor of {format_spec(shape, dtype)} is over the limit of {MAX_BYTES >> 40} TiB"
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """The shape and dtype of an input, in place of an array.
+
+    >>> Spec((1, 3, 224, 224), "float32")
+    Spec(shape=(1, 3, 224, 224), dtype=dtype('float32'))
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Iterable[SupportsIndex] | int, dtype: DTypeLike) -> None:
+        try:
+            lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        except TypeError:
+            raise ArgumentTypeError(
+                f"shape {shape!r} must be whole numbers, such as (1, 3, 224, 224)"
+            ) from None
+        if any(n < 0 for n in lengths):
+            raise ArgumentError(f"shape {lengths} has a negative length; give every axis its real length")
+        object.__setattr__(self, "shape", lengths)
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        check_size(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        return format_spec(self.shape, self.dtype)
+
+    def in_words(self) -> tuple[Shape, str]:
+        """How kernels see it. An element of any other dtype is a run of unsigned words along one more axis."""
+        if self.dtype in NUMBERS:
+            return self.shape, NUMBERS[self.dtype]
+        word = math.gcd(self.dtype.itemsize, 8)
+        return (*self.shape, self.dtype.itemsize // word), f"uint{8 * word}"
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A NumPy view of anything that holds an array in this machine's memory."""
+    if type(value) is not np.ndarray:
+        speaks_dlpack = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
+        elsewhere = speaks_dlpack and value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
+        if elsewhere or (not speaks_dlpack and hasattr(value, "__cuda_array_interface__")):
+            raise ArgumentTypeError(
+                f"{name} is on a GPU (CUDA or similar); copy it to the CPU first, as with .cpu()"
+            )
+        try:
+            value = np.from_dlpack(value) if speaks_dlpack else np.asarray(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"{name} cannot be read as an array: {error}") from None
+    array: Array = value
+    if array.dtype not in NUMBERS:
+        as_dtype(array.dtype, name)
+    return array
+
+
+def spec_of(value: object, name: str) -> Spec:
+    if isinstance(value, Spec):
+        return value
+    array = as_array(value, name)
+    return Spec(array.shape, array.dtype)
+
+
+def is_python_number(value: object) -> bool:
+    """These take the dtype of the array beside them, as in NumPy."""
+    return type(value) in (bool, int, float)
+
+
+def number_as(value: Any, dtype: np.dtype[Any], name: str) -> Array:
+    """Python numbers, or lists of them, in a dtype that must be able to hold them."""
+    try:
+        with np.errstate(over="ignore"):
+            return np.asarray(value, dtype)
+    except OverflowError:
+        raise ArgumentError(
+            f"{name} {value!r:.40} does not fit in {dtype}; cast to a wider dtype first"
+        ) from None

@@ -1,0 +1,115 @@
+"""One kernel of a compiled program: its workload, its config, and where that came from."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.backends.plan import Slot
+from tuner.backends.runner import Runner
+from tuner.backends.targets import backend_for
+from tuner.templates.families import schedule_for
+from tuner.templates.space import Config, Space
+from tuner.templates.workload import Shape, Workload
+
+Origin = Literal["tuned", "default", "given"]
+
+_READ_IN_PLACE_FROM = 64 << 10
+"""A smaller crop is copied in less time than it takes to plan for its strides."""
+_MOST_VARIANTS = 8
+
+
+class Kernel:
+    def __init__(
+        self,
+        workload: Workload,
+        target: tuple[str, int],
+        config: Config | None = None,
+        origin: Origin = "default",
+        seconds: float | None = None,
+        general: bool = False,
+    ) -> None:
+        self.workload = workload
+        self.origin = origin
+        self.seconds = seconds
+        """The recorded time, if the config came from a record."""
+        self._target = target
+        self._config = config
+        self._general = general
+        self._backend = backend_for(*target)
+        self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.workload, self._target, self._config, self.origin, self.seconds, self._general)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.workload}: {self.origin}>"
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    @cached_property
+    def space(self) -> Space[Any]:
+        return schedule_for(self.workload, self._backend.device, self._general).space
+
+    @property
+    def config(self) -> Config:
+        return self.space.default if self._config is None else dict(self._config)
+
+    @cached_property
+    def runner(self) -> Runner:
+        return Runner(
+            self._backend, schedule_for(self.workload, self._backend.device, self._general).plan(self._config)
+        )
+
+    @property
+    def source(self) -> str:
+        """LLVM IR or OpenCL C."""
+        return self._backend.source(self.runner.plan)
+
+    def __call__(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
+        """The inputs have the right shapes and dtypes, in any layout. `out` must fit its slot."""
+        arrays, strides = [], []
+        for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
+            if not self._backend.device.groups and _is_crop(array, slot):
+                strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
+                span = 1 + sum(
+                    (n - 1) * stride for n, stride in zip(array.shape, strides[-1][1], strict=True)
+                )
+                array = np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,))
+            elif not slot.fits(array):
+                array = np.array(array, slot.dtype, order="C")
+            # The native entry knows a dtype by its address, and an unpickled array has a copy of its own.
+            arrays.append(array.view(slot.dtype))
+        runner = self._for_strides(tuple(strides)) if strides else self.runner
+        return runner(arrays, None if out is None else out.view(self.workload.output.dtype))
+
+    def _for_strides(self, strides: tuple[tuple[int, Shape], ...]) -> Runner:
+        """The same config as a general kernel, so that another pitch needs no more code."""
+        runner = self._strided.get(strides)
+        if runner is None:
+            schedule = schedule_for(self.workload, self._backend.device, general=True, strides=dict(strides))
+            runner = Runner(self._backend, schedule.plan(self._config and schedule.space.fit(self._config)))
+            self._strided = {
+                **(self._strided if len(self._strided) < _MOST_VARIANTS else {}),
+                strides: runner,
+            }
+        return runner
+
+
+def _is_crop(array: Array, slot: Slot) -> bool:
+    """Whether an array is long contiguous rows with gaps between them."""
+    if array.flags.c_contiguous or array.nbytes < _READ_IN_PLACE_FROM:
+        return False
+    if array.dtype != slot.dtype or not array.flags.aligned or min(array.strides) < 0:
+        return False
+    row = array.itemsize
+    for n, stride in zip(reversed(array.shape), reversed(array.strides), strict=True):
+        if n > 1 and stride != row:
+            break
+        row *= n
+    return row >= 64 and math.gcd(*array.strides) % array.itemsize == 0

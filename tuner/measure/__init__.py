@@ -1,0 +1,1 @@
+"""Builds, checks and times candidates in a process that can be killed."""

@@ -1,0 +1,90 @@
+"""The three forms of where."""
+
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.plan import OPEN
+from tuner.errors import ArgumentError
+from tuner.graph.spec import is_python_number, number_as
+from tuner.graph.tensor import Tensor, broadcast, require_numbers
+from tuner.ops.dispatch import Operand, as_operand, dispatch
+from tuner.templates.compaction.meaning import Positions
+from tuner.templates.injective.elementwise import Where
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where `condition` is not zero, else `y`, with NumPy's broadcasting and type promotion.
+
+    >>> import numpy as np
+    >>> where([True, False], np.array([1, 2], "float32"), -1)
+    array([ 1., -1.], dtype=float32)
+    """
+    return dispatch(_where, _operands(condition, x, y))
+
+
+def select(condition: Any, x: Any, y: Any) -> Any:
+    """TensorFlow's Select: `x` and `y` have one shape, and a 1-D condition picks along axis 0.
+
+    >>> select([True, False], [[1, 2], [3, 4]], [[5, 6], [7, 8]]).tolist()
+    [[1, 2], [7, 8]]
+    """
+    return dispatch(_select, _operands(condition, x, y))
+
+
+def argwhere(condition: Any) -> Any:
+    """The coordinates of the elements that are not zero, in row-major order, as int64 of (count, rank).
+
+    >>> argwhere([[0, 1], [float("nan"), -0.0]]).tolist()
+    [[0, 1], [1, 0]]
+    """
+    return dispatch(_positions, {"condition": as_operand(condition, "condition")}, False)
+
+
+def nonzero(condition: Any) -> Any:
+    """The transpose of `argwhere`, of (rank, count), as ONNX's NonZero.
+
+    >>> nonzero([[0, 1, 1], [1, 0, 0]]).tolist()
+    [[0, 0, 1], [1, 2, 0]]
+    """
+    return dispatch(_positions, {"condition": as_operand(condition, "condition")}, True)
+
+
+def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
+    """Python numbers become arrays, so that one kernel serves every value."""
+    sides = {name: v if is_python_number(v) else as_operand(v, name) for name, v in (("x", x), ("y", y))}
+    if is_python_number(x) or is_python_number(y):
+        dtypes = (
+            v if is_python_number(v) else require_numbers(v.dtype.newbyteorder("="), n)
+            for n, v in sides.items()
+        )
+        dtype = np.result_type(*dtypes)
+        sides = {name: number_as(v, dtype, name) if is_python_number(v) else v for name, v in sides.items()}
+    return {"condition": as_operand(condition, "condition"), **sides}
+
+
+def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    require_numbers(condition.dtype, "condition")
+    dtype = np.result_type(require_numbers(x.dtype, "x"), require_numbers(y.dtype, "y"))
+    shape = broadcast(condition=condition, x=x, y=y)
+    return x.graph.add(Where(), [condition, x.astype(dtype), y.astype(dtype)], shape, dtype)
+
+
+def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if x.shape != y.shape:
+        raise ArgumentError(
+            f"x has shape {x.shape} and y has {y.shape}; select needs one shape, where broadcasts"
+        )
+    if condition.shape not in (x.shape, x.shape[:1], ()):
+        raise ArgumentError(
+            f"condition has shape {condition.shape}; pass a scalar, {x.shape[:1]} or {x.shape}"
+        )
+    if 0 < condition.ndim < x.ndim:
+        condition = condition[(..., *[None] * (x.ndim - 1))]
+    return _where(condition, x, y)
+
+
+def _positions(condition: Tensor, transposed: bool) -> Tensor:
+    require_numbers(condition.dtype, "condition")
+    shape = (condition.ndim, OPEN) if transposed else (OPEN, condition.ndim)
+    return condition.graph.add(Positions(transposed), [condition], shape, np.dtype("int64"))
