@@ -67,5 +67,5 @@ class Backend(Protocol):
     def load(self, plan: Plan, trial: bool = False) -> Executable:
         """Builds the plan's kernels.
 
-        A `trial` stays out of the code cache, and whatever it fails to write keeps its value in the output.
+        A `trial` stays out of our code cache, and whatever it fails to write keeps its value in the output.
         """

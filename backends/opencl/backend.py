@@ -50,10 +50,10 @@ class OpenClBackend:
     def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
         with self.driver():
             return OpenClExecutable(
-                self, plan, [self._build(kernel, trial) for kernel in plan.launches], trial
+                self, plan, [self._build(kernel) for kernel in plan.launches], trial
             )
 
-    def _build(self, kernel: Kernel, trial: bool) -> cl.Kernel:
+    def _build(self, kernel: Kernel) -> cl.Kernel:
         built = self._built.get(kernel)
         if built is None:
             source = translate(kernel)
@@ -61,9 +61,7 @@ class OpenClBackend:
                 raise DeviceError(f"{self.device.model} has no float64; use float32 or the target 'cpu'")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                program = cl.Program(self.context, source).build(
-                    self._options, cache_dir=False if trial else None
-                )
+                program = cl.Program(self.context, source).build(self._options)
             built = self._built[kernel] = cl.Kernel(program, kernel.name)
         return built
 

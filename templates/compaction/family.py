@@ -46,7 +46,7 @@ class Mask:
         shape = [n if isinstance(n, int) else convert(n, flat.type) for n in self.shape]
         coordinates = [convert(c, I64) for c in unflatten(k, flat, shape) if isinstance(c, Expr)]
         coordinates = [c if c.type.lanes == lanes else shuffle([c], [0] * lanes) for c in coordinates]
-        if self.transposed or lanes == 1:
+        if self.transposed or lanes == 1 or rank < 2:
             total = k.load_index(OFFSETS, self.chunks)
             for axis, coordinate in enumerate(coordinates):
                 k.store(self.output, axis * total + row if self.transposed else row * rank + axis, coordinate)

@@ -94,27 +94,27 @@ def nearest_pixels(axis: Axis, options: Options) -> Array:
                 pixels = (2 * n + d) // (2 * d)
             case "round_prefer_floor":
                 pixels = -((d - 2 * n) // (2 * d))
-    return np.clip(pixels, 0, axis.length - 1).astype(np.int64)
+    return np.asarray(np.clip(pixels // 1, 0, axis.length - 1), np.int64)
 
 
 def _library_pixels(axis: Axis, options: Options) -> Array | None:
-    """Nearest pixels as a library finds them in floating point, where it has this form of nearest."""
+    """The positions that a library rounds down, in its floating point, if it has this form of nearest."""
     i, ratio = np.arange(axis.size, dtype=np.float64), 1 / float(axis.scale)
     single = np.float32(ratio)
     match options.like, options.coordinate_transformation_mode, options.nearest_mode:
         case "torch" | "tensorflow", "asymmetric", "floor":
-            return np.floor(i.astype(np.float32) * single)
+            return i.astype(np.float32) * single
         case "torch" | "tensorflow", "tf_half_pixel_for_nn", "floor":
-            return np.floor((i + 0.5).astype(np.float32) * single)
+            return (i + 0.5).astype(np.float32) * single
         case "tensorflow", "align_corners", "round_prefer_ceil":
             position = i.astype(np.float32) * np.float32((axis.length - 1) / max(axis.size - 1, 1))
-            return np.floor(position.astype(np.float64) + 0.5)
+            return np.asarray(position, np.float64) + 0.5
         case "opencv", "asymmetric", "floor":
-            return np.floor(i * ratio)
+            return i * ratio
         case "pillow", "tf_half_pixel_for_nn", "floor":
             steps = np.full(axis.size, float(1 / axis.scale))
             steps[0] /= 2
-            return np.floor(np.cumsum(steps))
+            return np.cumsum(steps)
     return None
 
 

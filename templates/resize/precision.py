@@ -25,8 +25,9 @@ def gain(taps: Taps) -> float:
 
 def even_weights(taps: Taps, bits: int) -> Array:
     """Weights in fixed point that sum to exactly one: each carries the rounding error of those before."""
-    running = np.rint(np.cumsum(taps.weights, axis=1) * (1 << bits)).astype(np.int32)
-    return np.diff(running, axis=1, prepend=np.int32(0))
+    running: Array = np.rint(np.cumsum(taps.weights, axis=1) * (1 << bits)).astype(np.int32)
+    running[:, 1:] -= running[:, :-1].copy()
+    return running
 
 
 def library_weights(taps: Taps, like: Library | None) -> tuple[Array, int]:

@@ -69,7 +69,7 @@ def parse_input(text: str, folder: Path = Path()) -> Spec | Array:
     if text.lower().endswith(".npy"):
         try:
             with (folder / text).open("rb") as file:
-                return np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-any-return]
+                return np.lib.format.read_array(file, allow_pickle=False)
         except (OSError, ValueError, EOFError, MemoryError) as error:
             raise ArgumentError(f"cannot read {text} as an array: {error}") from None
     dtype, colon, shape = text.partition(":")

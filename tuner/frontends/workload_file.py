@@ -1,6 +1,8 @@
 """Reads a workload file: TOML with one `[[workload]]` table for each call."""
 
 import tomllib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tuner.compiler import trace_inputs
@@ -12,6 +14,17 @@ MAX_BYTES = 4 << 20
 
 def read_workloads(path: Path) -> list[Call]:
     """Every call is checked here, so that a mistake in the last is found before the first is tuned."""
+    calls = []
+    for name, read in read_rows(path):
+        try:
+            calls.append(read())
+        except TunerError as error:
+            raise ArgumentError(f"{path}, workload {name}: {error}") from None
+    return calls
+
+
+def read_rows(path: Path) -> list[tuple[str, Callable[[], Call]]]:
+    """Each workload's name, and a function that checks it and returns its call."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
@@ -25,14 +38,10 @@ def read_workloads(path: Path) -> list[Call]:
         raise ArgumentError(f"{path}: {not_one_of('the top-level key', next(iter(document)), ['workload'])}")
     if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise ArgumentError(f"{path} has no [[workload]] table; start each workload with that line")
-    calls = []
-    for number, table in enumerate(tables, 1):
-        label = f"workload {number}" + (f" ({table['name']!r})" if "name" in table else "")
-        try:
-            calls.append(_call(table, path.parent))
-        except TunerError as error:
-            raise ArgumentError(f"{path}, {label}: {error}") from None
-    return calls
+    return [
+        (str(table.get("name", f"number {number}")), partial(_call, table, path.parent))
+        for number, table in enumerate(tables, 1)
+    ]
 
 
 def _call(table: dict[str, object], folder: Path) -> Call:

@@ -9,7 +9,7 @@ revision = "0001"
 down_revision = None
 
 
-def _table(name: str, *rest: Any, **columns: Any) -> None:
+def _table(name: str, /, *rest: Any, **columns: Any) -> None:
     """Columns are given as a type, or as the name of the table that they refer to."""
     op.create_table(
         name,

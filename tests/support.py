@@ -1,0 +1,106 @@
+"""What many tests need."""
+
+import ctypes
+import mmap
+import os
+import sqlite3
+import subprocess
+import sys
+import textwrap
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import tuner
+from tuner.backends.runner import Runner
+from tuner.backends.targets import backend_for
+from tuner.compiler import trace_inputs
+from tuner.measure.answers import check_for, random_array
+from tuner.templates.families import schedule_for
+
+ROOT = Path(__file__).parents[1]
+TUNE = [sys.executable, "-c", "from tuner.cli.main import main; main()"]
+INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+FLOATS = ["float16", "float32", "float64"]
+DTYPES = ["bool", *INTEGERS, *FLOATS]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/{name} is absent")
+    return path
+
+
+def noise(shape, dtype="float32", seed=0):
+    return random_array(tuple(shape), dtype, np.random.default_rng(seed))
+
+
+def any_bits(shape, dtype, seed=0):
+    """Every bit pattern, NaN payloads included."""
+    if dtype == "bool":
+        return noise(shape, dtype, seed)
+    return noise(shape, f"u{np.dtype(dtype).itemsize}", seed).view(dtype)
+
+
+def assert_same_bits(actual, expected):
+    expected = np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.tobytes() == expected.tobytes()
+
+
+def fenced(array, at_end):
+    """A copy that touches an unreadable page, so that any access past that end is a crash."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for offset in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, page + (room - array.nbytes) * at_end)
+    copy[...] = array
+    return copy
+
+
+def sampled(program, *inputs, seed, **options):
+    """Compiled with a config drawn for each kernel."""
+    kernels = tuner.compile(program, *inputs, **options).kernels
+    return tuner.compile(program, *inputs, configs=[k.space.sample(seed) for k in kernels], **options)
+
+
+def check_config(program, inputs, target, seed, *, general=False, device=None):
+    """Runs a drawn config of a one-kernel program against the reference. Seed 0 is the default config."""
+    backend = backend_for(target, 3)
+    (step,) = (traced := trace_inputs(program, inputs)).steps
+    values = {**dict(enumerate(inputs)), **traced.constants}
+    schedule = schedule_for(step.workload, device or backend.device, general)
+    config = schedule.space.sample(seed) if seed else schedule.space.default
+    runner = Runner(backend, schedule.plan(config), trial=True)
+    check = check_for(step.workload, [fenced(values[number], seed % 2) for number in step.reads])
+    assert check.fault(runner) == "", config
+    runner(check.inputs, fenced(check.low, seed % 2))
+
+
+def for_examples(target, on_cpu, *strategies):
+    """Runs the decorated function at once on drawn examples. OpenCL builds are slow, so it gets fewer."""
+    count = int(on_cpu * float(os.environ.get("TUNER_TEST_EFFORT", 1))) // (4 if target == "opencl" else 1)
+    return lambda function: settings(max_examples=count)(given(*strategies)(function))()
+
+
+def run_python(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def query(db, sql, *parameters):
+    with closing(sqlite3.connect(db, timeout=30)) as connection, connection:
+        return connection.execute(sql, parameters).fetchall()
