@@ -26,9 +26,7 @@ class Builder:
     def finish(self, sizes: Sequence[Var] = ()) -> Kernel:
         """The validated kernel. It takes the global buffers that it used, in order of name, then `sizes`."""
         buffers = tuple(sorted(b for b in self._buffers if b.space == "global"))
-        kernel = Kernel(
-            self.name, buffers, tuple(sizes), tuple(self._scratch), self._grid, tuple(self._block)
-        )
+        kernel = Kernel(self.name, buffers, tuple(sizes), tuple(self._scratch), self._grid, tuple(self._block))
         validate(kernel)
         return kernel
 

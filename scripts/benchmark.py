@@ -1,6 +1,6 @@
 """Times each row of a workload file beside other libraries, after checking that their answers agree.
 
-    python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.svg
+python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.svg
 """
 
 import argparse

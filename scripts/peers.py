@@ -139,7 +139,9 @@ def _onnx_models(row: Row) -> Iterator[tuple[bytes, dict[str, np.ndarray], Calla
 
     def model(op: str, feed: dict[str, np.ndarray], *constants: np.ndarray, **attributes: Any) -> bytes:
         names = [*feed, *(["", "", "sizes"] if constants else [])]
-        inputs = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()]
+        inputs = [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()
+        ]
         result = helper.make_tensor_value_info("y", helper.np_dtype_to_tensor_dtype(row.expected.dtype), None)
         tables = [numpy_helper.from_array(constant, "sizes") for constant in constants]
         graph = helper.make_graph([helper.make_node(op, names, ["y"], **attributes)], op, inputs, [result], tables)

@@ -39,9 +39,7 @@ class Read:
             if runs and axis in spread:
                 stride = runs[0].stride
                 if len(runs) == 1 and isinstance(stride, int):
-                    offsets = [
-                        offset + step * stride for offset, step in zip(offsets, spread[axis], strict=True)
-                    ]
+                    offsets = [offset + step * stride for offset, step in zip(offsets, spread[axis], strict=True)]
                 else:
                     position = k.let(lane_values(k.index_type, spread[axis]) + position)
             for extent, stride in runs:
@@ -62,9 +60,7 @@ class Read:
         if span == 1:
             return pieces[0]
         which = [(offset - low) // width for offset in offsets]
-        return shuffle(
-            pieces, (p * width + offset - low - starts[p] for p, offset in zip(which, offsets, strict=True))
-        )
+        return shuffle(pieces, (p * width + offset - low - starts[p] for p, offset in zip(which, offsets, strict=True)))
 
 
 def _bind(term: Strided, loops: Sequence[int], groups: Sequence[Sequence[int]], binder: Binder) -> Read:
@@ -129,9 +125,7 @@ class Accessor:
                 match self.terms[number]:
                     case Read() as term:
                         known[number] = term.load(k, at, lanes, spread, ahead)
-                    case Applied(Where(), (test, x, y), dtype) if (
-                        lanes > 1 and value(test, known).type.lanes == 1
-                    ):
+                    case Applied(Where(), (test, x, y), dtype) if lanes > 1 and value(test, known).type.lanes == 1:
                         known[number] = branch(known[test], x, y, type_of(dtype), known)
                     case Applied(op, operands, dtype):
                         known[number] = k.let(op.compute(k, dtype, *(value(i, known) for i in operands)))

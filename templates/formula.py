@@ -65,14 +65,10 @@ def inline(workload: Workload, root: int, axes: Sequence[int | None], strides: S
             return visit(node.operands[0], at.of_operand(node, nodes[node.operands[0]]))
         if (number, at) not in known:
             if isinstance(node.op, Input):
-                steps = strides.get(number) or [
-                    math.prod(node.shape[a + 1 :]) for a in range(len(node.shape))
-                ]
+                steps = strides.get(number) or [math.prod(node.shape[a + 1 :]) for a in range(len(node.shape))]
                 buffer = Buffer(workload.inputs[number].name, type_of(node.dtype))
                 offset = sum(position * step for position, step in zip(at.origin, steps, strict=True))
-                terms.append(
-                    Strided(buffer, offset, tuple(m.step * steps[m.axis] if m else 0 for m in at.moves))
-                )
+                terms.append(Strided(buffer, offset, tuple(m.step * steps[m.axis] if m else 0 for m in at.moves)))
             elif isinstance(node.op, Elementwise):
                 operands = tuple(visit(i, at.of_operand(node, nodes[i])) for i in node.operands)
                 terms.append(Applied(node.op, operands, nodes[node.operands[-1]].dtype))

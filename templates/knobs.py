@@ -2,20 +2,26 @@
 
 from typing import Literal, get_args
 
+from tuner.backends.builder import Builder
 from tuner.backends.device import Device
+from tuner.backends.ir import Buffer, Index
 from tuner.templates.loops import power_above
 from tuner.templates.space import Pick
 
-Stores = Literal["plain", "aligned", "streaming"]
+Stores = Literal["plain", "prefetched", "aligned", "streaming"]
 
 _WORTH_A_THREAD = 96 << 10
 """Bytes of traffic that take about as long as bringing in another thread."""
 
 
-def pick_tasks(pick: Pick, device: Device, work: int, pieces: int) -> int:
-    """How many tasks share `pieces` independent pieces, which move `work` bytes in all."""
+def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: int | None = None) -> int:
+    """How many tasks share `pieces` independent pieces, which move `work` bytes in all.
+
+    By default there are no more than are `worthwhile`, or one for each thread.
+    """
     # More tasks than threads let the others make up for one that starts late. Zero is a single task.
-    default = 0 if work < 2 * _WORTH_A_THREAD else min(8, max(1, work // (device.threads << 19)))
+    most = min(work >> 19, pieces if worthwhile is None else worthwhile)
+    default = 0 if work < 2 * _WORTH_A_THREAD else min(8, max(1, most // device.threads))
     per_thread = pick(
         "tasks_per_thread",
         (0, 1, 2, 4, 8, 32),
@@ -30,13 +36,23 @@ def pick_stores(pick: Pick, device: Device, output_bytes: int, row_bytes: int, s
     ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
     possible: dict[Stores, bool] = {
         "plain": True,
+        "prefetched": output_bytes > device.cache_bytes[1] // 2,
         "aligned": ragged and store_bytes >= 16,
         "streaming": output_bytes > device.cache_bytes[1] // 2 and store_bytes >= 16,
     }
     # The last level is shared with other cores, and often with other machines' guests.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
-    default: Stores = "streaming" if outgrows_cache and (not ragged or row_bytes > 4096) else "plain"
+    default: Stores = "prefetched" if output_bytes > device.threads * device.cache_bytes[1] else "plain"
+    if outgrows_cache and (not ragged or row_bytes >= 8192):
+        default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)
+
+
+def prefetch_output(k: Builder, output: Buffer, position: Index, lanes: int) -> None:
+    """Asks for the lines that stores will soon reach. Stores wait in order, so one miss holds up all."""
+    line, ahead = 64 // output.type.itemsize, 1024 // output.type.itemsize
+    for offset in range(0, lanes, line):
+        k.prefetch(output, position + (ahead + offset))
 
 
 def pick_group(pick: Pick, device: Device, width: int, height: int) -> tuple[int, int]:

@@ -53,9 +53,7 @@ class Schedule(ABC, Generic[Knobs]):
     version: ClassVar[int]
     """Raise it when a config comes to mean other code, so that old times no longer count as this code's."""
 
-    def __init__(
-        self, workload: Workload, device: Device, general: bool = False, strides: Strides | None = None
-    ):
+    def __init__(self, workload: Workload, device: Device, general: bool = False, strides: Strides | None = None):
         self.workload = workload
         self.device = device
         self.general = general

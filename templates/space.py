@@ -46,9 +46,7 @@ class Pick:
         self.config: Config = {}
         self.values: dict[str, Sequence[Value]] = {}
 
-    def __call__(
-        self, name: str, values: Sequence[V], default: V, allowed: Callable[[V], bool] = lambda _: True
-    ) -> V:
+    def __call__(self, name: str, values: Sequence[V], default: V, allowed: Callable[[V], bool] = lambda _: True) -> V:
         """`values` must not depend on other knobs, and `allowed` must hold for at least one of them."""
         value: Any = self._choose(Knob(name, values, default, allowed))
         self.config[name], self.values[name] = value, values
@@ -103,16 +101,12 @@ class Space(Generic[Knobs]):
     def read(self, config: object) -> Knobs:
         """The knobs that a config sets. Raises ArgumentError if it is not in this space."""
         if not isinstance(config, Mapping) or set(config) != set(self.knobs):
-            raise ArgumentError(
-                f"config {config!r} must be a dict of exactly the knobs {', '.join(self.knobs)}"
-            )
+            raise ArgumentError(f"config {config!r} must be a dict of exactly the knobs {', '.join(self.knobs)}")
 
         def check(knob: Knob) -> Any:
             value = config[knob.name]
             if type(value) is not type(knob.values[0]) or value not in knob.values or not knob.allowed(value):
-                raise ArgumentError(
-                    f"config has {knob.name}={value!r}; here it may be one of {knob.options()}"
-                )
+                raise ArgumentError(f"config has {knob.name}={value!r}; here it may be one of {knob.options()}")
             return value
 
         return self._walk(check)[0]

@@ -73,9 +73,7 @@ class Workload:
 
     @cached_property
     def inputs(self) -> tuple[Slot, ...]:
-        return tuple(
-            Slot(f"x{n.op.position}", n.shape, n.dtype) for n in self.nodes if isinstance(n.op, Input)
-        )
+        return tuple(Slot(f"x{n.op.position}", n.shape, n.dtype) for n in self.nodes if isinstance(n.op, Input))
 
     @cached_property
     def output(self) -> Slot:

@@ -67,15 +67,9 @@ class Compiled:
     def _call_checked(self, arrays: Sequence[Any], out: Any) -> Any:
         program = self._program
         if len(arrays) != len(program.arguments):
-            wanted = ", ".join(
-                f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True)
-            )
-            raise ArgumentTypeError(
-                f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}"
-            )
-        inputs = [
-            checked_argument(*each) for each in zip(arrays, program.arguments, program.names, strict=True)
-        ]
+            wanted = ", ".join(f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True))
+            raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
+        inputs = [checked_argument(*each) for each in zip(arrays, program.arguments, program.names, strict=True)]
         targets = {} if out is None else self._targets(out)
 
         values = {**dict(enumerate(inputs)), **program.constants}
@@ -96,10 +90,7 @@ class Compiled:
                     del values[number]
 
         # An `out` that overlaps an input is written only now that nothing more will be read.
-        finished = {
-            n: values[n] if dtype in NUMBERS else values[n].view(dtype)[..., 0]
-            for n, dtype in results.items()
-        }
+        finished = {n: values[n] if dtype in NUMBERS else values[n].view(dtype)[..., 0] for n, dtype in results.items()}
         for number, target in targets.items():
             np.copyto(target, finished[number])
         if out is not None:
@@ -110,22 +101,14 @@ class Compiled:
         """The arrays of `out`, checked, by the values that they receive."""
         program = self._program
         if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
-            raise ArgumentTypeError(
-                f"out must be a tuple of {len(program.results)} arrays, one for each result"
-            )
+            raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
         shapes = {step.writes: step.workload.output.shape for step in program.steps}
         targets: dict[int, Array] = {}
-        for given, (number, dtype) in zip(
-            out if program.returns_tuple else [out], program.results, strict=True
-        ):
+        for given, (number, dtype) in zip(out if program.returns_tuple else [out], program.results, strict=True):
             if OPEN in shapes[number]:
-                raise ArgumentError(
-                    "out cannot receive a result whose length depends on the data; leave it out"
-                )
+                raise ArgumentError("out cannot receive a result whose length depends on the data; leave it out")
             if not hasattr(given, "__dlpack_device__"):
-                raise ArgumentTypeError(
-                    f"out is a {type(given).__name__}; pass an array that can be written to"
-                )
+                raise ArgumentTypeError(f"out is a {type(given).__name__}; pass an array that can be written to")
             target = as_array(given, "out")
             _check(target, Spec(shapes[number] if dtype in NUMBERS else shapes[number][:-1], dtype), "out")
             if not target.flags.writeable:

@@ -41,9 +41,7 @@ def compile(
     workloads = [step.workload for step in traced.steps]
     if configs is None:
         with Records(locate(db), device, strict) as records:
-            distinct = {
-                workload: recorded_kernel(workload, where, records) for workload in dict.fromkeys(workloads)
-            }
+            distinct = {workload: recorded_kernel(workload, where, records) for workload in dict.fromkeys(workloads)}
         for workload, kernel in distinct.items():
             if strict and kernel is None and 0 not in workload.output.shape:
                 raise NotTunedError(
@@ -56,9 +54,7 @@ def compile(
     else:
         for workload, config in zip(workloads, configs, strict=True):
             schedule_for(workload, device).space.read(config)
-        kernels = [
-            Kernel(w, where, dict(config), "given") for w, config in zip(workloads, configs, strict=True)
-        ]
+        kernels = [Kernel(w, where, dict(config), "given") for w, config in zip(workloads, configs, strict=True)]
     for kernel in kernels:
         kernel.runner  # noqa: B018 - built now, so that the first call is as fast as the rest
     return Compiled(traced, kernels, device)
@@ -66,9 +62,7 @@ def compile(
 
 def trace_inputs(program: Callable[..., Any], inputs: Sequence[Any], casts: str = "flood_fill") -> Program:
     names = argument_names(program, len(inputs))
-    return trace(
-        program, [spec_of(value, name) for value, name in zip(inputs, names, strict=True)], names, casts
-    )
+    return trace(program, [spec_of(value, name) for value, name in zip(inputs, names, strict=True)], names, casts)
 
 
 def recorded_kernel(workload: Workload, where: tuple[str, int], records: Records) -> Kernel | None:

@@ -77,9 +77,7 @@ class Kernel:
         for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
             if not self._backend.device.groups and _is_crop(array, slot):
                 strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
-                span = 1 + sum(
-                    (n - 1) * stride for n, stride in zip(array.shape, strides[-1][1], strict=True)
-                )
+                span = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, strides[-1][1], strict=True))
                 array = np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,))
             elif not slot.fits(array):
                 array = np.array(array, slot.dtype, order="C")

@@ -17,9 +17,7 @@ def type_name(of: Type) -> str:
 
 def overload(of: Type) -> str:
     """A type as it is written in the name of an intrinsic."""
-    return (
-        f"{f'v{of.lanes}' if of.lanes > 1 else ''}{'f' if of.kind == 'f' and of.bits > 16 else 'i'}{of.bits}"
-    )
+    return f"{f'v{of.lanes}' if of.lanes > 1 else ''}{'f' if of.kind == 'f' and of.bits > 16 else 'i'}{of.bits}"
 
 
 class Value(NamedTuple):

@@ -106,9 +106,7 @@ def host_caches() -> tuple[int, int, int]:
 def _quota() -> int:
     """The cores that the container may use, from cgroups of version 2 or 1."""
     root = "/sys/fs/cgroup"
-    limit = _read(f"{root}/cpu.max").split() or [
-        _read(f"{root}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
-    ]
+    limit = _read(f"{root}/cpu.max").split() or [_read(f"{root}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
     return math.ceil(int(limit[0]) / int(limit[1])) if limit[0].isdecimal() else MAX_THREADS
 
 

@@ -65,9 +65,7 @@ class Portable:
         order = np.argsort(dropped, axis=1, kind="stable")
         table = out.table(f"compress{lanes}", (order[:, :, None] * size + np.arange(size)).astype(np.uint8))
         block = U8.times(16)
-        row = out.named(
-            f"getelementptr {type_name(block)}, ptr {table}, {out.resized(self.bits_of(keep), I64)}"
-        )
+        row = out.named(f"getelementptr {type_name(block)}, ptr {table}, {out.resized(self.bits_of(keep), I64)}")
         picks = out.value(block, f"load {type_name(block)}, ptr {row}")
         return out.cast("bitcast", self.permute(out.cast("bitcast", value, block), picks), value.type)
 

@@ -71,9 +71,7 @@ class _Translator:
 
         # The body is a function of its own because only parameters can be declared not to alias.
         def argument(position: int, of: str) -> str:
-            return out.named(
-                f"load {of}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}"
-            )
+            return out.named(f"load {of}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}")
 
         passed = [f"ptr {argument(i, 'ptr')}" for i in range(len(kernel.buffers))]
         passed += [f"i64 {argument(len(passed) + i, 'i64')}" for i in range(len(kernel.sizes))]
@@ -145,15 +143,11 @@ class _Translator:
         out.do(f"br i1 {out.named(f'icmp slt {counter}, {stop.text}')}, label %{body}, label %{end}")
         out.label(body)
         self.block(loop.body)
-        out.do(
-            f"store {out.binary('add nsw', counter, constant(counter.type, loop.step))}, ptr %{loop.var.name}"
-        )
+        out.do(f"store {out.binary('add nsw', counter, constant(counter.type, loop.step))}, ptr %{loop.var.name}")
         hint = ""
         if loop.unroll > 1:
             node = f"!{len(self.metadata)}"
-            self.metadata.append(
-                f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.count", i32 {loop.unroll}}}}}'
-            )
+            self.metadata.append(f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.count", i32 {loop.unroll}}}}}')
             hint = f", !llvm.loop {node}"
         out.do(f"br label %{test}{hint}")
         out.label(end)
@@ -186,9 +180,7 @@ class _Translator:
         if index.type.lanes > 1:
             # Scalar loads match the gather instructions on most CPUs, and far outrun them on some.
             return self.out.join([self.load(of.scalar, buffer, i) for i in self.out.split(index, 1)])
-        return self.out.value(
-            of, f"load {type_name(of)}, ptr {self.address(buffer, index)}, align {of.itemsize}"
-        )
+        return self.out.value(of, f"load {type_name(of)}, ptr {self.address(buffer, index)}, align {of.itemsize}")
 
     def expr(self, expr: ir.Expr) -> Value:
         match expr:

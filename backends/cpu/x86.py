@@ -58,27 +58,22 @@ class X86(Portable):
         return out.value(picks.type, f"select {is_high}, {high}, {low}")
 
     def dot_pairs(self, a: Value, b: Value) -> Value:
-        return (
-            self._by_register(_DOT_PAIRS, I32, a, b)
-            if self._width(a.type.nbytes)
-            else super().dot_pairs(a, b)
-        )
+        return self._by_register(_DOT_PAIRS, I32, a, b) if self._width(a.type.nbytes) else super().dot_pairs(a, b)
 
     def narrow(self, value: Value, to: Type) -> Value:
-        if value.type.bits == 4 * to.bits == 32:
-            return self.narrow(self.narrow(value, I16), to)
-        width = self._width(value.type.nbytes // 2)
-        if not width or value.type.bits != 2 * to.bits or to.bits > 16:
-            return super().narrow(value, to)
-        out, lanes = self.out, width // to.itemsize
-        parts = out.split(value, lanes // 2)
-        # A pack works on each block of 16 bytes by itself, so its result alternates between its operands.
+        out, ratio = self.out, value.type.bits // to.bits
+        width = self._width(value.type.nbytes // ratio)
+        if value.type.bits > 32 or not width:
+            return self.narrow(self.narrow(value, I16), to) if (ratio, to.bits) == (4, 8) else super().narrow(value, to)
+        parts = out.split(value, width // value.type.itemsize)
+        for step in [I16, to] if ratio == 4 else [to]:
+            name, result = f"llvm.x86.{_PACK[step.kind, step.bits][width]}", step.times(width // step.itemsize)
+            parts = [out.call(result, name, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
+        # A pack works on each block of 16 bytes by itself, so each block holds a run from every operand.
         # The shuffle that restores the order is explicit, and merges with any that follows.
-        run = 8 // to.itemsize
-        order = [i for operand in (0, 1) for i in range(lanes) if i // run % 2 == operand]
-        name = f"llvm.x86.{_PACK[to.kind, to.bits][width]}"
-        packed = [out.call(to.times(lanes), name, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
-        return out.join([out.shuffle([part], order) for part in packed])
+        run = 16 // value.type.itemsize
+        order = sorted(range(width // to.itemsize), key=lambda lane: lane // run % ratio)
+        return out.join([out.shuffle([part], order) for part in parts])
 
     def round(self, value: Value) -> Value:
         width = self._width(value.type.nbytes)
@@ -88,9 +83,7 @@ class X86(Portable):
         name = {16: "sse2.cvtps2dq", 32: "avx.cvt.ps2dq.256", 64: "avx512.mask.cvtps2dq.512"}[width]
         # The AVX-512 form also takes a fill value, a mask of lanes and "the current rounding mode".
         more = [constant(result, 0), constant(I16, -1), constant(I32, 4)] if width == 64 else []
-        return out.join(
-            [out.call(result, f"llvm.x86.{name}", p, *more) for p in out.split(value, result.lanes)]
-        )
+        return out.join([out.call(result, f"llvm.x86.{name}", p, *more) for p in out.split(value, result.lanes)])
 
     def finish_streaming(self) -> None:
         self.out.declarations["declare void @llvm.x86.sse.sfence()"] = None

@@ -25,9 +25,7 @@ class OpenClBackend:
         self._process = os.getpid()
         with self.driver():
             self.context = cl.Context([device])
-            self.queue = cl.CommandQueue(
-                self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
-            )
+            self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
         self._options = ["-cl-std=CL1.2", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -49,9 +47,7 @@ class OpenClBackend:
 
     def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
         with self.driver():
-            return OpenClExecutable(
-                self, plan, [self._build(kernel) for kernel in plan.launches], trial
-            )
+            return OpenClExecutable(self, plan, [self._build(kernel) for kernel in plan.launches], trial)
 
     def _build(self, kernel: Kernel) -> cl.Kernel:
         built = self._built.get(kernel)

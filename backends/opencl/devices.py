@@ -34,9 +34,7 @@ def choose_device(number: int | None) -> cl.Device:
     if number is None:
         return min(devices, key=lambda d: (not d.type & cl.device_type.GPU, bool(d.host_unified_memory)))
     if number >= len(devices):
-        raise ArgumentError(
-            f"there is no opencl:{number}; the last is opencl:{len(devices) - 1} (see tune devices)"
-        )
+        raise ArgumentError(f"there is no opencl:{number}; the last is opencl:{len(devices) - 1} (see tune devices)")
     return devices[number]
 
 

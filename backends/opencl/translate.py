@@ -72,9 +72,7 @@ class _Translator:
         for buffer, length in kernel.scratch:
             if not isinstance(length, int):
                 raise InvalidKernelError(f"{buffer.name} needs a constant length in OpenCL")
-            self.line(
-                f"{'__local ' * (buffer.space == 'local')}{_type(buffer.type)} {buffer.name}[{length}];"
-            )
+            self.line(f"{'__local ' * (buffer.space == 'local')}{_type(buffer.type)} {buffer.name}[{length}];")
         self.position(kernel.grid)
         self.block(kernel.body)
         parameters = [
@@ -173,9 +171,7 @@ class _Translator:
             case ir.Const(of, value):
                 if of == ir.I32 and isinstance(value, int) and value >= 0:
                     return str(value)
-                return _vector(
-                    of, [_literal(of, v) for v in (value if isinstance(value, tuple) else [value])]
-                )
+                return _vector(of, [_literal(of, v) for v in (value if isinstance(value, tuple) else [value])])
             case ir.Var(_, name):
                 return name
             case ir.Load(of, buffer, index) if index.type.lanes == of.lanes:

@@ -60,9 +60,7 @@ def _count(mask: Mask, knobs: Knobs) -> Builder:
     k = Builder("count_kernel")
     with k.parallel(mask.chunks) as chunk:
         start, found = k.let(chunk * mask.chunk), k.variable(0, "found")
-        for x, lanes in vectors_then_scalars(
-            k, start, minimum(start + mask.chunk, mask.elements), knobs.count_lanes
-        ):
+        for x, lanes in vectors_then_scalars(k, start, minimum(start + mask.chunk, mask.elements), knobs.count_lanes):
             k.assign(found, found + k.index(count(mask.read(k, x, lanes))))
         k.store(OFFSETS, chunk + 1, found)
     return k

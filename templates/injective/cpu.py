@@ -12,7 +12,7 @@ from tuner.backends.ir import Buffer, Index, Kernel, Var, type_of
 from tuner.backends.plan import Plan
 from tuner.templates.accessor import Accessor
 from tuner.templates.injective.family import InjectiveSchedule
-from tuner.templates.knobs import Stores, pick_stores, pick_tasks
+from tuner.templates.knobs import Stores, pick_stores, pick_tasks, prefetch_output
 from tuner.templates.loops import ceil_div, flatten, round_up, share, unflatten, vectors
 from tuner.templates.space import Pick
 
@@ -55,9 +55,7 @@ class CpuInjective(InjectiveSchedule[Knobs]):
         itemsize = np.dtype(output.dtype).itemsize
         # A last axis too short for a vector, such as RGB, can be folded into the lanes of the axis before.
         foldable = len(extents) > 1 and extents[-1] <= _MOST_CHANNELS
-        fold = pick(
-            "fold", (False, True), foldable and extents[-2] > extents[-1], lambda f: foldable or not f
-        )
+        fold = pick("fold", (False, True), foldable and extents[-2] > extents[-1], lambda f: foldable or not f)
         channels, length = (extents[-1], extents[-2]) if fold else (1, extents[-1])
 
         native = self.native_lanes
@@ -79,9 +77,7 @@ class CpuInjective(InjectiveSchedule[Knobs]):
         *outer, length = self.extents[:-1] if knobs.channels > 1 else self.extents
         # Enough blocks that tasks get even shares, each starting on a cache line.
         rows = math.prod(outer)
-        block = round_up(
-            ceil_div(length, 1 if rows >= 8 * knobs.tasks else knobs.tasks), max(64, knobs.lanes)
-        )
+        block = round_up(ceil_div(length, 1 if rows >= 8 * knobs.tasks else knobs.tasks), max(64, knobs.lanes))
         blocks = ceil_div(length, block)
         layout = Layout(
             name=self.workload.symbol,
@@ -111,7 +107,7 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
             row_start = k.let(flatten(row, layout.outer) * layout.length, "row")
             start = 0 if layout.blocks == 1 else k.let(block * layout.block)
             stop = minimum(start + layout.block, layout.length)
-            origin = row_start if layout.stores != "plain" and row else None
+            origin = row_start if layout.stores in ("aligned", "streaming") and row else None
             for x in vectors(k, start, stop, lanes, layout.unroll, origin):
                 for part in range(channels):
                     elements = range(part * lanes, (part + 1) * lanes)
@@ -121,5 +117,7 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
                         spread = {-2: [e // channels for e in elements], -1: [e % channels for e in elements]}
                         value = layout.value.read(k, [*row, x, 0], lanes, spread=spread, ahead=layout.ahead)
                     position = (row_start + x) * channels + elements[0]
+                    if layout.stores == "prefetched":
+                        prefetch_output(k, layout.output, position, lanes)
                     k.store(layout.output, position, value, streaming=layout.stores == "streaming")
     return k.finish(sizes)

@@ -68,6 +68,11 @@ class ResizeSchedule(Schedule[Knobs]):
             kept = []
         return [*dimensions, Dimension(tuple(kept), self.before.extent(kept), None, -1)]
 
+    def taps(self, dimension: int) -> Taps:
+        taps = self.dimensions[dimension].taps
+        assert taps
+        return taps
+
     @property
     def channels(self) -> int:
         return self.dimensions[-1].size
@@ -78,9 +83,7 @@ class ResizeSchedule(Schedule[Knobs]):
 
     @cached_property
     def formats(self) -> Formats:
-        return Formats(
-            self.op, self.dtype, [d.taps for d in self.dimensions if d.taps], self.device, self.general
-        )
+        return Formats(self.op, self.dtype, [d.taps for d in self.dimensions if d.taps], self.device, self.general)
 
     def allows(self, order: list[int]) -> bool:
         """Whether the passes may run over these dimensions in this order."""

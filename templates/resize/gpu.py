@@ -61,7 +61,7 @@ class GpuResize(ResizeSchedule[Knobs]):
 
     def _taps_apart(self, order: Sequence[int]) -> int:
         """The taps of separate passes, counting a trip through memory as a few."""
-        counts = [taps.count for d in order if (taps := self.dimensions[d].taps)]
+        counts = [self.taps(d).count for d in order]
         return sum(math.prod(n) * (count + 4) for n, count in zip(self._extents(order), counts, strict=True))
 
     def knobs(self, pick: Pick) -> Knobs:
@@ -70,9 +70,7 @@ class GpuResize(ResizeSchedule[Knobs]):
         several = len(resized) > 1 and self.op.mode != "nearest"
         orders = {False: resized, True: resized[::-1]}
         cheaper = self._taps_apart(orders[True]) <= self._taps_apart(orders[False])
-        order = orders[
-            pick("inner_first", (False, True), cheaper, lambda i: (i or several) and self.allows(orders[i]))
-        ]
+        order = orders[pick("inner_first", (False, True), cheaper, lambda i: (i or several) and self.allows(orders[i]))]
         # Fused, a work-item reads the product of the passes' taps; separate passes go through memory.
         fused_taps = self.elements * math.prod(taps.count for taps in self.formats.tables)
         apart = self._taps_apart(order)
@@ -96,8 +94,7 @@ class GpuResize(ResizeSchedule[Knobs]):
         extents = self._extents(order)
         ends = range(1, len(order) + 1) if knobs.separate else [len(order)]
         temporaries = [
-            Slot(f"pass{end}", tuple(extents[end - 1]), arithmetic[end - 1].result.dtype.name)
-            for end in ends[:-1]
+            Slot(f"pass{end}", tuple(extents[end - 1]), arithmetic[end - 1].result.dtype.name) for end in ends[:-1]
         ]
         binder = self.binder(*temporaries)
         groups = [d.loops for d in dimensions[:-2]] + [dimensions[-2].loops + dimensions[-1].loops]
@@ -118,9 +115,8 @@ class GpuResize(ResizeSchedule[Knobs]):
                     channels=channels if channels <= 4 else binder.size(channels),
                     within_pixel=channels % knobs.tiling.lanes == 0,
                     passes=tuple(
-                        (d, Pass.bind(self.formats, how, taps, binder))
+                        (d, Pass.bind(self.formats, how, self.taps(d), binder))
                         for d, how in zip(order[start:end], arithmetic[start:end], strict=True)
-                        if (taps := dimensions[d].taps)
                     ),
                     tiling=knobs.tiling,
                 )

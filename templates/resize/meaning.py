@@ -42,16 +42,12 @@ class Resize(Options, Operator):
         """For an operand of this shape."""
         return {
             number: Axis(shape[number], size, Fraction(*scale), (Fraction(*start), Fraction(*end)))
-            for number, size, scale, (start, end) in zip(
-                self.axes, self.sizes, self.scales, self.roi, strict=True
-            )
+            for number, size, scale, (start, end) in zip(self.axes, self.sizes, self.scales, self.roi, strict=True)
         }
 
     def tables(self, shape: Shape, dtype: str) -> dict[int, Taps]:
         grows = any(above > below for above, below in self.scales)
-        return {
-            number: taps_for(axis, self, dtype, grows) for number, axis in self.resized_axes(shape).items()
-        }
+        return {number: taps_for(axis, self, dtype, grows) for number, axis in self.resized_axes(shape).items()}
 
     def reference(self, *operands: Array) -> Array:
         (x,) = operands

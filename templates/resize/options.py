@@ -30,9 +30,7 @@ class Options:
     like: Library | None = None
 
 
-def preset(
-    like: object, mode: object, antialias: object, coordinates: object
-) -> dict[str, str | float | bool]:
+def preset(like: object, mode: object, antialias: object, coordinates: object) -> dict[str, str | float | bool]:
     """The keywords that a library's call stands for, given those of the caller that select among its calls."""
     if mode == "nearest" and like in ("torch", "opencv"):
         return {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

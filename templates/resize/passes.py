@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from tuner.backends.builder import Builder
 from tuner.backends.device import Array, Device
 from tuner.backends.expressions import BLOCK_BYTES, bitcast, minimum, shuffle
-from tuner.backends.ir import I16, I32, Buffer, Expr, Index, Type, splat, type_of
+from tuner.backends.ir import I16, I32, U8, U16, Buffer, Expr, Index, splat, type_of
 from tuner.templates.loops import repeat
 from tuner.templates.resize.arithmetic import LIMB_BITS, Arithmetic, Fixed, Floating
 from tuner.templates.resize.meaning import Resize
@@ -32,11 +33,12 @@ class Formats:
     device: Device
     general: bool
 
-    @property
+    @cached_property
     def allows_fixed(self) -> bool:
         """Whether 16-bit fixed point stays within one step of the exact answer."""
         return (
             self.op.mode != "nearest"
+            and not self.op.rounds_each_pass(self.dtype)
             and self.dtype in ("int8", "uint8")
             and len(self.tables) <= 2
             and all(taps.count <= 32 and gain(taps) < 1.99 for taps in self.tables)
@@ -80,14 +82,12 @@ class Formats:
 
     def unrolls(self, steps: int) -> bool:
         """A general kernel counts its taps at run time where their number goes with the ratio."""
-        return steps <= _MOST_UNROLLED and not (
-            self.general and (self.op.antialias or self.op.mode == "area")
-        )
+        return steps <= _MOST_UNROLLED and not (self.general and (self.op.antialias or self.op.mode == "area"))
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A pass whose lanes all belong to the pixels that it is given."""
+    """A pass that gives all lanes the same weights, or, for a vector of pixels, gathers each one's."""
 
     arithmetic: Arithmetic
     starts: Buffer
@@ -95,20 +95,42 @@ class Pass:
     steps: Index
     unrolled: bool
     last: Index | None  # of the input, if padded taps run past it
+    places: Buffer | None  # where each tap's row lies in a ring
+    skips_by_place: bool  # a tap of weight zero is sent to the row after the ring's last
+    vector_bytes: int
 
     @classmethod
-    def bind(cls, formats: Formats, arithmetic: Arithmetic, taps: Taps, binder: Binder) -> "Pass":
+    def bind(
+        cls,
+        formats: Formats,
+        arithmetic: Arithmetic,
+        taps: Taps,
+        binder: Binder,
+        vector_bytes: int = BLOCK_BYTES,
+        ring: tuple[int, int] | None = None,
+    ) -> "Pass":
+        """`ring` is the number of rows and the pitch of the ring that the pass reads, if it reads one."""
         taps = taps.padded(arithmetic.step)
         arithmetic, weights = formats.weigh(arithmetic, taps, binder)
+        places, skips = None, False
+        if ring:
+            slots = (taps.starts[:, None] + np.arange(taps.count)) % ring[0]
+            if isinstance(arithmetic, Floating) and arithmetic.guarded:
+                slots[weights[:, 0] == 0] = ring[0]
+                arithmetic, skips = replace(arithmetic, guarded=False), True
+            places = binder.table("places", slots * ring[1])
         steps = taps.count // arithmetic.step
         unrolled = formats.unrolls(steps)
         return cls(
-            arithmetic,
-            binder.table("starts", taps.starts.astype(binder.index_type.dtype)),
-            binder.table("weights", weights),
-            steps if unrolled else binder.size(steps),
-            unrolled,
-            taps.length - 1 if taps.count > taps.length else None,
+            arithmetic=arithmetic,
+            starts=binder.table("starts", taps.starts.astype(binder.index_type.dtype)),
+            weights=binder.table("weights", weights),
+            steps=steps if unrolled else binder.size(steps),
+            unrolled=unrolled,
+            last=taps.length - 1 if taps.count > taps.length else None,
+            places=places,
+            skips_by_place=skips,
+            vector_bytes=vector_bytes,
         )
 
     @property
@@ -116,29 +138,44 @@ class Pass:
         return self.steps * self.arithmetic.step
 
     def blend(self, k: Builder, pixel: Index, lanes: int, fetch: Callable[[Index], Expr]) -> Expr:
-        """The weighted sum of what `fetch` gives for each input pixel that an output pixel depends on."""
+        """The weighted sum of what `fetch` gives for each input pixel of an output pixel, or for its place."""
         arithmetic, step = self.arithmetic, self.arithmetic.step
-        order = _pair_order(lanes) if step == 2 else range(lanes)
         start, sums = k.load_index(self.starts, pixel), arithmetic.begin(k, lanes)
+
+        def source(tap: Index) -> Index:
+            if self.places:
+                return k.load_index(self.places, pixel * self.taps + tap)
+            return start + tap if self.last is None else minimum(start + tap, self.last)
+
+        order: Sequence[int] = range(lanes)
         for i in repeat(k, "tap", self.steps, self.unrolled):
-            sources = [start + (i * step + j) for j in range(step)]
-            taps = [
-                arithmetic.prepare(fetch(s if self.last is None else minimum(s, self.last))) for s in sources
-            ]
+            taps = [fetch(source(i * step + j)) for j in range(step)]
             weights = [
                 k.load(self.weights, (pixel * arithmetic.limbs + limb) * self.taps + i * step, step)
                 for limb in range(arithmetic.limbs)
             ]
             if step == 2:
-                weights = [bitcast(splat(bitcast(pair, I32), lanes), I16) for pair in weights]
-            arithmetic.add(
-                k, sums, shuffle(taps, (j * lanes + lane for lane in order for j in range(step))), weights
-            )
+                order, pairs = self._interleave(*taps)
+                arithmetic.add(k, sums, pairs, [bitcast(splat(bitcast(w, I32), lanes), I16) for w in weights])
+            else:
+                arithmetic.add(k, sums, arithmetic.prepare(taps[0]), weights)
         result = arithmetic.finish(k, arithmetic.total(sums))
         return k.let(shuffle([result], np.argsort(order).tolist()))
 
+    def _interleave(self, a: Expr, b: Expr) -> tuple[list[int], Expr]:
+        """The lanes of two taps as i16 pairs, and the order that they are then in.
 
-def _pair_order(lanes: int, element: Type = I16) -> Sequence[int]:
-    """Lanes in the order that interleaving gives without crossing blocks: the low halves, then the high."""
-    half = BLOCK_BYTES // element.itemsize // 2
-    return sorted(range(lanes), key=lambda lane: lane // half % 2)
+        It is the order that unpacking gives without crossing blocks, most of which packing the results undoes.
+        """
+        lanes = a.type.lanes
+        if a.type.scalar == U8 and lanes >= BLOCK_BYTES:
+            # Bytes are interleaved two at a time, and a mask and a shift then part the even from the odd.
+            twos, pairs = self._interleave(bitcast(a, I16), bitcast(b, I16))
+            words = bitcast(pairs, U16)
+            per = min(self.vector_bytes // I32.itemsize, len(twos))
+            order = [2 * two + odd for i in range(0, len(twos), per) for odd in (0, 1) for two in twos[i : i + per]]
+            picks = (i + odd + j for i in range(0, lanes, 2 * per) for odd in (0, lanes) for j in range(2 * per))
+            return order, bitcast(shuffle([words & 0xFF, words >> 8], picks), I16)
+        register = self.vector_bytes // I16.itemsize
+        order = sorted(range(lanes), key=lambda lane: (lane // register, lane // 4 % 2))
+        return order, self.arithmetic.prepare(shuffle([a, b], (i + j for i in order for j in (0, lanes))))

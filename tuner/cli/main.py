@@ -22,27 +22,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Db = Annotated[
-    str | None, typer.Option(help="A SQLite file or a SQLAlchemy URL. Default: TUNER_DB, or your own file.")
-]
+Db = Annotated[str | None, typer.Option(help="A SQLite file or a SQLAlchemy URL. Default: TUNER_DB, or your own file.")]
 
 
 @app.command()
 def run(
-    what: Annotated[
-        str, typer.Argument(metavar="OPERATOR|FILE.toml", help="An operator, or a workload file.")
-    ],
+    what: Annotated[str, typer.Argument(metavar="OPERATOR|FILE.toml", help="An operator, or a workload file.")],
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
     ] = None,
     trials: Annotated[int | None, typer.Option(help="Stop after so many trials in all.")] = None,
-    seconds: Annotated[
-        float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")
-    ] = None,
-    target: Annotated[
-        str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")
-    ] = None,
+    seconds: Annotated[float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")] = None,
+    target: Annotated[str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")] = None,
     threads: Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")] = None,
     db: Db = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the search and the random data.")] = None,
@@ -84,9 +76,7 @@ def list_workloads(db: Db = None) -> None:
 
 @app.command()
 def show(
-    workload: Annotated[
-        str, typer.Argument(help="An id or a name from `tune list`. Default: the newest.")
-    ] = "",
+    workload: Annotated[str, typer.Argument(help="An id or a name from `tune list`. Default: the newest.")] = "",
     db: Db = None,
     ir: Annotated[bool, typer.Option("--ir", help="Print the kernel IR, not LLVM IR or OpenCL C.")] = False,
 ) -> None:

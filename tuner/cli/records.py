@@ -58,14 +58,10 @@ def show(wanted: str, db: str | None, as_ir: bool) -> None:
     summaries = _summaries(db)
     matches = summaries[-1:]
     if wanted:
-        named = [
-            s for s in summaries if wanted in (s.task.workload.name, s.task.workload.description.split()[0])
-        ]
+        named = [s for s in summaries if wanted in (s.task.workload.name, s.task.workload.description.split()[0])]
         matches = named or [s for s in summaries if s.task.workload.key.startswith(wanted.lower())]
     if not matches:
-        raise ArgumentError(
-            f"{locate(db)} has no workload {f'{wanted!r} ' * bool(wanted)}on record; see tune list"
-        )
+        raise ArgumentError(f"{locate(db)} has no workload {f'{wanted!r} ' * bool(wanted)}on record; see tune list")
     for summary in matches:
         default, best, speed_up = display.times(summary.default_seconds, summary.seconds)
         for line in (
@@ -82,9 +78,7 @@ def _code(summary: "Summary", as_ir: bool) -> str:
     """Code is not stored. It is generated again, which takes the device that it was measured on."""
     task = summary.task
     try:
-        backend = backend_for(
-            *resolve(summary.target, task.device.threads if task.device.backend == "cpu" else 1)
-        )
+        backend = backend_for(*resolve(summary.target, task.device.threads if task.device.backend == "cpu" else 1))
         if any(getattr(task.device, name) != value for name, value in identity(backend.device).items()):
             return "No code: it was measured on a device that this machine does not have."
         schedule = schedule_for(workload_from_json(json.loads(task.workload.nodes)), backend.device)

@@ -16,9 +16,7 @@ def create_engine(location: Location, writes: bool = False) -> sa.Engine:
     try:
         engine = sa.create_engine(url, poolclass=sa.NullPool)
     except (sa.exc.ArgumentError, ValueError):
-        raise ArgumentError(
-            f"db {location} is not a SQLAlchemy URL; pass one, or a SQLite file's path"
-        ) from None
+        raise ArgumentError(f"db {location} is not a SQLAlchemy URL; pass one, or a SQLite file's path") from None
     except ImportError as error:
         raise DatabaseError(f"db {location} needs a driver: {error}") from None
 

@@ -34,9 +34,7 @@ def locate(db: Database) -> Location:
     if not isinstance(db, str | os.PathLike) or not os.fspath(db):
         raise ArgumentTypeError(f"db is {db!r}; pass the path of a SQLite file, or a SQLAlchemy URL")
     text = os.fspath(db)
-    return _parse(
-        text, "" if text.startswith("/") or "://" in text.removeprefix("sqlite://") else os.getcwd()
-    )
+    return _parse(text, "" if text.startswith("/") or "://" in text.removeprefix("sqlite://") else os.getcwd())
 
 
 @lru_cache(maxsize=4)

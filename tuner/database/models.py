@@ -16,9 +16,7 @@ class Base(DeclarativeBase):
 
 class DeviceRow(Base):
     __tablename__ = "devices"
-    __table_args__ = (
-        sa.UniqueConstraint("backend", "model", "features", "threads", "driver", name="one_device"),
-    )
+    __table_args__ = (sa.UniqueConstraint("backend", "model", "features", "threads", "driver", name="one_device"),)
 
     id: Mapped[Id]
     backend: Mapped[str]
@@ -44,9 +42,7 @@ class Task(Base):
     """What times can be compared within: one workload, on one device, with one version of its template."""
 
     __tablename__ = "tasks"
-    __table_args__ = (
-        sa.UniqueConstraint("workload_id", "device_id", "template", "template_version", name="one_task"),
-    )
+    __table_args__ = (sa.UniqueConstraint("workload_id", "device_id", "template", "template_version", name="one_task"),)
 
     id: Mapped[Id]
     workload_id: Mapped[int] = mapped_column(sa.ForeignKey("workloads.id"))

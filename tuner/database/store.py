@@ -71,20 +71,14 @@ class Store:
     def _check_schema(self, connection: sa.Connection, writes: bool) -> bool:
         tables = sa.inspect(connection).get_table_names()
         if VERSION_TABLE in tables:
-            check_revision(
-                self.location, connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
-            )
+            check_revision(self.location, connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}")))
         elif tables:
-            raise DatabaseError(
-                f"{self.location} belongs to another program; choose another database with --db"
-            )
+            raise DatabaseError(f"{self.location} belongs to another program; choose another database with --db")
         elif writes:
             from alembic import command, config
 
             settings = config.Config(attributes={"connection": connection})
-            settings.set_main_option(
-                "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
-            )
+            settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
             command.upgrade(settings, REVISION)
         return writes or bool(tables)
 
@@ -118,11 +112,7 @@ class Store:
 
     def history(self, task: int) -> list[tuple[Any, float | None]]:
         """Every config measured for a task, oldest first, with its time, or None where it failed."""
-        query = (
-            sa.select(Measurement.config, Measurement.seconds)
-            .filter_by(task_id=task)
-            .order_by(Measurement.id)
-        )
+        query = sa.select(Measurement.config, Measurement.seconds).filter_by(task_id=task).order_by(Measurement.id)
         with self._session() as session:
             return [(_parsed(config), seconds) for config, seconds in session.execute(query)]
 
@@ -148,9 +138,7 @@ class Store:
             )
         )
 
-    def add_winner(
-        self, run: int, task: int, config: Config, seconds: float, default_seconds: float | None
-    ) -> None:
+    def add_winner(self, run: int, task: int, config: Config, seconds: float, default_seconds: float | None) -> None:
         self._add(
             Winner(
                 run_id=run,
@@ -179,12 +167,8 @@ class Store:
         summaries = []
         with self._session() as session:
             for task, trials, failed, run in session.execute(counts.order_by(Measurement.task_id)).all():
-                winner = session.scalars(
-                    sa.select(Winner).filter_by(task_id=task).order_by(Winner.id.desc())
-                ).first()
-                timed = (
-                    sa.select(Measurement).filter_by(task_id=task, status="ok").order_by(Measurement.seconds)
-                )
+                winner = session.scalars(sa.select(Winner).filter_by(task_id=task).order_by(Winner.id.desc())).first()
+                timed = sa.select(Measurement).filter_by(task_id=task, status="ok").order_by(Measurement.seconds)
                 best = winner or session.scalars(timed.limit(1)).first()
                 summaries.append(
                     Summary(

@@ -75,9 +75,7 @@ def parse_input(text: str, folder: Path = Path()) -> Spec | Array:
     dtype, colon, shape = text.partition(":")
     lengths = re.split("[x\N{MULTIPLICATION SIGN},]", shape.lower()) if shape.strip() else []
     if not colon or not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", n) for n in lengths):
-        raise ArgumentError(
-            f"input {text!r} is neither DTYPE:SHAPE, such as float32:1x3x224x224, nor a .npy file"
-        )
+        raise ArgumentError(f"input {text!r} is neither DTYPE:SHAPE, such as float32:1x3x224x224, nor a .npy file")
     return Spec([int(n) for n in lengths], parse_dtype(dtype))
 
 

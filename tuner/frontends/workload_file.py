@@ -51,8 +51,6 @@ def _call(table: dict[str, object], folder: Path) -> Call:
         raise ArgumentError(f'it needs a line such as op = "resize"{others}')
     if not isinstance(inputs, list) or not all(isinstance(text, str) for text in inputs):
         raise ArgumentError(f'it needs a line such as inputs = ["float32:1x3x224x224"]{others}')
-    call = Call(
-        op, tuple(parse_input(text, folder) for text in inputs), table, None if name is None else str(name)
-    )
+    call = Call(op, tuple(parse_input(text, folder) for text in inputs), table, None if name is None else str(name))
     trace_inputs(call, call.inputs)
     return call

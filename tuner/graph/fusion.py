@@ -50,9 +50,7 @@ def fuse(nodes: Sequence[Node], results: Sequence[int]) -> tuple[Step, ...]:
         group.members.add(number)
         group.has_anchor |= node.op.is_anchor
         for operand in node.operands:
-            uses[operand].add(
-                (group, None if at is None or node.op.is_anchor else at.of_operand(node, nodes[operand]))
-            )
+            uses[operand].add((group, None if at is None or node.op.is_anchor else at.of_operand(node, nodes[operand])))
     return tuple(_step(nodes, group) for group in reversed(groups))
 
 
@@ -75,8 +73,5 @@ def _step(nodes: Sequence[Node], group: _Group) -> Step:
     members = [number for number in walked if number in group.members]
     renumbered = {number: position for position, number in enumerate(reads + members)}
     inputs = [Node(Input(position), (), *nodes[number][2:]) for position, number in enumerate(reads)]
-    body = [
-        nodes[n]._replace(operands=tuple(renumbered[operand] for operand in nodes[n].operands))
-        for n in members
-    ]
+    body = [nodes[n]._replace(operands=tuple(renumbered[operand] for operand in nodes[n].operands)) for n in members]
     return Step(Workload((*inputs, *body)), tuple(reads), group.root)

@@ -26,9 +26,7 @@ def slice_for(shape: Shape, key: object) -> Slice:
             lengths.append(1)
             continue
         if not isinstance(part, slice | Integral) or isinstance(part, bool):
-            raise ArgumentTypeError(
-                f"a traced tensor is indexed by integers, slices, ... and None, not {part!r}"
-            )
+            raise ArgumentTypeError(f"a traced tensor is indexed by integers, slices, ... and None, not {part!r}")
         try:
             chosen = range(shape[axis])[part if isinstance(part, slice) else int(part)]
         except (IndexError, TypeError, ValueError):

@@ -43,9 +43,7 @@ def argument_names(function: object, count: int) -> tuple[str, ...]:
     return tuple(named.get(position, f"input {position}") for position in range(count))
 
 
-def trace(
-    function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str], casts: str = _CASTS[0]
-) -> Program:
+def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str], casts: str = _CASTS[0]) -> Program:
     if casts not in _CASTS:
         raise not_one_of("casts", casts, _CASTS)
     graph = Graph(cancels_casts=casts != "none")
@@ -54,9 +52,7 @@ def trace(
     results: list[Tensor] = []
     for value in returned if returns_tuple else [returned]:
         if not isinstance(value, Tensor | np.ndarray | np.generic):
-            raise ArgumentTypeError(
-                f"the program returned {value!r:.60}; return a tensor or a tuple of tensors"
-            )
+            raise ArgumentTypeError(f"the program returned {value!r:.60}; return a tensor or a tuple of tensors")
         result = graph.tensor(value, "the result")
         node = graph.nodes[result.number]
         # Every result is an array of its own, which some kernel has written.

@@ -34,13 +34,9 @@ def as_dtype(dtype: DTypeLike, name: str = "dtype") -> np.dtype[Any]:
             raise TypeError
         result = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
-        raise ArgumentTypeError(
-            f"{name} {dtype!r} is not a dtype; use one of {', '.join(NUMBERS.values())}"
-        ) from None
+        raise ArgumentTypeError(f"{name} {dtype!r} is not a dtype; use one of {', '.join(NUMBERS.values())}") from None
     if result.hasobject or not result.itemsize:
-        raise ArgumentTypeError(
-            f"{name} has dtype {result}, which is not plain data; pass an array of numbers"
-        )
+        raise ArgumentTypeError(f"{name} has dtype {result}, which is not plain data; pass an array of numbers")
     return result if result.isnative else result.newbyteorder("=")
 
 
@@ -48,9 +44,7 @@ def check_size(shape: Shape, dtype: np.dtype[Any]) -> None:
     if len(shape) > MAX_RANK:
         raise ArgumentError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
     if math.prod(max(n, 1) for n in shape) * dtype.itemsize > MAX_BYTES:
-        raise ArgumentError(
-            f"a tensor of {format_spec(shape, dtype)} is over the limit of {MAX_BYTES >> 40} TiB"
-        )
+        raise ArgumentError(f"a tensor of {format_spec(shape, dtype)} is over the limit of {MAX_BYTES >> 40} TiB")
 
 
 @dataclass(frozen=True, init=False)
@@ -68,9 +62,7 @@ class Spec:
         try:
             lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         except TypeError:
-            raise ArgumentTypeError(
-                f"shape {shape!r} must be whole numbers, such as (1, 3, 224, 224)"
-            ) from None
+            raise ArgumentTypeError(f"shape {shape!r} must be whole numbers, such as (1, 3, 224, 224)") from None
         if any(n < 0 for n in lengths):
             raise ArgumentError(f"shape {lengths} has a negative length; give every axis its real length")
         object.__setattr__(self, "shape", lengths)
@@ -94,9 +86,7 @@ def as_array(value: Any, name: str) -> Array:
         speaks_dlpack = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
         elsewhere = speaks_dlpack and value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
         if elsewhere or (not speaks_dlpack and hasattr(value, "__cuda_array_interface__")):
-            raise ArgumentTypeError(
-                f"{name} is on a GPU (CUDA or similar); copy it to the CPU first, as with .cpu()"
-            )
+            raise ArgumentTypeError(f"{name} is on a GPU (CUDA or similar); copy it to the CPU first, as with .cpu()")
         try:
             value = np.from_dlpack(value) if speaks_dlpack else np.asarray(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -125,6 +115,4 @@ def number_as(value: Any, dtype: np.dtype[Any], name: str) -> Array:
         with np.errstate(over="ignore"):
             return np.asarray(value, dtype)
     except OverflowError:
-        raise ArgumentError(
-            f"{name} {value!r:.40} does not fit in {dtype}; cast to a wider dtype first"
-        ) from None
+        raise ArgumentError(f"{name} {value!r:.40} does not fit in {dtype}; cast to a wider dtype first") from None

@@ -35,24 +35,18 @@ class Graph:
         """A tensor of this graph as it is, and anything else as a constant."""
         if isinstance(value, Tensor):
             if value.graph is not self:
-                raise ArgumentError(
-                    f"{name} was left over from another trace; pass it as an argument instead"
-                )
+                raise ArgumentError(f"{name} was left over from another trace; pass it as an argument instead")
             return value
         array = as_array(value, name)
         spec = Spec(array.shape, array.dtype)
         shape, dtype = spec.in_words()
-        self.constants[len(self.nodes)] = (
-            np.array(array, spec.dtype, order="C").reshape(-1).view(dtype).reshape(shape)
-        )
+        self.constants[len(self.nodes)] = np.array(array, spec.dtype, order="C").reshape(-1).view(dtype).reshape(shape)
         return self.input(spec)
 
     def add(self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any]) -> Tensor:
         check_size(shape, dtype)
         if any(OPEN in operand.shape for operand in operands):
-            raise ArgumentError(
-                f"{op.name} cannot take the result of argwhere or nonzero; return that instead"
-            )
+            raise ArgumentError(f"{op.name} cannot take the result of argwhere or nonzero; return that instead")
         held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).in_words()
         self.nodes.append(Node(op, tuple(operand.number for operand in operands), *held))
         return Tensor(self, len(self.nodes) - 1, dtype)
@@ -60,9 +54,7 @@ class Graph:
 
 def require_numbers(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
     if dtype not in NUMBERS:
-        raise ArgumentTypeError(
-            f"{name} has dtype {dtype}; this takes bool, integers and floats up to float64"
-        )
+        raise ArgumentTypeError(f"{name} has dtype {dtype}; this takes bool, integers and floats up to float64")
     return dtype
 
 
@@ -73,9 +65,7 @@ def broadcast(**operands: Tensor) -> Shape:
         return np.broadcast_shapes(*(tensor.shape for tensor in operands.values()))
     except ValueError:
         shapes = ", ".join(f"{name} {tensor.shape}" for name, tensor in operands.items())
-        raise ArgumentError(
-            f"shapes do not broadcast: {shapes}; from the right, lengths must match or be 1"
-        ) from None
+        raise ArgumentError(f"shapes do not broadcast: {shapes}; from the right, lengths must match or be 1") from None
 
 
 def _ufunc(name: str, swapped: bool = False) -> Callable[..., Tensor]:
@@ -111,9 +101,7 @@ def _ufunc(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 def _missing(symbol: str) -> Callable[..., NoReturn]:
     def method(*_: object) -> NoReturn:
-        raise ArgumentTypeError(
-            f"traced tensors do not have {symbol}; see docs/operators.md for what they have"
-        )
+        raise ArgumentTypeError(f"traced tensors do not have {symbol}; see docs/operators.md for what they have")
 
     return method
 
@@ -199,9 +187,7 @@ def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
     except TypeError:
         raise ArgumentTypeError(f"axes {axes!r} must be whole numbers, such as (2, 3)") from None
     if any(not -rank <= axis < rank for axis in given):
-        raise ArgumentError(
-            f"axes {tuple(given)} are out of range; x has {rank} axes, so use {-rank} to {rank - 1}"
-        )
+        raise ArgumentError(f"axes {tuple(given)} are out of range; x has {rank} axes, so use {-rank} to {rank - 1}")
     result = tuple(axis % rank for axis in given)
     if len(set(result)) < len(result):
         raise ArgumentError(f"axes {tuple(given)} repeat an axis; name each one once")

@@ -30,9 +30,7 @@ def check_for(workload: Workload, inputs: Sequence[Array]) -> Check:
             bounds = anchor.op.bounds(*(values[operand] for operand in anchor.operands))
         if bounds is None:
             # Arithmetic may give any NaN for a NaN, so it is compared by value.
-            return Check(
-                inputs, expected, None if all(node.op.copies_bits for node in workload.nodes) else expected
-            )
+            return Check(inputs, expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)
         ends = [workload.evaluate(inputs, bound)[-1] for bound in bounds]
         low, high = np.fmin(np.fmin(*ends), expected), np.fmax(np.fmax(*ends), expected)
         if expected.dtype.kind == "f" and workload.anchor != len(workload.nodes) - 1:

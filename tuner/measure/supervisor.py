@@ -64,9 +64,7 @@ class Supervisor:
             else:
                 times = self._ask(PlayOff(seconds), seconds + timeout * len(plans))
                 if isinstance(times, Outcome):
-                    raise TunerError(
-                        f"the play-off failed, and the measurements so far are kept: {times.message}"
-                    )
+                    raise TunerError(f"the play-off failed, and the measurements so far are kept: {times.message}")
                 failures |= {n: Outcome("ok", taken) for n, taken in zip(entrants, times, strict=True)}
         return [failures[number] for number in range(len(plans))]
 

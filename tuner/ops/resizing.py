@@ -81,29 +81,19 @@ def resize(
         if not isinstance(flag, Integral | np.bool_) or flag not in (0, 1):
             raise ArgumentTypeError(f"{name} is {flag!r}; pass True or False")
     if not isinstance(cubic_coeff_a, Real) or not -4 <= float(cubic_coeff_a) <= 4:
-        raise ArgumentError(
-            f"cubic_coeff_a is {cubic_coeff_a!r}; pass a number from -4 to 4, usually -0.75 or -0.5"
-        )
+        raise ArgumentError(f"cubic_coeff_a is {cubic_coeff_a!r}; pass a number from -4 to 4, usually -0.75 or -0.5")
     if not isinstance(extrapolation_value, Real):
         raise ArgumentTypeError(f"extrapolation_value is {extrapolation_value!r}; pass a number")
     dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
     if mode != "nearest" and NUMBERS.get(dtype) not in _INTERPOLATED:
-        raise ArgumentTypeError(
-            f"x has dtype {dtype}; for mode {mode!r} cast it to one of {', '.join(_INTERPOLATED)}"
-        )
+        raise ArgumentTypeError(f"x has dtype {dtype}; for mode {mode!r} cast it to one of {', '.join(_INTERPOLATED)}")
     if mode == "area" and coordinate_transformation_mode != "half_pixel":
-        raise ArgumentError(
-            "mode 'area' places pixels by their edges; leave coordinate_transformation_mode out"
-        )
+        raise ArgumentError("mode 'area' places pixels by their edges; leave coordinate_transformation_mode out")
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if roi is not None and not crops:
-        raise ArgumentError(
-            "roi needs coordinate_transformation_mode='tf_crop_and_resize'; pass that or drop roi"
-        )
+        raise ArgumentError("roi needs coordinate_transformation_mode='tf_crop_and_resize'; pass that or drop roi")
     if crops and dtype not in NUMBERS:
-        raise ArgumentTypeError(
-            f"x has dtype {dtype}, which cannot hold extrapolation_value; slice it to crop it"
-        )
+        raise ArgumentTypeError(f"x has dtype {dtype}, which cannot hold extrapolation_value; slice it to crop it")
 
     changed = _changed_axes(x.shape, sizes, scales, axes, roi, keep_aspect_ratio_policy, like)
     check_size(tuple(changed[a].size if a in changed else n for a, n in enumerate(x.shape)), dtype)
@@ -112,9 +102,7 @@ def resize(
         axes=tuple(changed),
         sizes=tuple(axis.size for axis in changed.values()),
         scales=tuple(axis.scale.as_integer_ratio() for axis in changed.values()),
-        roi=tuple(
-            (axis.roi[0].as_integer_ratio(), axis.roi[1].as_integer_ratio()) for axis in changed.values()
-        ),
+        roi=tuple((axis.roi[0].as_integer_ratio(), axis.roi[1].as_integer_ratio()) for axis in changed.values()),
         mode=mode,
         coordinate_transformation_mode=coordinate_transformation_mode,
         nearest_mode=nearest_mode if mode == "nearest" else Resize.nearest_mode,
@@ -133,9 +121,7 @@ def resize(
 
 def _resize(x: Tensor, op: Resize) -> Tensor:
     sizes = dict(zip(op.axes, op.sizes, strict=True))
-    return (
-        x.graph.add(op, [x], tuple(sizes.get(a, n) for a, n in enumerate(x.shape)), x.dtype) if sizes else x
-    )
+    return x.graph.add(op, [x], tuple(sizes.get(a, n) for a, n in enumerate(x.shape)), x.dtype) if sizes else x
 
 
 def _crop(x: Tensor, fill: Tensor, op: Resize) -> Tensor:
@@ -151,9 +137,7 @@ def _crop(x: Tensor, fill: Tensor, op: Resize) -> Tensor:
 
 def _numbers(values: Any, name: str, count: int, mend: str) -> list[Any]:
     values = as_operand(values, name) if hasattr(values, "__dlpack_device__") else values
-    numbers = (
-        list(values) if np.iterable(values) else [values[()] if isinstance(values, np.ndarray) else values]
-    )
+    numbers = list(values) if np.iterable(values) else [values[()] if isinstance(values, np.ndarray) else values]
     if any(isinstance(n, bool) or not isinstance(n, Real) for n in numbers):
         raise ArgumentTypeError(f"{name} is {values!r:.60}; pass a sequence of numbers")
     if len(numbers) != count:
@@ -174,9 +158,7 @@ def _changed_axes(
 ) -> dict[int, Axis]:
     """The axes that the call changes, in order."""
     if (sizes is None) == (scales is None):
-        raise ArgumentError(
-            f"sizes and scales are both {'missing' if sizes is None else 'given'}; pass exactly one"
-        )
+        raise ArgumentError(f"sizes and scales are both {'missing' if sizes is None else 'given'}; pass exactly one")
     rank = len(shape)
     chosen = tuple(range(rank)) if axes is None else as_axes(axes, rank)
     mend = f"axes has {len(chosen)}; give one for each"
@@ -191,33 +173,23 @@ def _changed_axes(
     if sizes is not None:
         sizes = _numbers(sizes, "sizes", len(chosen), mend)
         # An empty axis, such as a batch of none, may be named as long as it stays empty.
-        if any(
-            n != int(n) or (n < 1 and not n == length == 0) for n, length in zip(sizes, lengths, strict=True)
-        ):
-            raise ArgumentError(
-                f"sizes is {tuple(np.array(sizes).tolist())}; pass whole numbers of at least 1"
-            )
+        if any(n != int(n) or (n < 1 and not n == length == 0) for n, length in zip(sizes, lengths, strict=True)):
+            raise ArgumentError(f"sizes is {tuple(np.array(sizes).tolist())}; pass whole numbers of at least 1")
         sizes = [int(n) for n in sizes]
         if any(n and not length for n, length in zip(sizes, lengths, strict=True)):
             raise ArgumentError(f"x of shape {tuple(shape)} has no pixels to fill sizes {tuple(sizes)} from")
-        ratios = [
-            Fraction(n, length) if length else Fraction(1) for n, length in zip(sizes, lengths, strict=True)
-        ]
+        ratios = [Fraction(n, length) if length else Fraction(1) for n, length in zip(sizes, lengths, strict=True)]
         if policy != "stretch" and ratios:
             ratios = [(min if policy == "not_larger" else max)(ratios)] * len(ratios)
             sizes = [math.floor(ratios[0] * length + Fraction(1, 2)) for length in lengths]
     else:
         scales = _numbers(scales, "scales", len(chosen), mend)
         if min(scales, default=1) <= 0 or max(scales, default=1) > MAX_LENGTH:
-            raise ArgumentError(
-                f"scales is {tuple(map(float, scales))}; pass numbers above 0, up to {MAX_LENGTH}"
-            )
+            raise ArgumentError(f"scales is {tuple(map(float, scales))}; pass numbers above 0, up to {MAX_LENGTH}")
         ratios = [_fraction(float(scale) if like else scale) for scale in scales]
         # A library works out the length in float64.
         rounding: Any = round if like == "opencv" else math.floor
-        sizes = [
-            rounding((float(r) if like else r) * length) for r, length in zip(ratios, lengths, strict=True)
-        ]
+        sizes = [rounding((float(r) if like else r) * length) for r, length in zip(ratios, lengths, strict=True)]
 
     regions = [_WHOLE] * len(chosen)
     if roi is not None:

@@ -54,10 +54,7 @@ def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
     """Python numbers become arrays, so that one kernel serves every value."""
     sides = {name: v if is_python_number(v) else as_operand(v, name) for name, v in (("x", x), ("y", y))}
     if is_python_number(x) or is_python_number(y):
-        dtypes = (
-            v if is_python_number(v) else require_numbers(v.dtype.newbyteorder("="), n)
-            for n, v in sides.items()
-        )
+        dtypes = (v if is_python_number(v) else require_numbers(v.dtype.newbyteorder("="), n) for n, v in sides.items())
         dtype = np.result_type(*dtypes)
         sides = {name: number_as(v, dtype, name) if is_python_number(v) else v for name, v in sides.items()}
     return {"condition": as_operand(condition, "condition"), **sides}
@@ -72,13 +69,9 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if x.shape != y.shape:
-        raise ArgumentError(
-            f"x has shape {x.shape} and y has {y.shape}; select needs one shape, where broadcasts"
-        )
+        raise ArgumentError(f"x has shape {x.shape} and y has {y.shape}; select needs one shape, where broadcasts")
     if condition.shape not in (x.shape, x.shape[:1], ()):
-        raise ArgumentError(
-            f"condition has shape {condition.shape}; pass a scalar, {x.shape[:1]} or {x.shape}"
-        )
+        raise ArgumentError(f"condition has shape {condition.shape}; pass a scalar, {x.shape[:1]} or {x.shape}")
     if 0 < condition.ndim < x.ndim:
         condition = condition[(..., *[None] * (x.ndim - 1))]
     return _where(condition, x, y)

@@ -40,19 +40,13 @@ class ModelSampler(BaseSampler):
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self.distributions
 
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> Config:
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Config:
         trials = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         tried = {_key(each.params) for each in trials}
-        self._queue = [config for config in self._queue if _key(config) not in tried] or self._batch(
-            trials, tried
-        )
+        self._queue = [config for config in self._queue if _key(config) not in tried] or self._batch(trials, tried)
         return self._queue.pop(0)
 
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any
-    ) -> Any:
+    def sample_independent(self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any) -> Any:
         # Optuna leaves a knob with only one value out of relative sampling.
         return param_distribution.choices[0]
 
@@ -65,9 +59,7 @@ class ModelSampler(BaseSampler):
             return list({key: config for config in configs if (key := _key(config)) not in tried}.values())
 
         pool = _POOL if len(trials) >= _UNGUIDED else _BATCH
-        near = untried(
-            [space.mutate(leaders[i % 7 % len(leaders) * (i % 2)], rng, 1 + i % 3) for i in range(pool)]
-        )
+        near = untried([space.mutate(leaders[i % 7 % len(leaders) * (i % 2)], rng, 1 + i % 3) for i in range(pool)])
         far = untried([space.sample(rng) for _ in range(pool // 2)])
         if not near and not far:
             far = untried([space.sample(rng) for _ in range(20 * _POOL)])
@@ -77,8 +69,7 @@ class ModelSampler(BaseSampler):
             return untried(near[:2] + far[:2])
 
         training = (
-            ranked[: _MOST_TRAINED // 2]
-            + ranked[_MOST_TRAINED // 2 :][:: 1 + len(ranked) // (_MOST_TRAINED // 2)]
+            ranked[: _MOST_TRAINED // 2] + ranked[_MOST_TRAINED // 2 :][:: 1 + len(ranked) // (_MOST_TRAINED // 2)]
         )
         model = CostModel(
             space.knobs,
@@ -90,7 +81,5 @@ class ModelSampler(BaseSampler):
         batch = rng.sample(near + far, 1)
         for configs, count in ((far, 1), (near, _BATCH - 2)):
             if configs:
-                batch = [
-                    configs[i] for i in np.argsort(-model.scores(configs), kind="stable")[:count]
-                ] + batch
+                batch = [configs[i] for i in np.argsort(-model.scores(configs), kind="stable")[:count]] + batch
         return untried(batch)

@@ -77,11 +77,7 @@ def _step_inputs(program: Program, inputs: Sequence[Any], step: int, rng: np.ran
     values = dict(program.constants)
     for number, (value, spec, name) in enumerate(zip(inputs, program.arguments, program.names, strict=True)):
         shape, dtype = spec.in_words()
-        given = (
-            random_array(shape, dtype, rng)
-            if isinstance(value, Spec)
-            else checked_argument(value, spec, name)
-        )
+        given = random_array(shape, dtype, rng) if isinstance(value, Spec) else checked_argument(value, spec, name)
         values[number] = np.asarray(given, dtype)
     for earlier in program.steps[:step]:
         values[earlier.writes] = earlier.workload.evaluate([values[number] for number in earlier.reads])[-1]

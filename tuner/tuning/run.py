@@ -113,16 +113,12 @@ class _KernelRun:
         if outcome.seconds is None:
             self.last_failure = f"{outcome.status}: {outcome.message}"
 
-    def play_off(
-        self, supervisor: Supervisor, ranking: Sequence[tuple[Config, float]], seconds: float
-    ) -> KernelResult:
+    def play_off(self, supervisor: Supervisor, ranking: Sequence[tuple[Config, float]], seconds: float) -> KernelResult:
         """The leaders, the best of earlier runs and the default are timed side by side, and the winner is kept."""
         run, schedule, default = self.run, self.schedule, self.space.default
         working = [config for config, taken in ranking if taken < math.inf]
         with Records(run.store.location, run.device) as records:
-            earlier = next(records.best(self.job.workload.key, schedule.template, schedule.version), [None])[
-                0
-            ]
+            earlier = next(records.best(self.job.workload.key, schedule.template, schedule.version), [None])[0]
         entrants = [c for place, c in enumerate(working) if place < _LEADERS or c in (default, earlier)]
         outcomes = supervisor.play_off([schedule.plan(config) for config in entrants], seconds)
         times = []
@@ -131,9 +127,7 @@ class _KernelRun:
             if outcome.seconds is not None:
                 times.append((config, outcome.seconds))
         if not times:
-            raise TunerError(
-                f"no config of {self.job.workload} ran correctly on {run.device} ({self.last_failure})"
-            )
+            raise TunerError(f"no config of {self.job.workload} ran correctly on {run.device} ({self.last_failure})")
         default_seconds = next((taken for config, taken in times if config == default), None)
         config, best = min(times, key=lambda each: each[1] * (_CLEAR_WIN if each[0] == default else 1))
         run.store.add_winner(run.id, self.task, config, best, default_seconds)
