@@ -99,7 +99,7 @@ class Workload:
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
-            {**node._asdict(), "op": type(node.op).__name__, "fields": dataclasses.asdict(node.op)}
+            {**node._asdict(), "op": type(node.op).__name__, "fields": vars(node.op)}
             for node in self.nodes
         ]
 

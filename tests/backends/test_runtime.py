@@ -1,0 +1,140 @@
+"""The thread pool, the pool of results and the code cache."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tuner
+from support import assert_same_bits, noise, run_python
+from tuner import ops
+from tuner.backends import cache, outputs
+from tuner.backends.cpu.host import default_threads
+
+SHAPE = (4, 200, 200)
+
+
+def upsample(x):
+    return ops.resize(x, (400, 400), axes=(1, 2))
+
+
+def expected(x):
+    return x.repeat(2, 1).repeat(2, 2)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return tuner.compile(upsample, tuner.Spec(SHAPE, "float32"), threads=4)
+
+
+def test_threads_share_one_compiled(target):
+    compiled = tuner.compile(upsample, tuner.Spec(SHAPE, "float32"), target=target, threads=4)
+
+    def work(seed):
+        x = noise(SHAPE, seed=seed)
+        answer = expected(x)
+        return all(np.array_equal(compiled(x), answer) for _ in range(25))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(12)))
+
+
+def test_a_result_is_not_reused_while_a_view_of_it_lives(compiled):
+    x = noise(SHAPE)
+    view = compiled(x)[1, ::2].T
+    for seed in range(1, 5):
+        compiled(noise(SHAPE, seed=seed))
+    assert_same_bits(view, expected(x)[1, ::2].T)
+
+
+def test_large_results_are_aligned_and_reused(compiled):
+    x = noise(SHAPE)
+    addresses = {compiled(x).ctypes.data for _ in range(5)}
+    assert len(addresses) == 1
+    assert addresses.pop() % 64 == 0
+
+
+def test_the_pool_of_results_is_bounded(monkeypatch):
+    monkeypatch.setattr(outputs, "POOL_BYTES", 3 << 20)
+    held = [outputs.allocator((1 << 20,), "uint8")() for _ in range(8)]
+    del held
+    assert 0 < sum(len(memory) for memory, _ in outputs._pool.idle) <= 3 << 20
+
+
+def in_child(compiled, queue):
+    x = noise(SHAPE)
+    queue.put((np.array_equal(compiled(x), expected(x)), np.array_equal(upsample(x), expected(x)), default_threads()))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_worker_processes(method):
+    assert run_python(f"""
+        import multiprocessing, sys
+        sys.path[:0] = {[str(Path(__file__).parent), str(Path(__file__).parents[1])]}
+        from test_runtime import *
+        compiled = tuner.compile(upsample, noise(SHAPE), threads=4)
+        compiled(noise(SHAPE))
+        context = multiprocessing.get_context({method!r})
+        queue = context.Queue()
+        context.Process(target=in_child, args=(compiled, queue), daemon=True).start()
+        print(queue.get(timeout=120))
+    """) == str((True, True, 1))
+
+
+def test_pickling_keeps_the_config(target):
+    x = noise((5, 9))
+    program = lambda x: ops.resize(x * np.float32(2), (7, 4), mode="cubic")  # noqa: E731
+    config = tuner.compile(program, x, target=target).kernels[0].space.sample(3)
+    compiled = tuner.compile(program, x, target=target, configs=[config])
+    copy = pickle.loads(pickle.dumps(compiled))
+    assert (copy.kernels[0].config, copy.kernels[0].origin) == (config, "given")
+    assert_same_bits(copy(pickle.loads(pickle.dumps(x))), compiled(x))
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs /proc to see threads")
+def test_idle_workers_go_to_sleep():
+    assert run_python("""
+        import os, time, numpy as np, tuner
+        x = np.zeros((1000, 1000), "float32")
+        compiled = tuner.compile(lambda x: -x, x, threads=4)
+        before = set(os.listdir("/proc/self/task"))
+        compiled(x)
+        workers = set(os.listdir("/proc/self/task")) - before
+        def states():
+            return "".join(open(f"/proc/self/task/{t}/stat").read().rsplit(")")[-1].split()[0] for t in workers)
+        for _ in range(200):
+            if states() != "SSS":
+                time.sleep(0.05)
+        print(states())
+    """) == "SSS"
+
+
+def test_cache_builds_once_and_rebuilds_what_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_CACHE", str(tmp_path))
+    assert cache.cached("recipe", lambda: b"first") == b"first"
+    assert cache.cached("recipe", lambda: b"second") == b"first"
+    (file,) = tmp_path.glob("*/*")
+    file.write_bytes(file.read_bytes()[:-1])
+    assert cache.cached("recipe", lambda: b"third") == b"third"
+
+
+def test_cache_is_bounded_under_concurrent_writers(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "MAX_BYTES", 64_000)
+
+    def use(turn):
+        code = bytes([turn % 200]) * 1000
+        return cache.cached(str(turn % 200), lambda: code) == code
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(use, range(800)))
+    assert all(map(use, range(200)))
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 64_000
+
+
+def test_cache_is_optional(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TUNER_CACHE", str(tmp_path / "file" / "cache"))
+    assert cache.cached("recipe", lambda: b"code") == b"code"

@@ -1,0 +1,134 @@
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import tuner
+from support import TUNE, query
+from tuner import ops
+from tuner.cli.main import main
+
+WHERE = ["where", "bool:300x300", "float32:300x300", "float32:"]
+
+
+@pytest.fixture
+def tune(db, monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setenv("TUNER_DB", str(db))
+        monkeypatch.setattr("sys.argv", ["tune", *map(str, words)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_run_list_and_show(tune, target):
+    status, out, err = tune("run", *WHERE, "--trials", 3, "--target", target)
+    assert status == 0
+    assert out.split()[:6] == ["Kernel", "Trials", "Failed", "Default", "Tuned", "Speed-up"]
+    assert err.startswith("Device: ")
+    assert "3 trials, best" in err
+    listed = tune("list")[1].splitlines()[-1]
+    assert "where bool:300x300 float32:300x300 float32: -> float32:300x300" in listed
+    shown = tune("show", listed.split()[0])[1]
+    assert '"lanes":' in shown
+    assert ("__kernel" if target == "opencl" else "define void @kernel") in shown
+    assert "kernel where_kernel(" in tune("show", "where", "--ir")[1]
+
+
+def test_a_workload_file_with_json_output(tune, tmp_path):
+    path = tmp_path / "my work.toml"
+    path.write_text(
+        '[[workload]]\nname = "[red]\\u001b[2J\'); --"\nop = "cast"\ninputs = ["u8:99"]\ndtype = "f16"\n'
+        '[[workload]]\nop = "resize"\ninputs = ["uint8:9x9"]\nscales = [2, 0.5]\nmode = "cubic"\n'
+    )
+    status, out, _ = tune("run", path, "--trials", 4, "--json")
+    kernels = json.loads(out)["kernels"]
+    assert (status, [k["name"] for k in kernels]) == (0, ["[red]\x1b[2J'); --", "resize"])
+    assert list(kernels[0]) == ["name", "trials", "failed", "default_seconds", "best_seconds", "config"]
+    assert "[red]\\x1b[2J'); --" in tune("list")[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "resise", "float32:4"], "did you mean 'resize'"),
+        (["run", "resize", "float32:4x"], "neither DTYPE:SHAPE"),
+        (["run", "resize", "float33:4", "sizes=8"], "did you mean 'float32'"),
+        (["run", "resize", "float32:4x4", "sizes=8"], "sizes has 1 entries"),
+        (["run", "resize", "absent.npy", "sizes=8"], "cannot read absent.npy"),
+        (["run", "where", "bool:4"], "where takes 3 inputs"),
+        (["run", "cast", "bool:4"], "needs the argument dtype"),
+        (["run", "absent.toml"], "cannot read absent.toml"),
+        (["run", *WHERE, "--trials", "0"], "trials is 0"),
+        (["run", *WHERE, "--trials", "many"], "--trials"),
+        (["run", *WHERE, "--threads", "0"], "threads is 0"),
+        (["run", *WHERE, "--target", "cuda"], "target 'cuda' is unknown"),
+        (["run", *WHERE, "--fast"], "--fast"),
+        (["show", "nothing"], "no workload 'nothing'"),
+        (["fly"], "fly"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(tune, db, words, message):
+    status, out, err = tune(*words)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not db.exists()
+
+
+def test_devices(tune, opencl):
+    assert {"cpu", "opencl:0,"} <= {line.split()[0] for line in tune("devices")[1].splitlines()}
+
+
+def test_without_a_driver_the_cpu_works_and_opencl_says_how_to_get_one(db, tmp_path):
+    def run(*words):
+        environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "TUNER_DB": str(db)}
+        return subprocess.run([*TUNE, *words], capture_output=True, text=True, env=environment)
+
+    assert "pocl-opencl-icd" in run("devices").stdout
+    failed = run("run", *WHERE, "--target", "opencl")
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+    assert "pocl-opencl-icd" in failed.stderr
+    assert run("run", *WHERE, "--trials", "1").returncode == 0
+
+
+def eventually(condition):
+    for _ in range(2400):
+        with suppress(sqlite3.Error):
+            if condition():
+                return True
+        time.sleep(0.05)
+    return False
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[0] != "Z"
+    return False
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_an_interrupted_run_keeps_its_measurements_and_leaves_no_worker(db, how, status):
+    with subprocess.Popen(
+        [*TUNE, "run", *WHERE, "--seconds", "200", "--db", db],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert eventually(lambda: db.exists() and len(query(db, "SELECT id FROM measurements")) >= 3)
+        workers = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, text=True).stdout.split()
+        process.send_signal(how)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == status
+    assert workers
+    assert eventually(lambda: not any(map(is_running, workers)))
+    assert query(db, "SELECT DISTINCT status FROM measurements") == [("ok",)]
+    specs = tuner.Spec((300, 300), bool), tuner.Spec((300, 300), "float32"), tuner.Spec((), "float32")
+    assert tuner.compile(ops.where, *specs, db=db, strict=True).kernels[0].origin == "tuned"

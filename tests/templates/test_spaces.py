@@ -1,0 +1,49 @@
+import json
+import random
+
+import pytest
+
+import tuner
+from tuner import Spec, ops
+from tuner.templates.families import workload_from_json
+
+
+def kernel(shape, target="cpu", sizes=(256, 256), **options):
+    options = {"axes": (2, 3), "mode": "linear", **options}
+    return tuner.compile(lambda x: ops.resize(x, sizes, **options), Spec(shape, "float32"), target=target).kernels[0]
+
+
+def test_spaces_hold_hundreds_of_valid_configs(target):
+    masks = [Spec((2048, 2048), dtype) for dtype in ("bool", "float32", "float32")]
+    where = tuner.compile(ops.where, *masks, target=target, threads=2).kernels[0]
+    for space in (kernel((1, 64, 128, 128), target).space, where.space):
+        configs = {json.dumps(space.sample(seed)) for seed in range(1000)}
+        assert 200 < len(configs) <= space.size
+        assert all(json.loads(config) in space for config in configs)
+        assert space.sample(5) == space.sample(5)
+
+
+def test_mutating_and_fitting_give_valid_configs(target):
+    large, small = kernel((1, 64, 128, 128), target).space, kernel((1, 1, 3, 2), target, (2, 5)).space
+    rng = random.Random(0)
+    for seed in range(50):
+        config = large.sample(seed)
+        assert large.mutate(config, rng, 2) in large
+        assert large.fit(config) == config
+        assert small.fit(config) in small
+
+
+@pytest.mark.parametrize("change", [{"lanes": 3}, {"lanes": "8"}, {"ring": 1}, {"colour": 1}, {"horizontal": "none"}])
+def test_a_config_outside_the_space_is_refused(change):
+    space = kernel((1, 2, 32, 32)).space
+    with pytest.raises(ValueError, match="config"):
+        space.read(space.default | change)
+
+
+def test_equal_workloads_have_one_key():
+    plain = kernel((1, 2, 8, 8), sizes=(16, 4)).workload
+    respelt = kernel((1, 2, 8, 8), sizes=[4, 16], axes=[-1, -2], nearest_mode="ceil", antialias=0).workload
+    other = kernel((1, 2, 9, 8), sizes=(16, 5)).workload
+    assert plain.key == respelt.key != other.key
+    assert plain.structure == other.structure != kernel((1, 2, 8, 8), mode="cubic").workload.structure
+    assert workload_from_json(json.loads(json.dumps(plain.to_json()))) == plain

@@ -1,0 +1,70 @@
+"""The examples in the docs, and the package as it is installed."""
+
+import doctest
+import importlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT, TUNE
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = ["", ".compiler", ".graph.spec", ".ops.resizing", ".ops.selecting", ".ops.transforming"]
+
+
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"tuner{module}"))
+    assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)
+def test_examples_on_a_page(page, tmp_path):
+    """Python blocks run as one script, then each `tune` line runs. Budgets are cut to a second."""
+    text = re.sub(r"seconds([= ])\d+", r"seconds\g<1>1", page.read_text())
+    for block in re.findall(r"```toml\n(.*?)```", text, re.DOTALL):
+        (tmp_path / "workloads.toml").write_text(block)
+    commands = [[sys.executable, "-c", "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))]]
+    for line in re.findall(r"^tune (.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE):
+        commands.append([*TUNE, *shlex.split(line, comments=True)])
+    for command in commands:
+        environment = {**os.environ, "TUNER_DB": str(tmp_path / "docs.db")}
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0 or "no OpenCL device" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    def run(*command, cwd=tmp_path, **environment):
+        result = subprocess.run(command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    copy, site = tmp_path / "checkout", tmp_path / "site"
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__py*"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", copy)  # by way of the source archive
+        (package,) = (tmp_path / "dist").glob("*.whl")
+        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {
+            "tuner",
+            "tensor_tuner",
+        }
+    else:
+        for words in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+            run("git", *words.split(), cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package)
+    shutil.rmtree(copy)
+    assert sorted(path.name for path in site.iterdir() if not path.name.endswith(".dist-info")) == ["bin", "tuner"]
+
+    found = run(sys.executable, "-c", "import tuner.templates as t; print(t.__file__)", PYTHONPATH=str(site))
+    assert found.startswith(str(site))
+    words = ["run", "resize", "uint8:20x20", "sizes=9,33", "mode=cubic", "--trials", "2", "--json", "--db", "new.db"]
+    assert json.loads(run(site / "bin" / "tune", *words, PYTHONPATH=str(site)))["kernels"][0]["trials"] == 2
