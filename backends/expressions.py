@@ -99,11 +99,10 @@ def lane_values(element: Type, values: Iterable[int]) -> Expr:
 
 def evaluate(size: Index, sizes: Mapping[str, int]) -> int:
     """The value of an extent, given the run-time sizes that it is made of."""
-    match size:
-        case int(value) | Const(value=int(value)):
-            return value
-        case Var(name=name):
-            return sizes[name]
-        case Op(name=name, args=(a, b)):
-            return ir.INTEGER_OPS[name](evaluate(a, sizes), evaluate(b, sizes))
-    raise TypeError(f"{size} is not an extent")
+    if isinstance(size, Var):
+        return sizes[size.name]
+    if isinstance(size, Op):
+        return ir.INTEGER_OPS[size.name](evaluate(size.args[0], sizes), evaluate(size.args[1], sizes))
+    value = size.value if isinstance(size, Const) else size
+    assert isinstance(value, int)
+    return value

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.backends.ir import Kernel
+from tuner.backends.ir import Kernel, type_of
 
 OPEN = -1
 """In a slot's shape, an extent that is known only when the plan runs."""
@@ -23,7 +23,7 @@ class Slot(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * type_of(self.dtype).bits // 8
 
     def fits(self, array: object) -> bool:
         return (
@@ -36,13 +36,22 @@ class Slot(NamedTuple):
         )
 
 
+class Launch(NamedTuple):
+    kernel: Kernel
+    renamed: Mapping[str, str] = {}  # the slot for each buffer that does not take the slot of its own name
+
+    @property
+    def slots(self) -> list[str]:
+        return [self.renamed.get(buffer.name, buffer.name) for buffer in self.kernel.buffers]
+
+
 @dataclass(frozen=True)
 class Plan:
     """Launches run in order. Each takes its buffers and its run-time sizes from the plan, by name."""
 
     inputs: tuple[Slot, ...]
     output: Slot
-    launches: tuple[Kernel, ...] = ()
+    launches: tuple[Launch, ...] = ()
     temporaries: tuple[Slot, ...] = ()
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -52,4 +61,4 @@ class Plan:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return self.launches + (self.sequel.kernels if self.sequel else ())
+        return tuple(launch.kernel for launch in self.launches) + (self.sequel.kernels if self.sequel else ())

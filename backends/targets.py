@@ -25,7 +25,7 @@ def resolve(target: str | None, threads: int | None) -> tuple[str, int]:
     if threads is None:
         text, what = os.environ.get("TUNER_THREADS", "").strip(), "TUNER_THREADS"
         given = int(text) if text.isdecimal() else text or default_threads()
-    if isinstance(given, bool) or not isinstance(given, Integral) or not 1 <= int(given) <= MAX_THREADS:
+    if isinstance(given, bool) or not isinstance(given, (int, Integral)) or not 1 <= int(given) <= MAX_THREADS:
         raise ArgumentError(f"{what} is {given!r}; pass a whole number from 1 to {MAX_THREADS}")
     return target, int(given)
 

@@ -8,7 +8,7 @@ from peers import Path, Row
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import zeros
 from tuner.backends.ir import U8, Buffer
-from tuner.backends.plan import Plan, Slot
+from tuner.backends.plan import Launch, Plan, Slot
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
 from tuner.templates.loops import share
@@ -33,7 +33,7 @@ def floor_paths(row: Row, target: str) -> Iterator[Path]:
                         k.assign(mixed, mixed ^ k.load(Buffer(slot.name, U8), line * _LINE, _LINE))
                 with k.loop("line", *share(k, step, steps, output.nbytes // _LINE)) as line:
                     k.store(Buffer(output.name, U8), line * _LINE, mixed, streaming)
-        runner = Runner(backend_for(target, row.threads), Plan(tuple(slots), output, (k.finish(),)))
+        runner = Runner(backend_for(target, row.threads), Plan(tuple(slots), output, (Launch(k.finish()),)))
 
         def run(runner: Runner = runner) -> np.ndarray:
             out = runner.allocate()

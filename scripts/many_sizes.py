@@ -1,6 +1,7 @@
 """Resizes 500 photos of 500 sizes to 224x224, as a data loader does, beside Pillow and PyTorch.
 
-Each contender runs in a fresh process, and ours starts with an empty code cache, so compilation is in its time.
+Each contender runs in a fresh process. Ours runs twice: with an empty code cache, so that compilation is in its
+time, and then with the cache that the first run left.
 """
 
 import argparse
@@ -51,7 +52,9 @@ def run(name: str, threads: int) -> dict[str, float]:
         start = time.perf_counter()
         resize(photo)
         seconds.append(time.perf_counter() - start)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1024))
+        peaks.append(
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1024)
+        )
     return {"total": sum(seconds), "first": seconds[0], "growth": peaks[-1] - peaks[_PHOTOS // 2]}
 
 
@@ -64,12 +67,14 @@ def main() -> None:
     if options.only:
         print(json.dumps(run(options.only, options.threads)))
         return
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in _CONTENDERS}
-    for name in _CONTENDERS * options.rounds:
+    labels = {"tuner, empty cache": "tuner", "tuner, later process": "tuner", "PyTorch": "PyTorch", "Pillow": "Pillow"}
+    results: dict[str, list[dict[str, float]]] = {label: [] for label in labels}
+    for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as cache:
             environment = {**os.environ, "TUNER_CACHE": cache, "TUNER_THREADS": str(options.threads)}
-            command = [sys.executable, __file__, "--only", name, "--threads", str(options.threads)]
-            results[name].append(json.loads(subprocess.check_output(command, env=environment)))
+            for label, name in labels.items():
+                command = [sys.executable, __file__, "--only", name, "--threads", str(options.threads)]
+                results[label].append(json.loads(subprocess.check_output(command, env=environment)))
     print("| Library | All 500 | The first | Growth of peak memory over the last 250 |\n| --- | --: | --: | --: |")
     for name, runs in results.items():
         total, first, growth = (statistics.median(each[key] for each in runs) for key in ("total", "first", "growth"))

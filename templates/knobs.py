@@ -31,18 +31,20 @@ def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: i
     return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _WORTH_A_THREAD)))
 
 
-def pick_stores(pick: Pick, device: Device, output_bytes: int, row_bytes: int, store_bytes: int) -> Stores:
+def pick_stores(
+    pick: Pick, device: Device, output_bytes: int, row_bytes: int, store_bytes: int, general: bool
+) -> Stores:
     """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache."""
     ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
     possible: dict[Stores, bool] = {
         "plain": True,
-        "prefetched": output_bytes > device.cache_bytes[1] // 2,
+        "prefetched": general or output_bytes > device.cache_bytes[1] // 2,
         "aligned": ragged and store_bytes >= 16,
         "streaming": output_bytes > device.cache_bytes[1] // 2 and store_bytes >= 16,
     }
     # The last level is shared with other cores, and often with other machines' guests.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
-    default: Stores = "prefetched" if output_bytes > device.threads * device.cache_bytes[1] else "plain"
+    default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
     if outgrows_cache and (not ragged or row_bytes >= 8192):
         default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)

@@ -9,7 +9,7 @@ from typing import ClassVar, Generic
 from tuner.backends import ir
 from tuner.backends.device import Array, Device
 from tuner.backends.ir import Buffer, Index, Kernel, Var
-from tuner.backends.plan import Plan, Slot
+from tuner.backends.plan import Launch, Plan, Slot
 from tuner.templates.space import Config, Knobs, Pick, Space
 from tuner.templates.workload import Shape, Workload
 
@@ -96,7 +96,7 @@ class Schedule(ABC, Generic[Knobs]):
         return Plan(
             self.inputs,
             self.workload.output,
-            tuple(launches),
+            tuple(map(Launch, launches)),
             tuple(temporaries),
             binder.constants,
             binder.sizes,

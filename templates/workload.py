@@ -98,10 +98,7 @@ class Workload:
         return f"{self.name} {inputs} -> {format_spec(self.output.shape, self.output.dtype)}{arguments}"
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [
-            {**node._asdict(), "op": type(node.op).__name__, "fields": vars(node.op)}
-            for node in self.nodes
-        ]
+        return [{**node._asdict(), "op": type(node.op).__name__, "fields": vars(node.op)} for node in self.nodes]
 
     @cached_property
     def key(self) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from tuner.backends.device import Array
-from tuner.backends.plan import Slot
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
 from tuner.templates.families import schedule_for
@@ -75,10 +74,9 @@ class Kernel:
         """The inputs have the right shapes and dtypes, in any layout. `out` must fit its slot."""
         arrays, strides = [], []
         for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
-            if not self._backend.device.groups and _is_crop(array, slot):
+            if not self._backend.device.groups and array.dtype == slot.dtype and is_crop(array):
                 strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
-                span = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, strides[-1][1], strict=True))
-                array = np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,))
+                array = memory_of(array)
             elif not slot.fits(array):
                 array = np.array(array, slot.dtype, order="C")
             # The native entry knows a dtype by its address, and an unpickled array has a copy of its own.
@@ -99,11 +97,17 @@ class Kernel:
         return runner
 
 
-def _is_crop(array: Array, slot: Slot) -> bool:
+def memory_of(crop: Array) -> Array:
+    """The flat stretch from a crop's first element to its last."""
+    span = sum((n - 1) * stride for n, stride in zip(crop.shape, crop.strides, strict=True)) // crop.itemsize + 1
+    return np.lib.stride_tricks.as_strided(crop, (span,), (crop.itemsize,))
+
+
+def is_crop(array: Array) -> bool:
     """Whether an array is long contiguous rows with gaps between them."""
     if array.flags.c_contiguous or array.nbytes < _READ_IN_PLACE_FROM:
         return False
-    if array.dtype != slot.dtype or not array.flags.aligned or min(array.strides) < 0:
+    if not array.flags.aligned or min(array.strides) < 0:
         return False
     row = array.itemsize
     for n, stride in zip(reversed(array.shape), reversed(array.strides), strict=True):

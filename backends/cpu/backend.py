@@ -69,12 +69,14 @@ class CpuBackend:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
 
     def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
-        libraries = [self._library(kernel, trial) for kernel in plan.launches]
+        libraries = [self._library(launch.kernel, trial) for launch in plan.launches]
         return CpuExecutable(bind(plan, libraries, self.device.threads))
 
     def _library(self, kernel: Kernel, trial: bool) -> Library:
         library = self._loaded.get(kernel)
         if library is None:
-            code = (build_object if trial else cached_object)(translate(kernel, self.cpu), self.cpu)
+            # A general kernel is built while its first call waits.
+            build = build_object if trial else cached_object
+            code = build(translate(kernel, self.cpu), self.cpu, "quick" if kernel.sizes else "full")
             library = self._loaded[kernel] = Library(code, ["kernel"])
         return library

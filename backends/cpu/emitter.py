@@ -37,7 +37,7 @@ def _literal(of: Type, value: float) -> str:
 def constant(of: Type, value: float | Sequence[int]) -> Value:
     element = type_name(of.scalar)
     if isinstance(value, Sequence):
-        return Value(of, f"<{', '.join(f'{element} {_literal(of, lane)}' for lane in value)}>")
+        return Value(of, f"<{element} {f', {element} '.join(map(str, value))}>")
     return Value(of, _literal(of, value) if of.lanes == 1 else f"splat ({element} {_literal(of, value)})")
 
 

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -19,34 +19,48 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 _libraries = itertools.count()
 
 
+Effort = Literal["none", "quick", "full"]
+"""How long LLVM works on code. Its full pipeline doubles the time to compile, mostly to hoist loads from loops."""
+
+
 @cache
-def _machine(cpu: Cpu) -> Any:
+def _machine(cpu: Cpu, optimises: bool = True) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=cpu.name, features=cpu.feature_string, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu.name, features=cpu.feature_string, opt=2 * optimises, reloc="pic", codemodel="small"
     )
 
 
-def build_object(source: str, cpu: Cpu) -> bytes:
+def _optimise(module: Any, machine: Any, effort: Effort) -> None:
+    # Schedules choose their own vectors and unrolling.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager() if effort == "full" else llvm.create_new_module_pass_manager()
+    if effort == "quick":
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+    passes.run(module, builder)
+
+
+def build_object(source: str, cpu: Cpu, effort: Effort = "full") -> bytes:
     with _lock:
-        machine = _machine(cpu)
+        machine = _machine(cpu, effort != "none")
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
             module.triple = cpu.triple
             module.data_layout = str(machine.target_data)
             module.verify()
-            # Schedules choose their own vectors and unrolling.
-            options = llvm.create_pipeline_tuning_options(speed_level=2)
-            options.loop_vectorization = options.slp_vectorization = False
-            options.loop_unrolling = options.loop_interleaving = False
-            passes = llvm.create_pass_builder(machine, options)
-            passes.getModulePassManager().run(module, passes)
+            _optimise(module, machine, effort)
             return bytes(machine.emit_object(module))
 
 
-def cached_object(source: str, cpu: Cpu) -> bytes:
-    recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, source))
-    return cached(recipe, lambda: build_object(source, cpu))
+def cached_object(source: str, cpu: Cpu, effort: Effort) -> bytes:
+    recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, effort, source))
+    return cached(recipe, lambda: build_object(source, cpu, effort))
 
 
 @cache

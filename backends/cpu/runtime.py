@@ -17,13 +17,13 @@ from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.expressions import evaluate
 from tuner.backends.outputs import ALIGNMENT
-from tuner.backends.plan import OPEN, Plan
+from tuner.backends.plan import Plan
 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
-_KEEPS_GIL_BELOW = 64 << 10
-"""Bytes of arrays. Less work than this costs less than handing the GIL to another thread."""
+_KEEPS_GIL_BELOW = 32 << 10
+"""Bytes in the largest array. Less work than this costs less than handing the GIL to another thread."""
 
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -59,7 +59,7 @@ def _method() -> int:
         name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
         for name in re.findall(r"^declare .* @(Py\w+)", source, re.MULTILINE)
     }
-    library = Library(cached_object(source, host_cpu()), ("call_plan", "reset_pool"), python)
+    library = Library(cached_object(source, host_cpu(), "none"), ("call_plan", "reset_pool"), python)
     reset = ctypes.PYFUNCTYPE(None)(library["reset_pool"])
     reset()
     os.register_at_fork(after_in_child=reset)
@@ -70,7 +70,7 @@ def _method() -> int:
 
 
 def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return nbytes + -nbytes % ALIGNMENT
 
 
 def _pack_constants(plan: Plan) -> tuple[Any, dict[str, int]]:
@@ -90,7 +90,7 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
     arrays = (*plan.inputs, plan.output)
     dtypes = [np.dtype(slot.dtype) for slot in arrays]
     workspace, zero = len(arrays), len(arrays) + 1
-    constants, addresses = _pack_constants(plan)
+    constants, addresses = _pack_constants(plan) if plan.constants else (None, {})
     places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
     places |= {name: (zero, address) for name, address in addresses.items()}
     scratch_at = 0
@@ -103,8 +103,8 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
         flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if slot is plan.output else 0)
         words += [id(dtype), flags, len(slot.shape), *slot.shape]
     scratch_bytes = 0
-    for kernel, library in zip(plan.launches, libraries, strict=True):
-        arguments = [places[buffer.name] for buffer in kernel.buffers]
+    for launch, library in zip(plan.launches, libraries, strict=True):
+        kernel, arguments = launch.kernel, [places[name] for name in launch.slots]
         arguments += [(zero, plan.sizes[size.name]) for size in kernel.sizes]
         stride = 0
         for buffer, length in kernel.scratch:
@@ -116,7 +116,7 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
         words += [library["kernel"], tasks, sharing, scratch_at, stride, len(arguments)]
         words += [word for argument in arguments for word in argument]
 
-    is_long = sum(slot.nbytes for slot in arrays if OPEN not in slot.shape) >= _KEEPS_GIL_BELOW
+    is_long = any(abs(slot.nbytes) >= _KEEPS_GIL_BELOW for slot in arrays)
     words = [len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(libraries), *words]
     records = struct.pack(f"{len(words)}q", *words)
     function: Callable[..., bool] = _new_function(_method(), (records, constants, dtypes, libraries), None)

@@ -47,7 +47,7 @@ class OpenClBackend:
 
     def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
         with self.driver():
-            return OpenClExecutable(self, plan, [self._build(kernel) for kernel in plan.launches], trial)
+            return OpenClExecutable(self, plan, [self._build(launch.kernel) for launch in plan.launches], trial)
 
     def _build(self, kernel: Kernel) -> cl.Kernel:
         built = self._built.get(kernel)
@@ -115,11 +115,12 @@ class OpenClExecutable:
 
     def _launch(self, buffers: dict[str, cl.Buffer]) -> list[cl.Event]:
         sizes, events = self._plan.sizes, []
-        for kernel, built in zip(self._plan.launches, self._kernels, strict=True):
+        for launch, built in zip(self._plan.launches, self._kernels, strict=True):
+            kernel = launch.kernel
             shape = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
             with self._backend.launching:
                 built.set_args(
-                    *(buffers[buffer.name] for buffer in kernel.buffers),
+                    *(buffers[name] for name in launch.slots),
                     *(size.type.dtype.type(sizes[size.name]) for size in kernel.sizes),
                 )
                 events.append(cl.enqueue_nd_range_kernel(self._backend.queue, built, *shape))

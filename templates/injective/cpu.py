@@ -66,7 +66,7 @@ class CpuInjective(InjectiveSchedule[Knobs]):
             lambda n: min(native // 4, (length + 1) // 2) <= n <= min(4 * native, length),
         )
         unroll = pick("unroll", (1, 2, 4), 1, lambda n: n == 1 or (n * lanes <= length and not fold))
-        stores = pick_stores(pick, device, output.nbytes, length * channels * itemsize, lanes * itemsize)
+        stores = pick_stores(pick, device, output.nbytes, length * channels * itemsize, lanes * itemsize, self.general)
         uncached = self.bytes_moved > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
         tasks = pick_tasks(pick, device, self.bytes_moved, ceil_div(self.elements, 256))

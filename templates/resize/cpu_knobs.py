@@ -75,7 +75,7 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
             max(native, 64 // itemsize),
             lambda n: min(native, power_below(tile)) <= n <= min(8 * native, tile),
         )
-        stores = pick_stores(pick, device, output.nbytes, row * itemsize, lanes * itemsize)
+        stores = pick_stores(pick, device, output.nbytes, row * itemsize, lanes * itemsize, self.general)
         uncached = self.bytes_moved > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 512, 2048, 16384), 0, lambda n: n == 0 or uncached)
 

@@ -11,6 +11,7 @@ from tuner.templates.resize.passes import Formats
 from tuner.templates.resize.taps import Taps
 from tuner.templates.schedule import Schedule
 from tuner.templates.space import Knobs
+from tuner.templates.workload import Shape
 
 
 class Dimension(NamedTuple):
@@ -47,6 +48,11 @@ class ResizeSchedule(Schedule[Knobs]):
     def dtype(self) -> str:
         return next(node.dtype for node in self.workload.nodes if node.op is self.op)
 
+    @cached_property
+    def input_shape(self) -> Shape:
+        nodes = self.workload.nodes
+        return next(nodes[node.operands[0]].shape for node in nodes if node.op is self.op)
+
     @property
     def output(self) -> Buffer:
         return Buffer(self.workload.output.name, type_of(self.workload.output.dtype))
@@ -54,9 +60,7 @@ class ResizeSchedule(Schedule[Knobs]):
     @cached_property
     def dimensions(self) -> list[Dimension]:
         """Outermost first. The last keeps its length, and is called the channels; it may be 1 long."""
-        order = self._around[0]
-        shape = tuple(n for _, n in sorted(zip(order, self.before.loops, strict=True)))
-        tables = self.op.tables(shape, self.dtype)
+        order, tables = self._around[0], self.op.tables(self.input_shape, self.dtype)
         dimensions, kept = [], []
         for loop, axis in enumerate(order):
             if axis not in tables:
@@ -87,5 +91,5 @@ class ResizeSchedule(Schedule[Knobs]):
 
     def allows(self, order: list[int]) -> bool:
         """Whether the passes may run over these dimensions in this order."""
-        axes = [self.dimensions[d].axis for d in order]
-        return not self.op.rounds_each_pass(self.dtype) or axes == sorted(axes, reverse=True)
+        axes = tuple(self.dimensions[d].axis for d in order)
+        return not self.op.rounds_each_pass(self.dtype) or axes == self.op.library_order(self.input_shape)

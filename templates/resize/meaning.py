@@ -34,9 +34,17 @@ class Resize(Options, Operator):
         return " ".join([self.mode, *(f"{name}={getattr(self, name)}" for name in changed)])
 
     def rounds_each_pass(self, dtype: str) -> bool:
-        """Pillow and torch resize the width first, in integers, and make it uint8 again before the height."""
+        """Pillow and torch resize 8-bit images in integers, and make them uint8 again between the passes."""
         as_library = self.like == "pillow" or (self.like == "torch" and self.mode != "area")
         return as_library and dtype == "uint8" and self.mode != "nearest" and len(self.axes) <= 2
+
+    def library_order(self, shape: Shape) -> tuple[int, ...]:
+        """The axes in the order that the library resizes them, which shows where it rounds each pass.
+
+        The width goes first, except that Pillow 13 starts with a height that loses over twice as many pixels.
+        """
+        lost = [shape[axis] - size for axis, size in zip(self.axes, self.sizes, strict=True)]
+        return self.axes if self.like == "pillow" and lost[0] > max(0, 2 * lost[-1]) else self.axes[::-1]
 
     def resized_axes(self, shape: Shape) -> dict[int, Axis]:
         """For an operand of this shape."""
@@ -58,7 +66,8 @@ class Resize(Options, Operator):
                 x = x.take(taps.starts, axis)
             return x
         if self.rounds_each_pass(dtype.name):
-            for axis, taps in reversed(tables.items()):
+            for axis in self.library_order(x.shape):
+                taps = tables[axis]
                 weights, bits = library_weights(taps, self.like)
                 x = np.clip((_weighted_sum(x, axis, taps.starts, weights) + (1 << bits - 1)) >> bits, 0, 255)
             return x.astype(dtype)

@@ -93,11 +93,11 @@ class Pass:
     starts: Buffer
     weights: Buffer
     steps: Index
-    unrolled: bool
-    last: Index | None  # of the input, if padded taps run past it
-    places: Buffer | None  # where each tap's row lies in a ring
-    skips_by_place: bool  # a tap of weight zero is sent to the row after the ring's last
     vector_bytes: int
+    unrolled: bool = False
+    last: Index | None = None  # of the input, if padded taps run past it
+    places: Buffer | None = None  # where each tap's row lies in a ring
+    skips_by_place: bool = False  # a tap of weight zero is sent to the row after the ring's last
 
     @classmethod
     def bind(

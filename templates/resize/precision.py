@@ -9,6 +9,8 @@ from tuner.backends.device import Array
 from tuner.templates.resize.options import Library
 from tuner.templates.resize.taps import Taps
 
+LIBRARY_BITS = 22
+
 _MOST_FLOAT32_TAPS = 128
 """Beyond so many taps, the error of a float32 sum could move a constant 16-bit image by one."""
 
@@ -33,7 +35,7 @@ def even_weights(taps: Taps, bits: int) -> Array:
 def library_weights(taps: Taps, like: Library | None) -> tuple[Array, int]:
     """The integer weights that Pillow or torch gives 8-bit images, and their bits after the point."""
     largest = float(np.abs(taps.weights).max())
-    bits = 22 if largest * taps.count <= 2 else min(22, math.floor(23 - math.log2(gain(taps))))
+    bits = min(LIBRARY_BITS, math.floor(23 - math.log2(gain(taps))))  # so that no sum overflows
     while like == "torch" and int(largest * (1 << bits) + 0.5) >= 1 << 15:
         bits -= 1
     scaled = taps.weights * (1 << bits)

@@ -1,8 +1,10 @@
 """The table of weights for one resized axis. Both backends, and the reference, read these tables."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -59,19 +61,24 @@ def taps_for(axis: Axis, options: Options, dtype: str, any_axis_grows: bool) -> 
     return _within_input(first, weights, axis.length, options.exclude_outside or options.mode == "area")
 
 
+def filter_radius(options: Options) -> int:
+    return {"linear": 1, "cubic": 2, "lanczos": 4 if options.like == "opencv" else 3}[options.mode]
+
+
+def polynomial_weight(x: Any, options: Options, where: Callable[..., Any] = np.where) -> Any:
+    """The linear or cubic filter at distances within its radius: on arrays, or, given `select`, in the IR."""
+    if options.mode == "linear":
+        return 1.0 - x
+    a = options.cubic_coeff_a
+    return (x - 1.0) * where(x < 1.0, ((a + 2) * x - 1.0) * x - 1.0, a * (x - 2.0) * (x - 2.0))
+
+
 def _filtered(axis: Axis, options: Options, dtype: str) -> tuple[Array, Array]:
-    radius = {"linear": 1, "cubic": 2, "lanczos": 4 if options.like == "opencv" else 3}[options.mode]
-    widening = max(float(1 / axis.scale), 1) if options.antialias else 1
+    radius, widening = filter_radius(options), max(float(1 / axis.scale), 1) if options.antialias else 1
     reach = math.ceil(radius * widening)
     whole, fraction = positions(axis, options, dtype)
     x = np.abs(np.arange(1 - reach, reach + 1) - fraction[:, None]) / widening
-    if options.mode == "linear":
-        weights = 1 - x
-    elif options.mode == "cubic":
-        a = options.cubic_coeff_a
-        weights = np.where(x < 1, (x - 1) * (((a + 2) * x - 1) * x - 1), a * (x - 1) * (x - 2) ** 2)
-    else:
-        weights = np.sinc(x) * np.sinc(x / radius)
+    weights = np.sinc(x) * np.sinc(x / radius) if options.mode == "lanczos" else polynomial_weight(x, options)
     weights[(x >= radius) | (np.abs(weights) < _ROUNDING_NOISE)] = 0
     return whole + (1 - reach), weights
 

@@ -82,7 +82,9 @@ class Reach:
         return (self._jumps[apart, every] + depth) * channels
 
 
-def shape_for(method: Method, held: Type, arithmetic: Arithmetic, vector_bytes: int, reach: Reach, grain: int) -> Shape | None:
+def shape_for(
+    method: Method, held: Type, arithmetic: Arithmetic, vector_bytes: int, reach: Reach, grain: int
+) -> Shape | None:
     """None if the method cannot resample a row of `held` elements."""
     operand, step = arithmetic.operand, arithmetic.step
     lanes = vector_bytes // operand.itemsize
@@ -107,5 +109,3 @@ def shape_for(method: Method, held: Type, arithmetic: Arithmetic, vector_bytes: 
         if room / 4 < live <= room and reach.span(live, step, grain) <= window:
             return Shape(lanes, windows, window, step, live, picks)
     return None
-
-

@@ -56,7 +56,14 @@ class Windows:
 
     @classmethod
     def bind(
-        cls, formats: Formats, arithmetic: Arithmetic, shape: Shape, parts: int, taps: Taps, tiles: Tiles, binder: Binder
+        cls,
+        formats: Formats,
+        arithmetic: Arithmetic,
+        shape: Shape,
+        parts: int,
+        taps: Taps,
+        tiles: Tiles,
+        binder: Binder,
     ) -> "Windows":
         """`taps` must be padded to whole steps."""
         pixels, origins, channels, held, length, exact = tiles

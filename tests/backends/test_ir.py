@@ -10,7 +10,7 @@ from tuner.backends.cpu.host import NAMED_CPUS, Cpu, host_cpu
 from tuner.backends.cpu.jit import build_object
 from tuner.backends.cpu.runtime import runtime_source
 from tuner.backends.cpu.translate import translate
-from tuner.backends.plan import Plan, Slot
+from tuner.backends.plan import Launch, Plan, Slot
 from tuner.backends.printer import format_kernel
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
@@ -72,7 +72,7 @@ def plan_for(function, arrays, result, groups):
         value = function(*(k.load(ir.Buffer(f"x{i}", ir.type_of(a.dtype)), 0, a.size) for i, a in enumerate(arrays)))
         k.store(ir.Buffer("y", value.type.scalar), 0, value)
     slots = tuple(Slot(f"x{i}", a.shape, a.dtype.name) for i, a in enumerate(arrays))
-    return Plan(slots, Slot("y", result.shape, result.dtype.name), (k.finish(),))
+    return Plan(slots, Slot("y", result.shape, result.dtype.name), (Launch(k.finish()),))
 
 
 def operations(n):
@@ -122,7 +122,8 @@ def test_lane_operations_in_opencl(opencl):
 @pytest.mark.parametrize("name", NAMED_CPUS)
 def test_code_builds_for_cpus_that_this_one_is_not(name):
     cpu = NAMED_CPUS[name]
-    kernels = [plan_for(*operation, False).launches[0] for operation in operations(cpu.vector_bytes)]
+    kernels = [plan_for(*operation, False).kernels[0] for operation in operations(cpu.vector_bytes)]
     machine = {True: 183, False: 62}[cpu.is_arm]  # ELF's numbers for arm64 and x86-64
-    for source in [runtime_source(cpu), *(translate(kernel, cpu) for kernel in kernels)]:
-        assert build_object(source, cpu)[18] == machine
+    assert build_object(runtime_source(cpu), cpu, "none")[18] == machine
+    for kernel in kernels:
+        assert build_object(translate(kernel, cpu), cpu)[18] == machine

@@ -95,7 +95,8 @@ def test_pickling_keeps_the_config(target):
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs /proc to see threads")
 def test_idle_workers_go_to_sleep():
-    assert run_python("""
+    assert (
+        run_python("""
         import os, time, numpy as np, tuner
         x = np.zeros((1000, 1000), "float32")
         compiled = tuner.compile(lambda x: -x, x, threads=4)
@@ -108,7 +109,9 @@ def test_idle_workers_go_to_sleep():
             if states() != "SSS":
                 time.sleep(0.05)
         print(states())
-    """) == "SSS"
+    """)
+        == "SSS"
+    )
 
 
 def test_cache_builds_once_and_rebuilds_what_is_damaged(tmp_path, monkeypatch):

@@ -54,7 +54,10 @@ def test_what_cannot_fuse_becomes_more_kernels(target):
 
 @pytest.mark.parametrize("dtypes", [("float32",) * 2, ("float16",) * 2, ("uint8", "int8"), ("int32", "int16"), "??"])
 def test_python_operators_follow_numpy(dtypes, target):
-    a, b = noise((3, 19), dtypes[0]), noise((19,), dtypes[1], 1) | 1 if "int" in dtypes[1] else noise((19,), dtypes[1], 1)
+    a, b = (
+        noise((3, 19), dtypes[0]),
+        noise((19,), dtypes[1], 1) | 1 if "int" in dtypes[1] else noise((19,), dtypes[1], 1),
+    )
     names = ["add", "mul", "lt", "ge", "eq"] + (["and_", "or_", "xor"] if a.dtype.kind != "f" else [])
     names += ["sub", "truediv"] if a.dtype != bool else []
 

@@ -9,6 +9,7 @@ import tuner
 from support import assert_same_bits, noise, query
 from tuner.backends.builder import Builder
 from tuner.backends.ir import F32, Buffer
+from tuner.backends.plan import Launch
 from tuner.measure import supervisor
 from tuner.templates.schedule import Schedule
 
@@ -42,7 +43,7 @@ def sabotage(monkeypatch, faults):
         k = Builder("fault")
         with k.parallel(1):
             (chosen[key] or (lambda k: None))(k)
-        return dataclasses.replace(result, launches=(*(result.launches if chosen[key] else ()), k.finish()))
+        return dataclasses.replace(result, launches=(*(result.launches if chosen[key] else ()), Launch(k.finish())))
 
     monkeypatch.setattr(Schedule, "plan", plan)
     monkeypatch.setattr(supervisor, "LEAST_TIMEOUT", 3)

@@ -153,7 +153,9 @@ def test_eight_bit_results_have_no_bias(size, eager):
     assert abs(error.mean()) < 0.01
 
 
-@pytest.mark.parametrize("dtype", ["bool", "float16", "uint64", "complex64", "complex128", "M8[s]", "U3", "S5", "u1,f4"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "float16", "uint64", "complex64", "complex128", "M8[s]", "U3", "S5", "u1,f4"]
+)
 def test_nearest_copies_the_bits_of_any_dtype(dtype, eager):
     x = any_bits((3, 5 * np.dtype(dtype).itemsize), "uint8").view(dtype)
     assert_same_bits(ops.resize(x, scales=(2, 3)), x.repeat(2, 0).repeat(3, 1))
@@ -163,6 +165,6 @@ def test_scratch_does_not_grow_with_height():
     def scratch(height):
         program = lambda x: ops.resize(x, scales=(2, 2, 1), mode="cubic")  # noqa: E731
         plan = tuner.compile(program, tuner.Spec((height, 500, 3), "float32")).kernels[0].runner.plan
-        return [length for kernel in plan.launches for _, length in kernel.scratch], plan.temporaries
+        return [length for kernel in plan.kernels for _, length in kernel.scratch], plan.temporaries
 
     assert scratch(200) == scratch(20_000)

@@ -28,9 +28,13 @@ def dispatch(build: Callable[..., Tensor], operands: Mapping[str, Operand], *set
         if isinstance(operand, Tensor):
             return build(*(operand.graph.tensor(value, name) for name, value in operands.items()), *settings)
     specs = tuple([(name, array.shape, array.dtype) for name, array in operands.items()])
+    return _compiled(build, specs, settings, *environment())(*operands.values())
+
+
+def environment() -> tuple[tuple[str, int], Location, frozenset[str]]:
+    """The default target and threads, the default database, and the workloads that it has records of."""
     where, location = resolve(None, None), locate(None)
-    keys = recorded_keys(location, backend_for(*where).device)
-    return _compiled(build, specs, settings, where, location, keys)(*operands.values())
+    return where, location, recorded_keys(location, backend_for(*where).device)
 
 
 @lru_cache(maxsize=64)

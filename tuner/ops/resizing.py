@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from numbers import Integral, Rational, Real
+from numbers import Rational, Real
 from typing import Any, ParamSpec, get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.spec import NUMBERS, check_size
 from tuner.graph.tensor import Tensor, as_axes
 from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.photos import resize_photo
 from tuner.templates.injective.cast import Cast
 from tuner.templates.injective.elementwise import Where
 from tuner.templates.resize.coordinates import Axis, inside, simplest_fraction
@@ -24,8 +25,15 @@ P = ParamSpec("P")
 MAX_LENGTH = 1 << 27
 """Of a resized axis of the result: each of its pixels has a row in a table."""
 
-_POLICIES = ("stretch", "not_larger", "not_smaller")
+_CHOICES = {
+    "mode": get_args(Mode),
+    "coordinate_transformation_mode": get_args(Coordinates),
+    "nearest_mode": get_args(NearestMode),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "like": get_args(Library),
+}
 _INTERPOLATED = ("float16", "float32", "float64", "int8", "uint8", "int16", "uint16", "int32")
+_REAL = (int, float, Real)  # the first two are far quicker to test for
 _WHOLE = (Fraction(0), Fraction(1))
 
 
@@ -68,21 +76,16 @@ def resize(
     array([0., 1., 3., 4.])
     """
     x = as_operand(x, "x")
-    for name, value, choices in (
-        ("mode", mode, get_args(Mode)),
-        ("coordinate_transformation_mode", coordinate_transformation_mode, get_args(Coordinates)),
-        ("nearest_mode", nearest_mode, get_args(NearestMode)),
-        ("keep_aspect_ratio_policy", keep_aspect_ratio_policy, _POLICIES),
-        ("like", "torch" if like is None else like, get_args(Library)),
-    ):
+    named = mode, coordinate_transformation_mode, nearest_mode, keep_aspect_ratio_policy, like or "torch"
+    for (name, choices), value in zip(_CHOICES.items(), named, strict=True):
         if not isinstance(value, str) or value not in choices:
             raise not_one_of(name, value, choices)
     for name, flag in (("exclude_outside", exclude_outside), ("antialias", antialias)):
-        if not isinstance(flag, Integral | np.bool_) or flag not in (0, 1):
+        if not isinstance(flag, (int, np.integer, np.bool_)) or flag not in (0, 1):
             raise ArgumentTypeError(f"{name} is {flag!r}; pass True or False")
-    if not isinstance(cubic_coeff_a, Real) or not -4 <= float(cubic_coeff_a) <= 4:
+    if not isinstance(cubic_coeff_a, _REAL) or not -4 <= float(cubic_coeff_a) <= 4:
         raise ArgumentError(f"cubic_coeff_a is {cubic_coeff_a!r}; pass a number from -4 to 4, usually -0.75 or -0.5")
-    if not isinstance(extrapolation_value, Real):
+    if not isinstance(extrapolation_value, _REAL):
         raise ArgumentTypeError(f"extrapolation_value is {extrapolation_value!r}; pass a number")
     dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
     if mode != "nearest" and NUMBERS.get(dtype) not in _INTERPOLATED:
@@ -96,6 +99,9 @@ def resize(
         raise ArgumentTypeError(f"x has dtype {dtype}, which cannot hold extrapolation_value; slice it to crop it")
 
     changed = _changed_axes(x.shape, sizes, scales, axes, roi, keep_aspect_ratio_policy, like)
+    if like == "torch" and mode != "nearest" and not crops and (mode != "cubic" or antialias or dtype == np.uint8):
+        # Whatever the scale was, torch skips an axis that keeps its length, except in plain float cubic.
+        changed = {number: axis for number, axis in changed.items() if axis.size != axis.length}
     check_size(tuple(changed[a].size if a in changed else n for a, n in enumerate(x.shape)), dtype)
     filters = mode not in ("nearest", "area")
     op = Resize(
@@ -109,8 +115,10 @@ def resize(
         cubic_coeff_a=float(cubic_coeff_a) if mode == "cubic" else Resize.cubic_coeff_a,
         exclude_outside=filters and bool(exclude_outside),
         antialias=filters and bool(antialias),
-        like=like,
+        like=like or None,
     )
+    if isinstance(x, np.ndarray) and (result := resize_photo(x, op)) is not None:
+        return result
     if not crops:
         return dispatch(_resize, {"x": x}, op)
     with np.errstate(all="ignore"):
@@ -138,11 +146,11 @@ def _crop(x: Tensor, fill: Tensor, op: Resize) -> Tensor:
 def _numbers(values: Any, name: str, count: int, mend: str) -> list[Any]:
     values = as_operand(values, name) if hasattr(values, "__dlpack_device__") else values
     numbers = list(values) if np.iterable(values) else [values[()] if isinstance(values, np.ndarray) else values]
-    if any(isinstance(n, bool) or not isinstance(n, Real) for n in numbers):
+    if any(isinstance(n, bool) or not isinstance(n, _REAL) for n in numbers):
         raise ArgumentTypeError(f"{name} is {values!r:.60}; pass a sequence of numbers")
     if len(numbers) != count:
         raise ArgumentError(f"{name} has {len(numbers)} entries but {mend}")
-    if not all(isinstance(n, Rational) or math.isfinite(n) for n in numbers):
+    if not all(isinstance(n, (int, Rational)) or math.isfinite(n) for n in numbers):
         raise ArgumentError(f"{name} is {values!r}; pass finite numbers")
     return numbers
 
@@ -199,7 +207,7 @@ def _changed_axes(
 
     changed = {}
     for number, axis in sorted(zip(chosen, map(Axis, lengths, sizes, ratios, regions), strict=True)):
-        if axis.length and (axis.scale != 1 or axis.roi != _WHOLE):
+        if axis.length and (axis.size != axis.length or axis.scale != 1 or axis.roi != _WHOLE):
             if not 1 <= axis.size <= MAX_LENGTH:
                 raise ArgumentError(
                     f"{'sizes' if scales is None else 'scales'} would make axis {number}, of length {axis.length}, "

@@ -1,0 +1,31 @@
+"""The short way from an 8-bit array to the kernels of `templates/resize/photos.py`, with no tracing."""
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.backends.runner import Runner
+from tuner.backends.targets import backend_for
+from tuner.kernel import is_crop, memory_of
+from tuner.ops.dispatch import environment
+from tuner.templates.resize.meaning import Resize
+from tuner.templates.resize.photos import photo_plan
+from tuner.templates.workload import Input, Node, Workload
+
+
+def resize_photo(x: Array, op: Resize) -> Array | None:
+    """None if those kernels do not apply, or a record has something better for this shape."""
+    if op.like != "pillow" or x.dtype != np.uint8:
+        return None
+    pitch = x.strides[0] if op.axes == (0, 1) and is_crop(x) and x[0].flags.c_contiguous else None
+    if pitch is None and is_crop(x):
+        return None
+    where, _, keys = environment()
+    backend = backend_for(*where)
+    plan = photo_plan(op, x.shape, pitch, backend.device)
+    if plan is None:
+        return None
+    if keys:
+        nodes = Node(Input(0), (), x.shape, "uint8"), Node(op, (0,), plan.output.shape, "uint8")
+        if Workload(nodes).key in keys:
+            return None
+    return Runner(backend, plan)([(x.ravel() if pitch is None else memory_of(x)).view("uint8")])
