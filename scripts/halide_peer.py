@@ -26,7 +26,7 @@ def _stages(hl: Any, row: Row, source: Any, inner_first: bool) -> tuple[list[Any
     """One stage for each resized axis, and the variables, innermost first as Halide counts them."""
     assert row.resize
     x = row.arrays[0]
-    at = [hl.Var(f"v{dimension}") for dimension in range(x.ndim)]
+    at = [hl.Var(f"axis{dimension}") for dimension in range(x.ndim)]
     stages = [source]
     for axis, taps in sorted(row.resize.tables(x.shape, x.dtype.name).items(), reverse=inner_first):
         d = x.ndim - 1 - axis
@@ -47,8 +47,8 @@ def _stages(hl: Any, row: Row, source: Any, inner_first: bool) -> tuple[list[Any
     return stages[1:], at
 
 
-def _by_hand(hl: Any, row: Row, stages: list[Any], at: list[Any], strip: int, inline: bool) -> None:
-    """Strips of rows in parallel, vectors along the rows, and earlier passes computed for each strip."""
+def _by_hand(hl: Any, row: Row, stages: list[Any], at: list[Any], strip: int, earlier_at: str) -> None:
+    """Strips of rows in parallel, vectors along the rows, and earlier passes for each strip, sliding or inline."""
     assert row.resize
     shape = row.expected.shape[::-1]
     lanes = hl.get_host_target().natural_vector_size(hl.Float(32))
@@ -59,8 +59,9 @@ def _by_hand(hl: Any, row: Row, stages: list[Any], at: list[Any], strip: int, in
     for outer in at[down + 1 :]:
         output.fuse(task, outer, task)
     output.parallel(task)
-    for stage in [] if inline else earlier:
-        stage.compute_at(output, task).vectorize(at[0], lanes, hl.TailStrategy.GuardWithIf)
+    for stage in [] if earlier_at == "inline" else earlier:
+        stage.store_at(output, task).compute_at(output, line if earlier_at == "line" else task)
+        stage.vectorize(at[0], lanes, hl.TailStrategy.GuardWithIf)
 
 
 def halide_paths(row: Row) -> Iterator[Path]:
@@ -68,8 +69,8 @@ def halide_paths(row: Row) -> Iterator[Path]:
         return
     hl, x = _halide(row.threads), row.arrays[0]
     target = hl.get_host_target().with_feature(hl.TargetFeature.NoAsserts)
-    schedules = [(8, False), (32, False), (32, True), *_AUTOSCHEDULERS]
-    for inner_first, schedule in [(True, s) for s in schedules] + [(False, (1, False)), (False, "Adams2019")]:
+    schedules = [(8, "strip"), (32, "strip"), (32, "line"), (32, "inline"), *_AUTOSCHEDULERS]
+    for inner_first, schedule in [(True, s) for s in schedules] + [(False, (1, "strip")), (False, "Adams2019")]:
         source = hl.ImageParam(hl.Float(32), x.ndim)
         stages, at = _stages(hl, row, source, inner_first)
         for d, (before, after) in enumerate(zip(x.shape[::-1], row.expected.shape[::-1], strict=True)):

@@ -1,21 +1,21 @@
 """Loop shapes that several schedules use. Each generator yields inside the loop that it builds."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import maximum, minimum
 from tuner.backends.ir import Expr, Index
 
-N = TypeVar("N", int, Index)
+N = TypeVar("N", bound=Index)
 
 
-def ceil_div(a: N, b: N) -> N:
-    return (a + (b - 1)) // b
+def ceil_div(a: N, b: N | int) -> N:
+    return cast(N, (a + (b - 1)) // b)
 
 
 def round_up(a: N, multiple: int) -> N:
-    return ceil_div(a, multiple) * multiple
+    return cast(N, ceil_div(a, multiple) * multiple)
 
 
 def power_below(n: int) -> int:

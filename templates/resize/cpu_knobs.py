@@ -88,9 +88,10 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
 
     @cached_property
     def _orders(self) -> dict[tuple[Row, bool], Order]:
-        orders = {}
+        orders: dict[tuple[Row, bool], Order] = {}
+        rows: tuple[Row, ...] = get_args(Row) if self.channels >= 8 else ("pixels",)
         resized = [d for d in reversed(range(len(self.dimensions))) if self.dimensions[d].taps]
-        for row in get_args(Row) if self.channels >= 8 else ["pixels"]:
+        for row in rows:
             horizontal, *outer = resized if row == "pixels" else [None, *resized]
             between = [d for d in outer if d is not None]
             for ring in (False, True)[: len(between) + 1]:
@@ -119,7 +120,7 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         for d in order.dimensions:
             extents[d] = self.taps(d).size
             if self.op.mode == "nearest":
-                weight = 0 if d in order.early else 1
+                weight = 0 if d in order.early else 1 + (d == order.late)
             else:  # all but the last pass store their results, and an early one reads them from further away
                 weight = self.taps(d).count + (2 if d in order.early else 1)
             cost += math.prod(extents) * weight * (2 if d == order.horizontal and self.channels < 8 else 1)
@@ -143,10 +144,10 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         return Reach(self.taps(-2), self.channels)
 
     def _pick_horizontal(
-        self, pick: Pick, order: Order, arithmetics: dict[int, Arithmetic], vector_bytes: int, tile: int
+        self, pick: Pick, order: Order, by_pass: dict[int, Arithmetic], vector_bytes: int, tile: int
     ) -> Horizontal:
         taps, channels, element = self.taps(-2), self.channels, type_of(self.dtype)
-        arithmetic, along = arithmetics[len(self.dimensions) - 2], order.horizontal is not None
+        arithmetic, along = by_pass[len(self.dimensions) - 2], order.horizontal is not None
         lanes = vector_bytes // arithmetic.operand.itemsize
 
         # A staged row is a padded copy in scratch: of the early passes' blend, or of the input, converted.
@@ -154,7 +155,7 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         needed = along and (blends or round_up(taps.count, arithmetic.step) > taps.length)
         helps = taps.length * channels < 2 * lanes or (element.kind == "f" and element != arithmetic.operand)
         stage = pick("stage", (False, True), helps, lambda s: s == needed or (s and along))
-        staged = None if not stage else arithmetics[order.early[-1]].result if blends else arithmetic.operand
+        staged = None if not stage else by_pass[order.early[-1]].result if blends else arithmetic.operand
 
         shapes: dict[str, Shape] = {}
         grain = 1 if self.general else math.gcd(taps.size, tile // channels)

@@ -7,12 +7,12 @@ each run a pass, in either order, through a temporary.
 
 import math
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 from tuner.backends.builder import Builder
 from tuner.backends.device import Device
 from tuner.backends.expressions import BLOCK_BYTES, convert, maximum, minimum, select
-from tuner.backends.ir import F64, I16, I32, I64, U8, Buffer, Const, Expr, Kernel, Var
+from tuner.backends.ir import F64, I16, I32, I64, U8, Buffer, Const, Expr, Index, Kernel, Var
 from tuner.backends.plan import Launch, Plan, Slot
 from tuner.templates.loops import ceil_div, round_up, share, vectors
 from tuner.templates.resize.arithmetic import LIMB_BITS, Fixed
@@ -149,11 +149,12 @@ def _down(vector_bytes: int) -> Kernel:
     planes, length, size, row, pitch, tasks, _ = sizes
     with k.parallel(tasks) as task, k.loop("line", *share(k, task, tasks, planes * size)) as line:
         top, y = k.let(line // size * length), k.let(line % size)
+
+        def fetch(x: Index, tap: Index) -> Expr:
+            return k.load(_SOURCE, (top + tap) * pitch + x, vector_bytes)
+
         for x in vectors(k, 0, row, vector_bytes):
-            value = blend.blend(
-                k, y, vector_bytes, lambda tap, x=x: k.load(_SOURCE, (top + tap) * pitch + x, vector_bytes)
-            )  # type: ignore[misc]
-            k.store(_RESULT, line * row + x, value)
+            k.store(_RESULT, line * row + x, blend.blend(k, y, vector_bytes, partial(fetch, x)))
     return k.finish(sizes)
 
 

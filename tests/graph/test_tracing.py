@@ -106,7 +106,7 @@ def test_only_a_lossless_pair_of_casts_cancels(casts, name):
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        (lambda x: x if x else x, "use ops.where"),
+        (lambda x: x if x else -x, "use ops.where"),
         (lambda x: np.mean(x), "use tuner.ops"),
         (lambda x: x**2, r"do not have \*\*"),
         (lambda x: x[[0, 1]], "integers, slices"),

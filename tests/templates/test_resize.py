@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import tuner
-from support import any_bits, assert_same_bits, noise, sampled
+from support import any_bits, assert_same_bits, fenced, noise, sampled
 from tuner import ops
 from tuner.compiler import trace_inputs
 from tuner.templates.resize.options import Coordinates, NearestMode
@@ -111,11 +111,28 @@ def test_keep_aspect_ratio(policy, shape):
 def test_pillow_is_matched_to_the_bit_on_sharp_edges(mode, target):
     names = {"linear": "BILINEAR", "cubic": "BICUBIC", "area": "BOX"}
     x = noise((83, 131, 3), "bool").astype("uint8") * 255
-    for seed, size in enumerate([(29, 37), (150, 170), (120, 50)]):
+    for seed, size in enumerate([(29, 37), (150, 170), (120, 50), (40, 150)]):
         expected = Image.fromarray(x).resize(size[::-1], Image.Resampling[names.get(mode, mode.upper())])
         program = lambda x, size=size: ops.resize(x, size, axes=(0, 1), mode=mode, like="pillow")  # noqa: E731
         assert_same_bits(sampled(program, x, seed=seed, target=target)(x), expected)
         assert_same_bits(program(x), expected)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_photos_of_any_size_get_the_reference_answer(mode):
+    rng = np.random.default_rng(0)
+    for turn in range(40):
+        batch, channels = [(), (2,)][turn % 2], [(), (3,), (4,)][turn % 3]
+        x = noise((*batch, *rng.integers(33, 300, 2), *channels), "bool", turn).astype("uint8") * 255
+        options = {"sizes": rng.integers(32, 200, 2)} if turn % 4 else {"scales": rng.uniform(1, 2, 2)}
+        options |= {"axes": (len(batch), len(batch) + 1), "mode": mode, "like": "pillow"}
+        assert_same_bits(ops.resize(fenced(x, turn % 5 < 3), **options), reference(x, **options))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_torch_skips_an_axis_whose_scale_keeps_its_length(mode):
+    x = noise([60])
+    assert_same_bits(reference(x, scales=[1.01], mode=mode, like="torch"), x)
 
 
 def test_torch_rounds_and_clips_after_each_pass():

@@ -67,7 +67,8 @@ def show(wanted: str, db: str | None, as_ir: bool) -> None:
         for line in (
             f"Workload: {summary.task.workload.key[:_ID_LENGTH]} {_label(summary)}",
             f"Device:   {_device(summary)}",
-            f"Time:     {best} (default {default}, speed-up {speed_up}); {summary.trials} trials, {summary.failed} failed",
+            f"Time:     {best} (default {default}, speed-up {speed_up})",
+            f"Trials:   {summary.trials}, of which {summary.failed} failed",
             f"Config:   {summary.config or 'none has run correctly'}",
         ):
             print(display.printable(line))
