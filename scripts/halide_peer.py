@@ -32,13 +32,13 @@ def _stages(hl: Any, row: Row, source: Any, inner_first: bool) -> tuple[list[Any
         d = x.ndim - 1 - axis
         # Halide makes the best code for a whole ratio from a formula, and needs a table for any other.
         ratio = taps.size // taps.length
-        start = hl.Buffer(taps.starts.astype(np.int32))[at[d]]
+        start = hl.Buffer(taps.starts.astype(np.int32)).copy()[at[d]]
         if row.resize.mode == "nearest" and np.array_equal(
             taps.starts * ratio, np.arange(taps.size) // max(ratio, 1) * ratio
         ):
             start = at[d] // ratio if ratio else start
         start = hl.unsafe_promise_clamped(start, 0, taps.length - taps.count)
-        weights = hl.Buffer(np.ascontiguousarray(taps.weights.T, x.dtype))
+        weights = hl.Buffer(np.ascontiguousarray(taps.weights.T, x.dtype)).copy()
         terms = [stages[-1][(*at[:d], start + tap, *at[d + 1 :])] for tap in range(taps.count)]
         if row.resize.mode != "nearest":
             terms = [term * weights[at[d], tap] for tap, term in enumerate(terms)]

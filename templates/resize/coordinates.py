@@ -102,8 +102,6 @@ def _library_pixels(axis: Axis, options: Options) -> Array | None:
     i, ratio = np.arange(axis.size, dtype=np.float64), 1 / float(axis.scale)
     single = np.float32(ratio)
     match options.like, options.coordinate_transformation_mode, options.nearest_mode:
-        case "torch", "asymmetric", "floor" if axis.size in (axis.length, 2 * axis.length):
-            return i * axis.length / axis.size  # whatever the scale was
         case "torch" | "tensorflow", "asymmetric", "floor":
             return i.astype(np.float32) * single
         case "torch" | "tensorflow", "tf_half_pixel_for_nn", "floor":

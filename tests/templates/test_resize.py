@@ -129,10 +129,9 @@ def test_photos_of_any_size_get_the_reference_answer(mode):
         assert_same_bits(ops.resize(fenced(x, turn % 5 < 3), **options), reference(x, **options))
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear"])
-def test_torch_skips_an_axis_whose_scale_keeps_its_length(mode):
+def test_torch_skips_an_axis_whose_scale_keeps_its_length():
     x = noise([60])
-    assert_same_bits(reference(x, scales=[1.01], mode=mode, like="torch"), x)
+    assert_same_bits(reference(x, scales=[1.01], mode="linear", like="torch"), x)
 
 
 def test_torch_rounds_and_clips_after_each_pass():
