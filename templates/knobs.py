@@ -45,7 +45,7 @@ def pick_stores(
     # The last level is shared with other cores, and often with other machines' guests.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
     default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
-    if outgrows_cache and (not ragged or row_bytes >= 8192):
+    if outgrows_cache and (not ragged or row_bytes >= 2048):
         default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)
 

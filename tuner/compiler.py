@@ -10,7 +10,7 @@ from tuner.database.location import Database, locate
 from tuner.database.lookup import Records
 from tuner.errors import ArgumentError, NotTunedError, not_one_of
 from tuner.graph.program import Program, argument_names, trace
-from tuner.graph.spec import Spec, as_array, spec_of
+from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
 from tuner.kernel import Kernel
 from tuner.templates.families import schedule_for
@@ -61,8 +61,7 @@ def compile(
 
 
 def trace_inputs(program: Callable[..., Any], inputs: Sequence[Any], casts: str = "flood_fill") -> Program:
-    names = argument_names(program, len(inputs))
-    return trace(program, [spec_of(value, name) for value, name in zip(inputs, names, strict=True)], names, casts)
+    return trace(program, inputs, argument_names(program, len(inputs)), casts)
 
 
 def recorded_kernel(workload: Workload, where: tuple[str, int], records: Records) -> Kernel | None:
@@ -92,14 +91,15 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         return functools.partial(jit, **options)
 
     @functools.lru_cache(JIT_CACHE_SIZE)
-    def compiled(*inputs: tuple[Any, Any]) -> Compiled:
-        return compile(function, *(Spec(*each) for each in inputs), **options)
+    def compiled(*inputs: Any) -> Compiled:
+        return compile(function, *(Spec(*each) if isinstance(each, tuple) else each() for each in inputs), **options)
 
     @functools.wraps(function)
     def call(*arrays: Any, out: Any = None) -> Any:
         if any(isinstance(array, Tensor) for array in arrays):
             return function(*arrays)
         held = [as_array(array, f"input {position}") for position, array in enumerate(arrays)]
-        return compiled(*[(array.shape, array.dtype) for array in held])(*held, out=out)
+        kinds = [type(x) if is_python_number(x) else (a.shape, a.dtype) for x, a in zip(arrays, held, strict=True)]
+        return compiled(*kinds)(*held, out=out)
 
     return call

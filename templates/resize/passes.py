@@ -81,8 +81,9 @@ class Formats:
         return arithmetic, limbs
 
     def unrolls(self, steps: int) -> bool:
-        """A general kernel counts its taps at run time where their number goes with the ratio."""
-        return steps <= _MOST_UNROLLED and not (self.general and (self.op.antialias or self.op.mode == "area"))
+        """Not where a general kernel's taps go with the ratio, nor where nested passes would multiply the code."""
+        varies = self.general and (self.op.antialias or self.op.mode == "area")
+        return steps <= _MOST_UNROLLED and len(self.tables) <= 3 and not varies
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,15 @@ def test_basic_indexing(key, target):
     assert_same_bits(tuner.compile(lambda x: x[key], x, target=target)(x), x[key])
 
 
+def test_a_number_passed_as_an_input_keeps_float32_as_it_is():
+    def program(x, scale, fill):
+        return ops.where(x > scale, x * (scale / 3), fill)
+
+    x, jitted = noise([50]), tuner.jit(program)
+    for numbers in ((0.1, -1), (0.7, 2)):
+        assert_same_bits(jitted(x, *numbers), program(x, *numbers))
+
+
 def test_a_captured_array_is_a_constant():
     table = np.arange(4.0)
     compiled = tuner.compile(lambda x: table + x, table)

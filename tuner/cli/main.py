@@ -1,6 +1,7 @@
 """The commands, and the exit status for each way that they can end."""
 
 import dataclasses
+import io
 import json
 import sys
 from pathlib import Path
@@ -91,6 +92,8 @@ def devices() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot write
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="tune", standalone_mode=False)
         if status == 130:  # Typer's answer to Ctrl-C

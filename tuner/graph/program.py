@@ -10,7 +10,7 @@ import numpy as np
 from tuner.backends.device import Array
 from tuner.errors import ArgumentTypeError, not_one_of
 from tuner.graph.fusion import Step, fuse
-from tuner.graph.spec import Spec
+from tuner.graph.spec import Spec, is_python_number, spec_of
 from tuner.graph.tensor import Graph, Tensor
 from tuner.templates.injective.views import Transpose
 from tuner.templates.workload import Input
@@ -43,11 +43,18 @@ def argument_names(function: object, count: int) -> tuple[str, ...]:
     return tuple(named.get(position, f"input {position}") for position in range(count))
 
 
-def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str], casts: str = _CASTS[0]) -> Program:
+def trace(
+    function: Callable[..., Any], inputs: Sequence[object], names: Sequence[str], casts: str = _CASTS[0]
+) -> Program:
+    """`inputs` are specs, arrays or Python numbers."""
     if casts not in _CASTS:
         raise not_one_of("casts", casts, _CASTS)
     graph = Graph(cancels_casts=casts != "none")
-    returned = function(*[graph.input(spec) for spec in specs])
+    specs = [spec_of(value, name) for value, name in zip(inputs, names, strict=True)]
+    arguments = [graph.input(spec) for spec in specs]
+    for tensor, value in zip(arguments, inputs, strict=True):
+        tensor.was_number = is_python_number(value)
+    returned = function(*arguments)
     returns_tuple = isinstance(returned, tuple | list)
     results: list[Tensor] = []
     for value in returned if returns_tuple else [returned]:

@@ -68,33 +68,40 @@ def broadcast(**operands: Tensor) -> Shape:
         raise ArgumentError(f"shapes do not broadcast: {shapes}; from the right, lengths must match or be 1") from None
 
 
+def settled(operands: Sequence[Any]) -> list[Any]:
+    """An input that was a Python number takes the dtype of a float tensor beside it, as the number would."""
+    floats = [x.dtype for x in operands if isinstance(x, Tensor) and x.dtype.kind == "f" and not x.was_number]
+    return [x.astype(floats[0]) if floats and isinstance(x, Tensor) and x.was_number else x for x in operands]
+
+
+def _kind(operand: object) -> Any:
+    """What `resolve_dtypes` takes for an operand."""
+    if isinstance(operand, Tensor):
+        return require_numbers(operand.dtype, "an operand")
+    return np.dtype(bool) if type(operand) is bool else type(operand)
+
+
 def _ufunc(name: str, swapped: bool = False) -> Callable[..., Tensor]:
     def method(self: Tensor, *others: object) -> Tensor:
-        operands = [x if is_python_number(x) else self.graph.tensor(x, "an operand") for x in (self, *others)]
-        operands = operands[::-1] if swapped else operands
-        kinds = [
-            require_numbers(x.dtype, "an operand")
-            if isinstance(x, Tensor)
-            else np.dtype(bool)
-            if type(x) is bool
-            else type(x)
-            for x in operands
-        ]
+        graph = self.graph
+        given = [x if is_python_number(x) else graph.tensor(x, "an operand") for x in (self, *others)]
+        operands = settled(given[::-1] if swapped else given)
+        kinds = [_kind(x) for x in operands]
         try:
-            *wanted, result = getattr(np, name).resolve_dtypes((*kinds, None))
+            *wanted, dtype = getattr(np, name).resolve_dtypes((*kinds, None))
         except TypeError:
             wanted = []
         if len(set(wanted)) != 1:
-            given = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-            raise ArgumentTypeError(f"{name} does not take {given}; cast first")
+            described = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+            raise ArgumentTypeError(f"{name} does not take {described}; cast first")
         tensors = [
-            x.astype(wanted[0])
-            if isinstance(x, Tensor)
-            else self.graph.tensor(number_as(x, wanted[0], "the number"), "")
+            x.astype(wanted[0]) if isinstance(x, Tensor) else graph.tensor(number_as(x, wanted[0], "the number"), "")
             for x in operands
         ]
         shape = broadcast(**dict(zip(("left", "right"), tensors, strict=False)))
-        return self.graph.add(Ufunc(name), tensors, shape, result)
+        result = graph.add(Ufunc(name), tensors, shape, dtype)
+        result.was_number = all(x.was_number for x in given if isinstance(x, Tensor))
+        return result
 
     return method
 
@@ -108,6 +115,7 @@ def _missing(symbol: str) -> Callable[..., NoReturn]:
 
 class Tensor:
     __array_ufunc__ = None  # so that `array + tensor` comes here
+    was_number = False
 
     def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any]) -> None:
         self.graph = graph

@@ -19,7 +19,7 @@ from tuner.measure.worker import Enter, Measure, Outcome, PlayOff, Setup
 
 FIRST_TIMEOUT = 300.0
 """Seconds allowed until some candidate has shown how long a trial takes."""
-LEAST_TIMEOUT = 5.0
+LEAST_TIMEOUT = 20.0
 _TIMEOUT_FACTOR = 10
 _TRIALS_A_WORKER = 200
 """LLVM's memory grows with each module that it has seen."""

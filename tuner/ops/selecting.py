@@ -7,7 +7,7 @@ import numpy as np
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError
 from tuner.graph.spec import is_python_number, number_as
-from tuner.graph.tensor import Tensor, broadcast, require_numbers
+from tuner.graph.tensor import Tensor, broadcast, require_numbers, settled
 from tuner.ops.dispatch import Operand, as_operand, dispatch
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.injective.elementwise import Where
@@ -62,6 +62,7 @@ def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
 
 def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     require_numbers(condition.dtype, "condition")
+    x, y = settled([x, y])
     dtype = np.result_type(require_numbers(x.dtype, "x"), require_numbers(y.dtype, "y"))
     shape = broadcast(condition=condition, x=x, y=y)
     return x.graph.add(Where(), [condition, x.astype(dtype), y.astype(dtype)], shape, dtype)
