@@ -33,7 +33,7 @@ class Compiled:
         self._constants = tuple(array.view(array.dtype.name) for array in program.constants.values())
         if (
             len(kernels) == 1
-            and not program.returns_tuple
+            and not (program.returns_tuple or program.narrowed)
             and program.steps[0].reads == (*range(len(program.arguments)), *program.constants)
             and all(spec.dtype in NUMBERS for spec in program.arguments)
             and program.results[0][1] in NUMBERS
@@ -70,6 +70,8 @@ class Compiled:
             wanted = ", ".join(f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True))
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
         inputs = [checked_argument(*each) for each in zip(arrays, program.arguments, program.names, strict=True)]
+        for position, dtype in program.narrowed:
+            number_as(int(inputs[position]), dtype, program.names[position])
         targets = {} if out is None else self._targets(out)
 
         values = {**dict(enumerate(inputs)), **program.constants}

@@ -8,7 +8,7 @@ from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import Compiled
 from tuner.database.location import Database, locate
 from tuner.database.lookup import Records
-from tuner.errors import ArgumentError, NotTunedError, not_one_of
+from tuner.errors import ArgumentError, ArgumentTypeError, NotTunedError, not_one_of
 from tuner.graph.program import Program, argument_names, trace
 from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
@@ -95,11 +95,15 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         return compile(function, *(Spec(*each) if isinstance(each, tuple) else each() for each in inputs), **options)
 
     @functools.wraps(function)
-    def call(*arrays: Any, out: Any = None) -> Any:
+    def call(*arrays: Any, out: Any = None, **named: Any) -> Any:
+        if named:
+            raise ArgumentTypeError(f"{min(named)} was passed by name; pass a jitted function's inputs by position")
         if any(isinstance(array, Tensor) for array in arrays):
             return function(*arrays)
         held = [as_array(array, f"input {position}") for position, array in enumerate(arrays)]
-        kinds = [type(x) if is_python_number(x) else (a.shape, a.dtype) for x, a in zip(arrays, held, strict=True)]
+        kinds: list[Any] = [
+            type(x) if is_python_number(x) else (a.shape, a.dtype) for x, a in zip(arrays, held, strict=True)
+        ]
         return compiled(*kinds)(*held, out=out)
 
     return call

@@ -24,6 +24,10 @@ class DatabaseError(TunerError):
     """The tuning database cannot be read or written."""
 
 
+class BadDatabaseError(DatabaseError, ValueError):
+    """`db` names something that cannot be our database."""
+
+
 class NotTunedError(TunerError):
     """`strict=True` met a kernel that has no record."""
 

@@ -66,6 +66,8 @@ def test_a_workload_file_with_json_output(tune, tmp_path):
         (["run", "resize", "absent.npy", "sizes=8"], "cannot read absent.npy"),
         (["run", "where", "bool:4"], "where takes 3 inputs"),
         (["run", "cast", "bool:4"], "needs the argument dtype"),
+        (["run", "cast", "bool:0x8", "dtype=int8"], "nothing to tune"),
+        (["list", "--db", "."], "cannot use"),
         (["run", "absent.toml"], "cannot read absent.toml"),
         (["run", *WHERE, "--trials", "0"], "trials is 0"),
         (["run", *WHERE, "--trials", "many"], "--trials"),

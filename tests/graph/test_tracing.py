@@ -86,6 +86,25 @@ def test_a_number_passed_as_an_input_keeps_float32_as_it_is():
         assert_same_bits(jitted(x, *numbers), program(x, *numbers))
 
 
+def test_an_integer_passed_as_an_input_takes_the_dtype_beside_it_and_must_fit():
+    def program(x, limit, fill):
+        return ops.where((x < limit) & (x != -1), x + fill, fill)
+
+    x, jitted = noise([50], "uint8"), tuner.jit(program)
+    for numbers in ((99, 200), (300, 0)):
+        assert_same_bits(jitted(x, *numbers), program(x, *numbers))
+    with pytest.raises(ValueError, match="fill 256 does not fit in uint8"):
+        jitted(x, 1, 256)
+
+
+def test_numpy_values_on_the_left_of_an_operator():
+    def program(x):
+        return np.float32(2) * x, np.ones(3) < x, np.arange(3) - x
+
+    for actual, expected in zip(tuner.compile(program, noise([3]))(noise([3])), program(noise([3])), strict=True):
+        assert_same_bits(actual, expected)
+
+
 def test_a_captured_array_is_a_constant():
     table = np.arange(4.0)
     compiled = tuner.compile(lambda x: table + x, table)
@@ -116,7 +135,7 @@ def test_only_a_lossless_pair_of_casts_cancels(casts, name):
     ("program", "message"),
     [
         (lambda x: x if x else -x, "use ops.where"),
-        (lambda x: np.mean(x), "use tuner.ops"),
+        (lambda x: np.sort(x), "use tuner.ops"),
         (lambda x: x**2, r"do not have \*\*"),
         (lambda x: x[[0, 1]], "integers, slices"),
         (lambda x: x[9], "does not fit axis 0"),
@@ -124,6 +143,11 @@ def test_only_a_lossless_pair_of_casts_cancels(casts, name):
         (lambda x: None, "return a tensor"),
         (lambda x, y: x, "1 inputs were given"),
         (lambda x: ops.cast(ops.argwhere(x), "int32"), "result of argwhere"),
+        (lambda x: x / ops.argwhere(x).shape[0], "result of argwhere"),
+        (lambda x: np.maximum(x, 0), "use tuner.ops"),
+        (lambda x: x.reshape(-1), "do not have reshaping"),
+        (lambda x: ops.resize(x, [x[0]]), "sizes depends on an input"),
+        (lambda x: ops.where(x), "use argwhere"),
         ("model.onnx", "must be a function"),
     ],
 )

@@ -147,7 +147,7 @@ X = np.zeros((90, 110))
         ([X[:5]], None, ValueError, r"x has shape \(5, 110\); pass shape \(90, 110\)"),
         ([X.astype("float32")], None, TypeError, "x has dtype float32; pass float64"),
         ([X, X], None, TypeError, "2 arrays were given; pass 1"),
-        ([Foreign(X, (2, 0))], None, TypeError, r"x is on a GPU.*\.cpu\(\)"),
+        ([Foreign(X, (2, 0))], None, TypeError, r"x .* is on a GPU.*\.cpu\(\)"),
         ([[[1], [2, 3]]], None, TypeError, "x cannot be read as an array"),
         ([None], None, TypeError, "x has dtype object"),
         ([X], X, ValueError, r"out has shape \(90, 110\); pass shape \(180, 220\)"),

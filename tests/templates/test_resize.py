@@ -129,9 +129,18 @@ def test_photos_of_any_size_get_the_reference_answer(mode):
         assert_same_bits(ops.resize(fenced(x, turn % 5 < 3), **options), reference(x, **options))
 
 
-def test_torch_skips_an_axis_whose_scale_keeps_its_length():
-    x = noise([60])
-    assert_same_bits(reference(x, scales=[1.01], mode="linear", like="torch"), x)
+@pytest.mark.parametrize("like", ["torch", "opencv"])
+def test_a_library_skips_a_scale_that_keeps_the_length(like):
+    x = noise([40])
+    assert_same_bits(reference(x, scales=[1.01], mode="linear", like=like), x)
+
+
+def test_sizes_and_scales_as_users_hold_them():
+    x = np.zeros((10, 10))
+    for sizes in (np.array([7, 7]), (np.array(7), np.uint8(7)), range(7, 9), [7.0, 7]):
+        assert reference(x, sizes).shape[0] == 7
+    for scales in (np.full(2, 0.7, "float32"), [Fraction(7, 10), 0.7]):
+        assert reference(x, scales=scales).shape == (7, 7)
 
 
 def test_torch_rounds_and_clips_after_each_pass():

@@ -55,6 +55,8 @@ def run(
     else:
         calls = [parse_words(what, words or [])]
     jobs = [job for call in calls for job in jobs_for(call, call.inputs, call.name)]
+    if not jobs:
+        raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")
     display.note(f"Device: {backend_for(*resolve(target, threads)).device}")
 
     from tuner.tuning.run import Run

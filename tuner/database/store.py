@@ -15,7 +15,7 @@ from tuner.database.engine import create_engine
 from tuner.database.location import REVISION, VERSION_TABLE, Location
 from tuner.database.lookup import check_revision, identity, recorded_keys
 from tuner.database.models import Base, DeviceRow, Measurement, Run, Task, Winner, WorkloadRow
-from tuner.errors import DatabaseError
+from tuner.errors import BadDatabaseError, DatabaseError
 from tuner.templates.space import Config
 from tuner.templates.workload import Workload
 
@@ -64,16 +64,17 @@ class Store:
             with Session(self._engine, expire_on_commit=False) as session, session.begin():
                 yield session
         except (OSError, sa.exc.SQLAlchemyError) as error:
-            raise DatabaseError(
-                f"cannot use {self.location} as the database: {getattr(error, 'orig', error)}"
-            ) from error
+            cause = getattr(error, "orig", error)
+            bad_path = getattr(cause, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CANTOPEN")
+            kind = BadDatabaseError if bad_path or isinstance(cause, OSError) else DatabaseError
+            raise kind(f"cannot use {self.location} as the database: {cause}") from error
 
     def _check_schema(self, connection: sa.Connection, writes: bool) -> bool:
         tables = sa.inspect(connection).get_table_names()
         if VERSION_TABLE in tables:
             check_revision(self.location, connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}")))
         elif tables:
-            raise DatabaseError(f"{self.location} belongs to another program; choose another database with --db")
+            raise BadDatabaseError(f"{self.location} belongs to another program; choose another database with --db")
         elif writes:
             from alembic import command, config
 

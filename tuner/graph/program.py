@@ -28,6 +28,7 @@ class Program:
     steps: tuple[Step, ...]
     results: tuple[tuple[int, np.dtype[Any]], ...]
     returns_tuple: bool
+    narrowed: tuple[tuple[int, np.dtype[Any]], ...]  # integer arguments, and dtypes that they must fit in
 
 
 def argument_names(function: object, count: int) -> tuple[str, ...]:
@@ -75,4 +76,5 @@ def trace(
         steps=steps,
         results=tuple((result.number, result.dtype) for result in results),
         returns_tuple=returns_tuple,
+        narrowed=tuple(graph.narrowed),
     )

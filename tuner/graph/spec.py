@@ -84,10 +84,10 @@ def as_array(value: Any, name: str) -> Array:
     """A NumPy view of anything that holds an array in this machine's memory."""
     if type(value) is not np.ndarray:
         speaks_dlpack = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
-        elsewhere = speaks_dlpack and value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
-        if elsewhere or (not speaks_dlpack and hasattr(value, "__cuda_array_interface__")):
-            raise ArgumentTypeError(f"{name} is on a GPU (CUDA or similar); copy it to the CPU first, as with .cpu()")
         try:
+            in_reach = not speaks_dlpack or value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
+            if not in_reach or (not speaks_dlpack and hasattr(value, "__cuda_array_interface__")):
+                raise BufferError("it is on a GPU (CUDA or similar); copy it to the CPU first, as with .cpu()")
             value = np.from_dlpack(value) if speaks_dlpack else np.asarray(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentTypeError(f"{name} cannot be read as an array: {error}") from None

@@ -25,6 +25,7 @@ class Graph:
     def __init__(self, cancels_casts: bool) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[int, Array] = {}
+        self.narrowed: list[tuple[int, np.dtype[Any]]] = []
         self.cancels_casts = cancels_casts
 
     def input(self, spec: Spec) -> Tensor:
@@ -45,8 +46,6 @@ class Graph:
 
     def add(self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any]) -> Tensor:
         check_size(shape, dtype)
-        if any(OPEN in operand.shape for operand in operands):
-            raise ArgumentError(f"{op.name} cannot take the result of argwhere or nonzero; return that instead")
         held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).in_words()
         self.nodes.append(Node(op, tuple(operand.number for operand in operands), *held))
         return Tensor(self, len(self.nodes) - 1, dtype)
@@ -59,19 +58,35 @@ def require_numbers(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
 
 
 def broadcast(**operands: Tensor) -> Shape:
-    if any(OPEN in tensor.shape for tensor in operands.values()):
-        return ()  # Graph.add refuses it, and says why
+    each = [tensor.shape for tensor in operands.values()]
     try:
-        return np.broadcast_shapes(*(tensor.shape for tensor in operands.values()))
+        return np.broadcast_shapes(*each)
     except ValueError:
         shapes = ", ".join(f"{name} {tensor.shape}" for name, tensor in operands.items())
         raise ArgumentError(f"shapes do not broadcast: {shapes}; from the right, lengths must match or be 1") from None
 
 
-def settled(operands: Sequence[Any]) -> list[Any]:
-    """An input that was a Python number takes the dtype of a float tensor beside it, as the number would."""
-    floats = [x.dtype for x in operands if isinstance(x, Tensor) and x.dtype.kind == "f" and not x.was_number]
-    return [x.astype(floats[0]) if floats and isinstance(x, Tensor) and x.was_number else x for x in operands]
+def settled(operands: Sequence[Any], integers_too: bool = True) -> list[Any]:
+    """An input that was a Python number takes the dtype of the tensor beside it, as the number would."""
+    beside = next((x.dtype for x in operands if isinstance(x, Tensor) and not x.was_number), None)
+
+    def settle(x: Any) -> Any:
+        if beside is None or not (isinstance(x, Tensor) and x.was_number):
+            return x
+        # Only an input itself can be checked, on each call, to fit a narrower integer.
+        is_input = isinstance(x.graph.nodes[x.number].op, Input)
+        if integers_too and is_input and beside.kind in "iu" and x.dtype.kind == "i":
+            x.graph.narrowed.append((x.number, beside))
+            return x.astype(beside)
+        return x.astype(beside) if beside.kind == "f" else x
+
+    return [settle(x) for x in operands]
+
+
+def _compared(operand: Any, dtype: np.dtype[Any]) -> Any:
+    """An integer that a tensor's dtype cannot hold is still compared with it, in a wider one."""
+    outside = type(operand) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
+    return np.asarray(operand) if outside else operand
 
 
 def _kind(operand: object) -> Any:
@@ -83,9 +98,10 @@ def _kind(operand: object) -> Any:
 
 def _ufunc(name: str, swapped: bool = False) -> Callable[..., Tensor]:
     def method(self: Tensor, *others: object) -> Tensor:
-        graph = self.graph
+        graph, compares = self.graph, name in ("equal", "not_equal", "less", "less_equal")
+        others = tuple(_compared(x, self.dtype) for x in others) if compares else others
         given = [x if is_python_number(x) else graph.tensor(x, "an operand") for x in (self, *others)]
-        operands = settled(given[::-1] if swapped else given)
+        operands = settled(given[::-1] if swapped else given, integers_too=not compares)
         kinds = [_kind(x) for x in operands]
         try:
             *wanted, dtype = getattr(np, name).resolve_dtypes((*kinds, None))
@@ -107,14 +123,14 @@ def _ufunc(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 
 def _missing(symbol: str) -> Callable[..., NoReturn]:
-    def method(*_: object) -> NoReturn:
+    def method(*_: object, **__: object) -> NoReturn:
         raise ArgumentTypeError(f"traced tensors do not have {symbol}; see docs/operators.md for what they have")
 
     return method
 
 
 class Tensor:
-    __array_ufunc__ = None  # so that `array + tensor` comes here
+    __array_priority__ = 1000  # so that `array + tensor` comes here
     was_number = False
 
     def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any]) -> None:
@@ -122,10 +138,16 @@ class Tensor:
         self.number = number
         self.dtype = dtype
         held = graph.nodes[number].shape
-        self.shape: Shape = held if dtype in NUMBERS else held[:-1]
+        self._shape = held if dtype in NUMBERS else held[:-1]
+
+    @property
+    def shape(self) -> Shape:
+        if OPEN in self._shape:
+            raise ArgumentError("the result of argwhere or nonzero has no shape until it runs; return it as it is")
+        return self._shape
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype})"
+        return f"Tensor(shape={self._shape}, dtype={self.dtype})"
 
     @property
     def ndim(self) -> int:
@@ -164,8 +186,13 @@ class Tensor:
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
 
+    __float__ = __int__ = __array__
+
     def __bool__(self) -> NoReturn:
         raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where")
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __pos__(self) -> Tensor:
         return self
@@ -183,6 +210,7 @@ class Tensor:
     __neg__, __abs__, __invert__ = _ufunc("negative"), _ufunc("absolute"), _ufunc("invert")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _missing("// and %")
     __pow__ = __rpow__ = _missing("**")
+    reshape = flatten = ravel = sum = mean = min = max = _missing("reshaping or reductions")
     __matmul__ = __rmatmul__ = _missing("@")
     __lshift__ = __rshift__ = _missing("<< and >>")
     __setitem__ = __iter__ = _missing("assignment to elements, or iteration")

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, get_args
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
-from tuner.graph.spec import NUMBERS, check_size
+from tuner.graph.spec import NUMBERS, as_array, check_size
 from tuner.graph.tensor import Tensor, as_axes
 from tuner.ops.dispatch import as_operand, dispatch
 from tuner.ops.photos import resize_photo
@@ -42,7 +42,10 @@ def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
 
     @functools.wraps(function)
     def call(*args: P.args, **given: P.kwargs) -> Any:
-        selectors = (given.get("antialias"), given.get("coordinate_transformation_mode"))
+        selectors = (
+            "antialias" in given and np.asarray(given["antialias"]).any(),
+            given.get("coordinate_transformation_mode"),
+        )
         keywords: Any = {**preset(given.get("like"), given.get("mode", "nearest"), *selectors), **given}
         return function(*args, **keywords)
 
@@ -85,8 +88,10 @@ def resize(
             raise ArgumentTypeError(f"{name} is {flag!r}; pass True or False")
     if not isinstance(cubic_coeff_a, _REAL) or not -4 <= float(cubic_coeff_a) <= 4:
         raise ArgumentError(f"cubic_coeff_a is {cubic_coeff_a!r}; pass a number from -4 to 4, usually -0.75 or -0.5")
-    if not isinstance(extrapolation_value, _REAL):
-        raise ArgumentTypeError(f"extrapolation_value is {extrapolation_value!r}; pass a number")
+    if not isinstance(extrapolation_value, _REAL) or (
+        isinstance(extrapolation_value, int) and abs(extrapolation_value) >> 1023
+    ):
+        raise ArgumentTypeError(f"extrapolation_value is {extrapolation_value!r:.40}; pass a number that float64 holds")
     dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
     if mode != "nearest" and NUMBERS.get(dtype) not in _INTERPOLATED:
         raise ArgumentTypeError(f"x has dtype {dtype}; for mode {mode!r} cast it to one of {', '.join(_INTERPOLATED)}")
@@ -102,6 +107,8 @@ def resize(
     if like == "torch" and mode != "nearest" and not crops and (mode != "cubic" or antialias or dtype == np.uint8):
         # Whatever the scale was, torch skips an axis that keeps its length, except in plain float cubic.
         changed = {number: axis for number, axis in changed.items() if axis.size != axis.length}
+    if like == "opencv" and not crops and all(axis.size == axis.length for axis in changed.values()):
+        changed = {}  # OpenCV copies an image whose size stays as it is
     check_size(tuple(changed[a].size if a in changed else n for a, n in enumerate(x.shape)), dtype)
     filters = mode not in ("nearest", "area")
     op = Resize(
@@ -143,9 +150,15 @@ def _crop(x: Tensor, fill: Tensor, op: Resize) -> Tensor:
     return y
 
 
+def _constant(value: Any, name: str) -> Any:
+    if isinstance(value, Tensor):
+        raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; use a constant")
+    return np.array(value) if isinstance(value, Rational) else as_array(value, name)
+
+
 def _numbers(values: Any, name: str, count: int, mend: str) -> list[Any]:
-    values = as_operand(values, name) if hasattr(values, "__dlpack_device__") else values
-    numbers = list(values) if np.iterable(values) else [values[()] if isinstance(values, np.ndarray) else values]
+    listed = values if isinstance(values, (list, tuple, range)) else np.atleast_1d(_constant(values, name))
+    numbers = [n if isinstance(n, (int, float)) else _constant(n, name)[()] for n in listed]
     if any(isinstance(n, bool) or not isinstance(n, _REAL) for n in numbers):
         raise ArgumentTypeError(f"{name} is {values!r:.60}; pass a sequence of numbers")
     if len(numbers) != count:

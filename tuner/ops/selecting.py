@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.plan import OPEN
-from tuner.errors import ArgumentError
+from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor, broadcast, require_numbers, settled
 from tuner.ops.dispatch import Operand, as_operand, dispatch
@@ -13,7 +13,7 @@ from tuner.templates.compaction.meaning import Positions
 from tuner.templates.injective.elementwise import Where
 
 
-def where(condition: Any, x: Any, y: Any) -> Any:
+def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     """`x` where `condition` is not zero, else `y`, with NumPy's broadcasting and type promotion.
 
     >>> import numpy as np
@@ -52,6 +52,8 @@ def nonzero(condition: Any) -> Any:
 
 def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
     """Python numbers become arrays, so that one kernel serves every value."""
+    if x is None or y is None:
+        raise ArgumentTypeError("x or y is missing; pass both, or use argwhere or nonzero for positions")
     sides = {name: v if is_python_number(v) else as_operand(v, name) for name, v in (("x", x), ("y", y))}
     if is_python_number(x) or is_python_number(y):
         dtypes = (v if is_python_number(v) else require_numbers(v.dtype.newbyteorder("="), n) for n, v in sides.items())
@@ -62,7 +64,8 @@ def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
 
 def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     require_numbers(condition.dtype, "condition")
-    x, y = settled([x, y])
+    sides: list[Tensor] = settled([x, y])
+    x, y = sides
     dtype = np.result_type(require_numbers(x.dtype, "x"), require_numbers(y.dtype, "y"))
     shape = broadcast(condition=condition, x=x, y=y)
     return x.graph.add(Where(), [condition, x.astype(dtype), y.astype(dtype)], shape, dtype)
