@@ -77,7 +77,9 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         )
         stores = pick_stores(pick, device, output.nbytes, row * itemsize, lanes * itemsize, self.general)
         uncached = self.bytes_moved > device.cache_bytes[1]
-        ahead = pick("prefetch_bytes", (0, 512, 2048, 16384), 0, lambda n: n == 0 or uncached)
+        # Shrinking a large input waits on its reads, which jump from row to row faster than hardware follows.
+        reads_most = not self.general and self.bytes_moved > max(8 * output.nbytes, device.cache_bytes[2] // 2)
+        ahead = pick("prefetch_bytes", (0, 512, 2048, 16384), 16384 * reads_most, lambda n: n == 0 or uncached)
 
         # Each task starts with an empty ring, so tasks that are too many repeat each other's work.
         strips, late = self.elements // tile, None if order.late is None else self.taps(order.late)
@@ -192,7 +194,7 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         rows = pick(
             "rows",
             (1, 2, 4),
-            power_below(late.count) if late and skips else 4 if arithmetic.step == 2 else 2,
+            power_below(late.count) if late and skips else 4 if arithmetic.step == 2 or late else 2,
             lambda n: n == 1 or (shape is not None and not fused and n * unroll * sums <= registers),
         )
         return Horizontal(staged, shape, unroll * least, rows, fused)
