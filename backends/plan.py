@@ -55,6 +55,8 @@ class Plan:
     temporaries: tuple[Slot, ...] = ()
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
+    # The first call waits for this plan's code, whose loops leave the compiler little to find.
+    hurried: bool = False
     # Set when the result's length depends on the data. This plan's output then ends with that length. The
     # sequel takes the same inputs and that output, and the length binds the OPEN extent of its result.
     sequel: "Plan | None" = None

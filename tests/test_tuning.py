@@ -28,6 +28,7 @@ def test_a_later_process_compiles_from_the_record_without_the_search_libraries(t
     assert 0 < kernel.best_seconds <= kernel.default_seconds
     printed = run_python(f"""
         import json, sys, numpy as np, tuner
+        tuner.ops, tuner.compile, tuner.tune
         heavy = lambda: sorted({{"optuna", "xgboost", "sqlalchemy", "alembic", "pyopencl"}} & sys.modules.keys())
         at_import = heavy()
         upsample = lambda x: tuner.ops.resize(x, [90, 64], axes=[-1, -2], mode="linear")

@@ -8,11 +8,29 @@
 array([0., 0., 2.], dtype=float32)
 """
 
-from tuner import ops
-from tuner.compiled import Compiled
-from tuner.compiler import compile, jit
+import importlib
+from typing import TYPE_CHECKING
+
 from tuner.errors import TunerError
-from tuner.graph.spec import Spec
-from tuner.tuning import tune
 
 __all__ = ["Compiled", "Spec", "TunerError", "compile", "jit", "ops", "tune"]
+
+if TYPE_CHECKING:
+    from tuner import ops
+    from tuner.compiled import Compiled
+    from tuner.compiler import compile, jit
+    from tuner.graph.spec import Spec
+    from tuner.tuning import tune
+else:
+    _HOMES = {"Compiled": "compiled", "Spec": "graph.spec", "compile": "compiler", "jit": "compiler", "tune": "tuning"}
+
+    def __getattr__(name: str) -> object:
+        """Loads a name when it is first used, so that the measuring worker gets the backends and nothing else."""
+        if name not in __all__:
+            raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+        module = importlib.import_module(f"tuner.{_HOMES.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _HOMES else module
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

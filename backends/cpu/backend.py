@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from tuner.backends.cpu.host import NAMED_CPUS, Cpu, host_caches, host_cpu, host_model
-from tuner.backends.cpu.jit import Library, build_object, cached_object
+from tuner.backends.cpu.jit import Effort, Library, build_object, cached_object
 from tuner.backends.cpu.runtime import bind
 from tuner.backends.cpu.translate import translate
 from tuner.backends.device import Array, Device
@@ -69,14 +69,15 @@ class CpuBackend:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
 
     def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
-        libraries = [self._library(launch.kernel, trial) for launch in plan.launches]
+        libraries = [
+            self._library(launch.kernel, trial, "quick" if plan.hurried else "full") for launch in plan.launches
+        ]
         return CpuExecutable(bind(plan, libraries, self.device.threads))
 
-    def _library(self, kernel: Kernel, trial: bool) -> Library:
+    def _library(self, kernel: Kernel, trial: bool, effort: Effort) -> Library:
         library = self._loaded.get(kernel)
         if library is None:
-            # A general kernel is built while its first call waits.
             build = build_object if trial else cached_object
-            code = build(translate(kernel, self.cpu), self.cpu, "quick" if kernel.sizes else "full")
+            code = build(translate(kernel, self.cpu), self.cpu, effort)
             library = self._loaded[kernel] = Library(code, ["kernel"])
         return library

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import tuner
-from support import assert_same_bits, noise, query
+from support import assert_same_bits, noise, query, run_python
 from tuner.backends.builder import Builder
 from tuner.backends.ir import F32, Buffer
 from tuner.backends.plan import Launch
@@ -58,6 +58,13 @@ def test_bad_candidates_fail_and_the_run_goes_on(db, monkeypatch):
     assert [status for status, _, _ in rows] == ["ok", "crashed", "timeout", "wrong", "wrong", "ok", "ok"]
     assert kernel.config in [json.loads(config) for _, seconds, config in rows if seconds]
     assert_same_bits(tuner.compile(abs, X, db=db, strict=True)(X), abs(X))
+
+
+def test_the_worker_imports_no_template():
+    code = (
+        "import sys, tuner.measure.worker; print(sorted({n.split('.')[1] for n in sys.modules if n[:6] == 'tuner.'}))"
+    )
+    assert run_python(code) == "['backends', 'errors', 'measure']"
 
 
 def test_a_wrong_default_does_not_win(db, monkeypatch):
