@@ -67,6 +67,7 @@ class Schedule(ABC, Generic[Knobs]):
 
     @property
     def space(self) -> Space[Knobs]:
+        # Not cached: the space refers back to the schedule, and that cycle would keep its tables alive.
         return Space(self.knobs)
 
     def plan(self, config: Config | None = None) -> Plan:

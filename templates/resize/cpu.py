@@ -20,8 +20,8 @@ class CpuResize(CpuResizeKnobs):
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, order, dimensions = self.binder(), knobs.order, self.dimensions
-        inner, pixel = (1, 1) if order.horizontal is None else (2, self.channels)
-        width, tile = dimensions[-inner].size, knobs.width * pixel
+        across, pixel = self._along_row(order)
+        inner, width, tile = 1 if order.horizontal is None else 2, across.size, knobs.width * pixel
         # A lone row gets an axis of one row, so that there is always one to walk down.
         outer = dimensions[:-inner] or [Dimension((), 1, None, -1)]
         groups = [d.loops for d in outer] + [sum((d.loops for d in dimensions[-inner:]), ())]

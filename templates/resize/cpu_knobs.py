@@ -9,7 +9,7 @@ from tuner.backends.ir import Type, type_of
 from tuner.templates.knobs import Stores, pick_stores, pick_tasks
 from tuner.templates.loops import ceil_div, power_below, round_up
 from tuner.templates.resize.arithmetic import Arithmetic
-from tuner.templates.resize.family import ResizeSchedule
+from tuner.templates.resize.family import Dimension, ResizeSchedule
 from tuner.templates.resize.window_shapes import Method, Reach, Shape, shape_for
 from tuner.templates.space import Pick
 
@@ -61,9 +61,9 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         widest = device.vector_bytes
         vector_bytes = pick("vector_bytes", (16, 32, 64), widest, lambda n: widest // 2 <= n <= widest)
 
-        pixel = 1 if order.horizontal is None else self.channels
-        row = self.dimensions[-1 if order.horizontal is None else -2].size * pixel
-        width = self._pick_width(pick, order, pixel, arithmetic[passes[-1]].operand.itemsize)
+        across, pixel = self._along_row(order)
+        row = across.size * pixel
+        width = self._pick_width(pick, order, arithmetic[passes[-1]].operand.itemsize)
         tile = width * pixel
         horizontal = self._pick_horizontal(pick, order, arithmetic, vector_bytes, tile)
 
@@ -88,15 +88,18 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         tasks = pick_tasks(pick, device, work, strips, worthwhile=int(strips / max(32 * refill, 1)))
         return Knobs(order, arithmetic, vector_bytes, width, horizontal, lanes, stores, ahead, tasks)
 
+    def _along_row(self, order: Order) -> tuple[Dimension, int]:
+        """The dimension that a row runs along, and the elements in one of its pixels."""
+        return (self.dimensions[-1], 1) if order.horizontal is None else (self.dimensions[-2], self.channels)
+
     @cached_property
     def _orders(self) -> dict[tuple[Row, bool], Order]:
         orders: dict[tuple[Row, bool], Order] = {}
         rows: tuple[Row, ...] = get_args(Row) if self.channels >= 8 else ("pixels",)
         resized = [d for d in reversed(range(len(self.dimensions))) if self.dimensions[d].taps]
         for row in rows:
-            horizontal, *outer = resized if row == "pixels" else [None, *resized]
-            between = [d for d in outer if d is not None]
-            for ring in (False, True)[: len(between) + 1]:
+            horizontal, between = (resized[0], resized[1:]) if row == "pixels" else (None, resized)
+            for ring in (False, True) if between else (False,):
                 order = Order(tuple(between[ring:]), horizontal, between[0] if ring else None)
                 if self.allows(order.dimensions):
                     orders[row, ring] = order
@@ -105,8 +108,8 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
     def _pick_order(self, pick: Pick) -> Order:
         orders = self._orders
         # A row is the last resized axis with its channels, or, where they are many, the channels alone.
-        many = self.channels >= 256
-        row: Row = pick("row", get_args(Row), "channels" if many else "pixels", lambda r: r in dict(list(orders)))
+        many, possible = self.channels >= 256, {row for row, _ in orders}
+        row: Row = pick("row", get_args(Row), "channels" if many else "pixels", possible.__contains__)
         # With a ring, input rows are resampled first and kept; without, they are blended first.
         rings = [ring for ring in (True, False) if (row, ring) in orders]
         cheaper = row == "pixels" and min(rings, key=lambda ring: self._cost(orders[row, ring]))
@@ -128,9 +131,9 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
             cost += math.prod(extents) * weight * (2 if d == order.horizontal and self.channels < 8 else 1)
         return cost
 
-    def _pick_width(self, pick: Pick, order: Order, pixel: int, itemsize: int) -> int:
+    def _pick_width(self, pick: Pick, order: Order, itemsize: int) -> int:
         """Rows are cut into tiles for a ring that stays in the cache, or to share out a few long rows."""
-        across = self.dimensions[-1 if order.horizontal is None else -2]
+        across, pixel = self._along_row(order)
         row = across.size * pixel
         held = (1 if order.late is None else self.taps(order.late).count) + across.length / across.size
         fitting = int(self.device.cache_bytes[1] / 4 / held / itemsize)

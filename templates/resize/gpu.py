@@ -133,10 +133,7 @@ class GpuResize(ResizeSchedule[Knobs]):
 def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
     k, tiling = Builder(layout.name, layout.index_type), layout.tiling
     length, rows = layout.width * layout.channels, math.prod(layout.outer)
-    with k.grid((ceil_div(length, tiling.lanes), ceil_div(rows, tiling.rows)), tiling.group) as (
-        column,
-        band,
-    ):
+    with k.grid((ceil_div(length, tiling.lanes), ceil_div(rows, tiling.rows)), tiling.group) as (column, band):
         for x, lanes in vector_or_scalars(k, k.let(column * tiling.lanes), length, tiling.lanes):
             element = x if layout.within_pixel else x + lane_values(k.index_type, range(lanes))
             pixel, channel = (
