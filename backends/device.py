@@ -36,6 +36,11 @@ class Device:
     has_float64: bool = True
     groups: GroupLimits | None = None  # None where work is shared between threads, not work-groups
 
+    @property
+    def is_host(self) -> bool:
+        """Whether its kernels run on the cores that run everything else."""
+        return not (self.groups and self.groups.lockstep)
+
     def __str__(self) -> str:
         if self.groups:
             return f"{self.model} (OpenCL, {self.threads} compute units, driver {self.driver})"
@@ -53,8 +58,11 @@ class Executable(Protocol):
         and the dtype of its slot.
         """
 
-    def timer(self, inputs: Sequence[Array], output: Array) -> Callable[[int], float]:
-        """A function that runs the plan so many times, on data already in place, and gives seconds a run."""
+    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
+        """A function that runs the plan so many times, on data already in place, and gives seconds a run.
+
+        Runs write to the one or two outputs in turn: a loop of `y = f(x)` holds one while it makes the next.
+        """
 
 
 class Backend(Protocol):

@@ -26,12 +26,12 @@ class Runner:
             raise AssertionError("an array does not fit its slot")
         return out
 
-    def timer(self, inputs: Sequence[Array]) -> Callable[[int], float]:
-        """See `Executable.timer`."""
-        first = self.executable.timer(inputs, self.allocate())
+    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
+        """See `Executable.timer`. The outputs have the shape of the result for these inputs."""
         if not self._sequel:
-            return first
-        second = self._sequel.timer(*self._count(inputs))
+            return self.executable.timer(inputs, outputs)
+        first = self.executable.timer(inputs, [self.allocate()])
+        second = self._sequel.timer(self._count(inputs)[0], outputs)
         return lambda runs: first(runs) + second(runs)
 
     def _count(self, inputs: Sequence[Array]) -> tuple[list[Array], Array]:

@@ -10,6 +10,7 @@ from tuner.backends import ir
 from tuner.backends.device import Array, Device
 from tuner.backends.ir import Buffer, Index, Kernel, Var
 from tuner.backends.plan import Launch, Plan, Slot
+from tuner.templates.nest import Nest
 from tuner.templates.space import Config, Knobs, Pick, Space
 from tuner.templates.workload import Shape, Workload
 
@@ -64,6 +65,10 @@ class Schedule(ABC, Generic[Knobs]):
 
     @abstractmethod
     def lower(self, knobs: Knobs) -> Plan: ...
+
+    def nest(self, knobs: Knobs) -> Nest:
+        """The loop nest that `lower` would build. Without this, the cost model sees only knobs and the workload."""
+        return Nest(1, 1, 1, 1)
 
     @property
     def space(self) -> Space[Knobs]:

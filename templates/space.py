@@ -82,21 +82,27 @@ class Space(Generic[Knobs]):
     def sample(self, seed: int | random.Random | None = None) -> Config:
         """A valid config at random."""
         rng = seed if isinstance(seed, random.Random) else random.Random(None if seed is None else int(seed))
-        return self._walk(lambda knob: rng.choice(knob.options()))[1].config
+        return self.draw(rng)[0]
 
     def fit(self, config: Mapping[str, object]) -> Config:
         """The valid config most like one from another shape or device."""
         return self._walk(lambda knob: knob.nearest(config.get(knob.name, knob.default)))[1].config
 
-    def mutate(self, config: Config, rng: random.Random, changes: int = 1) -> Config:
-        """A valid config with so many knobs drawn afresh, and the others kept as far as they can be."""
-        names = rng.sample(list(config), min(changes, len(config)))
+    def draw(self, rng: random.Random, parent: Config | None = None, changes: int = 1) -> tuple[Config, Knobs]:
+        """A valid config at random, and the knobs that it sets.
+
+        With a parent it is a mutation: so many knobs change, and the others are kept as far as they can be.
+        """
+        names = rng.sample(list(parent), min(changes, len(parent))) if parent else ()
 
         def choose(knob: Knob) -> Any:
-            others = knob.name in names and [value for value in knob.options() if value != config[knob.name]]
-            return rng.choice(others) if others else knob.nearest(config[knob.name])
+            if not parent:
+                return rng.choice(knob.options())
+            others = knob.name in names and [value for value in knob.options() if value != parent[knob.name]]
+            return rng.choice(others) if others else knob.nearest(parent[knob.name])
 
-        return self._walk(choose)[1].config
+        knobs, pick = self._walk(choose)
+        return pick.config, knobs
 
     def read(self, config: object) -> Knobs:
         """The knobs that a config sets. Raises ArgumentError if it is not in this space."""

@@ -61,7 +61,7 @@ def format_spec(shape: Shape, dtype: object) -> str:
     return f"{dtype}:{'x'.join('?' if n == OPEN else str(n) for n in shape)}"
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -102,7 +102,7 @@ class Workload:
 
     @cached_property
     def key(self) -> str:
-        return _digest(self.to_json())
+        return digest(self.to_json())
 
     @cached_property
     def structure(self) -> str:
@@ -111,7 +111,7 @@ class Workload:
         def fields(op: Operator) -> list[object]:
             return [getattr(op, f.name) for f in dataclasses.fields(op) if f.metadata != EXTENT]
 
-        return _digest([[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes])
+        return digest([[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes])
 
     def evaluate(self, inputs: Sequence[Array], anchor_value: Array | None = None) -> list[Array]:
         """Every node's value by its reference, with the anchor's replaced if one is given."""

@@ -7,7 +7,9 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
-from contextlib import closing
+import time
+from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,12 @@ from hypothesis import given, settings
 
 import tuner
 from tuner.backends.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 from tuner.compiler import trace_inputs
+from tuner.database.location import locate
+from tuner.database.reader import Reader
+from tuner.database.records import Record, RunId, Task
+from tuner.database.store import Store
 from tuner.measure.answers import check_for, random_array
 from tuner.templates.families import schedule_for
 
@@ -28,10 +34,14 @@ FLOATS = ["float16", "float32", "float64"]
 DTYPES = ["bool", *INTEGERS, *FLOATS]
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def shared(name):
     path = ROOT.parent / "shared" / name
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/{name} is absent")
+        unavailable(f"../shared/{name} is absent")
     return path
 
 
@@ -104,3 +114,51 @@ def run_python(code, **environment):
 def query(db, sql, *parameters):
     with closing(sqlite3.connect(db, timeout=30)) as connection, connection:
         return connection.execute(sql, parameters).fetchall()
+
+
+def eventually(condition):
+    for _ in range(6000):
+        with suppress(sqlite3.Error, tuner.TunerError):
+            if condition():
+                return True
+        time.sleep(0.02)
+    return False
+
+
+def schedule_of(program, *inputs, target="cpu", threads=None):
+    (step,) = trace_inputs(program, inputs).steps
+    return schedule_for(step.workload, backend_for(*resolve(target, threads)).device)
+
+
+def made_up_run(schedule, trials=5, *, day=0, winner=None, speed_up=2.0, task=None):
+    """Records with invented times, for tests of what is done with records. `winner` changes the default's knobs."""
+    task, space = task or Task.of(schedule), schedule.space
+    run = RunId(datetime(2026, 1, 1, tzinfo=UTC) + timedelta(day), "cpu", day)
+    records = [
+        Record(
+            task,
+            run,
+            run.started + timedelta(seconds=n),
+            "search",
+            space.sample(n % 50),
+            "ok",
+            1e-3 * (1 + n),
+            2e-3,
+            1e-3,
+        )
+        for n in range(trials)
+    ]
+    if winner is not None:
+        records.append(
+            Record(task, run, run.started, "winner", {**space.default, **winner}, "ok", 2e-3 / speed_up, 2e-3)
+        )
+    return records
+
+
+def write(db, records):
+    return Store(locate(db), migrates=True).add(records)
+
+
+def read(db):
+    with Reader(locate(db)) as reader:
+        return list(reader.everything())

@@ -16,7 +16,15 @@ import pytest
 from support import ROOT, TUNE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = ["", ".compiler", ".graph.spec", ".ops.resizing", ".ops.selecting", ".ops.transforming"]
+WITH_EXAMPLES = [
+    "",
+    ".compiler",
+    ".graph.spec",
+    ".ops.resizing",
+    ".ops.selecting",
+    ".ops.transforming",
+    ".search.listed",
+]
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
@@ -66,5 +74,11 @@ def test_installed_outside_the_checkout(source, tmp_path):
 
     found = run(sys.executable, "-c", "import tuner.templates as t; print(t.__file__)", PYTHONPATH=str(site))
     assert found.startswith(str(site))
+    for pattern in ("*.jsonl", "trials/*.jsonl.gz"):
+        logs = [
+            sorted(path.name for path in (folder / "tuning_logs").glob(pattern)) for folder in (site / "tuner", ROOT)
+        ]
+        assert logs[0] == logs[1] != []
     words = ["run", "resize", "uint8:20x20", "sizes=9,33", "mode=cubic", "--trials", "2", "--json", "--db", "new.db"]
     assert json.loads(run(site / "bin" / "tune", *words, PYTHONPATH=str(site)))["kernels"][0]["trials"] == 2
+    run(site / "bin" / "tune", "report", "--db", "new.db", PYTHONPATH=str(site))

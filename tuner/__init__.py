@@ -13,16 +13,24 @@ from typing import TYPE_CHECKING
 
 from tuner.errors import TunerError
 
-__all__ = ["Compiled", "Spec", "TunerError", "compile", "jit", "ops", "tune"]
+__all__ = ["Compiled", "Spec", "TunerError", "compile", "jit", "minimize", "ops", "tune"]
 
 if TYPE_CHECKING:
     from tuner import ops
     from tuner.compiled import Compiled
     from tuner.compiler import compile, jit
     from tuner.graph.spec import Spec
+    from tuner.search.listed import minimize
     from tuner.tuning import tune
 else:
-    _HOMES = {"Compiled": "compiled", "Spec": "graph.spec", "compile": "compiler", "jit": "compiler", "tune": "tuning"}
+    _HOMES = {
+        "Compiled": "compiled",
+        "Spec": "graph.spec",
+        "compile": "compiler",
+        "jit": "compiler",
+        "minimize": "search.listed",
+        "tune": "tuning",
+    }
 
     def __getattr__(name: str) -> object:
         """Loads a name when it is first used, so that the measuring worker gets the backends and nothing else."""

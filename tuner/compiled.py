@@ -54,13 +54,14 @@ class Compiled:
         return self._call_checked(arrays, out)
 
     def explain(self) -> str:
-        """Each kernel's schedule, where it came from, and its recorded time."""
+        """Each kernel's schedule, where it came from, its recorded time, and why any record was passed over."""
         lines = [f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)} on {self._device}"]
         for number, kernel in enumerate(self.kernels, 1):
             recorded = "" if kernel.seconds is None else f", recorded at {format_seconds(kernel.seconds)}"
             lines += [
                 f"{number}. {kernel.workload}",
                 f"   {kernel.origin}{recorded}: {json.dumps(kernel.config)}",
+                *(f"   {note}" for note in kernel.notes),
             ]
         return "\n".join(lines)
 

@@ -7,7 +7,7 @@ from typing import Any
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import Compiled
 from tuner.database.location import Database, locate
-from tuner.database.lookup import Records
+from tuner.database.lookup import Choice, Lookup
 from tuner.errors import ArgumentError, ArgumentTypeError, NotTunedError, not_one_of
 from tuner.graph.program import Program, argument_names, trace
 from tuner.graph.spec import Spec, as_array, is_python_number
@@ -15,7 +15,6 @@ from tuner.graph.tensor import Tensor
 from tuner.kernel import Kernel
 from tuner.templates.families import schedule_for
 from tuner.templates.space import Config
-from tuner.templates.workload import Workload
 
 JIT_CACHE_SIZE = 64
 
@@ -32,29 +31,31 @@ def compile(
 ) -> Compiled:
     """Compiles a function over `ops` for the shapes and dtypes of `inputs`. It never searches.
 
-    Each kernel gets the best config that `db` holds for it on this device, or else its default; with
-    `strict=True` a kernel without a record is an error. `configs` forces one config for each kernel.
+    Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
+    the nearest record, else its default; with `strict=True` those last two are an error. `configs` forces one
+    config for each kernel.
     """
     where = resolve(target, threads)
     device = backend_for(*where).device
     traced = trace_inputs(program, inputs, casts)
     workloads = [step.workload for step in traced.steps]
     if configs is None:
-        with Records(locate(db), device, strict) as records:
-            distinct = {workload: recorded_kernel(workload, where, records) for workload in dict.fromkeys(workloads)}
-        for workload, kernel in distinct.items():
-            if strict and kernel is None and 0 not in workload.output.shape:
+        with Lookup(locate(db), strict) as lookup:
+            choices = {w: lookup.choose(schedule_for(w, device), exact=strict) for w in dict.fromkeys(workloads)}
+        for workload, choice in choices.items():
+            if strict and choice.origin == "default" and 0 not in workload.output.shape:
                 raise NotTunedError(
-                    f"{records.location} has no record of {workload} on {device}; "
+                    f"{lookup.location} has no record of {workload} on {device}"
+                    f"{''.join(f' ({note})' for note in choice.notes)}; "
                     "run tuner.tune or `tune run` with the same target, threads and db"
                 )
-        kernels = [distinct[workload] or Kernel(workload, where) for workload in workloads]
+        kernels = [Kernel(workload, where, choices[workload]) for workload in workloads]
     elif not isinstance(configs, list | tuple) or len(configs) != len(workloads):
         raise ArgumentError(f"configs must be a list of {len(workloads)}, one config for each kernel")
     else:
         for workload, config in zip(workloads, configs, strict=True):
             schedule_for(workload, device).space.read(config)
-        kernels = [Kernel(w, where, dict(config), "given") for w, config in zip(workloads, configs, strict=True)]
+        kernels = [Kernel(w, where, Choice("given", dict(c))) for w, c in zip(workloads, configs, strict=True)]
     for kernel in kernels:
         kernel.runner  # noqa: B018 - built now, so that the first call is as fast as the rest
     return Compiled(traced, kernels, device)
@@ -62,14 +63,6 @@ def compile(
 
 def trace_inputs(program: Callable[..., Any], inputs: Sequence[Any], casts: str = "flood_fill") -> Program:
     return trace(program, inputs, argument_names(program, len(inputs)), casts)
-
-
-def recorded_kernel(workload: Workload, where: tuple[str, int], records: Records) -> Kernel | None:
-    schedule = schedule_for(workload, records.device)
-    for config, seconds in records.best(workload.key, schedule.template, schedule.version):
-        if config in schedule.space:
-            return Kernel(workload, where, config, "tuned", seconds)
-    return None
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:

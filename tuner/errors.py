@@ -28,6 +28,10 @@ class BadDatabaseError(DatabaseError, ValueError):
     """`db` names something that cannot be our database."""
 
 
+class ClusterError(TunerError):
+    """A cluster's scheduler or its last worker cannot be reached."""
+
+
 class NotTunedError(TunerError):
     """`strict=True` met a kernel that has no record."""
 

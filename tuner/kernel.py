@@ -3,18 +3,17 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from tuner.backends.device import Array
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
+from tuner.database.lookup import Choice
 from tuner.templates.families import schedule_for
 from tuner.templates.space import Config, Space
 from tuner.templates.workload import Shape, Workload
-
-Origin = Literal["tuned", "default", "given"]
 
 _READ_IN_PLACE_FROM = 64 << 10
 """A smaller crop is copied in less time than it takes to plan for its strides."""
@@ -22,27 +21,16 @@ _MOST_VARIANTS = 8
 
 
 class Kernel:
-    def __init__(
-        self,
-        workload: Workload,
-        target: tuple[str, int],
-        config: Config | None = None,
-        origin: Origin = "default",
-        seconds: float | None = None,
-        general: bool = False,
-    ) -> None:
+    def __init__(self, workload: Workload, target: tuple[str, int], choice: Choice, general: bool = False) -> None:
         self.workload = workload
-        self.origin = origin
-        self.seconds = seconds
-        """The recorded time, if the config came from a record."""
+        self.origin, self._config, self.seconds, self.notes, _ = self._choice = choice
         self._target = target
-        self._config = config
         self._general = general
         self._backend = backend_for(*target)
         self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.workload, self._target, self._config, self.origin, self.seconds, self._general)
+        return Kernel, (self.workload, self._target, self._choice, self._general)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload}: {self.origin}>"

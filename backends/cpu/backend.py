@@ -11,7 +11,6 @@ from tuner.backends.cpu.runtime import bind
 from tuner.backends.cpu.translate import translate
 from tuner.backends.device import Array, Device
 from tuner.backends.ir import Kernel
-from tuner.backends.outputs import allocator
 from tuner.backends.plan import Plan
 from tuner.errors import DeviceError
 
@@ -20,9 +19,8 @@ from tuner.errors import DeviceError
 class CpuExecutable:
     run: Callable[..., bool]
 
-    def timer(self, inputs: Sequence[Array], output: Array) -> Callable[[int], float]:
-        # A loop of `y = f(x)` holds one result while it makes the next, so it writes to two in turn.
-        calls = [(*inputs, output), (*inputs, allocator(output.shape, output.dtype)())]
+    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
+        calls = [(*inputs, outputs[0]), (*inputs, outputs[-1])]
         run = self.run
         for call in calls:
             run(*call)

@@ -90,9 +90,9 @@ class OpenClExecutable:
                 cl.enqueue_copy(self._backend.queue, output, buffers[self._plan.output.name])
         return True
 
-    def timer(self, inputs: Sequence[Array], output: Array) -> Callable[[int], float]:
+    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
         with self._backend.driver():
-            buffers = self._buffers(inputs, output)
+            buffers = self._buffers(inputs, outputs[0])
 
         def seconds_a_run(runs: int) -> float:
             with self._backend.driver():

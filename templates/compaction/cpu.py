@@ -11,6 +11,7 @@ from tuner.backends.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
 from tuner.templates.knobs import pick_tasks
 from tuner.templates.loops import ceil_div, round_up, vectors_then_scalars
+from tuner.templates.nest import Nest
 from tuner.templates.space import Pick
 
 _PACKED_LANES = 8
@@ -40,6 +41,17 @@ class CpuCompaction(CompactionSchedule[tuple[Knobs, int]]):
             write_lanes=pick("write_lanes", (1, 4, 8), 1 if self.general or self.elements >> 32 else 8),
         )
         return knobs, pick_tasks(pick, self.device, 4 * self.elements, ceil_div(self.elements, 1024))
+
+    def nest(self, knobs: tuple[Knobs, int]) -> Nest:
+        settings, tasks = knobs
+        steps = (settings.count_lanes, settings.scan_lanes, settings.write_lanes)
+        return Nest(
+            operations=(1 + self.elements) * sum(1 / lanes for lanes in steps),
+            vector_bytes=settings.write_lanes * I64.itemsize,
+            inner_turns=settings.block / settings.scan_lanes,
+            tasks=tasks,
+            working_bytes=settings.block * U16.itemsize,
+        )
 
     def lower(self, knobs: tuple[Knobs, int]) -> Plan:
         binder, (settings, tasks) = self.binder(), knobs

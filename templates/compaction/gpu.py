@@ -8,6 +8,7 @@ from tuner.backends.ir import I64, Const, Expr, Type
 from tuner.backends.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
 from tuner.templates.loops import ceil_div, vectors_then_scalars
+from tuner.templates.nest import Nest
 from tuner.templates.schedule import Binder
 from tuner.templates.space import Pick
 
@@ -34,6 +35,16 @@ class GpuCompaction(CompactionSchedule[Knobs]):
         lanes = pick("lanes", (1, 4, 8, 16), 16, lambda n: n <= items)
         scan_group = pick("scan_group", (1, 32, 256), 256 if limits.lockstep else 1, lambda n: n <= largest)
         return Knobs(group, items, lanes, scan_group)
+
+    def nest(self, knobs: Knobs) -> Nest:
+        return Nest(
+            operations=(1 + self.elements) * (1 + 2 / knobs.lanes + 4 * knobs.group.bit_length() / knobs.items),
+            vector_bytes=knobs.lanes,
+            inner_turns=knobs.items / knobs.lanes,
+            tasks=max(1, ceil_div(self.elements, knobs.group * knobs.items)),
+            group=knobs.group,
+            working_bytes=knobs.group * I64.itemsize,
+        )
 
     def lower(self, knobs: Knobs) -> Plan:
         # Barriers need a grid of whole work-groups, so these kernels are always built for one shape.

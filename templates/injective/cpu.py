@@ -14,6 +14,7 @@ from tuner.templates.accessor import Accessor
 from tuner.templates.injective.family import InjectiveSchedule
 from tuner.templates.knobs import Stores, pick_stores, pick_tasks, prefetch_output
 from tuner.templates.loops import ceil_div, flatten, round_up, share, unflatten, vectors
+from tuner.templates.nest import Nest
 from tuner.templates.space import Pick
 
 _MOST_CHANNELS = 8
@@ -71,6 +72,18 @@ class CpuInjective(InjectiveSchedule[Knobs]):
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
         tasks = pick_tasks(pick, device, self.bytes_moved, ceil_div(self.elements, 256))
         return Knobs(channels, lanes, unroll, stores, ahead, tasks)
+
+    def nest(self, knobs: Knobs) -> Nest:
+        row = self.extents[-2 if knobs.channels > 1 else -1]
+        registers = ceil_div(knobs.lanes, self.native_lanes) * knobs.channels
+        turns = self.elements / (knobs.lanes * knobs.channels)
+        return Nest(
+            operations=turns * (registers * len(self.workload.nodes) + 2 / knobs.unroll),
+            vector_bytes=self.workload.output.nbytes / turns,
+            inner_turns=row / knobs.lanes / knobs.unroll,
+            tasks=knobs.tasks,
+            sums=registers * knobs.unroll,
+        )
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, output = self.binder(), self.workload.output

@@ -11,6 +11,7 @@ from tuner.templates.accessor import Accessor
 from tuner.templates.injective.family import InjectiveSchedule
 from tuner.templates.knobs import pick_group
 from tuner.templates.loops import ceil_div, round_up, unflatten, vector_or_scalars
+from tuner.templates.nest import Nest
 from tuner.templates.space import Pick
 
 
@@ -47,6 +48,18 @@ class GpuInjective(InjectiveSchedule[Knobs]):
         interleaved = pick("interleaved", (False, True), lockstep, lambda i: items > 1 or not i)
         group = pick_group(pick, self.device, ceil_div(length, lanes * items), math.prod(outer))
         return Knobs(lanes, items, interleaved, group)
+
+    def nest(self, knobs: Knobs) -> Nest:
+        *outer, length = self.extents
+        (across, down), vectors = knobs.group, self.elements / knobs.lanes
+        return Nest(
+            operations=vectors
+            * (ceil_div(knobs.lanes, self.native_lanes) * len(self.workload.nodes) + 8 / knobs.items),
+            vector_bytes=self.workload.output.nbytes / vectors,
+            inner_turns=knobs.items,
+            tasks=ceil_div(length, knobs.lanes * knobs.items * across) * ceil_div(math.prod(outer), down),
+            group=across * down,
+        )
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, output = self.binder(), self.workload.output

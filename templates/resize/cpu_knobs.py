@@ -1,6 +1,7 @@
 """The knobs of a resize on a CPU, and their defaults. `rows.py` has the loop nest that they shape."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple, get_args
 from tuner.backends.ir import Type, type_of
 from tuner.templates.knobs import Stores, pick_stores, pick_tasks
 from tuner.templates.loops import ceil_div, power_below, round_up
+from tuner.templates.nest import Nest
 from tuner.templates.resize.arithmetic import Arithmetic
 from tuner.templates.resize.family import Dimension, ResizeSchedule
 from tuner.templates.resize.window_shapes import Method, Reach, Shape, shape_for
@@ -88,6 +90,36 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         tasks = pick_tasks(pick, device, work, strips, worthwhile=int(strips / max(32 * refill, 1)))
         return Knobs(order, arithmetic, vector_bytes, width, horizontal, lanes, stores, ahead, tasks)
 
+    def nest(self, knobs: Knobs) -> Nest:
+        order, (staged, shape, parts, rows, fused) = knobs.order, knobs.horizontal
+        tile = knobs.width * self._along_row(order)[1]
+        operations, temporary = 0.0, 0
+        for d, elements in self._made_by_pass(order):
+            arithmetic, taps = knobs.arithmetic[d], self.taps(d).count
+            lanes = knobs.vector_bytes // arithmetic.operand.itemsize
+            if d == order.horizontal and shape:
+                each = shape.cost(taps) * (1 + 1 / rows) / 2 + 3 / (shape.outputs * parts * rows)
+            else:
+                lanes = min(lanes, knobs.lanes, self.channels if d == order.horizontal else lanes)
+                each = (2 * taps + 1) / lanes + (taps + 2) / knobs.lanes
+            operations += elements * each * max(arithmetic.limbs, 1)
+            if d == order.horizontal:
+                read = elements * self.taps(d).length // self.taps(d).size
+                temporary = (0 if fused else elements * arithmetic.result.itemsize) + read * (
+                    staged.itemsize if staged else 0
+                )
+        ring = rows + (0 if order.late is None else self.taps(order.late).count - 1)
+        lanes = shape.outputs * parts if fused and shape else knobs.lanes
+        return Nest(
+            operations=operations + 2 * temporary / knobs.vector_bytes,
+            vector_bytes=lanes * self.output.type.itemsize,
+            inner_turns=tile / lanes,
+            tasks=knobs.tasks,
+            working_bytes=tile * (ring + rows * bool(staged)) * knobs.arithmetic[order.dimensions[-1]].operand.itemsize,
+            temporary_bytes=temporary,
+            sums=parts * rows,
+        )
+
     def _along_row(self, order: Order) -> tuple[Dimension, int]:
         """The dimension that a row runs along, and the elements in one of its pixels."""
         return (self.dimensions[-1], 1) if order.horizontal is None else (self.dimensions[-2], self.channels)
@@ -115,20 +147,25 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         cheaper = row == "pixels" and min(rings, key=lambda ring: self._cost(orders[row, ring]))
         return orders[row, pick("ring", (False, True), cheaper, rings.__contains__)]
 
-    def _cost(self, order: Order) -> float:
-        """Roughly, operations on elements. A horizontal tap costs twice as much as one between rows."""
+    def _made_by_pass(self, order: Order) -> Iterator[tuple[int, int]]:
+        """Each pass, with the number of elements that it makes."""
         extents = [dimension.length for dimension in self.dimensions]
         for d in order.dimensions:
             if d != order.horizontal:  # rows that no tap reads are skipped
                 extents[d] = min(extents[d], self.taps(d).size * self.taps(d).count)
-        cost = 0.0
         for d in order.dimensions:
             extents[d] = self.taps(d).size
+            yield d, math.prod(extents)
+
+    def _cost(self, order: Order) -> float:
+        """Roughly, operations on elements. A horizontal tap costs twice as much as one between rows."""
+        cost = 0.0
+        for d, elements in self._made_by_pass(order):
             if self.op.mode == "nearest":
                 weight = 0 if d in order.early else 1 + (d == order.late)
             else:  # all but the last pass store their results, and an early one reads them from further away
                 weight = self.taps(d).count + (2 if d in order.early else 1)
-            cost += math.prod(extents) * weight * (2 if d == order.horizontal and self.channels < 8 else 1)
+            cost += elements * weight * (2 if d == order.horizontal and self.channels < 8 else 1)
         return cost
 
     def _pick_width(self, pick: Pick, order: Order, itemsize: int) -> int:

@@ -14,6 +14,7 @@ from tuner.templates.accessor import Accessor
 from tuner.templates.formula import Formula, Strided
 from tuner.templates.knobs import pick_group
 from tuner.templates.loops import ceil_div, unflatten, vector_or_scalars
+from tuner.templates.nest import Nest
 from tuner.templates.resize.family import ResizeSchedule
 from tuner.templates.resize.passes import Pass
 from tuner.templates.space import Pick
@@ -87,6 +88,19 @@ class GpuResize(ResizeSchedule[Knobs]):
         rows = pick("rows", (1, 2, 4, 8), 4, lambda n: n * row <= self.elements)
         group = pick_group(pick, self.device, ceil_div(row, lanes), ceil_div(self.elements // row, rows))
         return Knobs(order, separate, Tiling(lanes, rows, group))
+
+    def nest(self, knobs: Knobs) -> Nest:
+        tiling, (across, down) = knobs.tiling, knobs.tiling.group
+        row, taps = self.dimensions[-2].size * self.channels, math.prod(t.count for t in self.formats.tables)
+        reads = self._taps_apart(knobs.order) if knobs.separate else self.elements * taps
+        return Nest(
+            operations=reads / math.gcd(tiling.lanes, self.channels) + 8 * self.elements / tiling.lanes / tiling.rows,
+            vector_bytes=tiling.lanes * self.output.type.itemsize,
+            inner_turns=tiling.rows,
+            tasks=ceil_div(row, tiling.lanes * across) * ceil_div(self.elements // row, tiling.rows * down),
+            group=across * down,
+            temporary_bytes=8 * sum(map(math.prod, self._extents(knobs.order)[:-1])) * knobs.separate,
+        )
 
     def lower(self, knobs: Knobs) -> Plan:
         order, dimensions, channels = knobs.order, self.dimensions, self.channels

@@ -1,32 +1,17 @@
 import json
 import os
 import signal
-import sqlite3
 import subprocess
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import tuner
-from support import TUNE, query
+from support import TUNE, eventually, query
 from tuner import ops
-from tuner.cli.main import main
 
 WHERE = ["where", "bool:300x300", "float32:300x300", "float32:"]
-
-
-@pytest.fixture
-def tune(db, monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setenv("TUNER_DB", str(db))
-        monkeypatch.setattr("sys.argv", ["tune", *map(str, words)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_run_list_and_show(tune, target):
@@ -73,6 +58,11 @@ def test_a_workload_file_with_json_output(tune, tmp_path):
         (["run", *WHERE, "--trials", "many"], "--trials"),
         (["run", *WHERE, "--threads", "0"], "threads is 0"),
         (["run", *WHERE, "--target", "cuda"], "target 'cuda' is unknown"),
+        (["run", *WHERE, "--sampler", "tpa"], "did you mean 'tpe'"),
+        (["export", "out.jsonl"], "no tuning database"),
+        (["import", "absent.jsonl"], "no such file"),
+        (["prune"], "no tuning database"),
+        (["report"], "no tuning database"),
         (["run", *WHERE, "--fast"], "--fast"),
         (["show", "nothing"], "no workload 'nothing'"),
         (["fly"], "fly"),
@@ -99,15 +89,6 @@ def test_without_a_driver_the_cpu_works_and_opencl_says_how_to_get_one(db, tmp_p
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "pocl-opencl-icd" in failed.stderr
     assert run("run", *WHERE, "--trials", "1").returncode == 0
-
-
-def eventually(condition):
-    for _ in range(2400):
-        with suppress(sqlite3.Error):
-            if condition():
-                return True
-        time.sleep(0.05)
-    return False
 
 
 def is_running(pid):

@@ -10,7 +10,6 @@ from support import assert_same_bits, noise, query, run_python
 from tuner.backends.builder import Builder
 from tuner.backends.ir import F32, Buffer
 from tuner.backends.plan import Launch
-from tuner.measure import supervisor
 from tuner.templates.schedule import Schedule
 
 X = noise([5000])
@@ -46,7 +45,7 @@ def sabotage(monkeypatch, faults):
         return dataclasses.replace(result, launches=(*(result.launches if chosen[key] else ()), Launch(k.finish())))
 
     monkeypatch.setattr(Schedule, "plan", plan)
-    monkeypatch.setattr(supervisor, "LEAST_TIMEOUT", 3)
+    monkeypatch.setattr("tuner.tuning.kernel.LEAST_TIMEOUT", 3)
     return chosen
 
 

@@ -1,6 +1,11 @@
 import math
 import statistics
 
+import numpy as np
+import pytest
+
+from tuner.search.domains import SpaceDomain
+from tuner.search.model import CostModel, Lesson, knob_shares
 from tuner.search.study import Search
 from tuner.templates.space import Space
 
@@ -8,37 +13,84 @@ POWERS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 def knobs(pick):
-    for name in "abcd":
-        pick(name, POWERS, 1)
+    sizes = [pick(name, POWERS, 1) for name in "abcd"]
     pick("kind", ("x", "y", "z"), "x")
+    for name in "efghij":  # two hundred million configs in all
+        pick(name, range(5), 0)
+    return sizes
 
 
-def cost(config):
+def cost(config, best=(16, 4, 64, 8)):
     """A bowl with its bottom at 1, and a region that fails."""
     if config["kind"] == "y":
-        return None
-    distance = sum(abs(math.log2(config[name] / best)) for name, best in zip("abcd", (16, 4, 64, 8), strict=True))
+        return math.inf
+    distance = sum(abs(math.log2(config[name] / value)) for name, value in zip("abcd", best, strict=True))
     return (1 + 0.2 * distance) * (1.5 if config["kind"] == "x" else 1)
 
 
-def test_the_model_beats_random_sampling_and_repeats_nothing():
-    space, guided, blind = Space(knobs), [], []
-    for seed in range(5):
-        search, seen = Search(space, [], seed), []
-        for _ in range(60):
-            seen.append(search.ask())
-            search.tell(cost(seen[-1]))
-        assert seen[0] == space.default
-        assert len({str(sorted(config.items())) for config in seen}) == 60
-        guided.append(search.ranking()[0][1])
-        blind.append(min(cost(space.sample(100 * seed + turn)) or math.inf for turn in range(60)))
-    assert statistics.mean(guided) < 0.8 * statistics.mean(blind)
+def run(search, trials, cost=cost):
+    seen = []
+    while len(seen) < trials and (proposal := search.ask()):
+        seen.append(proposal.config)
+        search.tell(proposal, cost(proposal.config))
+    assert len({str(config) for config in seen}) == len(seen)
+    return seen
 
 
-def test_history_is_not_searched_again_and_a_failure_is_for_good():
-    space = Space(lambda pick: pick("a", (1, 2, 4), 1))
-    search = Search(space, [({"a": 1}, None), ({"a": 1}, 0.1), ({"a": 2}, 0.5), ({"a": 3}, 0.01)], 0)
-    assert search.ask() == {"a": 4}
-    search.tell(1.0)
-    assert search.ask() is None
-    assert search.ranking() == [({"a": 2}, 0.5), ({"a": 4}, 1.0), ({"a": 1}, math.inf)]
+def mean_best(trials, *settings, **advice):
+    searches = [Search(SpaceDomain(Space(knobs)), seed, *settings, **advice) for seed in range(5)]
+    return statistics.mean(min(map(cost, run(search, trials))) for search in searches)
+
+
+def test_a_space_too_large_to_list_is_searched_better_than_at_random():
+    assert mean_best(80) < 0.8 * mean_best(80, "random")
+
+
+def lesson(best, describe=lambda config: ()):
+    space = Space(knobs)
+    configs = [space.sample(seed) for seed in range(300)]
+    return Lesson(configs, [cost(config, best) for config in configs], list(map(describe, configs)), space.default)
+
+
+def test_a_related_task_helps_and_a_misleading_one_is_overruled():
+    assert mean_best(10, lessons=[lesson((16, 8, 64, 8))]) < 0.8 * mean_best(10)
+    assert mean_best(80, lessons=[lesson((1, 128, 1, 128))]) < 0.9 * mean_best(80, "random")
+
+
+def test_features_carry_a_rule_over_to_a_task_with_other_knob_values():
+    """Each task is fastest where `a` fits its cache, which only the feature shows."""
+
+    def taught(cache):
+        return lesson((cache, 4, 64, 8), lambda config: [config["a"] / cache])
+
+    domain, unseen = SpaceDomain(Space(knobs)), taught(16)
+    model = CostModel(domain.knobs, domain.default, [taught(cache) for cache in (2, 4, 64, 128)])
+    configs = [{**domain.default, "a": a, "b": 4, "c": 64, "d": 8, "kind": "z"} for a in POWERS]
+    speeds = model.predict(domain.knobs.points(configs), np.array([[a / 16] for a in POWERS], "float32"))
+    assert POWERS[speeds.argmax()] == 16
+    assert set(list(knob_shares(unseen.configs, unseen.costs))[:5]) == {*"abcd", "kind"}
+
+
+@pytest.mark.parametrize("sampler", ["model", "random", "tpe"])
+def test_earlier_trials_are_not_repeated_and_a_failure_is_for_good(sampler):
+    domain = SpaceDomain(Space(lambda pick: pick("a", (1, 2, 4, 8), 1, lambda a: a != 8)))
+    measured = [({"a": 1}, math.inf), ({"a": 1}, 0.1), ({"a": 2}, 0.5), ({"a": 3}, 0.01), ({"a": 8}, 0.01)]
+    search = Search(domain, 0, sampler, measured)
+    assert run(search, 9, lambda config: 1.0) == [{"a": 4}]
+    assert search.leaders(9) == [({"a": 2}, 0.5), ({"a": 4}, 1.0)]
+
+
+def test_hints_go_first():
+    space = Space(knobs)
+    hints = [space.sample(seed) for seed in range(3)]
+    assert run(Search(SpaceDomain(space), 0, hints=hints), 3) == hints
+
+
+def test_a_search_converges_only_after_a_long_time_without_progress():
+    flat, falling = (Search(SpaceDomain(Space(knobs)), 0, "random") for _ in range(2))
+    costs = (0.97**n for n in range(999))
+    run(flat, 90, lambda config: 1.0)
+    assert not flat.has_converged
+    run(flat, 20, lambda config: 1.0)
+    run(falling, 110, lambda config: next(costs))
+    assert (flat.has_converged, falling.has_converged) == (True, False)

@@ -28,7 +28,7 @@ def test_mutating_and_fitting_give_valid_configs(target):
     rng = random.Random(0)
     for seed in range(50):
         config = large.sample(seed)
-        assert large.mutate(config, rng, 2) in large
+        assert large.draw(rng, config, 2)[0] in large
         assert large.fit(config) == config
         assert small.fit(config) in small
 

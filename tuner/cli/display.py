@@ -1,22 +1,24 @@
 """What the commands print. Results go to standard output, and everything else to standard error."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
 from tuner.backends.cpu.host import NAMED_CPUS
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import format_seconds
+from tuner.database.location import without_secrets
 from tuner.errors import DeviceError
-from tuner.tuning.jobs import Result
 
 if TYPE_CHECKING:
-    from tuner.tuning import run
+    from tuner.tuning import allocation
+    from tuner.tuning.jobs import Result
 
 _PIPED_WIDTH = 400
 """Where there is no terminal to fit, each row stays on one line."""
@@ -31,6 +33,8 @@ def _console(stderr: bool = False) -> Console:
 
 def printable(text: str) -> str:
     """One line with no control characters: names come from files and databases."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in text)
 
 
@@ -39,7 +43,20 @@ def note(text: str) -> None:
 
 
 def error(text: str) -> None:
-    note(f"error: {text}")
+    note(f"error: {without_secrets(text)}")
+
+
+class NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def columns(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """An id, numbers, and a text of any length. Unlike `table`, it prints thousands of rows at once."""
+    lines = [heads, *([printable(str(cell)) for cell in row] for row in rows)]
+    first, *widths = (max(len(line[column]) for line in lines) for column in range(len(heads) - 1))
+    for name, *numbers, text in lines:
+        print(name.ljust(first), *map(str.rjust, numbers, widths), text, sep="  ")
 
 
 def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -60,31 +77,28 @@ def times(default: float | None, best: float | None) -> tuple[str, str, str]:
     )
 
 
-def results(result: Result) -> None:
+def results(result: "Result") -> None:
     rows = [(k.name, k.trials, k.failed, *times(k.default_seconds, k.best_seconds)) for k in result.kernels]
     table(["Kernel"], ["Trials", "Failed", "Default", "Tuned", "Speed-up"], rows)
 
 
 @contextmanager
-def progress() -> Iterator[Callable[["run.Progress"], None]]:
+def progress() -> Iterator[Callable[["allocation.Progress"], None]]:
     # Drawn between trials only: a thread that redrew it would disturb the timing.
-    bars = Progress(
-        TextColumn("{task.description}", markup=False),
+    bar = Progress(
         BarColumn(),
-        TextColumn("{task.fields[status]}"),
         TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
         console=_console(stderr=True),
         auto_refresh=False,
     )
-    tasks: list[TaskID] = []
+    task = bar.add_task("", total=1)
 
-    def report(state: "run.Progress") -> None:
-        status = f"{state.trials} trials, best {format_seconds(state.best_seconds)}"
-        if not state.done:
-            tasks.append(bars.add_task(printable(state.name), total=1, status=status))
-        bars.update(tasks[-1], completed=state.done, status=status, refresh=True)
+    def report(state: "allocation.Progress") -> None:
+        status = f"{printable(state.name)}: {state.trials} trials, best {format_seconds(state.best_seconds)}"
+        bar.update(task, completed=state.done, description=status, refresh=True)
 
-    with bars:
+    with bar:
         yield report
 
 

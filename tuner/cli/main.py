@@ -3,18 +3,15 @@
 import dataclasses
 import io
 import json
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tuner.backends.targets import backend_for, resolve
-from tuner.cli import display, records
-from tuner.errors import ArgumentError, TunerError
-from tuner.frontends.calls import parse_words
-from tuner.frontends.workload_file import read_workloads
-from tuner.tuning.jobs import Budget, jobs_for
+from tuner.cli import display, records, upkeep
+from tuner.errors import ArgumentError, DatabaseError, TunerError
 
 app = typer.Typer(
     help="Find the fastest way to run tensor operators on this machine, and record it.",
@@ -23,7 +20,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Db = Annotated[str | None, typer.Option(help="A SQLite file or a SQLAlchemy URL. Default: TUNER_DB, or your own file.")]
+Db = Annotated[
+    str | None,
+    typer.Option(help="A SQLite file, a PostgreSQL URL or a .jsonl log. Default: TUNER_DB, or your own file."),
+]
 
 
 @app.command()
@@ -39,13 +39,20 @@ def run(
     threads: Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")] = None,
     db: Db = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the search and the random data.")] = None,
+    sampler: Annotated[str, typer.Option(help="model, or one of the baselines: random and tpe.")] = "model",
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
 ) -> None:
     """Tune an operator or a workload file.
 
     Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
     """
-    budget = Budget(trials, seconds, seed)
+    from tuner.frontends.calls import parse_words
+    from tuner.frontends.workload_file import read_workloads
+    from tuner.tuning import open_run
+    from tuner.tuning.jobs import Budget, jobs_for
+
+    budget = Budget(trials, seconds, seed, sampler)
     if what.lower().endswith(".toml"):
         if words:
             raise ArgumentError(f"a workload file holds its own inputs and arguments; remove {words[0]!r}")
@@ -57,18 +64,18 @@ def run(
     jobs = [job for call in calls for job in jobs_for(call, call.inputs, call.name)]
     if not jobs:
         raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")
-    display.note(f"Device: {backend_for(*resolve(target, threads)).device}")
-
-    from tuner.tuning.run import Run
-
-    tuning = Run(target, threads, db, budget)
-    display.note(f"Database: {tuning.store.location}")
-    with display.progress() as report:
-        result = tuning.tune(jobs, report)
+    with open_run(target, threads, db, budget, cluster) as tuning:
+        for bench in tuning.benches:
+            display.note(f"Device: {bench.device}" + f", on {bench.width} of the workers" * (cluster is not None))
+        display.note(f"Database: {tuning.recorder.location}")
+        with display.progress() as show_progress:
+            result = tuning.tune(jobs, show_progress)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
     else:
         display.results(result)
+    if unsaved := tuning.recorder.unsaved:
+        raise DatabaseError(f"some records did not reach the database; add them with `tune import {unsaved}`")
 
 
 @app.command("list")
@@ -88,6 +95,48 @@ def show(
 
 
 @app.command()
+def report(
+    file: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("report.html"),
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The same as FILE.")] = None,
+    db: Db = None,
+) -> None:
+    """Write the records as one HTML file, with charts."""
+    upkeep.report(output or file, db)
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(help="The log to write: NAME.jsonl, NAME.jsonl.gz, or - for the output.")],
+    best: Annotated[bool, typer.Option("--best", help="Only what `compile` would use: a line a workload.")] = False,
+    db: Db = None,
+) -> None:
+    """Write the records as JSON Lines."""
+    upkeep.export(file, db, best)
+
+
+@app.command("import")
+def import_logs(files: Annotated[list[Path], typer.Argument(help="Logs from `tune export`.")], db: Db = None) -> None:
+    """Add the records of logs that the database lacks: all of them, or none if a line is bad."""
+    upkeep.import_logs(files, db)
+
+
+@app.command()
+def prune(
+    keep: Annotated[int, typer.Option(min=1, max=10_000, help="Measurements to keep for each workload.")] = 1,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove them without asking.")] = False,
+    db: Db = None,
+) -> None:
+    """Show the records that `compile` would never use, and remove them."""
+    upkeep.prune(db, keep, yes)
+
+
+@app.command()
+def migrate(db: Db = None) -> None:
+    """Create a database's tables, or bring them to this release's schema."""
+    upkeep.migrate(db)
+
+
+@app.command()
 def devices() -> None:
     """List the targets that this machine has."""
     display.devices()
@@ -96,12 +145,14 @@ def devices() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot write
+    logging.getLogger("tuner").handlers = [display.NoteHandler()]
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="tune", standalone_mode=False)
         if status == 130:  # Typer's answer to Ctrl-C
             raise KeyboardInterrupt
     except KeyboardInterrupt:
-        display.note("Interrupted. What was measured is recorded, and the next run goes on from there.")
+        kept = " What was measured is recorded, and the next run goes on from there."
+        display.note("Interrupted." + kept * (sys.argv[1:2] == ["run"]))
         status = 130
     except TunerError as error:
         display.error(str(error))
@@ -109,6 +160,8 @@ def main() -> None:
     except MemoryError:
         display.error("out of memory; try smaller inputs")
         status = 1
+    except typer.Abort:
+        status = 130
     except Exception as error:
         # Typer's usage errors come from a copy of Click that it does not export.
         if not hasattr(error, "format_message"):

@@ -1,91 +1,60 @@
 """`tune list` and `tune show`."""
 
-import json
-from typing import TYPE_CHECKING
+from collections import defaultdict
 
-from tuner.backends.printer import format_kernel
-from tuner.backends.targets import backend_for, resolve
 from tuner.cli import display
+from tuner.database.code import code_of
 from tuner.database.location import locate
-from tuner.database.lookup import identity
-from tuner.errors import ArgumentError, TunerError
-from tuner.templates.families import schedule_for, workload_from_json
-
-if TYPE_CHECKING:
-    from tuner.database.store import Summary
+from tuner.database.reader import Reader, Summary
+from tuner.database.records import Identity, config_text
+from tuner.errors import ArgumentError
 
 _ID_LENGTH = 8
 
 
-def _summaries(db: str | None) -> list["Summary"]:
-    from tuner.database.store import Store
+def _summaries(db: str | None) -> list[Summary]:
+    with Reader(locate(db)) as reader:
+        return reader.summaries()
 
-    return Store(locate(db), writes=False).summaries()
 
-
-def _device(summary: "Summary") -> str:
-    device = summary.task.device
-    if device.backend != "cpu":
-        return f"{device.model} ({device.backend})"
-    return f"{device.model} ({device.features}, {device.threads} thread{'s' * (device.threads != 1)})"
+def _times(summary: Summary) -> tuple[str, str, str]:
+    best = summary.best
+    return display.times(best.default_seconds if best else None, best.seconds if best else None)
 
 
 def list_workloads(db: str | None) -> None:
-    summaries = _summaries(db)
-    if not summaries:
+    by_device: dict[Identity, list[Summary]] = defaultdict(list)
+    for summary in _summaries(db):
+        by_device[summary.task.device].append(summary)
+    if not by_device:
         print(display.printable(f"No records in {locate(db)}. Make some with `tune run`."))
-    for device in dict.fromkeys(map(_device, summaries)):
-        print(display.printable(device))
-        rows = [
-            (
-                s.task.workload.key[:_ID_LENGTH],
-                _label(s),
-                s.trials,
-                *display.times(s.default_seconds, s.seconds),
-            )
-            for s in summaries
-            if _device(s) == device
-        ]
-        display.table(["Id", "Workload"], ["Trials", "Default", "Tuned", "Speed-up"], rows)
-
-
-def _label(summary: "Summary") -> str:
-    row = summary.task.workload
-    return row.description if row.description.startswith(f"{row.name} ") else f"{row.name}: {row.description}"
+    for device, summaries in by_device.items():
+        print(display.printable(str(device)))
+        rows = [(s.task.key[:_ID_LENGTH], s.trials, *_times(s), s.task.label) for s in summaries]
+        display.columns(["Id", "Trials", "Default", "Tuned", "Speed-up", "Workload"], rows)
 
 
 def show(wanted: str, db: str | None, as_ir: bool) -> None:
     summaries = _summaries(db)
     matches = summaries[-1:]
     if wanted:
-        named = [s for s in summaries if wanted in (s.task.workload.name, s.task.workload.description.split()[0])]
-        matches = named or [s for s in summaries if s.task.workload.key.startswith(wanted.lower())]
+        named = [s for s in summaries if wanted in (s.task.name, s.task.description.partition(" ")[0])]
+        matches = named or [s for s in summaries if s.task.key.startswith(wanted.lower())]
     if not matches:
         raise ArgumentError(f"{locate(db)} has no workload {f'{wanted!r} ' * bool(wanted)}on record; see tune list")
     for summary in matches:
-        default, best, speed_up = display.times(summary.default_seconds, summary.seconds)
+        (task, trials, record), (default, best, speed_up) = summary, _times(summary)
+        with Reader(locate(db)) as reader:
+            failed = sum(each.seconds is None for each in reader.records(task, "search"))
         for line in (
-            f"Workload: {summary.task.workload.key[:_ID_LENGTH]} {_label(summary)}",
-            f"Device:   {_device(summary)}",
+            f"Workload: {task.key[:_ID_LENGTH]} {task.label}",
+            f"Device:   {task.device}",
+            f"Template: {task.template}, version {task.version}",
             f"Time:     {best} (default {default}, speed-up {speed_up})",
-            f"Trials:   {summary.trials}, of which {summary.failed} failed",
-            f"Config:   {summary.config or 'none has run correctly'}",
+            f"Trials:   {trials}, of which {failed} failed",
+            f"Config:   {config_text(record.config) if record else 'none has run correctly'}",
+            "",
+            *(code_of(record, as_ir).splitlines() if record else ()),
+            "",
         ):
             print(display.printable(line))
-        print(f"\n{_code(summary, as_ir)}\n")
-
-
-def _code(summary: "Summary", as_ir: bool) -> str:
-    """Code is not stored. It is generated again, which takes the device that it was measured on."""
-    task = summary.task
-    try:
-        backend = backend_for(*resolve(summary.target, task.device.threads if task.device.backend == "cpu" else 1))
-        if any(getattr(task.device, name) != value for name, value in identity(backend.device).items()):
-            return "No code: it was measured on a device that this machine does not have."
-        schedule = schedule_for(workload_from_json(json.loads(task.workload.nodes)), backend.device)
-        if (schedule.template, schedule.version) != (task.template, task.template_version):
-            return "No code: the template has changed since. Tune the workload again."
-        plan = schedule.lower(schedule.space.read(json.loads(summary.config or "null")))
-    except (TunerError, LookupError, TypeError, ValueError) as error:
-        return display.printable(f"No code: {error}")
-    return "\n\n".join(map(format_kernel, plan.kernels)) if as_ir else backend.source(plan)

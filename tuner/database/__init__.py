@@ -1,1 +1,1 @@
-"""The tuning database. `lookup` only reads and is light; `store` writes through SQLAlchemy."""
+"""The tuning database. `lookup` and `reader` only read, and are light; `store` writes through SQLAlchemy."""

@@ -1,109 +1,167 @@
-"""Finds the best recorded configs. It never writes, and never creates a database.
+"""Chooses a kernel's config from the records: the user's, the shipped ones, a neighbour's, or else the default."""
 
-The queries are plain SQL so that a SQLite file can be read without importing SQLAlchemy, which takes longer
-than compiling a kernel.
-"""
-
-import json
-import sqlite3
+import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from tuner.backends.device import Device
-from tuner.database.location import REVISION, VERSION_TABLE, Location
-from tuner.errors import DatabaseError
+from tuner.database.location import Location
+from tuner.database.nearness import carry_over, distance
+from tuner.database.reader import Reader
+from tuner.database.records import Identity, Record, Task
+from tuner.database.shipped import shipped_winners
+from tuner.errors import DatabaseError, TunerError
+from tuner.templates.schedule import Schedule
+from tuner.templates.space import Config
 
-Query = Callable[[str, Mapping[str, object]], Sequence[Any]]
+Origin = Literal["tuned", "shipped", "nearest", "default", "given"]
+T = TypeVar("T")
 
-DEVICE_FIELDS = ("backend", "model", "features", "threads", "driver")
+PATIENCE_SECONDS = 2
+_MOST_NEIGHBOURS = 2000
+_FARTHEST = 3.0
+_LEAST_GAIN = 1.03
+_MOST_NOTES = 4
 
-_DEVICE = f"(SELECT id FROM devices WHERE {' AND '.join(f'{name} = :{name}' for name in DEVICE_FIELDS)})"
-_TASK = f"""(SELECT id FROM tasks WHERE workload_id = (SELECT id FROM workloads WHERE key = :key)
-    AND device_id = {_DEVICE} AND template = :template AND template_version = :version)"""
-_NEVER_FAILED = f"config NOT IN (SELECT config FROM measurements WHERE task_id = {_TASK} AND seconds IS NULL)"
-_BEST = (
-    f"SELECT config, seconds FROM winners WHERE task_id = {_TASK} AND {_NEVER_FAILED} ORDER BY id DESC LIMIT 1",
-    f"""SELECT config, seconds FROM measurements WHERE task_id = {_TASK} AND seconds IS NOT NULL
-        AND {_NEVER_FAILED} ORDER BY seconds LIMIT 8""",
-)
-_KEYS = f"SELECT key FROM workloads WHERE id IN (SELECT workload_id FROM tasks WHERE device_id = {_DEVICE})"
-
-
-def identity(device: Device) -> dict[str, object]:
-    return {name: getattr(device, name) for name in DEVICE_FIELDS}
+_warned: set[str] = set()
 
 
-def check_revision(location: Location, revision: object) -> None:
-    if revision != REVISION:
-        raise DatabaseError(f"{location} has schema {revision!r}, from another release; upgrade tensor-tuner")
+class Choice(NamedTuple):
+    origin: Origin
+    config: Config | None = None  # None for the default
+    seconds: float | None = None  # recorded for exactly this task
+    notes: tuple[str, ...] = ()
+    has_won: bool = False  # a play-off of this task
 
 
-class Records:
-    """One device's records. A database that cannot be read holds none, with a warning, unless `strict`."""
+class Lookup:
+    """A context manager. A database that cannot be read holds no records, with one warning, unless `strict`."""
 
-    def __init__(self, location: Location, device: Device, strict: bool = False) -> None:
+    def __init__(self, location: Location, strict: bool = False) -> None:
         self.location = location
-        self.device = device
         self._strict = strict
-        self._open = ExitStack()
-        self._query: Query | None = None
-        self._errors: tuple[type[Exception], ...] = (OSError, sqlite3.Error, DatabaseError)
-        self._absent = False
+        self._opened = ExitStack()
+        self._readers: dict[Location, Reader | str] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._open.close()
+        self._opened.close()
 
-    def best(self, key: str, template: str, version: int) -> Iterator[tuple[Any, float]]:
-        """The newest play-off's winner, then the fastest measurements, which serve a run that was cut short."""
-        for sql in _BEST:
-            for config, seconds in self._rows(sql, key=key, template=template, version=version):
-                try:
-                    yield json.loads(config), float(seconds)
-                except ValueError:
-                    continue
-
-    def keys(self) -> frozenset[str]:
-        return frozenset(key for (key,) in self._rows(_KEYS))
-
-    def _rows(self, sql: str, **parameters: object) -> Sequence[Any]:
+    def _read(self, location: Location, read: Callable[[Reader], Sequence[T]]) -> Sequence[T]:
         try:
-            if self._query is None and not self._absent:
-                self._connect()
-            return self._query(sql, {**parameters, **identity(self.device)}) if self._query else ()
-        except self._errors as error:
-            self._query, self._absent = None, True
-            problem = f"cannot read records from {self.location}: {getattr(error, 'orig', error)}"
+            if location not in self._readers:
+                self._readers[location] = opened = self._opened.enter_context(Reader(location, PATIENCE_SECONDS))
+                if opened.revision is None and location.url:
+                    raise DatabaseError(f"{location} has none of our tables; run `tune migrate` on it")
+                if location.is_log and location.path and not location.path.exists():
+                    raise DatabaseError(f"{location} does not exist")
+            reader = self._readers[location]
+            return read(reader) if isinstance(reader, Reader) else ()
+        except TunerError as error:
+            self._readers[location] = problem = f"cannot read records: {error}"
             if self._strict:
-                raise DatabaseError(problem) from error
-            warnings.warn(f"{problem}; using default schedules", stacklevel=1)
+                raise DatabaseError(problem) from None
+            if problem not in _warned:
+                _warned.add(problem)
+                warnings.warn(f"{problem}; going on without them", stacklevel=1)
             return ()
 
-    def _connect(self) -> None:
-        path, self._absent = self.location.path, True
-        if path is None:
-            import sqlalchemy
+    def keys(self, device: Identity) -> frozenset[str]:
+        places = (self.location, *shipped_winners())
+        return frozenset(key for place in places for key in self._read(place, lambda r: list(r.keys(device))))
 
-            from tuner.database.engine import create_engine
+    def choose(self, schedule: Schedule[Any], exact: bool = False) -> Choice:
+        """With `exact`, no neighbour's record is used."""
+        task, places, notes = Task.of(schedule), [self.location], list[str]()
+        if found := self._exact(self.location, task, schedule, notes):
+            return Choice("tuned", found.config, found.seconds, tuple(notes), found.phase == "winner")
+        if isinstance(problem := self._readers[self.location], str):
+            notes.append(problem)
+        for place in shipped_winners():
+            places.append(place)
+            if found := self._exact(place, task, schedule, []):
+                notes += self._passed_over(places[:1], task)
+                return Choice("shipped", found.config, found.seconds, tuple(notes), found.phase == "winner")
+        notes += self._passed_over(places, task)
+        config, why = (None, "") if exact else self._nearest(places, task, schedule)
+        return Choice("nearest" if config else "default", config, None, tuple(filter(None, (why, *notes))))
 
-            self._errors += (sqlalchemy.exc.SQLAlchemyError,)
-            connection = self._open.enter_context(create_engine(self.location).connect())
-            self._query = lambda sql, parameters: connection.execute(sqlalchemy.text(sql), parameters).all()
-        elif path.exists() and path.stat().st_size:
-            file = self._open.enter_context(closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", 2, uri=True)))
-            self._query = lambda sql, parameters: file.execute(sql, parameters).fetchall()
-        if self._query:
-            revisions = self._query(f"SELECT version_num FROM {VERSION_TABLE}", {})
-            check_revision(self.location, revisions[0][0] if revisions else None)
+    def _exact(self, place: Location, task: Task, schedule: Schedule[Any], notes: list[str]) -> Record | None:
+        def first_valid(reader: Reader) -> list[Record]:
+            if reader.id_of(task) is None:
+                return []
+            for record in reader.best(task):
+                if record.config in schedule.space:
+                    if record.phase != "winner":
+                        notes.append("this is the best measurement, with no play-off behind it; tune again to hold one")
+                    return [record]
+                if record.phase == "winner":
+                    notes.append("passed over the recorded winner: its config is not valid for this kernel")
+            notes.append("passed over this kernel's records: none has a valid config that ran correctly")
+            return []
+
+        return next(iter(self._read(place, first_valid)), None)
+
+    def _passed_over(self, places: Sequence[Location], task: Task) -> list[str]:
+        """Why each record of this workload is not this task's. Those shipped for other machines go unmentioned."""
+        others = [
+            (other, "a record" if place == self.location else "a shipped record")
+            for place in places
+            for other in self._read(place, lambda reader: reader.tasks(key=task.key))
+            if other != task and (place == self.location or other.device[:3] == task.device[:3])
+        ]
+        others.sort(key=lambda each: distance(task, each[0]))
+        notes = [f"passed over {kind} of this workload: {_differences(other, task)}" for other, kind in others]
+        return notes if len(notes) <= _MOST_NOTES else [*notes[:_MOST_NOTES], f"and {len(notes) - _MOST_NOTES} more"]
+
+    def _nearest(self, places: Sequence[Location], task: Task, schedule: Schedule[Any]) -> tuple[Config | None, str]:
+        """The nearest record's config if it is expected to beat the default, and the reason either way."""
+        neighbours = [
+            (apart, place, other)
+            for place in places
+            for other in self._read(place, lambda reader: reader.tasks(_MOST_NEIGHBOURS, structure=task.structure))
+            if other != task and other.version == task.version and (apart := distance(task, other)) <= _FARTHEST
+        ]
+        for apart, place, other in sorted(neighbours, key=lambda each: each[0])[:8]:
+            found = self._read(place, lambda reader: [next(reader.best(other), None)])  # noqa: B023
+            record, source = next(iter(found), None), other.schedule(like=schedule.device)
+            if not (record and record.speed_up and source and _same_kind(source.device, schedule.device)):
+                continue
+            named = other.description + (f" on {other.device}" if other.device != task.device else "")
+            config = carry_over(record.config, source, schedule.space)
+            # A gain is trusted the less, the further away it was measured.
+            expected = math.exp(math.log(max(record.speed_up, 1)) / (1 + apart))
+            if expected >= _LEAST_GAIN and record.config in source.space and config != schedule.space.default:
+                return config, f"fitted from {named}, where it ran {record.speed_up:.2f} times as fast as the default"
+            return None, f"the nearest record, {named}, is not expected to beat the default here"
+        return None, ""
+
+
+def _same_kind(mine: Device, theirs: Device) -> bool:
+    """OpenCL on a CPU shares its templates with GPUs, and little else."""
+    return mine.is_host == theirs.is_host
+
+
+def _differences(recorded: Task, wanted: Task) -> str:
+    if recorded.device[:2] != wanted.device[:2]:
+        return f"it is from another device, {recorded.device}"
+    pairs = {
+        "instruction set": (recorded.device.features, wanted.device.features),
+        "thread count": (recorded.device.threads, wanted.device.threads),
+        "driver": (recorded.device.driver, wanted.device.driver),
+        "template": (recorded.template, wanted.template),
+        "template version": (recorded.version, wanted.version),
+    }
+    return "; ".join(f"its {what} is {theirs}, not {ours}" for what, (theirs, ours) in pairs.items() if theirs != ours)
 
 
 @lru_cache(maxsize=16)
 def recorded_keys(location: Location, device: Device) -> frozenset[str]:
     """The workloads that have records. Read once in a process, and again after it has tuned."""
-    with Records(location, device) as records:
-        return records.keys()
+    with Lookup(location) as lookup:
+        return lookup.keys(Identity.of(device))

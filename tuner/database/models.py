@@ -1,20 +1,20 @@
 """The schema. A change here needs a migration in `migrations/versions`."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any, ClassVar
 
 import sqlalchemy as sa
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 Id = Annotated[int, mapped_column(primary_key=True)]
-Now = Annotated[datetime, mapped_column(sa.DateTime(timezone=True), default=lambda: datetime.now(UTC))]
+Time = Annotated[datetime, mapped_column(sa.DateTime(timezone=True))]
 
 
 class Base(DeclarativeBase):
     type_annotation_map: ClassVar[dict[Any, Any]] = {str: sa.Text, float: sa.Double}
 
 
-class DeviceRow(Base):
+class Device(Base):
     __tablename__ = "devices"
     __table_args__ = (sa.UniqueConstraint("backend", "model", "features", "threads", "driver", name="one_device"),)
 
@@ -24,11 +24,12 @@ class DeviceRow(Base):
     features: Mapped[str]
     threads: Mapped[int]
     driver: Mapped[str]
+    traits: Mapped[str | None]  # JSON
 
 
-class WorkloadRow(Base):
+class Workload(Base):
     __tablename__ = "workloads"
-    __table_args__ = (sa.UniqueConstraint("key", name="one_workload"),)
+    __table_args__ = (sa.UniqueConstraint("key", name="one_workload"), sa.Index("workloads_by_structure", "structure"))
 
     id: Mapped[Id]
     key: Mapped[str]
@@ -39,8 +40,6 @@ class WorkloadRow(Base):
 
 
 class Task(Base):
-    """What times can be compared within: one workload, on one device, with one version of its template."""
-
     __tablename__ = "tasks"
     __table_args__ = (sa.UniqueConstraint("workload_id", "device_id", "template", "template_version", name="one_task"),)
 
@@ -50,37 +49,40 @@ class Task(Base):
     template: Mapped[str]
     template_version: Mapped[int]
 
-    workload: Mapped[WorkloadRow] = relationship(lazy="joined")
-    device: Mapped[DeviceRow] = relationship(lazy="joined")
-
 
 class Run(Base):
     __tablename__ = "runs"
+    __table_args__ = (sa.Index("one_run", "started", "target", "seed", unique=True),)
 
     id: Mapped[Id]
-    started: Mapped[Now]
+    started: Mapped[Time]
     target: Mapped[str]
     seed: Mapped[int] = mapped_column(sa.BigInteger)
 
 
 class Measurement(Base):
     __tablename__ = "measurements"
-    __table_args__ = (sa.Index("measurements_by_time", "task_id", "seconds"),)
+    __table_args__ = (
+        sa.Index("measurements_by_time", "task_id", "seconds"),
+        sa.Index("one_measurement", "task_id", "phase", "created", "run_id", unique=True),
+    )
 
     id: Mapped[Id]
     task_id: Mapped[int] = mapped_column(sa.ForeignKey("tasks.id"))
     run_id: Mapped[int] = mapped_column(sa.ForeignKey("runs.id"))
-    created: Mapped[Now]
+    created: Mapped[Time]
     phase: Mapped[str]  # search or playoff
     config: Mapped[str]  # JSON with sorted keys
     status: Mapped[str]
     seconds: Mapped[float | None]  # null unless the status is ok
+    default_seconds: Mapped[float | None]
+    predicted_seconds: Mapped[float | None]
     message: Mapped[str]
 
 
 class Winner(Base):
     __tablename__ = "winners"
-    __table_args__ = (sa.Index("winners_by_task", "task_id"),)
+    __table_args__ = (sa.Index("one_winner", "task_id", "run_id", unique=True),)
 
     id: Mapped[Id]
     task_id: Mapped[int] = mapped_column(sa.ForeignKey("tasks.id"))

@@ -1,193 +1,144 @@
-"""Writes records, each in a transaction of its own, and summarises them."""
+"""Writes to a database. Each method is one transaction, so a kill leaves all of its work or none."""
 
-import json
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
+from sqlalchemy.dialects import postgresql, sqlite
 
-from tuner.backends.device import Device
+from tuner.database import models
+from tuner.database.connections import failure
 from tuner.database.engine import create_engine
-from tuner.database.location import REVISION, VERSION_TABLE, Location
-from tuner.database.lookup import check_revision, identity, recorded_keys
-from tuner.database.models import Base, DeviceRow, Measurement, Run, Task, Winner, WorkloadRow
+from tuner.database.location import REVISIONS, Location
+from tuner.database.lookup import recorded_keys
+from tuner.database.reader import Reader
+from tuner.database.records import Record, RunId, Task, config_text
 from tuner.errors import BadDatabaseError, DatabaseError
-from tuner.templates.space import Config
-from tuner.templates.workload import Workload
 
-Row = TypeVar("Row", bound=Base)
+_BATCH = 2000
 
 
-@dataclass(frozen=True)
-class Summary:
-    task: Task
-    target: str
-    trials: int
-    failed: int
-    config: str | None
-    seconds: float | None
-    default_seconds: float | None
-
-
-def _text(config: Config) -> str:
-    return json.dumps(config, sort_keys=True)
-
-
-def _find_or_add(session: Session, table: type[Row], key: Mapping[str, Any], **rest: Any) -> Row:
-    row = session.scalars(sa.select(table).filter_by(**key)).first()
-    if row is None:
-        row = table(**key, **rest)
-        session.add(row)
-        session.flush()
-    return row
+class Added(NamedTuple):
+    read: int
+    new: int
 
 
 class Store:
-    def __init__(self, location: Location, writes: bool) -> None:
-        """With `writes`, creates the database if there is none."""
+    def __init__(self, location: Location, migrates: bool = False) -> None:
+        """A file is created, or brought to this release's schema. A server's schema changes only if `migrates`."""
+        if location.is_log:
+            raise BadDatabaseError(f"{location} is a log, which is read-only; use a database, then `tune export`")
         self.location = location
-        self._engine = create_engine(location, writes)
-        self._exists = writes or location.path is None or location.path.exists()
-        if self._exists:
-            with self._session(creates=writes) as session:
-                self._exists = self._check_schema(session.connection(), writes)
+        self._engine = create_engine(location, writes=True)
+        with Reader(location) as reader:  # refuses another program's file without writing to it
+            self.found = reader.revision
+            """The schema that the database had."""
+        if self.found == REVISIONS[-1]:
+            return
+        if self._engine.dialect.name != "sqlite" and not migrates:
+            has = f"schema {self.found}" if self.found else "none of our tables"
+            raise DatabaseError(f"{location} has {has}; run `tune migrate` on it, as a role that may create tables")
+        self._migrate()
 
-    @contextmanager
-    def _session(self, creates: bool = False) -> Iterator[Session]:
+    def _migrate(self) -> None:
+        from alembic import command, config
+
         try:
-            if creates and self.location.path:
+            if self.location.path:
                 self.location.path.parent.mkdir(parents=True, exist_ok=True)
-            with Session(self._engine, expire_on_commit=False) as session, session.begin():
-                yield session
-        except (OSError, sa.exc.SQLAlchemyError) as error:
-            cause = getattr(error, "orig", error)
-            bad_path = getattr(cause, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CANTOPEN")
-            kind = BadDatabaseError if bad_path or isinstance(cause, OSError) else DatabaseError
-            raise kind(f"cannot use {self.location} as the database: {cause}") from error
-
-    def _check_schema(self, connection: sa.Connection, writes: bool) -> bool:
-        tables = sa.inspect(connection).get_table_names()
-        if VERSION_TABLE in tables:
-            check_revision(self.location, connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}")))
-        elif tables:
-            raise BadDatabaseError(f"{self.location} belongs to another program; choose another database with --db")
-        elif writes:
-            from alembic import command, config
-
+        except OSError as error:
+            raise BadDatabaseError(f"cannot use {self.location} as the database: {error}") from None
+        with self.transaction() as connection:
             settings = config.Config(attributes={"connection": connection})
             settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-            command.upgrade(settings, REVISION)
-        return writes or bool(tables)
+            command.upgrade(settings, REVISIONS[-1])
 
-    def start_run(self, target: str, seed: int) -> int:
-        with self._session() as session:
-            session.add(run := Run(target=target, seed=seed))
-        return run.id
-
-    def task(self, workload: Workload, name: str | None, device: Device, template: str, version: int) -> int:
-        """`name` is what the user calls the workload, and replaces any earlier one."""
-        with self._session() as session:
-            row = _find_or_add(
-                session,
-                WorkloadRow,
-                {"key": workload.key},
-                structure=workload.structure,
-                name=workload.name,
-                description=str(workload),
-                nodes=json.dumps(workload.to_json()),
-            )
-            row.name = name or row.name
-            device_id = _find_or_add(session, DeviceRow, identity(device)).id
-            key = {
-                "workload_id": row.id,
-                "device_id": device_id,
-                "template": template,
-                "template_version": version,
-            }
-            task = _find_or_add(session, Task, key)
-        return task.id
-
-    def history(self, task: int) -> list[tuple[Any, float | None]]:
-        """Every config measured for a task, oldest first, with its time, or None where it failed."""
-        query = sa.select(Measurement.config, Measurement.seconds).filter_by(task_id=task).order_by(Measurement.id)
-        with self._session() as session:
-            return [(_parsed(config), seconds) for config, seconds in session.execute(query)]
-
-    def add_measurement(
-        self,
-        run: int,
-        task: int,
-        phase: str,
-        config: Config,
-        status: str,
-        seconds: float | None,
-        message: str,
-    ) -> None:
-        self._add(
-            Measurement(
-                run_id=run,
-                task_id=task,
-                phase=phase,
-                config=_text(config),
-                status=status,
-                seconds=seconds,
-                message=message,
-            )
-        )
-
-    def add_winner(self, run: int, task: int, config: Config, seconds: float, default_seconds: float | None) -> None:
-        self._add(
-            Winner(
-                run_id=run,
-                task_id=task,
-                config=_text(config),
-                seconds=seconds,
-                default_seconds=default_seconds,
-            )
-        )
-
-    def _add(self, row: Base) -> None:
-        with self._session() as session:
-            session.add(row)
+    @contextmanager
+    def transaction(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            raise failure(self.location, error) from None
         recorded_keys.cache_clear()
 
-    def summaries(self) -> list[Summary]:
-        """One for each task that has been measured, oldest first."""
-        if not self._exists:
-            return []
-        counts = sa.select(
-            Measurement.task_id,
-            sa.func.count().filter(Measurement.phase == "search"),
-            sa.func.count().filter(Measurement.seconds.is_(None)),
-            sa.func.max(Measurement.run_id),
-        ).group_by(Measurement.task_id)
-        summaries = []
-        with self._session() as session:
-            for task, trials, failed, run in session.execute(counts.order_by(Measurement.task_id)).all():
-                winner = session.scalars(sa.select(Winner).filter_by(task_id=task).order_by(Winner.id.desc())).first()
-                timed = sa.select(Measurement).filter_by(task_id=task, status="ok").order_by(Measurement.seconds)
-                best = winner or session.scalars(timed.limit(1)).first()
-                summaries.append(
-                    Summary(
-                        task=session.get_one(Task, task),
-                        target=session.get_one(Run, run).target,
-                        trials=trials,
-                        failed=failed,
-                        config=best.config if best else None,
-                        seconds=best.seconds if best else None,
-                        default_seconds=winner.default_seconds if winner else None,
-                    )
-                )
-        return summaries
+    def check_writable(self, record: Record) -> None:
+        """Adds a record as a measurement and as a winner, and takes both back."""
+        with self.transaction() as connection:
+            _add(connection, [record._replace(phase="search"), record._replace(phase="winner")], renames=False)
+            connection.rollback()
+
+    def add(self, records: Iterable[Record], renames: bool = False) -> Added:
+        """Adds those that the database lacks. With `renames`, a name that a user gave replaces an earlier one."""
+        with self.transaction() as connection:
+            return _add(connection, records, renames)
+
+    def compact(self) -> None:
+        """Gives a file's free pages back to the system."""
+        if self.location.path:
+            try:
+                with create_engine(self.location).connect() as connection:
+                    connection.exec_driver_sql("VACUUM")
+            except sa.exc.SQLAlchemyError as error:
+                raise failure(self.location, error) from None
 
 
-def _parsed(config: str) -> Any:
-    """A damaged config is None, which no space contains."""
-    try:
-        return json.loads(config)
-    except ValueError:
-        return None
+def _insert_new(connection: sa.Connection, table: type[models.Base]) -> Any:
+    dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
+    return dialect.insert(table).on_conflict_do_nothing()
+
+
+def _find_or_add(connection: sa.Connection, table: type[models.Base], key: Mapping[str, Any], **rest: Any) -> Any:
+    found = sa.select(table).filter_by(**key)
+    if row := connection.execute(found).first():
+        return row
+    connection.execute(_insert_new(connection, table), {**key, **rest})  # another writer may just have added it
+    return connection.execute(found).one()
+
+
+def _task_id(connection: sa.Connection, renames: bool, task: Task) -> int:
+    about = {name: getattr(task, name) for name in ("name", "description", "structure", "nodes")}
+    workload = _find_or_add(connection, models.Workload, {"key": task.key}, **about)
+    if task.is_named and task.name != workload.name and (renames or task.description.startswith(f"{workload.name} ")):
+        connection.execute(sa.update(models.Workload).filter_by(id=workload.id).values(name=task.name))
+    device = _find_or_add(connection, models.Device, task.device._asdict(), traits=task.traits)
+    if task.traits and not device.traits:
+        connection.execute(sa.update(models.Device).filter_by(id=device.id).values(traits=task.traits))
+    key = {"workload_id": workload.id, "device_id": device.id, "template": task.template}
+    return int(_find_or_add(connection, models.Task, {**key, "template_version": task.version}).id)
+
+
+def _run_id(connection: sa.Connection, run: RunId) -> int:
+    return int(_find_or_add(connection, models.Run, run._asdict()).id)
+
+
+def _add(connection: sa.Connection, records: Iterable[Record], renames: bool) -> Added:
+    task_id = lru_cache(_BATCH)(partial(_task_id, connection, renames))
+    run_id = lru_cache(_BATCH)(partial(_run_id, connection))
+    read, new, stream = 0, 0, iter(records)
+    while batch := list(itertools.islice(stream, _BATCH)):
+        winners, measurements = [], []
+        for record in batch:
+            row = {
+                "task_id": task_id(record.task),
+                "run_id": run_id(record.run),
+                "config": config_text(record.config),
+                "seconds": record.seconds,
+                "default_seconds": record.default_seconds,
+            }
+            if record.phase == "winner":
+                winners.append(row)
+            else:
+                rest = {name: getattr(record, name) for name in ("phase", "status", "predicted_seconds", "message")}
+                measurements.append({**row, **rest, "created": record.time})
+        for table, rows in ((models.Measurement, measurements), (models.Winner, winners)):
+            if rows:
+                new += connection.execute(
+                    _insert_new(connection, table).execution_options(preserve_rowcount=True), rows
+                ).rowcount
+        read += len(batch)
+    return Added(read, new)

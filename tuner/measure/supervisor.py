@@ -1,76 +1,79 @@
 """Starts the worker, asks it for measurements, and replaces it when it fails."""
 
-import math
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, NamedTuple
 
+from tuner.backends.device import Device
 from tuner.backends.plan import Plan
-from tuner.errors import TunerError
+from tuner.errors import DeviceError, TunerError
+from tuner.measure.timing import Heat
 from tuner.measure.worker import Enter, Measure, Outcome, PlayOff, Setup
 
-FIRST_TIMEOUT = 300.0
-"""Seconds allowed until some candidate has shown how long a trial takes."""
-LEAST_TIMEOUT = 20.0
-_TIMEOUT_FACTOR = 10
+_START_TIMEOUT = 300.0
 _TRIALS_A_WORKER = 200
 """LLVM's memory grows with each module that it has seen."""
 
 
+class Played(NamedTuple):
+    failures: dict[int, Outcome]  # by the place of the plan
+    heats: list[Heat]  # of the others
+
+
 class Supervisor:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, target: str, threads: int | None) -> None:
+        self._target = target, threads
         self._worker: tuple[subprocess.Popen[bytes], Connection[Any, Any]] | None = None
         self._resources = ExitStack()
         self._served = 0
-        self._timeout: float | None = None
+        self._token = ""
 
-    def __enter__(self) -> Self:
-        return self
+    def device(self) -> Device:
+        """Starts the worker, unless it is running."""
+        if self._worker is None:
+            self._start()
+        return self._device
 
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-
-    def measure(self, plan: Plan, best_seconds: float = math.inf) -> Outcome:
-        """A candidate far slower than `best_seconds` is timed only briefly."""
+    def measure(self, setup: Setup, request: Measure, timeout: float) -> Outcome:
         if self._served >= _TRIALS_A_WORKER:
-            self._stop()
-        self._start()
-        start = time.monotonic()
-        outcome: Outcome = self._ask(Measure(plan, best_seconds), self._timeout or FIRST_TIMEOUT)
-        if outcome.status == "ok" and self._timeout is None:
-            self._timeout = max(LEAST_TIMEOUT, _TIMEOUT_FACTOR * (time.monotonic() - start))
+            self.stop()
+        self._prepare(setup)
+        outcome: Outcome = self._ask(request, timeout)
         return outcome
 
-    def play_off(self, plans: Sequence[Plan], seconds: float) -> list[Outcome]:
+    def play_off(self, setup: Setup, plans: Sequence[Plan], seconds: float, timeout: float) -> Played:
         """Times candidates side by side. One that fails is dropped, and the others start again."""
         failures: dict[int, Outcome] = {}
-        timeout = self._timeout or FIRST_TIMEOUT
         while entrants := [number for number in range(len(plans)) if number not in failures]:
-            self._start()
+            self._prepare(setup)
             for number in entrants:
                 outcome = self._ask(Enter(plans[number]), timeout)
                 if outcome.status != "ok":
                     failures[number] = outcome
                     break
             else:
-                times = self._ask(PlayOff(seconds), seconds + timeout * len(plans))
-                if isinstance(times, Outcome):
-                    raise TunerError(f"the play-off failed, and the measurements so far are kept: {times.message}")
-                failures |= {n: Outcome("ok", taken) for n, taken in zip(entrants, times, strict=True)}
-        return [failures[number] for number in range(len(plans))]
+                heats = self._ask(PlayOff(seconds), seconds + timeout * len(plans))
+                if isinstance(heats, Outcome):
+                    raise TunerError(f"the play-off failed, and the measurements so far are kept: {heats.message}")
+                return Played(failures, heats)
+        return Played(failures, [])
+
+    def _prepare(self, setup: Setup) -> None:
+        self.device()
+        if setup.token != self._token:
+            ready = self._ask(setup, _START_TIMEOUT)
+            if ready.status != "ok":
+                raise TunerError(f"the measuring process could not take the data: {ready.message}")
+            self._token = setup.token
 
     def _start(self) -> None:
-        if self._worker:
-            return
         ours, theirs = multiprocessing.Pipe()
         self._resources.enter_context(ours)
         self._errors = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -97,12 +100,13 @@ class Supervisor:
             )
         self._resources.enter_context(process)
         self._resources.callback(process.kill)
-        self._worker, self._served = (process, ours), 0
-        ready = self._ask(self._setup, FIRST_TIMEOUT)
-        if ready.status != "ok":
-            raise TunerError(f"the measuring process did not start: {ready.message}")
+        self._worker, self._served, self._token = (process, ours), 0, ""
+        answer = self._ask(self._target, _START_TIMEOUT)
+        if isinstance(answer, Outcome):
+            raise DeviceError(f"the measuring process did not start: {answer.message}")
+        self._device: Device = answer
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._worker = None
         self._resources.close()
 
@@ -124,5 +128,5 @@ class Supervisor:
             answer = Outcome("crashed", message=": ".join([str(cause), *last_words]))
         # A candidate that went wrong may have damaged any of the worker's memory.
         if isinstance(answer, Outcome) and answer.status != "ok":
-            self._stop()
+            self.stop()
         return answer

@@ -1,11 +1,9 @@
 """The process that runs candidates. It is sent Plans, never templates, and is thrown away after a failure."""
 
 import os
-import statistics
 import sys
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
@@ -16,19 +14,18 @@ from tuner.backends.device import Array, Backend
 from tuner.backends.outputs import allocator
 from tuner.backends.plan import Plan
 from tuner.backends.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
+from tuner.errors import TunerError
+from tuner.measure.timing import Heat, Timer, time_beside, time_heat
 
-Status = Literal["ok", "wrong", "error", "crashed", "timeout"]
-
-_BATCH_SECONDS = 0.002
-_BATCHES = 11
-_MOST_SECONDS = 0.25
-_CLEAR_LOSS = 1.4
+_OUTPUTS_BY_HEAT = (2, 1, 2)
+"""A loop of `y = f(x)` writes to two outputs in turn, and one of `f(x, out=y)` to one, which a cache may hold."""
 
 
 class Outcome(NamedTuple):
-    status: Status
+    status: Literal["ok", "wrong", "error", "crashed", "timeout"]
     seconds: float | None = None
+    yardstick_seconds: float | None = None
     message: str = ""
 
 
@@ -58,13 +55,16 @@ class Check:
 
 
 class Setup(NamedTuple):
-    target: tuple[str, int]
+    """Turns the worker to another kernel."""
+
+    token: str  # tells one setup from another
     checks: Sequence[Check]  # the first one's inputs are the data that is timed
 
 
 class Measure(NamedTuple):
     plan: Plan
-    best_seconds: float
+    yardstick: Plan | None  # timed in turns with it; the same throughout a setup
+    best: float  # the lowest ratio to the yardstick so far, or without one, the lowest time
 
 
 class Enter(NamedTuple):
@@ -85,57 +85,40 @@ def _usable(inputs: Sequence[Array]) -> list[Array]:
     return [array.view(array.dtype.name) for array in inputs]
 
 
-class _Timer:
-    """Times batches of runs that are long enough for the clock."""
-
-    def __init__(self, seconds_a_run: Callable[[int], float]) -> None:
-        self._time = seconds_a_run
-        self._runs = 1
-        while self._runs < 1 << 14 and self._batch_seconds() < _BATCH_SECONDS / 2:
-            self._runs *= 3
-
-    def _batch_seconds(self) -> float:
-        start = time.perf_counter()
-        self._time(self._runs)
-        return time.perf_counter() - start
-
-    def sample(self) -> float:
-        return self._time(self._runs)
-
-
 class _Bench:
-    def __init__(self, setup: Setup) -> None:
-        self.backend: Backend = backend_for(*setup.target)
-        self.checks = setup.checks
-        self.entrants: list[_Timer] = []
+    """Every kernel is timed on the same arrays, because where they lie in memory changes its speed."""
 
-    def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[float]:
+    def __init__(self, backend: Backend, checks: Sequence[Check]) -> None:
+        self.backend, self.checks = backend, checks
+        self.inputs = _usable(checks[0].inputs)
+        self.allocate = allocator(checks[0].low.shape, checks[0].low.dtype.name)
+        self.outputs = [self.allocate(), self.allocate()]
+        self.yardstick: Timer | None = None
+        self.entrants: list[Runner] = []
+
+    def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[Heat]:
         if isinstance(request, PlayOff):
             return self.play_off(request.seconds)
         runner = Runner(self.backend, request.plan, trial=True)
         for check in self.checks:
             if fault := check.fault(runner):
                 return Outcome("wrong", message=fault)
-        timer = _Timer(runner.timer(_usable(self.checks[0].inputs)))
         if isinstance(request, Enter):
-            self.entrants.append(timer)
+            self.entrants.append(runner)
             return Outcome("ok")
-        samples, deadline = [timer.sample()], time.perf_counter() + _MOST_SECONDS
-        while len(samples) < _BATCHES and time.perf_counter() < deadline:
-            samples.append(timer.sample())
-            if len(samples) >= 3 and min(samples) > _CLEAR_LOSS * request.best_seconds:
-                break
-        return Outcome("ok", statistics.median(samples))
+        if request.yardstick and not self.yardstick:
+            self.yardstick = Timer(Runner(self.backend, request.yardstick).timer(self.inputs, self.outputs))
+        return Outcome("ok", *time_beside(Timer(runner.timer(self.inputs, self.outputs)), self.yardstick, request.best))
 
-    def play_off(self, seconds: float) -> list[float]:
-        """Entrants take turns, so that a change in the machine's load falls on all alike."""
-        entrants, self.entrants = self.entrants, []
-        rounds: list[list[float]] = []
-        deadline = time.perf_counter() + seconds
-        while len(rounds) < 3 or (len(rounds) < 41 and time.perf_counter() < deadline):
-            # The first sample after a change of kernel pays for the other's use of the caches.
-            rounds.append([(timer.sample(), timer.sample())[1] for timer in entrants])
-        return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+    def play_off(self, seconds: float) -> list[Heat]:
+        """Each heat has other arrays than the last, so that no entrant wins by where they happen to lie."""
+        entrants, self.entrants, heats = self.entrants, [], []
+        for count in _OUTPUTS_BY_HEAT:
+            inputs, self.outputs = [array.copy() for array in self.inputs], [self.allocate() for _ in range(2)]
+            timers = [Timer(runner.timer(inputs, self.outputs[:count])) for runner in entrants]
+            heats.append(time_heat(timers, seconds / len(_OUTPUTS_BY_HEAT)))
+        self.yardstick = None
+        return heats
 
 
 def _die_with_parent() -> None:
@@ -147,12 +130,21 @@ def _die_with_parent() -> None:
 def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
-    bench = _Bench(connection.recv())
-    connection.send(Outcome("ok"))
+    try:
+        backend = backend_for(*resolve(*connection.recv()))
+    except TunerError as error:
+        connection.send(Outcome("error", message=str(error)))
+        return
+    connection.send(backend.device)
+    bench = None
     while True:
         request = connection.recv()
+        answer: Outcome | list[Heat] = Outcome("ok")
         try:
-            answer = bench.answer(request)
+            if isinstance(request, Setup):
+                bench = _Bench(backend, request.checks)
+            elif bench:
+                answer = bench.answer(request)
         except Exception as error:
             answer = Outcome("error", message=f"{type(error).__name__}: {error}")
         connection.send(answer)

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 from tuner.backends.device import Array
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import Compiled
-from tuner.compiler import recorded_kernel
 from tuner.database.location import Location, locate
-from tuner.database.lookup import Records, recorded_keys
+from tuner.database.lookup import Choice, Lookup, recorded_keys
 from tuner.graph.program import trace
 from tuner.graph.spec import Spec, as_array
 from tuner.graph.tensor import Tensor
 from tuner.kernel import Kernel
+from tuner.templates.families import schedule_for
 
 Operand: TypeAlias = Tensor | Array
 
@@ -51,9 +51,9 @@ def _compiled(
     names = [name for name, _, _ in specs]
     program = trace(lambda *tensors: build(*tensors, *settings), [Spec(*spec[1:]) for spec in specs], names)
     for step in program.steps:
-        kernel = None
+        choice = Choice("default")
         if keys and step.workload.key in keys:
-            with Records(location, device) as records:
-                kernel = recorded_kernel(step.workload, where, records)
-        kernels.append(kernel or Kernel(step.workload, where, general=True))
+            with Lookup(location) as lookup:
+                choice = lookup.choose(schedule_for(step.workload, device), exact=True)
+        kernels.append(Kernel(step.workload, where, choice, general=choice.origin == "default"))
     return Compiled(program, kernels, device)

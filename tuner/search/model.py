@@ -1,51 +1,99 @@
-"""The cost model: gradient-boosted trees over a config's knobs."""
+"""The cost model: gradient-boosted trees, which carry what other tasks have shown over to this one."""
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tuner.errors import TunerError
-from tuner.templates.space import Config, Value
+from tuner.search.knobs import Knobs, Matrix, Points
 
 try:
     import xgboost
 except (ImportError, ValueError) as error:  # XGBoost's own error for a missing library is a ValueError
     raise TunerError(f"XGBoost did not load (on macOS it needs `brew install libomp`): {error}") from error
 
-_ROUNDS = 40
+_SETTINGS = {"max_depth": 7, "eta": 0.12, "subsample": 0.8, "colsample_bynode": 0.5, "lambda": 0.5, "max_bin": 64}
+_ROUNDS = 80
+_MOST_TRIALS = 8000
+_SEPARATE = 6
+_LEAST_TRIALS = 8
+
+
+class Lesson(NamedTuple):
+    """The trials of one other task."""
+
+    configs: list[Any]
+    costs: list[float]  # in any unit; infinite for a failure
+    features: list[Sequence[float]]  # empty where only knobs are known
+    default: Mapping[Any, Any] | None
+
+
+def _train(rows: Matrix, scores: Any, rounds: int) -> xgboost.Booster:
+    data = xgboost.DMatrix(rows, scores, nthread=1)
+    return xgboost.train({**_SETTINGS, "nthread": 1, "verbosity": 0}, data, rounds)
 
 
 class CostModel:
-    def __init__(
-        self,
-        knobs: Mapping[str, Sequence[Value]],
-        configs: Sequence[Config],
-        seconds: Sequence[float],
-        seed: int,
-    ):
-        """A failure has infinite seconds."""
-        self._knobs = knobs
-        # Speed relative to the best, squared, so that the trees spend their splits among the leaders.
-        times = np.array(seconds)
-        scores = (times.min() / times) ** 2 if np.isfinite(times.min()) else np.zeros(len(times))
-        settings = {"max_depth": 5, "eta": 0.15, "subsample": 0.8, "colsample_bynode": 0.6, "lambda": 0.3}
-        self._trees = xgboost.train(
-            {**settings, "nthread": 1, "seed": seed, "verbosity": 0},
-            xgboost.DMatrix(self._features(configs), scores, nthread=1),
-            _ROUNDS,
-        )
+    """Predicts each config's speed against the best, once for each of its opinions.
 
-    def scores(self, configs: Sequence[Config]) -> NDArray[np.float32]:
-        """Higher is faster."""
-        return np.asarray(self._trees.inplace_predict(self._features(configs)))
+    Tasks with features train one model, which can tell them apart. Tasks without get one each, so that the search
+    can find out which of them this task resembles.
+    """
 
-    def _features(self, configs: Sequence[Config]) -> NDArray[np.float32]:
-        columns: list[list[float]] = []
-        for name, values in self._knobs.items():
-            if isinstance(values[0], str):
-                columns += [[config[name] == value for config in configs] for value in values]
-            else:
-                columns.append([math.log2(1 + int(config[name])) for config in configs])
-        return np.array(columns, np.float32).T.copy()
+    def __init__(self, knobs: Knobs, default: Mapping[Any, Any] | None, lessons: Sequence[Lesson]) -> None:
+        known = [config for lesson in lessons for config in (*lesson.configs, lesson.default or {})]
+        self._knobs, self._default = knobs.widened(known), default
+        taught = [found for lesson in lessons if (found := self._examples(lesson))]
+        count = 1 if default else min(len(taught), _SEPARATE)
+        self._trees = []
+        for group in filter(None, (taught[first::count] for first in range(count))):
+            rows, scores = (np.concatenate(each) for each in zip(*group, strict=True))
+            every = math.ceil(len(scores) / _MOST_TRIALS)
+            if len(scores) >= _LEAST_TRIALS:
+                self._trees.append(_train(rows[::every], scores[::every], _ROUNDS))
+
+    def __len__(self) -> int:
+        return len(self._trees)
+
+    def _rows(self, points: Points, features: Matrix, default: Mapping[Any, Any] | None) -> Matrix:
+        columns = [self._knobs.coordinates(points), features]
+        if default:  # how a config departs from the default means more than its knobs do
+            usual = self._knobs.points([default])
+            columns += [columns[0] - self._knobs.coordinates(usual), (points != usual).sum(1, keepdims=True)]
+        return np.concatenate(columns, axis=1, dtype=np.float32)
+
+    def _examples(self, lesson: Lesson) -> tuple[Matrix, Any] | None:
+        usable = [number for number, config in enumerate(lesson.configs) if self._knobs.point(config) is not None]
+        costs = np.array(lesson.costs)[usable]
+        if len(usable) < 2 or costs.min() == math.inf:
+            return None
+        features = np.array(lesson.features, np.float32)[usable] if lesson.features else np.empty((len(usable), 0), "f")
+        points = self._knobs.points(lesson.configs)
+        return self._rows(points, features, lesson.default), costs.min() / costs
+
+    def predict(self, points: Points, features: Matrix) -> Matrix:
+        """A column for each opinion."""
+        speeds = np.empty((len(points), len(self)), np.float32)
+        if len(points) and len(self):
+            rows = self._rows(points, features, self._default)
+            for column, trees in enumerate(self._trees):
+                speeds[:, column] = trees.inplace_predict(rows)
+        return speeds
+
+
+def knob_shares(configs: Sequence[Mapping[str, Any]], costs: Sequence[float]) -> dict[str, float]:
+    """How much of the differences in speed each knob explains, largest first. Empty if the trials are too few."""
+    if len(configs) < _LEAST_TRIALS or min(costs) == math.inf:
+        return {}
+    knobs = Knobs({name: [] for name in configs[0]}).widened(configs)
+    usable = [cost for config, cost in zip(configs, costs, strict=True) if knobs.point(config) is not None]
+    if not knobs.owners:
+        return {}
+    trees = _train(knobs.coordinates(knobs.points(configs)), min(costs) / np.array(usable), _ROUNDS // 2)
+    gains: Any = trees.get_score(importance_type="total_gain")
+    shares = dict.fromkeys(knobs.owners, 0.0)
+    for column, name in enumerate(knobs.owners):
+        shares[name] += gains.get(f"f{column}", 0) / (sum(gains.values()) or 1)
+    return dict(sorted(shares.items(), key=lambda share: -share[1]))

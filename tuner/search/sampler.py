@@ -1,85 +1,91 @@
-"""An Optuna sampler that proposes what the cost model ranks highest, and never a config twice."""
+"""The Optuna sampler. A trial's parameters are the places of its knobs' values."""
 
-import math
 import random
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from optuna import Study
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from tuner.search.model import CostModel
-from tuner.templates.space import Config, Space
-
-_UNGUIDED = 8
-"""Trials before there is enough for the model to learn from."""
-_BATCH = 4
-_POOL = 96
-_MOST_TRAINED = 1000
+from tuner.search.chooser import Chooser, Pick
+from tuner.search.domains import Domain
+from tuner.search.knobs import Knobs
 
 
 class SpaceSpent(Exception):
     """No config could be found that has not been tried."""
 
 
-def _key(config: Config) -> tuple[Any, ...]:
-    return tuple(sorted(config.items()))
+def distributions(knobs: Knobs) -> dict[str, BaseDistribution]:
+    return {
+        str(number): IntDistribution(0, len(values) - 1)
+        if all(type(value) in (int, float) for value in values)
+        else CategoricalDistribution(range(len(values)))
+        for number, values in enumerate(knobs.values.values())
+    }
+
+
+def point_of(parameters: dict[str, Any]) -> list[int]:
+    return [parameters[str(number)] for number in range(len(parameters))]
+
+
+def parameters_of(point: Sequence[int]) -> dict[str, Any]:
+    return {str(number): int(place) for number, place in enumerate(point)}
+
+
+class Tried:
+    """The configs that have been measured, or are being measured."""
+
+    def __init__(self, domain: Domain) -> None:
+        self.keys: set[int] = set()
+        self._domain = domain
+
+    def __contains__(self, point: Sequence[int]) -> bool:
+        return self._domain.knobs.key(point) in self.keys
+
+    def add(self, point: Sequence[int]) -> None:
+        self.keys.add(self._domain.knobs.key(point))
+
+    def other(self, rng: random.Random) -> list[int]:
+        """An untried point at random."""
+        for _ in range(30):
+            if (point := self._domain.draw(rng, 1, self._domain.knobs.points([])).points[0].tolist()) not in self:
+                return list(point)
+        points = self._domain.remainder(rng).points
+        untried = [
+            number for number, key in enumerate(self._domain.knobs.keys(points).tolist()) if key not in self.keys
+        ]
+        if not untried:
+            raise SpaceSpent
+        return list(points[rng.choice(untried)])
 
 
 class ModelSampler(BaseSampler):
-    def __init__(self, space: Space[Any], seed: int) -> None:
-        self.distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(values) for name, values in space.knobs.items()
-        }
-        self._space = space
-        self._rng = random.Random(seed)
-        self._queue = [space.default]
+    """Samples all knobs at once, since they constrain each other: the hints first, then the chooser's batches."""
+
+    def __init__(self, chooser: Chooser, hints: Iterable[Sequence[int]], tried: Tried, knobs: Knobs) -> None:
+        self.predicted: float | None = None
+        """The cost that is expected of the latest sample."""
+        self._queue = [Pick(point, None) for point in hints]
+        self._chooser, self._tried, self._distributions = chooser, tried, distributions(knobs)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self.distributions
+        return self._distributions
 
-    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Config:
-        trials = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        tried = {_key(each.params) for each in trials}
-        self._queue = [config for config in self._queue if _key(config) not in tried] or self._batch(trials, tried)
-        return self._queue.pop(0)
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
+        while True:
+            self._queue = self._queue or self._chooser.batch(self._tried.keys)
+            if not self._queue:
+                raise SpaceSpent
+            point, self.predicted = self._queue.pop(0)
+            if point not in self._tried:
+                return parameters_of(point)
 
     def sample_independent(self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any) -> Any:
-        # Optuna leaves a knob with only one value out of relative sampling.
-        return param_distribution.choices[0]
+        raise AssertionError("every knob is sampled together with the others")
 
-    def _batch(self, trials: list[FrozenTrial], tried: set[tuple[Any, ...]]) -> list[Config]:
-        rng, space = self._rng, self._space
-        ranked = sorted(trials, key=lambda each: each.values[0])
-        leaders = [each.params for each in ranked[:4] if math.isfinite(each.values[0])] or [space.default]
-
-        def untried(configs: list[Config]) -> list[Config]:
-            return list({key: config for config in configs if (key := _key(config)) not in tried}.values())
-
-        pool = _POOL if len(trials) >= _UNGUIDED else _BATCH
-        near = untried([space.mutate(leaders[i % 7 % len(leaders) * (i % 2)], rng, 1 + i % 3) for i in range(pool)])
-        far = untried([space.sample(rng) for _ in range(pool // 2)])
-        if not near and not far:
-            far = untried([space.sample(rng) for _ in range(20 * _POOL)])
-        if not near and not far:
-            raise SpaceSpent
-        if len(trials) < _UNGUIDED:
-            return untried(near[:2] + far[:2])
-
-        training = (
-            ranked[: _MOST_TRAINED // 2] + ranked[_MOST_TRAINED // 2 :][:: 1 + len(ranked) // (_MOST_TRAINED // 2)]
-        )
-        model = CostModel(
-            space.knobs,
-            [each.params for each in training],
-            [each.values[0] for each in training],
-            rng.getrandbits(31),
-        )
-        # The model's favourites near the leaders, its favourite elsewhere, and one that it had no say in.
-        batch = rng.sample(near + far, 1)
-        for configs, count in ((far, 1), (near, _BATCH - 2)):
-            if configs:
-                batch = [configs[i] for i in np.argsort(-model.scores(configs), kind="stable")[:count]] + batch
-        return untried(batch)
+    def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
+        if values:
+            self._chooser.observe(point_of(trial.params), values[0])

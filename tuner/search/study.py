@@ -1,20 +1,38 @@
 """One search, as an Optuna study in memory. The database, not the study, is what lasts."""
 
+import bisect
 import math
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 
-from tuner.search.sampler import ModelSampler, SpaceSpent
-from tuner.templates.space import Config, Space
+from tuner.search.chooser import Chooser
+from tuner.search.domains import Domain
+from tuner.search.model import CostModel, Lesson
+from tuner.search.sampler import ModelSampler, SpaceSpent, Tried, distributions, parameters_of, point_of
+from tuner.search.settings import Sampler
+
+_PATIENCE = 100
+_PROGRESS = 0.98
+"""A config that takes more than this share of the best time may only have been lucky."""
+_MOST_REPLAYED = 1000
+_MOST_LEADERS = 16
+
+
+class Proposal(NamedTuple):
+    config: dict[Any, Any]
+    predicted: float | None
+    point: tuple[int, ...]
+    trial: optuna.Trial
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
         yield
     finally:
@@ -22,36 +40,99 @@ def _quietly() -> Iterator[None]:
 
 
 class Search:
-    def __init__(self, space: Space[Any], history: Iterable[tuple[Any, float | None]], seed: int) -> None:
-        """`history` holds earlier measurements, oldest first, with None for a failure."""
-        self._sampler = ModelSampler(space, seed)
+    def __init__(
+        self,
+        domain: Domain,
+        seed: int,
+        sampler: Sampler = "model",
+        measured: Iterable[tuple[Mapping[Any, Any], float]] = (),
+        hints: Sequence[Mapping[Any, Any]] = (),
+        lessons: Sequence[Lesson] = (),
+    ) -> None:
+        """`measured` holds this task's earlier costs, oldest first. The baselines use no hints and no lessons."""
+        self._domain, self._tried, self._distributions = domain, Tried(domain), distributions(domain.knobs)
+        self._leaders: list[tuple[float, tuple[int, ...]]] = []
+        self._trials = self._last_progress = 0
+        earlier: dict[tuple[int, ...], float] = {}
+        for config, cost in measured:
+            point = domain.knobs.point(config)
+            if point is not None and earlier.get(tuple(point)) != math.inf:  # one failure is for good
+                earlier[tuple(point)] = cost
+        self._earlier = len(earlier)
+        self._rng = random.Random(f"{seed} {len(earlier)}")
+        self._chooser = None
+        if sampler == "model":
+            self._chooser = Chooser(domain, CostModel(domain.knobs, domain.default, lessons), self._rng)
+        self._is_random = sampler == "random"
         with _quietly():
-            self._study = optuna.create_study(sampler=self._sampler)
-        latest: dict[str, tuple[Config, float]] = {}
-        for config, seconds in history:
-            key = repr(config)
-            if key not in latest or math.isfinite(latest[key][1]):  # one failure is for good
-                latest[key] = (config, math.inf if seconds is None else seconds)
-        self._study.add_trials(
-            optuna.trial.create_trial(params=config, distributions=self._sampler.distributions, value=seconds)
-            for config, seconds in latest.values()
-            if config in space
-        )
+            self._study = optuna.create_study(
+                sampler=ModelSampler(self._chooser, domain.knobs.points(hints).tolist(), self._tried, domain.knobs)
+                if self._chooser
+                else optuna.samplers.TPESampler(seed=seed % (1 << 32))
+            )
+        self._replay(earlier)
 
-    def ask(self) -> Config | None:
-        """The next config to measure, the default first of all, or None when the space is spent."""
+    def _replay(self, earlier: dict[tuple[int, ...], float]) -> None:
+        for point in earlier:
+            self._tried.add(point)
+        points = list(earlier)
+        if len(points) > _MOST_REPLAYED:
+            points = [*sorted(points, key=earlier.__getitem__)[: _MOST_REPLAYED // 2], *points[-_MOST_REPLAYED // 2 :]]
+        for point in dict.fromkeys(points):
+            if tuple(self._domain.nearest(point)) == point:  # records are checked before use
+                self._rank(point, earlier[point])
+                if self._chooser:
+                    self._chooser.observe(point, earlier[point])
+                else:
+                    done = {"params": parameters_of(point), "distributions": self._distributions}
+                    self._study.add_trial(optuna.trial.create_trial(**done, value=earlier[point]))  # type: ignore[arg-type]
+
+    def ask(self) -> Proposal | None:
+        """The next config to measure, or None when the space is spent. Several may be out at once."""
         try:
-            self._trial = self._study.ask(self._sampler.distributions)
+            if self._is_random:
+                self._study.enqueue_trial(parameters_of(self._tried.other(self._rng)))
+            trial = self._study.ask(self._distributions)
+            # TPE knows no constraints and repeats itself, so it gets the nearest valid config, or else a new one.
+            point = point_of(trial.params) if self._chooser else self._domain.nearest(point_of(trial.params))
+            if point in self._tried:
+                self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
+                self._study.enqueue_trial(parameters_of(point := self._tried.other(self._rng)))
+                trial = self._study.ask(self._distributions)
         except SpaceSpent:
             return None
-        return dict(self._trial.params)
+        self._tried.add(point)
+        predicted = getattr(self._study.sampler, "predicted", None)
+        return Proposal(self._domain.knobs.config(point), predicted, tuple(map(int, point)), trial)
 
-    def tell(self, seconds: float | None) -> None:
-        """The time of the config last asked for. A failure counts as infinitely slow, so it is learnt from."""
+    def tell(self, proposal: Proposal, cost: float) -> None:
+        """A failure costs infinity, and is learnt from like any slow config."""
         with _quietly():
-            self._study.tell(self._trial, math.inf if seconds is None else seconds)
+            self._study.tell(proposal.trial, cost)
+        self._trials += 1
+        if cost < _PROGRESS * (self._leaders[0][0] if self._leaders else math.inf):
+            self._last_progress = self._trials
+        self._rank(proposal.point, cost)
 
-    def ranking(self) -> list[tuple[Config, float]]:
-        """Every config that has been measured, fastest first."""
-        trials = self._study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
-        return sorted(((dict(trial.params), trial.values[0]) for trial in trials), key=lambda each: each[1])
+    def _rank(self, point: tuple[int, ...], cost: float) -> None:
+        if cost < math.inf:
+            bisect.insort(self._leaders, (cost, point))
+            del self._leaders[_MOST_LEADERS:]
+
+    def leaders(self, count: int) -> list[tuple[dict[Any, Any], float]]:
+        """The fastest configs, with their costs."""
+        return [(self._domain.knobs.config(point), cost) for cost, point in self._leaders[:count]]
+
+    @property
+    def has_converged(self) -> bool:
+        """The later half of its trials, and a hundred at least, have brought no progress."""
+        return self._trials - self._last_progress >= max(_PATIENCE, self._trials / 2)
+
+    @property
+    def hope(self) -> float:
+        """The share of the best time that the next trial is expected to save.
+
+        The process is often too sure of itself, so it gets the benefit of what so many trials usually leave.
+        """
+        usual = 0.3 / math.pow(1 + self._earlier + self._trials, 1.5)
+        return usual + min(self._chooser.hope if self._chooser else 0, 3 * usual)

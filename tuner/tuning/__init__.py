@@ -1,10 +1,17 @@
 """`tune`: searches each kernel of a program and records every measurement."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
 
 from tuner.database.location import Database
+from tuner.measure.turns import OutOfTime, turn
 from tuner.tuning.jobs import Budget, Result, jobs_for
+
+if TYPE_CHECKING:
+    from tuner.tuning.run import Run
+
+_LOADING_WAIT = 10.0
 
 
 def tune(
@@ -16,14 +23,26 @@ def tune(
     trials: int | None = None,
     seconds: float | None = None,
     seed: int | None = None,
+    sampler: str = "model",
 ) -> Result:
     """Searches for the fastest config of each kernel, and records every measurement in `db`.
 
     `trials` and `seconds` are for the whole program, and the search stops when either runs out; with neither,
-    each kernel gets 20 seconds. Arrays among `inputs` are the data that is timed, and a `Spec` gets random data.
+    it has 20 seconds for each kernel. Arrays among `inputs` are the data that is timed, and a `Spec` gets random
+    data. `sampler` may also be one of the baselines, "random" and "tpe".
     """
-    budget = Budget(trials, seconds, seed)
+    budget = Budget(trials, seconds, seed, sampler)
     jobs = jobs_for(program, inputs)
-    from tuner.tuning.run import Run  # brings in Optuna, XGBoost and SQLAlchemy
+    with open_run(target, threads, db, budget) as run:
+        return run.tune(jobs)
 
-    return Run(target, threads, db, budget).tune(jobs)
+
+def open_run(
+    target: str | None, threads: int | None, db: Database, budget: Budget, cluster: str | None = None
+) -> "Run":
+    """Loading Optuna, XGBoost and SQLAlchemy keeps a core busy for a second, so that waits for a turn too."""
+    with ExitStack() as held:
+        with suppress(OutOfTime):
+            held.enter_context(turn(None, budget.started + min(budget.seconds or _LOADING_WAIT, _LOADING_WAIT)))
+        from tuner.tuning.run import Run
+    return Run(target, threads, db, budget, cluster)

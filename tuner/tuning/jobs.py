@@ -1,12 +1,11 @@
 """What a tuning run is asked to do, and what it reports."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,23 +17,21 @@ from tuner.errors import ArgumentError
 from tuner.graph.program import Program
 from tuner.graph.spec import Spec
 from tuner.measure.answers import random_array
+from tuner.search.settings import checked_sampler, checked_seed, checked_trials
 from tuner.templates.space import Config
 from tuner.templates.workload import Workload
 
 
 class Budget:
-    """The clock starts when this is made."""
+    """How long to search, and how. The clock starts when this is made."""
 
-    def __init__(self, trials: int | None, seconds: float | None, seed: int | None) -> None:
-        if trials is not None and not (isinstance(trials, Integral) and trials >= 1):
-            raise ArgumentError(f"trials is {trials!r}; pass a whole number of at least 1")
+    def __init__(self, trials: int | None, seconds: float | None, seed: int | None, sampler: str = "model") -> None:
         if seconds is not None and not (isinstance(seconds, Real) and 0 < seconds < math.inf):
             raise ArgumentError(f"seconds is {seconds!r}; pass a finite number above 0")
-        if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 1 << 63):
-            raise ArgumentError(f"seed is {seed!r}; pass a whole number from 0 to 2**63 - 1")
-        self.trials = trials
+        self.trials = None if trials is None else checked_trials(trials)
         self.seconds = seconds
-        self.seed = random.SystemRandom().getrandbits(31) if seed is None else int(seed)
+        self.seed = checked_seed(seed)
+        self.sampler = checked_sampler(sampler)
         self.started = time.monotonic()
 
 
@@ -47,13 +44,16 @@ class Job:
 
 @dataclass(frozen=True)
 class KernelResult:
-    """The times are from the closing play-off. `default_seconds` is None if the default config failed."""
+    """The times are from the closing play-off. `default_seconds` is None if the default config failed.
+
+    A kernel whose turn never came has no trials, and the config that `compile` had for it before.
+    """
 
     name: str
     trials: int
     failed: int
     default_seconds: float | None
-    best_seconds: float
+    best_seconds: float | None
     config: Config
 
 

@@ -1,0 +1,102 @@
+"""`tune export`, `import`, `prune`, `migrate` and `report`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import typer
+
+from tuner.cli import display
+from tuner.database.location import REVISIONS, Location, locate
+from tuner.database.log import read_log, write_lines, write_log
+from tuner.database.reader import Reader
+from tuner.errors import ArgumentError, BadDatabaseError
+
+
+def _count(number: int) -> str:
+    return f"{number:,} record{'s' * (number != 1)}"
+
+
+@contextmanager
+def _existing(location: Location) -> Iterator[Reader]:
+    """A mistyped --db must not pass for a database with no records."""
+    with Reader(location) as reader:
+        if reader.revision is None:
+            raise BadDatabaseError(f"there is no tuning database at {location}; check --db, or run `tune run` first")
+        yield reader
+
+
+def _check_not_a_database(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(15) == b"SQLite format 3":
+                    raise ArgumentError(f"{path} is a database, and would be lost; name another file, and use --db")
+
+
+def export(path: Path, db: str | None, best: bool) -> None:
+    _check_not_a_database(path)
+    with _existing(locate(db)) as reader:
+        if str(path) == "-":
+            write_lines(sys.stdout.buffer, reader.everything(best))
+        else:
+            display.note(f"Wrote {_count(write_log(path, reader.everything(best)))} to {path}.")
+
+
+def import_logs(paths: Sequence[Path], db: str | None) -> None:
+    from tuner.database.store import Store
+
+    for path in paths:
+        if not path.exists():
+            raise ArgumentError(f"cannot read {path}: there is no such file")
+    store = Store(locate(db))
+    read, new = store.add(record for path in paths for record in read_log(path))
+    print(display.printable(f"Added {_count(new)} to {store.location}, which had the other {read - new:,} already."))
+
+
+def prune(db: str | None, keep: int, confirmed: bool) -> None:
+    from tuner.database.prune import find_surplus, remove
+    from tuner.database.store import Store
+
+    with _existing(locate(db)):
+        pass
+    store = Store(locate(db))
+    surplus = find_surplus(store, keep)
+    if not surplus:
+        print("There is nothing to remove.")
+        return
+    display.columns(
+        ["Id", "Records", "Workload"],
+        [(s.task.key[:8], s.records, f"{s.task.label} on {s.task.device}") for s in surplus],
+    )
+    total = _count(sum(each.records for each in surplus))
+    print(f"{total} to remove. Each workload keeps its winner, its failures, and its best {keep:,} of the rest.")
+    if confirmed or (sys.stdin.isatty() and typer.confirm("Remove them?")):
+        remove(store, surplus)
+        print(f"Removed {total}.")
+    else:
+        print("Nothing was removed. Pass --yes to remove them.")
+
+
+def migrate(db: str | None) -> None:
+    from tuner.database.store import Store
+
+    store = Store(locate(db), migrates=True)
+    was = {None: "was given", REVISIONS[-1]: "already has"}.get(store.found, f"went from schema {store.found} to")
+    print(display.printable(f"{store.location} {was} schema {REVISIONS[-1]}."))
+
+
+def report(path: Path, db: str | None) -> None:
+    from tuner.report.page import render
+
+    _check_not_a_database(path)
+    if Location(path).is_log:
+        raise ArgumentError(f"{path} is the name of a log; name an HTML file, and give the log with --db")
+    with _existing(locate(db)) as reader:
+        page = render(reader)
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+    display.note(f"Wrote {path}.")

@@ -1,0 +1,184 @@
+"""Records as JSON Lines. Each line stands alone, so logs can be cut, joined, sorted and merged as text."""
+
+import codecs
+import gzip
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Annotated, Any, cast
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from tuner.database.records import Identity, Phase, Record, RunId, Status, Task
+from tuner.errors import ArgumentError, DatabaseError
+from tuner.templates.workload import digest
+
+FORMAT = 1
+MAX_LINE_BYTES = 1 << 20
+
+_Word = Annotated[str, Meta(max_length=256, pattern=r"^[^\x00]*\Z")]
+_Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
+_Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+_Seconds = Annotated[float, Meta(ge=1e-12, le=1e9)]
+_Time = Annotated[datetime, Meta(tz=True)]
+
+
+class _Node(Struct):
+    op: str
+    operands: list[int]
+    shape: list[int]
+    dtype: str
+    fields: dict[str, Any]
+
+
+class _Workload(Struct):
+    name: _Text
+    description: _Text
+    structure: _Word
+    nodes: Annotated[list[_Node], Meta(min_length=1)]
+
+
+class _Device(Struct):
+    backend: _Word
+    model: _Word
+    features: _Word
+    threads: Annotated[int, Meta(ge=1, lt=1 << 31)]
+    driver: _Word
+    traits: dict[str, Any] | None = None
+
+
+class _Task(Struct):
+    workload: _Workload
+    device: _Device
+    template: _Word
+    version: _Count
+
+
+class _Run(Struct):
+    started: _Time
+    target: _Word
+    seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+
+
+class _Format(Struct):
+    format: int
+
+
+class _Line(_Format, omit_defaults=True):
+    task: Raw  # most lines repeat the last one's, and need not parse it again
+    run: _Run
+    time: _Time
+    phase: Phase
+    config: dict[str, int | bool | str]
+    status: Status
+    seconds: _Seconds | None = None
+    default_seconds: _Seconds | None = None
+    predicted_seconds: _Seconds | None = None
+
+
+@lru_cache(maxsize=64)
+def _read_task(text: bytes) -> Task:
+    task = msgspec.json.decode(text, type=_Task)
+    workload, device, nodes = task.workload, task.device, msgspec.to_builtins(task.workload.nodes)
+    return Task(
+        digest(nodes),
+        Identity(*msgspec.structs.astuple(device)[:-1]),
+        task.template,
+        task.version,
+        workload.name,
+        workload.description,
+        workload.structure,
+        json.dumps(nodes),
+        json.dumps(device.traits) if device.traits else None,
+    )
+
+
+def _task_text(task: Task) -> Raw:
+    workload = _Workload(task.name, task.description, task.structure, json.loads(task.nodes))
+    device = _Device(*task.device, json.loads(task.traits or "null"))
+    return Raw(msgspec.json.encode(_Task(workload, device, task.template, task.version)))
+
+
+def _parse(text: bytes) -> Record:
+    if (found := msgspec.json.decode(text, type=_Format).format) != FORMAT:
+        raise ValueError(f"it has format {found}, and this release reads format {FORMAT}; upgrade tensor-tuner")
+    line = msgspec.json.decode(text, type=_Line)
+    if (line.status == "ok") != (line.seconds is not None) or (line.phase == "winner" and line.status != "ok"):
+        raise ValueError('a record has `seconds` exactly when its status is "ok", which a winner\'s must be')
+    run = RunId(line.run.started.astimezone(UTC), line.run.target, line.run.seed)
+    return Record(
+        _read_task(bytes(line.task)),
+        run,
+        run.started if line.phase == "winner" else line.time.astimezone(UTC),
+        *msgspec.structs.astuple(line)[4:],
+    )
+
+
+def _problem(text: bytes, error: Exception) -> str:
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or isinstance(error, UnicodeError):
+        return "it is not UTF-8 text; save the file as UTF-8"
+    if text.startswith(b"SQLite format"):
+        return "this is a database; `tune export --db` makes a log of it"
+    if number := re.search(rb'"(\w+)":\s*(-?(?:NaN|Infinity))', text):
+        return f"{number[1].decode()} is {number[2].decode()}; it must be a finite number"
+    return str(error)
+
+
+def read_log(path: Path) -> Iterator[Record]:
+    """Streams a file's records. Raises ArgumentError, with the file and the line, at the first bad one."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), 1):
+                text = line.removeprefix(codecs.BOM_UTF8).strip()
+                try:
+                    if len(line) > MAX_LINE_BYTES:
+                        raise ValueError(f"it is over the limit of {MAX_LINE_BYTES >> 20} MiB")
+                    if text:
+                        yield _parse(text)
+                except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError) as error:
+                    raise ArgumentError(f"{path}, line {number}: {_problem(text, error)}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write_lines(file: IO[bytes], records: Iterable[Record]) -> int:
+    """Returns their number. A failure's message is left out, since a compiler's may hold paths."""
+    count, task, text = 0, None, Raw()
+    for record in records:
+        if record.task is not task:
+            task, text = record.task, _task_text(record.task)
+        config = dict(sorted(record.config.items()))
+        line = _Line(FORMAT, text, _Run(*record.run), record.time, record.phase, config, *record[5:-1])
+        file.write(msgspec.json.encode(line) + b"\n")
+        count += 1
+    return count
+
+
+def write_log(path: Path, records: Iterable[Record]) -> int:
+    """Replaces a file once all of it is written."""
+    is_stream = path.exists() and not path.is_file()
+    final = path if is_stream else path.resolve()
+    draft = final if is_stream else final.with_name(f".{final.name}.{os.getpid()}")
+    try:
+        with ExitStack() as files:
+            file: IO[bytes] = files.enter_context(draft.open("wb"))
+            if path.suffix.lower() == ".gz":  # with no name and no date in it
+                file = cast(IO[bytes], files.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0)))
+            count = write_lines(file, records)
+        if not is_stream:
+            draft.replace(final)
+    except OSError as error:
+        bad_path = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+        raise (ArgumentError if bad_path else DatabaseError)(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if not is_stream:
+            with suppress(OSError):
+                draft.unlink()
+    return count

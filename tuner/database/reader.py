@@ -1,0 +1,181 @@
+"""Reads records from a database of any schema that has been released, or from a log. It never writes."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, Self, get_args
+
+from tuner.database.connections import connect
+from tuner.database.location import REVISIONS, VERSION_TABLE, Location
+from tuner.database.records import Identity, Phase, Record, RunId, Task
+from tuner.errors import BadDatabaseError, DatabaseError
+
+_PAGE = 2000
+_FASTEST = 64
+_ADDED_IN = {"d.traits": "0002", "m.default_seconds": "0002", "m.predicted_seconds": "0002"}
+
+_TASKS = """SELECT t.id, w.key, d.backend, d.model, d.features, d.threads, d.driver, t.template, t.template_version,
+    w.name, w.description, w.structure, w.nodes, d.traits
+    FROM tasks t JOIN workloads w ON w.id = t.workload_id JOIN devices d ON d.id = t.device_id"""
+_MEASUREMENTS = """SELECT m.task_id, m.run_id, r.started, r.target, r.seed, m.created, m.phase, m.config, m.status,
+    m.seconds, m.default_seconds, m.predicted_seconds, m.message FROM measurements m JOIN runs r ON r.id = m.run_id"""
+_WINNERS = """SELECT x.task_id, x.run_id, r.started, r.target, r.seed, r.started, 'winner', x.config, 'ok',
+    x.seconds, x.default_seconds, NULL, '' FROM winners x JOIN runs r ON r.id = x.run_id"""
+_NEVER_FAILED = (
+    "NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.task_id AND f.seconds IS NULL "
+    "AND f.config = {0}.config)"
+)
+
+
+class Summary(NamedTuple):
+    task: Task
+    trials: int
+    best: Record | None
+
+
+class Reader:
+    """A context manager. Every method raises DatabaseError if the records cannot be read."""
+
+    def __init__(self, location: Location, seconds: float = 60) -> None:
+        self.location = location
+        self.revision: str | None = None
+        """None for a database that is missing or empty, which holds no records."""
+        self._seconds = seconds
+        self._ids: dict[Task, int] = {}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opened:
+            self._query = opened.enter_context(connect(self.location, self._seconds))
+            self.revision = self._find_revision()
+            self._opened = opened.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    def _find_revision(self) -> str | None:
+        if self._query is None:
+            return None
+        location, is_sqlite = self.location, self.location.path or self.location.url.startswith("sqlite")
+        # A server's database may hold other programs' tables too.
+        listing = f"SELECT relname FROM pg_class WHERE oid = to_regclass('{VERSION_TABLE}')"
+        tables = {name for (name,) in self._query("SELECT name FROM sqlite_master" if is_sqlite else listing, {})}
+        if not tables:
+            return None
+        if VERSION_TABLE not in tables:
+            raise BadDatabaseError(f"{location} belongs to another program; choose another database")
+        found = ", ".join(str(row[0]) for row in self._query(f"SELECT version_num FROM {VERSION_TABLE}", {}))
+        if found not in REVISIONS:
+            raise DatabaseError(f"{location} has schema {found!r}, newer than this release's; upgrade tensor-tuner")
+        return found
+
+    def _rows(self, sql: str, **parameters: object) -> Sequence[Any]:
+        if self._query is None or self.revision is None:
+            return ()
+        for column, revision in _ADDED_IN.items():
+            if self.revision < revision:
+                sql = sql.replace(column, "NULL")
+        return self._query(sql, parameters)
+
+    def tasks(self, limit: int | None = None, **equal: str) -> list[Task]:
+        """Oldest first: all of them or the newest so many, with any given `key`, `structure` or `template`."""
+        where = "".join(f" AND {name} = :{name}" for name in equal)
+        rows = self._rows(
+            f"{_TASKS} WHERE 1 = 1{where} ORDER BY t.id DESC{f' LIMIT {limit}' if limit else ''}", **equal
+        )
+        ids = {Task(row[1], Identity(*row[2:7]), *row[7:]): row[0] for row in reversed(rows)}
+        self._ids |= ids
+        return list(ids)
+
+    def id_of(self, task: Task) -> int | None:
+        if task not in self._ids:
+            self.tasks(key=task.key)
+        return self._ids.get(task)
+
+    def keys(self, device: Identity) -> frozenset[str]:
+        """The workloads that have records on a device."""
+        where = " AND ".join(f"{name} = :{name}" for name in device._fields)
+        return frozenset(
+            key for (key,) in self._rows(f"SELECT key FROM ({_TASKS}) a WHERE {where}", **device._asdict())
+        )
+
+    def _records(self, task: Task, sql: str, **parameters: object) -> list[Record]:
+        return [self._record(task, row) for row in self._rows(sql, task=self.id_of(task), **parameters)]
+
+    def _record(self, task: Task, row: Sequence[Any]) -> Record:
+        try:
+            config = json.loads(row[7])
+        except (TypeError, ValueError, RecursionError):
+            config = None
+        try:
+            run, created = RunId(_utc(row[2]), row[3], row[4]), _utc(row[5])
+            times = [None if seconds is None else float(seconds) for seconds in row[9:12]]
+        except (TypeError, ValueError) as error:
+            raise DatabaseError(f"{self.location} has a damaged record of {task.name}: {error}") from None
+        # A damaged config is empty, which no space contains.
+        config = config if isinstance(config, dict) else {}
+        return Record(task, run, created, row[6], config, row[8], times[0], times[1], times[2], row[12])
+
+    def winner(self, task: Task) -> Record | None:
+        """Of the newest play-off whose winner has never failed."""
+        where = f"x.task_id = :task AND {_NEVER_FAILED.format('x')}"
+        return next(iter(self._records(task, f"{_WINNERS} WHERE {where} ORDER BY r.started DESC LIMIT 1")), None)
+
+    def fastest(self, task: Task, count: int = _FASTEST) -> list[Record]:
+        """Measurements of configs that have never failed, best first against the default timed beside each."""
+        where = f"m.task_id = :task AND m.seconds IS NOT NULL AND {_NEVER_FAILED.format('m')}"
+        found = self._records(task, f"{_MEASUREMENTS} WHERE {where} ORDER BY m.seconds LIMIT {max(count, _FASTEST)}")
+        return sorted(found, key=lambda record: -(record.speed_up or -math.inf))[:count]
+
+    def best(self, task: Task) -> Iterator[Record]:
+        """The winner, then the fastest measurements, which serve a run that was cut short."""
+        if winner := self.winner(task):
+            yield winner
+        yield from self.fastest(task)
+
+    def records(self, task: Task, phase: Phase) -> Iterator[Record]:
+        """Oldest first, read a page at a time."""
+        if phase == "winner":
+            yield from self._records(task, f"{_WINNERS} WHERE x.task_id = :task ORDER BY r.started")
+            return
+        after, last = "", {"task": self.id_of(task), "phase": phase}
+        while True:
+            where = f"m.task_id = :task AND m.phase = :phase{after}"
+            rows = self._rows(f"{_MEASUREMENTS} WHERE {where} ORDER BY m.created, m.run_id LIMIT {_PAGE}", **last)
+            yield from (self._record(task, row) for row in rows)
+            if len(rows) < _PAGE:
+                return
+            after = " AND (m.created, m.run_id) > (:created, :run)"
+            last |= {"created": rows[-1][5], "run": rows[-1][1]}
+
+    def everything(self, best_only: bool = False) -> Iterator[Record]:
+        """In an order that depends only on what the records say, so that two exports diff well."""
+        for task in sorted(self.tasks()):
+            if not best_only:
+                for phase in get_args(Phase):
+                    yield from self.records(task, phase)
+            elif best := next(self.best(task), None):
+                yield best
+
+    def summaries(self) -> list[Summary]:
+        """One for each task, oldest first."""
+        count = "SELECT count(*) FROM measurements m WHERE m.task_id = t.id AND m.phase = 'search'"
+        tasks, trials = self.tasks(), dict(map(tuple, self._rows(f"SELECT t.id, ({count}) FROM tasks t")))
+        winners = {
+            row[0]: row for row in self._rows(f"{_WINNERS} WHERE {_NEVER_FAILED.format('x')} ORDER BY r.started")
+        }
+        return [
+            Summary(
+                task,
+                trials[number := self._ids[task]],
+                self._record(task, winners[number]) if number in winners else next(self.best(task), None),
+            )
+            for task in tasks
+        ]
+
+
+def _utc(value: datetime | str) -> datetime:
+    """SQLite holds a time as text, in UTC."""
+    return datetime.fromisoformat(f"{value}+00:00") if isinstance(value, str) else value.astimezone(UTC)

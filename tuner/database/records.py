@@ -1,0 +1,117 @@
+"""What is recorded. Databases and logs hold these same values."""
+
+import dataclasses
+import json
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, Self
+
+import msgspec
+
+from tuner.backends.device import Device
+from tuner.templates.families import schedule_for, workload_from_json
+from tuner.templates.schedule import Schedule
+from tuner.templates.space import Config
+
+Phase = Literal["winner", "playoff", "search"]
+Status = Literal["ok", "wrong", "error", "crashed", "timeout"]
+
+
+class Identity(NamedTuple):
+    """The part of a `Device` that says whose measurements these are."""
+
+    backend: str
+    model: str
+    features: str
+    threads: int
+    driver: str
+
+    @classmethod
+    def of(cls, device: Device) -> Self:
+        return cls(*(getattr(device, name) for name in cls._fields))
+
+    def __str__(self) -> str:
+        if self.backend != "cpu":
+            return f"{self.model} (OpenCL, {self.threads} compute units, driver {self.driver})"
+        return f"{self.model} ({self.features}, {self.threads} thread{'s' * (self.threads != 1)})"
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Task:
+    """What times can be compared within: one workload, on one device, with one version of its template."""
+
+    key: str
+    device: Identity
+    template: str
+    version: int
+    name: str = dataclasses.field(compare=False)
+    description: str = dataclasses.field(compare=False)
+    structure: str = dataclasses.field(compare=False)
+    nodes: str = dataclasses.field(compare=False)  # JSON
+    traits: str | None = dataclasses.field(compare=False)  # JSON: the rest of the `Device`
+
+    @classmethod
+    def of(cls, schedule: Schedule[Any], name: str | None = None) -> Self:
+        workload, described = schedule.workload, dataclasses.asdict(schedule.device)
+        return cls(
+            workload.key,
+            Identity.of(schedule.device),
+            schedule.template,
+            schedule.version,
+            name or workload.name,
+            str(workload),
+            workload.structure,
+            json.dumps(workload.to_json()),
+            json.dumps({field: value for field, value in described.items() if field not in Identity._fields}),
+        )
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a user gave the workload its name."""
+        return not self.description.startswith(f"{self.name} ")
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}: {self.description}" if self.is_named else self.description
+
+    def schedule(self, like: Device | None = None) -> Schedule[Any] | None:
+        """Today's schedule for the workload on its device, if this release can make one.
+
+        Where a record does not describe its device, that is taken to be `like`.
+        """
+        try:
+            traits = json.loads(self.traits) if self.traits else msgspec.to_builtins(like)
+            device = msgspec.convert({**traits, **self.device._asdict()}, Device)
+            schedule = schedule_for(workload_from_json(json.loads(self.nodes)), device)
+            schedule.space.default  # noqa: B018
+        except Exception:  # records are data: the operator may be unknown here, and any field may be nonsense
+            return None
+        return schedule if schedule.template == self.template else None
+
+
+class RunId(NamedTuple):
+    started: datetime
+    target: str
+    seed: int
+
+
+class Record(NamedTuple):
+    """A measurement, or the winner of a play-off."""
+
+    task: Task
+    run: RunId
+    time: datetime  # a winner has its run's
+    phase: Phase
+    config: Config
+    status: Status
+    seconds: float | None  # None unless the status is ok
+    default_seconds: float | None = None  # of the default config, timed beside this one
+    predicted_seconds: float | None = None  # by the search, before it was measured
+    message: str = ""
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.default_seconds / self.seconds if self.default_seconds and self.seconds else None
+
+
+def config_text(config: Config) -> str:
+    return json.dumps(config, sort_keys=True)

@@ -1,0 +1,39 @@
+"""What a worker of a Dask cluster runs. It keeps a measuring process, since Dask cannot kill a task."""
+
+import threading
+from importlib.metadata import version
+from typing import Any
+
+from tuner.backends.device import Device
+from tuner.errors import TunerError
+from tuner.measure.supervisor import Supervisor
+from tuner.measure.turns import turn
+from tuner.measure.worker import Setup
+
+Target = tuple[str, int | None]
+
+_lock = threading.Lock()
+_supervisors: dict[Target, Supervisor] = {}
+
+
+def describe(target: Target, release: str) -> Device:
+    if (installed := version("tensor-tuner")) != release:
+        raise TunerError(f"it has tensor-tuner {installed}, not {release}")
+    with _lock, turn(None):
+        return _supervisors.setdefault(target, Supervisor(*target)).device()
+
+
+def call(target: Target, method: str, arguments: tuple[Any, ...], setup: Setup) -> Any:
+    """A method of `Supervisor`, in a turn: several workers may share one device."""
+    with _lock:
+        supervisor = _supervisors.setdefault(target, Supervisor(*target))
+        with turn(None):
+            device = supervisor.device()
+        with turn(device):
+            return getattr(supervisor, method)(setup, *arguments)
+
+
+def release(target: Target) -> None:
+    with _lock:
+        if target in _supervisors:
+            _supervisors.pop(target).stop()

@@ -1,0 +1,84 @@
+"""Times kernels on a machine that others share.
+
+Its speed drifts by more than good configs differ, so a time is only ever compared with one taken a moment
+before or after it, on the same arrays.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_SAMPLE_SECONDS = 0.001
+_WARM_UP_SECONDS = 0.003
+_LONG_RUN_SECONDS = 0.025
+_TRIAL_SECONDS = 0.2
+_PAIRS = ((1, 2.0), (2, 1.25), (5, 1.02), (9, 0.0))
+"""After so many pairs, a candidate that takes so many times as long as the best is timed no further."""
+
+
+class Timer:
+    def __init__(self, seconds_a_run: Callable[[int], float]) -> None:
+        self._time = seconds_a_run
+        runs = 1
+        while (taken := self._wall_seconds(runs)) < _SAMPLE_SECONDS / 4:
+            runs *= 8
+        # Runs come in twos, since they write to two outputs in turn.
+        step = 1 if taken > _LONG_RUN_SECONDS * runs else 2
+        self._warm_up, self._runs = (
+            step * math.ceil(seconds * runs / taken / step) for seconds in (_WARM_UP_SECONDS, _SAMPLE_SECONDS)
+        )
+
+    def _wall_seconds(self, runs: int) -> float:
+        start = time.perf_counter()
+        self._time(runs)
+        return time.perf_counter() - start
+
+    def sample(self) -> float:
+        """Seconds a run, once the caches hold what this kernel leaves in them and not what the last one did."""
+        self._time(self._warm_up)
+        return max(self._time(self._runs), 1e-9)
+
+
+def time_beside(candidate: Timer, yardstick: Timer | None, best: float) -> tuple[float, float | None]:
+    """The seconds of each, taking turns. `best` is the lowest ratio between the two that any candidate has had."""
+    ratios: list[float] = []
+    bases: list[float] = []
+    deadline = time.perf_counter() + _TRIAL_SECONDS
+    while True:
+        bases.append(yardstick.sample() if yardstick else 1.0)
+        ratios.append(candidate.sample() / bases[-1])
+        ratio, base = statistics.median_low(ratios), statistics.median(bases)
+        if time.perf_counter() > deadline or any(len(ratios) >= n and ratio >= most * best for n, most in _PAIRS):
+            return ratio * base, base if yardstick else None
+
+
+class Heat(NamedTuple):
+    """A part of a play-off."""
+
+    rounds: list[list[float]]  # the seconds of each entrant
+    crowding: float  # how many times longer our threads took than if each had had a core whenever it wanted one
+
+
+def time_heat(entrants: Sequence[Timer], seconds: float) -> Heat:
+    """Entrants take turns, forwards and then backwards, so that a change in the machine's load falls on all alike."""
+    rounds: list[list[float]] = []
+    ran, waited = _thread_seconds()
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < 2 or (len(rounds) < 15 and time.perf_counter() < deadline):
+        step = -1 if len(rounds) % 2 else 1
+        rounds.append([timer.sample() for timer in entrants[::step]][::step])
+    running, waiting = _thread_seconds()
+    return Heat(rounds, 1 + max(waiting - waited, 0) / max(running - ran, 1e-3))
+
+
+def _thread_seconds() -> tuple[float, float]:
+    """How long this process's threads have run, and have waited for a core. Only Linux tells the second."""
+    waited = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            waited += int(path.read_text().split()[1])
+    return time.process_time(), waited * 1e-9

@@ -1,0 +1,1 @@
+"""`tune report`: the records as one HTML file."""

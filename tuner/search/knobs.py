@@ -1,0 +1,100 @@
+"""Configs as numbers. A point holds, for each knob, the place of its value in the knob's list."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Points: TypeAlias = NDArray[np.intp]
+Matrix: TypeAlias = NDArray[np.float32]
+
+_MOST_FLAGS = 16
+
+
+class Knobs:
+    def __init__(self, values: Mapping[Any, Sequence[Hashable]]) -> None:
+        self.values = values
+        self._places = [{value: place for place, value in enumerate(each)} for each in values.values()]
+        self._tables = [_coordinates(each) for each in values.values()]
+        self._salts = np.random.default_rng(0).integers(1 << 63, size=len(values), dtype=np.uint64)
+
+    def point(self, config: Mapping[Any, Any]) -> list[int] | None:
+        """None for a config with other knobs or other values."""
+        try:
+            point = [places[config[name]] for name, places in zip(self.values, self._places, strict=True)]
+        except (KeyError, TypeError):
+            return None
+        return point if len(config) == len(point) else None
+
+    def points(self, configs: Iterable[Mapping[Any, Any]]) -> Points:
+        """Of those that have one."""
+        found = [point for config in configs if (point := self.point(config)) is not None]
+        return np.array(found, np.intp).reshape(len(found), len(self.values))
+
+    def by_columns(self, columns: Sequence[Sequence[Hashable]], count: int) -> Points:
+        """The points of so many configs, from the values that each knob has in them."""
+        rows = [[places[value] for value in column] for places, column in zip(self._places, columns, strict=True)]
+        return np.array(rows, np.intp).reshape(len(rows), count).T.copy()
+
+    def closest(self, config: Mapping[Any, Any]) -> list[int]:
+        """The point of a config, where a value that is unknown here becomes the nearest number, or the first value."""
+
+        def gap(value: Any, wanted: Any) -> float:
+            return (
+                abs(float(value) - float(wanted)) if isinstance(value, Real) and isinstance(wanted, Real) else math.inf
+            )
+
+        return [
+            places[wanted] if (wanted := config[name]) in places else places[min(places, key=lambda v: gap(v, wanted))]
+            for name, places in zip(self.values, self._places, strict=True)
+        ]
+
+    def config(self, point: Iterable[int]) -> dict[Any, Any]:
+        return {name: values[place] for (name, values), place in zip(self.values.items(), point, strict=True)}
+
+    def keys(self, points: Points) -> NDArray[np.uint64]:
+        """A hash of each point."""
+        return points.astype(np.uint64) @ self._salts
+
+    def key(self, point: Sequence[int]) -> int:
+        return int(self.keys(np.array([point], np.intp))[0])
+
+    def coordinates(self, points: Points) -> Matrix:
+        """Where points lie, in a unit cube in which near configs tend to take like times."""
+        columns = [table[points[:, knob]] for knob, table in enumerate(self._tables)]
+        return np.concatenate([np.empty((len(points), 0), np.float32), *columns], axis=1)
+
+    @property
+    def owners(self) -> list[Any]:
+        """The knob that each coordinate comes from."""
+        return [name for name, table in zip(self.values, self._tables, strict=True) for _ in table.T]
+
+    def widened(self, configs: Sequence[Mapping[Any, Any]]) -> "Knobs":
+        """With the values of these configs after its own, so that its points mean the same in both."""
+        more = {name: [config[name] for config in configs if name in config] for name in self.values}
+        return Knobs({name: list(dict.fromkeys([*values, *more[name]])) for name, values in self.values.items()})
+
+
+def _coordinates(values: Sequence[Any]) -> Matrix:
+    """A number gets its logarithm and a flag for a power of two, since hardware counts so. Other values get flags."""
+    is_number = np.array([isinstance(value, Real) and abs(float(value)) < math.inf for value in values], bool)
+    numbers = np.array([value if counts else 0 for value, counts in zip(values, is_number, strict=True)], float)
+    columns = []
+    if len(ordered := np.unique(numbers[is_number])) > 1:
+        shift = 0 if ordered[0] > 0 else ordered[1] - 2 * ordered[0]
+        logs = np.log2(np.where(is_number, numbers, ordered[0]) + shift)
+        columns.append((logs - logs.min()) / max(np.ptp(logs), 1e-9))
+        powers = np.log2(np.maximum(numbers, 1)) % 1 == 0
+        if len(ordered) > 2 and (ordered % 1 == 0).all() and not powers.all() and powers.any():
+            columns.append(powers)
+    others = np.flatnonzero(~is_number)
+    if len(others) > _MOST_FLAGS:
+        columns += list(np.random.default_rng(0).random((_MOST_FLAGS, len(values))) * ~is_number * 0.6)
+    elif len(values) > 2:
+        columns += [(np.arange(len(values)) == place) * math.sqrt(0.5) for place in others]
+    elif len(values) == 2 and len(others):
+        columns.append(np.arange(2))
+    return np.array(columns, np.float32).reshape(len(columns), len(values)).T.copy()

@@ -1,0 +1,100 @@
+"""What the records, the user's and the shipped ones, say about a kernel before it is searched."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tuner.backends.device import Device
+from tuner.database.location import Location
+from tuner.database.nearness import carry_over, distance
+from tuner.database.reader import Reader
+from tuner.database.records import Record, Task
+from tuner.database.shipped import shipped_trials, shipped_winners
+from tuner.errors import ArgumentError, DatabaseError
+from tuner.search.model import Lesson
+from tuner.templates.features import describer
+from tuner.templates.schedule import Schedule
+from tuner.templates.space import Config
+
+_MOST_TASKS = 2000
+_TRIALS_A_TASK = 200
+HINTS = 4
+
+
+class Advice(NamedTuple):
+    hints: list[Config]  # to try first
+    lessons: list[Lesson]  # for the cost model
+
+
+def costs(records: Iterable[Record], default: Config) -> list[tuple[Config, float]]:
+    """Each config's time as a multiple of the default's, which holds from one day to the next.
+
+    A failure costs infinity. Where the default has never run, the costs are seconds.
+    """
+    rows = [(record.config, record.seconds or math.inf, record.default_seconds) for record in records]
+    usual = next((seconds for config, seconds, _ in rows if config == default and seconds < math.inf), 1.0)
+    return [(config, seconds / (beside or usual)) for config, seconds, beside in rows]
+
+
+def lesson_from(schedule: Schedule[Any], measured: Iterable[tuple[Config, float]]) -> Lesson:
+    """Configs that are not in today's space teach nothing."""
+    lesson, space, describe = Lesson([], [], [], schedule.space.default), schedule.space, describer(schedule)
+    for config, cost in measured:
+        with suppress(ArgumentError):
+            lesson.features.append(describe(space.read(config)))
+            lesson.configs.append(config)
+            lesson.costs.append(cost)
+    return lesson
+
+
+class Experience:
+    def __init__(self, location: Location, device: Device) -> None:
+        self._location, self._device = location, device
+        self._lessons: dict[tuple[Location, Task], Lesson] = {}
+
+    def advise(self, schedule: Schedule[Any], trials: int) -> Advice:
+        """From the nearest tasks, as far as so many of their trials reach."""
+        task, space = Task.of(schedule), schedule.space
+        hints: list[Config] = []
+        for place, other in itertools.islice(self._related(task, shipped_winners()), 3 * HINTS):
+            with suppress(DatabaseError), Reader(place) as reader:
+                for record in itertools.islice(reader.best(other), 2 if other.key == task.key else 1):
+                    if other.key == task.key:
+                        hints.append(space.fit(record.config))
+                    elif len(hints) < HINTS and (source := other.schedule(like=self._device)):
+                        hints.append(carry_over(record.config, source, space))
+                    hints = [each for n, each in enumerate(hints) if each != space.default and each not in hints[:n]]
+        lessons = []
+        for place, other in self._related(task, shipped_trials()):
+            if trials <= 0:
+                break
+            with suppress(DatabaseError):
+                lessons.append(self._lesson(place, other))
+                trials -= max(len(lessons[-1].costs), 10)
+        return Advice(hints[: 2 * HINTS], lessons)
+
+    def forget(self, task: Task) -> None:
+        """Call it when a task has new records."""
+        self._lessons.pop((self._location, task), None)
+
+    def _related(self, task: Task, shipped: list[Location]) -> Iterator[tuple[Location, Task]]:
+        """Nearest first. The task's own records are left out, since the search has those already."""
+        found = []
+        for place in (self._location, *shipped):
+            with suppress(DatabaseError), Reader(place) as reader:  # a server that has gone is reported on writing
+                others = reader.tasks(_MOST_TASKS, template=task.template)
+                found += [(distance(task, each), place, each) for each in others if each != task or place in shipped]
+        return ((place, other) for apart, place, other in sorted(found, key=lambda each: each[0]) if apart < math.inf)
+
+    def _lesson(self, place: Location, task: Task) -> Lesson:
+        if (place, task) not in self._lessons:
+            with Reader(place) as reader:
+                records = list(itertools.islice(reader.records(task, "search"), _TRIALS_A_TASK))
+            schedule = task.schedule(like=self._device) if len(records) > 1 else None
+            lesson = (
+                lesson_from(schedule, costs(records, schedule.space.default)) if schedule else Lesson([], [], [], {})
+            )
+            self._lessons[place, task] = lesson
+        return self._lessons[place, task]

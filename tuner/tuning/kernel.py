@@ -1,0 +1,226 @@
+"""The tuning of one kernel: its trials, and the play-off that ends them."""
+
+import itertools
+import logging
+import math
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tuner.backends.plan import Plan
+from tuner.database.lookup import Lookup
+from tuner.database.reader import Reader
+from tuner.database.records import Phase, Task
+from tuner.errors import InvalidKernelError, TunerError
+from tuner.measure.answers import check_for, random_array
+from tuner.measure.bench import Bench
+from tuner.measure.worker import Measure, Outcome, Setup
+from tuner.search.domains import SpaceDomain
+from tuner.search.study import Search
+from tuner.templates.families import schedule_for
+from tuner.templates.features import describer
+from tuner.templates.space import Config
+from tuner.tuning.experience import Experience, costs
+from tuner.tuning.jobs import Budget, Job, KernelResult
+from tuner.tuning.recorder import Recorder
+from tuner.tuning.verdict import judge
+
+FIRST_TIMEOUT = 300.0
+"""Seconds allowed until some candidate has shown how long a trial takes."""
+LEAST_TIMEOUT = 20.0
+_TIMEOUT_FACTOR = 10
+_LEADERS = 4
+_WITHIN_REACH = 1.15
+"""A config that took so many times as long as the best has no chance in the play-off."""
+_RUNS_AN_ENTRANT = 20
+
+
+class Means(NamedTuple):
+    """What all the kernels on one bench share."""
+
+    bench: Bench
+    budget: Budget
+    recorder: Recorder
+    experience: Experience
+
+
+class KernelTuning:
+    def __init__(self, means: Means, job: Job, uses: int, reader: Reader, lookup: Lookup) -> None:
+        self._means, self._job, self._uses = means, job, uses
+        self.schedule = schedule_for(job.workload, means.bench.device)
+        self.task = Task.of(self.schedule, job.name)
+        self._default = self.schedule.space.default
+        self._earlier = lookup.choose(self.schedule, exact=True)
+        records = itertools.chain(reader.records(self.task, "search"), reader.records(self.task, "playoff"))
+        self._measured = costs(records, self._default)
+        self._search: Search | None = None
+        self._setup: Setup | None = None
+        self._timeout = FIRST_TIMEOUT
+        self._default_seconds: float | None = None
+        self._last_failure = "every config has failed before"
+        self._trial_seconds = 0.0
+        self.trials = self.failed = 0
+        self.is_done = False
+        """The search has converged, or has spent the space."""
+
+    # What the run needs to share its time between kernels.
+
+    @property
+    def best_seconds(self) -> float | None:
+        best = min((cost for _, cost in self._leaders()), default=None)
+        return best and best * (self._default_seconds or 1.0)
+
+    @property
+    def saving_rate(self) -> float:
+        """The seconds that each second of further search is expected to take off a run of the program."""
+        if self._search is None or self.best_seconds is None:
+            return math.inf
+        return self._uses * self.best_seconds * self._search.hope / self._trial_seconds
+
+    def closing_seconds(self, playing: float) -> float:
+        """How long its play-off would take, if the heats get so long."""
+        if self.trials < 2:
+            return 0
+        return playing + len(self._entrants(_LEADERS)) * self._entry_seconds
+
+    @property
+    def _entry_seconds(self) -> float:
+        return 0.8 * self._trial_seconds + _RUNS_AN_ENTRANT * (self.best_seconds or 0)
+
+    @property
+    def held_bytes(self) -> int:
+        checks = self._setup.checks if self._setup else ()
+        return sum(array.nbytes for check in checks for array in (*check.inputs, check.low, check.low))
+
+    def drop_data(self) -> None:
+        self._setup = None
+
+    # Trials.
+
+    def step(self, most: int, seconds_left: float) -> None:
+        """Up to so many trials at once. The default goes first and alone, since the others are timed beside it."""
+        if not any(config == self._default for config, _ in self._measured):
+            self._try([(self._default, None)], lambda _, cost: self._measured.append((self._default, cost)))
+            return
+        search = self._search = self._search or self._start_search(seconds_left)
+        proposals = list(itertools.islice(iter(search.ask, None), min(most, self._means.bench.width)))
+        self._try([each[:2] for each in proposals], lambda number, cost: search.tell(proposals[number], cost))
+        self._means.experience.forget(self.task)
+        self.is_done = not proposals or search.has_converged
+
+    def _start_search(self, seconds_left: float) -> Search:
+        # Learning from 300 trials takes about a tenth of a second.
+        hints, lessons = self._means.experience.advise(self.schedule, int(min(max(300 * seconds_left, 300), 4000)))
+        domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._means.budget
+        return Search(domain, budget.seed, budget.sampler, self._measured, hints, lessons)
+
+    def _try(self, configs: Sequence[tuple[Config, float | None]], tell: Callable[[int, float], None]) -> None:
+        """Each config comes with its predicted cost."""
+        setup, started = self._data(), time.monotonic()
+        best, plans = min((cost for _, cost in self._leaders()), default=math.inf), [self._plan(c) for c, _ in configs]
+        yardstick = self._yardstick if self._default_works else None
+        requests = [Measure(plan, yardstick, best) for plan in plans if isinstance(plan, Plan)]
+        measured = iter(self._means.bench.measure(setup, requests, self._timeout))
+        for number, ((config, predicted), plan) in enumerate(zip(configs, plans, strict=True)):
+            outcome = next(measured) if isinstance(plan, Plan) else plan
+            if outcome is None:
+                continue
+            if config == self._default:
+                outcome = outcome._replace(yardstick_seconds=outcome.seconds)
+            unit = outcome.yardstick_seconds or (None if yardstick else 1.0)
+            self._record("search", config, outcome, predicted * unit if predicted and unit else None)
+            tell(number, outcome.seconds / unit if outcome.seconds and unit else math.inf)
+            self._default_seconds = outcome.yardstick_seconds or self._default_seconds
+            self.trials += 1
+            self.failed += outcome.seconds is None
+            if outcome.seconds:
+                taken = time.monotonic() - started
+                if self._timeout == FIRST_TIMEOUT:
+                    self._timeout = max(LEAST_TIMEOUT, _TIMEOUT_FACTOR * taken)
+                # The first trials also start the worker and build the yardstick, so they are soon forgotten.
+                self._trial_seconds += (taken - self._trial_seconds) * (1 if self.trials <= 3 else 0.2)
+
+    @property
+    def _default_works(self) -> bool:
+        return max((cost for config, cost in self._measured if config == self._default), default=math.inf) < math.inf
+
+    @cached_property
+    def _yardstick(self) -> Plan:
+        return self.schedule.plan(self._default)
+
+    def _data(self) -> Setup:
+        """The user's data is timed, but may be too bland to show a fault, so random data is checked too."""
+        if self._setup is None:
+            workload, rng = self._job.workload, np.random.default_rng(self._means.budget.seed)
+            data = [self._job.data(rng)] if self._job.data else []
+            data.append([random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs])
+            self._setup = Setup(uuid.uuid4().hex, [check_for(workload, inputs) for inputs in data])
+        return self._setup
+
+    def _plan(self, config: Config) -> Plan | Outcome:
+        try:
+            return self.schedule.plan(config)
+        except InvalidKernelError as error:
+            return Outcome("error", message=str(error))
+
+    def _record(self, phase: Phase, config: Config, outcome: Outcome, predicted: float | None = None) -> None:
+        self._means.recorder.add(self.task, phase, config, outcome, predicted)
+        if outcome.seconds is None:
+            self._last_failure = f"{outcome.status}: {outcome.message}"
+
+    # The play-off.
+
+    def _leaders(self) -> list[tuple[Config, float]]:
+        if self._search:
+            return self._search.leaders(_LEADERS)
+        return [(self._default, 1.0)] if self._default_works else []
+
+    def _entrants(self, most_leaders: int) -> list[Config]:
+        leaders = self._leaders()
+        configs = [self._default] * self._default_works + [self._earlier.config] * bool(self._earlier.config)
+        configs += [config for config, cost in leaders[:most_leaders] if cost < _WITHIN_REACH * leaders[0][1]]
+        return [config for n, config in enumerate(configs) if config and config not in configs[:n]]
+
+    def close(self, playing: float, seconds_left: float) -> KernelResult:
+        """The leaders, the earlier best and the default are timed side by side, and the winner is recorded."""
+        if not (self.trials or self.is_done):  # the time ran out before its turn
+            return KernelResult(
+                self.task.name, 0, 0, None, self._earlier.seconds, self._earlier.config or self._default
+            )
+        affordable = (seconds_left - playing) / max(self._entry_seconds, 1e-3)
+        entrants = self._entrants(_LEADERS if affordable > _LEADERS else max(1, int(affordable)))
+        if entrants == [self._default] and self._default_seconds:
+            return self._crown(self._default, self._default_seconds, self._default_seconds)
+
+        bench = self._means.bench
+        failures, heats = bench.play_off(self._data(), list(map(self.schedule.plan, entrants)), playing, self._timeout)
+        for number, outcome in failures.items():
+            self._record("playoff", entrants[number], outcome)
+        entrants = [config for number, config in enumerate(entrants) if number not in failures]
+        if not entrants:
+            raise TunerError(
+                f"no config of {self._job.workload} ran correctly on {bench.device} ({self._last_failure})"
+            )
+        held = self._earlier.config if self._earlier.has_won else None
+        default, earlier = (entrants.index(c) if c in entrants else None for c in (self._default, held))
+        winner, seconds, crowding = judge(heats, default, earlier, bench.device.threads if bench.device.is_host else 1)
+        if crowding > 1 and winner in (default, earlier) and min(seconds) < 0.95 * seconds[winner]:
+            logging.getLogger("tuner").warning(
+                "%s: other processes were using the cores, so a config that seemed faster was not trusted. "
+                "Tune again when the machine is quiet.",
+                self.task.name.encode("unicode_escape").decode(),
+            )
+        default_seconds = None if default is None else seconds[default]
+        for config, taken in zip(entrants, seconds, strict=True):
+            self._record("playoff", config, Outcome("ok", taken, default_seconds))
+        return self._crown(entrants[winner], seconds[winner], default_seconds)
+
+    def _crown(self, config: Config, seconds: float, default_seconds: float | None) -> KernelResult:
+        self._record("winner", config, Outcome("ok", seconds, default_seconds))
+        self.drop_data()
+        ordered = {name: config[name] for name in self._default}
+        return KernelResult(self.task.name, self.trials, self.failed, default_seconds, seconds, ordered)
