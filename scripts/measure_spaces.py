@@ -31,7 +31,7 @@ from tuner.templates.space import Config
 from tuner.tuning.jobs import jobs_for
 
 IN_DEPTH = ("unet-decoder-linear", "camera-down-linear", "photo-antialias-cubic", "where-attention-mask")
-_PASSES = ((1, 2), (1 / 4, 3), (1 / 16, 10), (1 / 64, 20))
+_PASSES = ((1, 5), (1 / 4, 4), (1 / 16, 12), (1 / 64, 24))
 """The fastest share of the configs, and how many more times each is timed: a lucky sample must not be the optimum."""
 
 

@@ -50,6 +50,7 @@ def _of_nest(nest: Nest, moved: float, device: Device) -> list[float]:
         *((nest.working_bytes + 64) / max(cache, 1) for cache in device.cache_bytes),
         nest.vector_bytes / device.vector_bytes,
         nest.inner_turns,
+        nest.inner_turns * nest.vector_bytes,
         nest.sums,
         nest.group,
         threads / device.threads,

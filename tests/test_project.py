@@ -34,8 +34,10 @@ def test_docstring_examples(module):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)
-def test_examples_on_a_page(page, tmp_path):
+def test_examples_on_a_page(page, tmp_path, request):
     """Python blocks run as one script, then each `tune` line runs. Budgets are cut to a second."""
+    if "import pyopencl" in page.read_text():
+        request.getfixturevalue("opencl")
     text = re.sub(r"seconds([= ])\d+", r"seconds\g<1>1", page.read_text())
     for block in re.findall(r"```toml\n(.*?)```", text, re.DOTALL):
         (tmp_path / "workloads.toml").write_text(block)

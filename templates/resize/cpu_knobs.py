@@ -18,6 +18,7 @@ from tuner.templates.space import Pick
 Row = Literal["pixels", "channels"]
 _METHODS = (*get_args(Method), "pixel", "none")
 _MOST_WINDOWED_CHANNELS = 64
+_OPERATIONS_A_ROW = 100
 
 
 class Order(NamedTuple):
@@ -93,29 +94,34 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
     def nest(self, knobs: Knobs) -> Nest:
         order, (staged, shape, parts, rows, fused) = knobs.order, knobs.horizontal
         tile = knobs.width * self._along_row(order)[1]
-        operations, temporary = 0.0, 0
-        for d, elements in self._made_by_pass(order):
-            arithmetic, taps = knobs.arithmetic[d], self.taps(d).count
+        late = None if order.late is None else self.taps(order.late)
+        # Rows that are resampled together include some that no tap reads, and each task refills the ring.
+        repeats = 1.0
+        if late:
+            needed = min(late.length, late.size * late.count)
+            repeats = min(late.length, late.size * round_up(late.count, rows)) / needed
+            repeats += knobs.tasks * (late.count + rows - 2) * tile * late.size / (self.elements * needed)
+        operations, temporary = self.elements / tile * _OPERATIONS_A_ROW, 0.0
+        for d, made in self._made_by_pass(order):
+            arithmetic, taps, elements = knobs.arithmetic[d], self.taps(d), made * (1 if d == order.late else repeats)
             lanes = knobs.vector_bytes // arithmetic.operand.itemsize
             if d == order.horizontal and shape:
-                each = shape.cost(taps) * (1 + 1 / rows) / 2 + 3 / (shape.outputs * parts * rows)
+                each = shape.cost(taps.count) * (1 + 1 / rows) / 2 + 3 / (shape.outputs * parts * rows)
             else:
                 lanes = min(lanes, knobs.lanes, self.channels if d == order.horizontal else lanes)
-                each = (2 * taps + 1) / lanes + (taps + 2) / knobs.lanes
+                each = (2 * taps.count + 1) / lanes + (taps.count + 2) / knobs.lanes
             operations += elements * each * max(arithmetic.limbs, 1)
             if d == order.horizontal:
-                read = elements * self.taps(d).length // self.taps(d).size
-                temporary = (0 if fused else elements * arithmetic.result.itemsize) + read * (
-                    staged.itemsize if staged else 0
-                )
-        ring = rows + (0 if order.late is None else self.taps(order.late).count - 1)
+                copied = taps.length / taps.size * staged.itemsize if staged else 0
+                temporary = elements * (copied + (0 if fused else arithmetic.result.itemsize))
+        held = rows + (late.count - 1 if late else 0) + rows * bool(staged)
         lanes = shape.outputs * parts if fused and shape else knobs.lanes
         return Nest(
             operations=operations + 2 * temporary / knobs.vector_bytes,
             vector_bytes=lanes * self.output.type.itemsize,
             inner_turns=tile / lanes,
             tasks=knobs.tasks,
-            working_bytes=tile * (ring + rows * bool(staged)) * knobs.arithmetic[order.dimensions[-1]].operand.itemsize,
+            working_bytes=tile * held * knobs.arithmetic[order.dimensions[-1]].operand.itemsize,
             temporary_bytes=temporary,
             sums=parts * rows,
         )

@@ -54,6 +54,7 @@ def test_a_database_of_each_schema_opens_whole(revision, db, tune):
     def compiled():
         return tuner.compile(tuner.ops.argwhere, tuner.Spec((4000,), bool), db=db, threads=1, strict=True).kernels[0]
 
+    assert "to remove" in tune("prune")[1]
     assert (compiled().config, db.read_bytes()) == (records[0].config, before)
     assert tune("migrate")[0] == 0
     assert (read(db), tune("export", "-")[1], compiled().config) == (records, exported, records[0].config)
@@ -72,7 +73,13 @@ def newer_schema(db):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda db: db.write_text("notes " * 99), lambda db: query(db, "CREATE TABLE cats (name)"), newer_schema]
+    "make",
+    [
+        lambda db: db.write_text("x"),
+        lambda db: db.write_text("notes " * 99),
+        lambda db: query(db, "CREATE TABLE cats (name)"),
+        newer_schema,
+    ],
 )
 def test_a_file_that_is_not_ours_is_left_untouched(db, make, tune, tmp_path):
     make(db)
@@ -85,6 +92,19 @@ def test_a_file_that_is_not_ours_is_left_untouched(db, make, tune, tmp_path):
     with pytest.warns(UserWarning, match="cannot read records"):
         assert tuner.compile(abs, X, db=db).kernels[0].origin == "default"
     assert db.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "damage",
+    ["devices SET threads = 'x'", "workloads SET nodes = '{'", "winners SET seconds = -1", "runs SET started = 7"],
+)
+def test_a_damaged_row_gives_a_message(db, tune, damage):
+    write(db, made_up_run(schedule_of(abs, X), winner={}))
+    query(db, f"UPDATE {damage}")
+    status, _, err = tune("export", "out.jsonl")
+    assert (status, "damaged" in err) == (1, True)
+    with warnings.catch_warnings(action="ignore"):
+        assert tuner.compile(abs, tuner.Spec((6000,), "float32"), db=db).kernels[0].origin == "default"
 
 
 def test_a_locked_database_gets_one_warning_and_the_defaults(db):

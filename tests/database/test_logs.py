@@ -83,6 +83,12 @@ def test_a_bad_line_is_named_and_nothing_is_imported(tune, log, any_db, damage, 
     assert re.search(f"bad.jsonl, line 12: .*{message}", err)
 
 
+def test_an_edited_winner_is_not_passed_over_in_silence(tune, log):
+    log.with_name("edited.jsonl").write_text(log.read_text().replace('"lanes":4', '"lanes":8'))
+    status, _, err = tune("import", "edited.jsonl", "--db", "source.db")
+    assert (status, "already has another winner" in err) == (2, True)
+
+
 def test_the_best_records_serve_as_a_read_only_database(tune, log, tmp_path):
     best = tmp_path / "best.jsonl"
     tune("export", best, "--best", "--db", "source.db")

@@ -50,12 +50,29 @@ def test_without_a_play_off_a_quiet_moment_does_not_win(any_db):
     assert "no play-off" in chosen(any_db)[2]
 
 
-def test_a_config_that_has_ever_failed_is_not_used(any_db):
+def test_a_config_that_has_failed_is_not_used(any_db):
     schedule = schedule_of(abs, X)
     trial, winner = made_up_run(schedule, 1, day=1, winner={"lanes": 4})
     write(any_db, [*made_up_run(schedule, winner={"lanes": 8}), winner])
     write(any_db, [trial._replace(config=winner.config, status="wrong", seconds=None)])
     assert chosen(any_db)[:2] == ("tuned", 8)
+
+
+@pytest.mark.parametrize(("status", "lanes"), [("timeout", 4), ("wrong", 8)])
+def test_a_later_win_undoes_a_timeout_but_not_a_wrong_answer(any_db, status, lanes):
+    trial, older = made_up_run(schedule := schedule_of(abs, X), 1, winner={"lanes": 8})
+    (newer,) = made_up_run(schedule, 0, day=1, winner={"lanes": 4})
+    write(any_db, [trial._replace(config=newer.config, status=status, seconds=None), older, newer])
+    assert chosen(any_db)[:2] == ("tuned", lanes)
+
+
+def test_a_winner_that_is_invalid_or_from_the_future_hides_no_other(db, tune):
+    for day, lanes in ((0, 4), (1, 999), (99999, 8)):
+        write(db, made_up_run(schedule_of(abs, X), 0, day=day, winner={"lanes": lanes}))
+    assert "passed over the recorded winner" in chosen(db)[2]
+    assert '"lanes":4' in tune("export", "-", "--best")[1]
+    tune("prune", "--yes")
+    assert chosen(db)[:2] == ("tuned", 4)
 
 
 @pytest.mark.parametrize(("length", "speed_up"), [(6000, 1.02), (5_000_000, 2)])

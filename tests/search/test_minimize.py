@@ -60,6 +60,7 @@ def test_it_beats_random_on_a_recorded_gpu_space(tmp_path):
     "configs",
     [
         [{}],
+        [{"a": None}, {"a": ()}, {}],
         [{"a": 1}, {"a": 1}, {"a": 2}],
         [{"group": (x, y), "name": name} for x in (1, 8) for y in (2, 3) for name in ("é", None)],
         [{"a": 0.5}, {"a": -3}, {"a": np.int64(7), "extra": [1, 2]}, {"a": math.inf}, {"b": {1, 2}}, {"a": len}],

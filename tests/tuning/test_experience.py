@@ -60,6 +60,20 @@ def test_the_earlier_winner_and_the_default_meet_the_leaders_in_the_play_off(db)
     assert tuner.compile(abs, X, db=db).kernels[0].seconds > 2e-9  # the old time no longer counts
 
 
+def test_a_neighbours_config_that_was_in_use_competes_even_in_one_trial(db):
+    write(db, made_up_run(schedule_of(abs, tuner.Spec((6000,), "float32")), winner=ODD))
+    before = tuner.compile(abs, X, db=db).kernels[0]
+    tuner.tune(abs, X, db=db, trials=1)
+    assert (before.origin, before.config) == ("nearest", [r.config for r in read(db) if r.phase == "playoff"][1])
+
+
+def test_a_default_that_once_timed_out_competes_again(db):
+    (trial,) = made_up_run(schedule := schedule_of(abs, X), 1)
+    write(db, [trial._replace(config=schedule.space.default, status="timeout", seconds=None)])
+    assert tuner.tune(abs, X, db=db, trials=2).kernels[0].default_seconds
+    assert tuner.compile(abs, X, db=db).kernels[0].origin == "tuned"
+
+
 @pytest.mark.parametrize(
     ("program", "spec"),
     [

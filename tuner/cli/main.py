@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,7 @@ def run(
         list[str] | None,
         typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
     ] = None,
-    trials: Annotated[int | None, typer.Option(help="Stop after so many trials in all.")] = None,
+    trials: Annotated[int | None, typer.Option(help="Stop after so many in all, but one a kernel at least.")] = None,
     seconds: Annotated[float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")] = None,
     target: Annotated[str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")] = None,
     threads: Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")] = None,
@@ -47,12 +48,13 @@ def run(
 
     Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
     """
+    started = time.monotonic()
     from tuner.frontends.calls import parse_words
     from tuner.frontends.workload_file import read_workloads
     from tuner.tuning import open_run
     from tuner.tuning.jobs import Budget, jobs_for
 
-    budget = Budget(trials, seconds, seed, sampler)
+    budget = Budget(trials, seconds, seed, sampler, started)
     if what.lower().endswith(".toml"):
         if words:
             raise ArgumentError(f"a workload file holds its own inputs and arguments; remove {words[0]!r}")
@@ -157,6 +159,9 @@ def main() -> None:
     except TunerError as error:
         display.error(str(error))
         status = 2 if isinstance(error, ValueError | TypeError) else 1
+    except OSError as error:
+        display.error(str(error))
+        status = 1
     except MemoryError:
         display.error("out of memory; try smaller inputs")
         status = 1

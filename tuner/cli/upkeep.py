@@ -37,9 +37,12 @@ def _check_not_a_database(path: Path) -> None:
 
 def export(path: Path, db: str | None, best: bool) -> None:
     _check_not_a_database(path)
-    with _existing(locate(db)) as reader:
+    with _existing(location := locate(db)) as reader:
+        if location.path and location.path.resolve() == path.resolve():
+            raise ArgumentError(f"{path} is the log that is being read; name another file")
         if str(path) == "-":
             write_lines(sys.stdout.buffer, reader.everything(best))
+            sys.stdout.flush()
         else:
             display.note(f"Wrote {_count(write_log(path, reader.everything(best)))} to {path}.")
 
@@ -57,12 +60,10 @@ def import_logs(paths: Sequence[Path], db: str | None) -> None:
 
 def prune(db: str | None, keep: int, confirmed: bool) -> None:
     from tuner.database.prune import find_surplus, remove
-    from tuner.database.store import Store
 
-    with _existing(locate(db)):
+    with _existing(location := locate(db)):
         pass
-    store = Store(locate(db))
-    surplus = find_surplus(store, keep)
+    surplus = find_surplus(location, keep)
     if not surplus:
         print("There is nothing to remove.")
         return
@@ -73,7 +74,7 @@ def prune(db: str | None, keep: int, confirmed: bool) -> None:
     total = _count(sum(each.records for each in surplus))
     print(f"{total} to remove. Each workload keeps its winner, its failures, and its best {keep:,} of the rest.")
     if confirmed or (sys.stdin.isatty() and typer.confirm("Remove them?")):
-        remove(store, surplus)
+        remove(location, surplus)
         print(f"Removed {total}.")
     else:
         print("Nothing was removed. Pass --yes to remove them.")

@@ -45,6 +45,8 @@ def connect(location: Location, seconds: float) -> Iterator[Query | None]:
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
+        if location.is_log:
+            raise BadDatabaseError(f"{location} does not exist") from None
         status = None
     except OSError as error:
         raise BadDatabaseError(f"cannot use {location} as the database: {error.strerror}") from None
@@ -52,6 +54,8 @@ def connect(location: Location, seconds: float) -> Iterator[Query | None]:
         yield None
     elif location.is_log:
         yield partial(_on_sqlite, location, _loaded_log(path, status.st_mtime_ns, status.st_size))
+    elif status.st_size == 1:  # which SQLite would take for empty
+        raise BadDatabaseError(f"cannot use {location} as the database: file is not a database")
     else:
         with closing(_open_file(location, path, seconds)) as file:
             yield partial(_on_sqlite, location, file)

@@ -69,6 +69,8 @@ def _parse(text: str, folder: str) -> Location:
     path = re.sub(r"^sqlite(\+pysqlite)?:///(?=[^?]+$)", "", text)
     if "://" in path:
         return Location(None, text.strip())
-    if re.search(r"^postgres[\w+]*:|\bpassword=", path):
+    if re.search(r"(?i)^postgres[\w+]*(:|//.*@)|^[^/]*:[^/]*@|\bpassword=", path):
         raise ArgumentError("db is not a whole URL; write it as postgresql://USER:PASSWORD@HOST/DATABASE")
+    if path == ":memory:":
+        raise ArgumentError("db is :memory:, where records would not last; pass the path of a file")
     return Location(Path(folder, os.path.expanduser(path)))

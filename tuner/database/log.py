@@ -101,8 +101,11 @@ def _read_task(text: bytes) -> Task:
 
 
 def _task_text(task: Task) -> Raw:
-    workload = _Workload(task.name, task.description, task.structure, json.loads(task.nodes))
-    device = _Device(*task.device, json.loads(task.traits or "null"))
+    try:
+        workload = _Workload(task.name, task.description, task.structure, json.loads(task.nodes))
+        device = _Device(*task.device, json.loads(task.traits or "null"))
+    except ValueError as error:
+        raise DatabaseError(f"the records of {task.label} are damaged: {error}") from None
     return Raw(msgspec.json.encode(_Task(workload, device, task.template, task.version)))
 
 

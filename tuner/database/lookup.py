@@ -58,8 +58,6 @@ class Lookup:
                 self._readers[location] = opened = self._opened.enter_context(Reader(location, PATIENCE_SECONDS))
                 if opened.revision is None and location.url:
                     raise DatabaseError(f"{location} has none of our tables; run `tune migrate` on it")
-                if location.is_log and location.path and not location.path.exists():
-                    raise DatabaseError(f"{location} does not exist")
             reader = self._readers[location]
             return read(reader) if isinstance(reader, Reader) else ()
         except TunerError as error:
@@ -125,26 +123,32 @@ class Lookup:
             (apart, place, other)
             for place in places
             for other in self._read(place, lambda reader: reader.tasks(_MOST_NEIGHBOURS, structure=task.structure))
-            if other != task and other.version == task.version and (apart := distance(task, other)) <= _FARTHEST
+            if other != task and (apart := distance(task, other)) <= _FARTHEST
         ]
+        unusable = ""
         for apart, place, other in sorted(neighbours, key=lambda each: each[0])[:8]:
-            found = self._read(place, lambda reader: [next(reader.best(other), None)])  # noqa: B023
-            record, source = next(iter(found), None), other.schedule(like=schedule.device)
-            if not (record and record.speed_up and source and _same_kind(source.device, schedule.device)):
-                continue
             named = other.description + (f" on {other.device}" if other.device != task.device else "")
+            if other.version != task.version:
+                if other.key != task.key:  # or it has a note already
+                    unusable = unusable or f"passed over a record of {named}: its template version is {other.version}"
+                continue
+            found = self._read(place, lambda reader: [reader.in_use(other)])  # noqa: B023
+            record, source = next(iter(found), None), other.schedule(like=schedule.device)
+            # OpenCL on a CPU shares its templates with GPUs, and little else.
+            if source and source.device.is_host != schedule.device.is_host:
+                continue
+            if not (record and record.speed_up and source):
+                unusable = (
+                    unusable or f"passed over a record of {named}: it has no valid config timed beside the default"
+                )
+                continue
             config = carry_over(record.config, source, schedule.space)
             # A gain is trusted the less, the further away it was measured.
             expected = math.exp(math.log(max(record.speed_up, 1)) / (1 + apart))
             if expected >= _LEAST_GAIN and record.config in source.space and config != schedule.space.default:
                 return config, f"fitted from {named}, where it ran {record.speed_up:.2f} times as fast as the default"
             return None, f"the nearest record, {named}, is not expected to beat the default here"
-        return None, ""
-
-
-def _same_kind(mine: Device, theirs: Device) -> bool:
-    """OpenCL on a CPU shares its templates with GPUs, and little else."""
-    return mine.is_host == theirs.is_host
+        return None, unusable
 
 
 def _differences(recorded: Task, wanted: Task) -> str:

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from tuner.database.location import Location
 from tuner.database.models import Measurement, Run, Winner
 from tuner.database.reader import Reader
 from tuner.database.records import Task
-from tuner.database.store import Store
+from tuner.database.store import transaction
 
 
 class Surplus(NamedTuple):
@@ -16,15 +17,16 @@ class Surplus(NamedTuple):
     removals: tuple[sa.Delete, ...]
 
 
-def find_surplus(store: Store, keep: int) -> list[Surplus]:
-    """Each task keeps its winner, its `keep` best measurements, and its failures, which stop a config's use."""
-    with Reader(store.location) as reader:
-        tasks = [(task, reader.id_of(task), reader.winner(task), reader.fastest(task, keep)) for task in reader.tasks()]
+def find_surplus(location: Location, keep: int) -> list[Surplus]:
+    """Each task keeps the record in use, its `keep` best measurements, and its failures, which stop a config's use."""
+    with Reader(location) as reader:
+        tasks = [(task, reader.id_of(task), reader.in_use(task), reader.fastest(task, keep)) for task in reader.tasks()]
     found = []
-    with store.transaction() as connection:
-        for task, number, winner, fastest in tasks:
-            won: Any = sa.select(Run.id).filter_by(**winner.run._asdict()) if winner else []
-            kept = [record.time for record in fastest]
+    with transaction(location, writes=False) as connection:
+        for task, number, best, fastest in tasks:
+            has_won = best and best.phase == "winner"
+            won: Any = sa.select(Run.id).filter_by(**best.run._asdict()) if best and has_won else []
+            kept = [record.time for record in (*fastest, None if has_won else best) if record]
             unwanted: dict[Any, Any] = {
                 Measurement: Measurement.seconds.is_not(None) & Measurement.created.not_in(kept),
                 Winner: Winner.run_id.not_in(won),
@@ -41,9 +43,11 @@ def find_surplus(store: Store, keep: int) -> list[Surplus]:
     return found
 
 
-def remove(store: Store, surplus: list[Surplus]) -> None:
-    with store.transaction() as connection:
+def remove(location: Location, surplus: list[Surplus]) -> None:
+    with transaction(location) as connection:
         for each in surplus:
             for removal in each.removals:
                 connection.execute(removal)
-    store.compact()
+    if location.path:  # gives the file's free pages back
+        with transaction(location, writes=False) as connection:
+            connection.exec_driver_sql("VACUUM")

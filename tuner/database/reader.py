@@ -1,19 +1,22 @@
 """Reads records from a database of any schema that has been released, or from a log. It never writes."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self, get_args
 
+import msgspec
+
 from tuner.database.connections import connect
 from tuner.database.location import REVISIONS, VERSION_TABLE, Location
 from tuner.database.records import Identity, Phase, Record, RunId, Task
 from tuner.errors import BadDatabaseError, DatabaseError
+from tuner.templates.space import Config
 
 _PAGE = 2000
 _FASTEST = 64
+_NEWEST = 16
 _ADDED_IN = {"d.traits": "0002", "m.default_seconds": "0002", "m.predicted_seconds": "0002"}
 
 _TASKS = """SELECT t.id, w.key, d.backend, d.model, d.features, d.threads, d.driver, t.template, t.template_version,
@@ -23,10 +26,9 @@ _MEASUREMENTS = """SELECT m.task_id, m.run_id, r.started, r.target, r.seed, m.cr
     m.seconds, m.default_seconds, m.predicted_seconds, m.message FROM measurements m JOIN runs r ON r.id = m.run_id"""
 _WINNERS = """SELECT x.task_id, x.run_id, r.started, r.target, r.seed, r.started, 'winner', x.config, 'ok',
     x.seconds, x.default_seconds, NULL, '' FROM winners x JOIN runs r ON r.id = x.run_id"""
-_NEVER_FAILED = (
-    "NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.task_id AND f.seconds IS NULL "
-    "AND f.config = {0}.config)"
-)
+# A wrong answer rules a config out for good. A crash or a timeout may have been the machine's, so a later run undoes it.
+_NOT_FAILED = """NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.task_id AND f.seconds IS NULL
+    AND f.config = {0}.config AND (f.status = 'wrong' OR f.created >= r.started))"""
 
 
 class Summary(NamedTuple):
@@ -67,6 +69,8 @@ class Reader:
         if VERSION_TABLE not in tables:
             raise BadDatabaseError(f"{location} belongs to another program; choose another database")
         found = ", ".join(str(row[0]) for row in self._query(f"SELECT version_num FROM {VERSION_TABLE}", {}))
+        if not found:
+            raise BadDatabaseError(f"{location} is damaged: its table {VERSION_TABLE} is empty")
         if found not in REVISIONS:
             raise DatabaseError(f"{location} has schema {found!r}, newer than this release's; upgrade tensor-tuner")
         return found
@@ -85,6 +89,8 @@ class Reader:
         rows = self._rows(
             f"{_TASKS} WHERE 1 = 1{where} ORDER BY t.id DESC{f' LIMIT {limit}' if limit else ''}", **equal
         )
+        if not all(isinstance(row[5], int) and isinstance(row[8], int) for row in rows):
+            raise DatabaseError(f"{self.location} is damaged: a thread count or a template version is not a number")
         ids = {Task(row[1], Identity(*row[2:7]), *row[7:]): row[0] for row in reversed(rows)}
         self._ids |= ids
         return list(ids)
@@ -106,34 +112,41 @@ class Reader:
 
     def _record(self, task: Task, row: Sequence[Any]) -> Record:
         try:
-            config = json.loads(row[7])
-        except (TypeError, ValueError, RecursionError):
-            config = None
+            config = msgspec.json.decode(row[7], type=Config)
+        except (TypeError, msgspec.MsgspecError):
+            config = {}  # which no space contains
         try:
             run, created = RunId(_utc(row[2]), row[3], row[4]), _utc(row[5])
-            times = [None if seconds is None else float(seconds) for seconds in row[9:12]]
-        except (TypeError, ValueError) as error:
+            if not all(seconds is None or 0 < seconds < math.inf for seconds in row[9:12]):
+                raise ValueError(f"its times are {row[9:12]}")
+        except (AttributeError, TypeError, ValueError) as error:
             raise DatabaseError(f"{self.location} has a damaged record of {task.name}: {error}") from None
-        # A damaged config is empty, which no space contains.
-        config = config if isinstance(config, dict) else {}
-        return Record(task, run, created, row[6], config, row[8], times[0], times[1], times[2], row[12])
+        return Record(task, run, created, row[6], config, *row[8:])
 
-    def winner(self, task: Task) -> Record | None:
-        """Of the newest play-off whose winner has never failed."""
-        where = f"x.task_id = :task AND {_NEVER_FAILED.format('x')}"
-        return next(iter(self._records(task, f"{_WINNERS} WHERE {where} ORDER BY r.started DESC LIMIT 1")), None)
+    def winners(self, task: Task) -> list[Record]:
+        """Those that have not failed since, newest first."""
+        where = f"x.task_id = :task AND {_NOT_FAILED.format('x')}"
+        found = self._records(task, f"{_WINNERS} WHERE {where} ORDER BY r.started DESC LIMIT {_NEWEST}")
+        return sorted(found, key=_recency, reverse=True)
 
     def fastest(self, task: Task, count: int = _FASTEST) -> list[Record]:
-        """Measurements of configs that have never failed, best first against the default timed beside each."""
-        where = f"m.task_id = :task AND m.seconds IS NOT NULL AND {_NEVER_FAILED.format('m')}"
+        """Measurements of configs that have not failed, best first against the default timed beside each."""
+        where = f"m.task_id = :task AND m.seconds IS NOT NULL AND {_NOT_FAILED.format('m')}"
         found = self._records(task, f"{_MEASUREMENTS} WHERE {where} ORDER BY m.seconds LIMIT {max(count, _FASTEST)}")
         return sorted(found, key=lambda record: -(record.speed_up or -math.inf))[:count]
 
     def best(self, task: Task) -> Iterator[Record]:
-        """The winner, then the fastest measurements, which serve a run that was cut short."""
-        if winner := self.winner(task):
-            yield winner
+        """The winners, then the fastest measurements, which serve a run that was cut short."""
+        yield from self.winners(task)
         yield from self.fastest(task)
+
+    def in_use(self, task: Task) -> Record | None:
+        """The first of the best that today's template takes, or the very first where it cannot judge them."""
+        schedule = task.schedule()
+        judges = schedule is not None and schedule.version == task.version
+        return next(
+            (each for each in self.best(task) if not (judges and schedule) or each.config in schedule.space), None
+        )
 
     def records(self, task: Task, phase: Phase) -> Iterator[Record]:
         """Oldest first, read a page at a time."""
@@ -156,24 +169,23 @@ class Reader:
             if not best_only:
                 for phase in get_args(Phase):
                     yield from self.records(task, phase)
-            elif best := next(self.best(task), None):
+            elif best := self.in_use(task):
                 yield best
 
     def summaries(self) -> list[Summary]:
         """One for each task, oldest first."""
         count = "SELECT count(*) FROM measurements m WHERE m.task_id = t.id AND m.phase = 'search'"
-        tasks, trials = self.tasks(), dict(map(tuple, self._rows(f"SELECT t.id, ({count}) FROM tasks t")))
-        winners = {
-            row[0]: row for row in self._rows(f"{_WINNERS} WHERE {_NEVER_FAILED.format('x')} ORDER BY r.started")
-        }
-        return [
-            Summary(
-                task,
-                trials[number := self._ids[task]],
-                self._record(task, winners[number]) if number in winners else next(self.best(task), None),
-            )
-            for task in tasks
-        ]
+        tasks = {self._ids[task]: task for task in self.tasks()}
+        trials = {row[0]: row[1] for row in self._rows(f"SELECT t.id, ({count}) FROM tasks t")}
+        rows = self._rows(f"{_WINNERS} WHERE {_NOT_FAILED.format('x')}")
+        won = sorted((self._record(tasks[row[0]], row) for row in rows if row[0] in tasks), key=_recency)
+        newest = {record.task: record for record in won}
+        return [Summary(task, trials[n], newest.get(task) or next(self.best(task), None)) for n, task in tasks.items()]
+
+
+def _recency(winner: Record) -> tuple[bool, datetime]:
+    """A date that is still to come is a wrong clock's, and would override all tuning until then."""
+    return winner.time <= datetime.now(UTC), winner.time
 
 
 def _utc(value: datetime | str) -> datetime:

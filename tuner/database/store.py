@@ -17,7 +17,7 @@ from tuner.database.location import REVISIONS, Location
 from tuner.database.lookup import recorded_keys
 from tuner.database.reader import Reader
 from tuner.database.records import Record, RunId, Task, config_text
-from tuner.errors import BadDatabaseError, DatabaseError
+from tuner.errors import ArgumentError, BadDatabaseError, DatabaseError
 
 _BATCH = 2000
 
@@ -27,19 +27,33 @@ class Added(NamedTuple):
     new: int
 
 
+@lru_cache(maxsize=8)
+def _engine(location: Location, writes: bool) -> sa.Engine:
+    if location.is_log:
+        raise BadDatabaseError(f"{location} is a log, which is read-only; use a database, then `tune export`")
+    return create_engine(location, writes)
+
+
+@contextmanager
+def transaction(location: Location, writes: bool = True) -> Iterator[sa.Connection]:
+    try:
+        with _engine(location, writes).begin() as connection:
+            yield connection
+    except sa.exc.SQLAlchemyError as error:
+        raise failure(location, error) from None
+    recorded_keys.cache_clear()
+
+
 class Store:
     def __init__(self, location: Location, migrates: bool = False) -> None:
         """A file is created, or brought to this release's schema. A server's schema changes only if `migrates`."""
-        if location.is_log:
-            raise BadDatabaseError(f"{location} is a log, which is read-only; use a database, then `tune export`")
-        self.location = location
-        self._engine = create_engine(location, writes=True)
+        self.location, engine = location, _engine(location, True)
         with Reader(location) as reader:  # refuses another program's file without writing to it
             self.found = reader.revision
             """The schema that the database had."""
         if self.found == REVISIONS[-1]:
             return
-        if self._engine.dialect.name != "sqlite" and not migrates:
+        if engine.dialect.name != "sqlite" and not migrates:
             has = f"schema {self.found}" if self.found else "none of our tables"
             raise DatabaseError(f"{location} has {has}; run `tune migrate` on it, as a role that may create tables")
         self._migrate()
@@ -52,44 +66,26 @@ class Store:
                 self.location.path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BadDatabaseError(f"cannot use {self.location} as the database: {error}") from None
-        with self.transaction() as connection:
+        with transaction(self.location) as connection:
             settings = config.Config(attributes={"connection": connection})
             settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
             command.upgrade(settings, REVISIONS[-1])
 
-    @contextmanager
-    def transaction(self) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.begin() as connection:
-                yield connection
-        except sa.exc.SQLAlchemyError as error:
-            raise failure(self.location, error) from None
-        recorded_keys.cache_clear()
-
     def check_writable(self, record: Record) -> None:
         """Adds a record as a measurement and as a winner, and takes both back."""
-        with self.transaction() as connection:
-            _add(connection, [record._replace(phase="search"), record._replace(phase="winner")], renames=False)
+        with transaction(self.location) as connection:
+            _add(connection, [record._replace(phase="search"), record._replace(phase="winner")], is_live=False)
             connection.rollback()
 
-    def add(self, records: Iterable[Record], renames: bool = False) -> Added:
-        """Adds those that the database lacks. With `renames`, a name that a user gave replaces an earlier one."""
-        with self.transaction() as connection:
-            return _add(connection, records, renames)
-
-    def compact(self) -> None:
-        """Gives a file's free pages back to the system."""
-        if self.location.path:
-            try:
-                with create_engine(self.location).connect() as connection:
-                    connection.exec_driver_sql("VACUUM")
-            except sa.exc.SQLAlchemyError as error:
-                raise failure(self.location, error) from None
+    def add(self, records: Iterable[Record], is_live: bool = False) -> Added:
+        """Adds those that the database lacks. What live records say of a workload or a device replaces what it has."""
+        with transaction(self.location) as connection:
+            return _add(connection, records, is_live)
 
 
 def _insert_new(connection: sa.Connection, table: type[models.Base]) -> Any:
     dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
-    return dialect.insert(table).on_conflict_do_nothing()
+    return dialect.insert(table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
 
 
 def _find_or_add(connection: sa.Connection, table: type[models.Base], key: Mapping[str, Any], **rest: Any) -> Any:
@@ -100,13 +96,15 @@ def _find_or_add(connection: sa.Connection, table: type[models.Base], key: Mappi
     return connection.execute(found).one()
 
 
-def _task_id(connection: sa.Connection, renames: bool, task: Task) -> int:
+def _task_id(connection: sa.Connection, is_live: bool, task: Task) -> int:
     about = {name: getattr(task, name) for name in ("name", "description", "structure", "nodes")}
     workload = _find_or_add(connection, models.Workload, {"key": task.key}, **about)
-    if task.is_named and task.name != workload.name and (renames or task.description.startswith(f"{workload.name} ")):
+    if task.is_named and task.name != workload.name and (is_live or task.description.startswith(f"{workload.name} ")):
         connection.execute(sa.update(models.Workload).filter_by(id=workload.id).values(name=task.name))
+    if is_live and task.structure != workload.structure:
+        connection.execute(sa.update(models.Workload).filter_by(id=workload.id).values(structure=task.structure))
     device = _find_or_add(connection, models.Device, task.device._asdict(), traits=task.traits)
-    if task.traits and not device.traits:
+    if task.traits and task.traits != device.traits and (is_live or not device.traits):
         connection.execute(sa.update(models.Device).filter_by(id=device.id).values(traits=task.traits))
     key = {"workload_id": workload.id, "device_id": device.id, "template": task.template}
     return int(_find_or_add(connection, models.Task, {**key, "template_version": task.version}).id)
@@ -116,12 +114,24 @@ def _run_id(connection: sa.Connection, run: RunId) -> int:
     return int(_find_or_add(connection, models.Run, run._asdict()).id)
 
 
-def _add(connection: sa.Connection, records: Iterable[Record], renames: bool) -> Added:
-    task_id = lru_cache(_BATCH)(partial(_task_id, connection, renames))
+def _add_winner(connection: sa.Connection, record: Record, row: Mapping[str, Any]) -> bool:
+    """Whether it is new."""
+    stored = sa.select(models.Winner.config).filter_by(task_id=row["task_id"], run_id=row["run_id"])
+    config = connection.scalar(stored)
+    if config not in (None, row["config"]):
+        raise ArgumentError(
+            f"the run of {record.run.started} already has another winner for {record.task.label}; "
+            "give an edited winner a later `started`"
+        )
+    return config is None and bool(connection.execute(_insert_new(connection, models.Winner), row).rowcount)
+
+
+def _add(connection: sa.Connection, records: Iterable[Record], is_live: bool) -> Added:
+    task_id = lru_cache(_BATCH)(partial(_task_id, connection, is_live))
     run_id = lru_cache(_BATCH)(partial(_run_id, connection))
     read, new, stream = 0, 0, iter(records)
     while batch := list(itertools.islice(stream, _BATCH)):
-        winners, measurements = [], []
+        measurements = []
         for record in batch:
             row = {
                 "task_id": task_id(record.task),
@@ -131,14 +141,11 @@ def _add(connection: sa.Connection, records: Iterable[Record], renames: bool) ->
                 "default_seconds": record.default_seconds,
             }
             if record.phase == "winner":
-                winners.append(row)
+                new += _add_winner(connection, record, row)
             else:
                 rest = {name: getattr(record, name) for name in ("phase", "status", "predicted_seconds", "message")}
                 measurements.append({**row, **rest, "created": record.time})
-        for table, rows in ((models.Measurement, measurements), (models.Winner, winners)):
-            if rows:
-                new += connection.execute(
-                    _insert_new(connection, table).execution_options(preserve_rowcount=True), rows
-                ).rowcount
+        if measurements:
+            new += connection.execute(_insert_new(connection, models.Measurement), measurements).rowcount
         read += len(batch)
     return Added(read, new)

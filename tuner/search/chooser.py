@@ -18,7 +18,7 @@ from tuner.search.process import Process
 
 _BATCH = 4
 _UNGUIDED = 8
-_ADAPTS_FROM = 48
+_ADAPTS_FROM = 32
 """Fewer trials than this mislead the process about which knobs matter."""
 _DEVIATIONS = (3, 3, 3, 3)
 _TAUGHT_DEVIATIONS = (0.5, 3, 1.5, 3)

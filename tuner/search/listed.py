@@ -17,6 +17,7 @@ C = TypeVar("C", bound=Mapping[Any, Any])
 _HINTS = 3
 _MOST_HINTS = 8
 _LEAST_COST = 1e-300
+_ABSENT = object()
 
 
 def minimize(
@@ -49,11 +50,13 @@ def minimize(
 
     flat = [_flat(config) for config in listed]
     names = list(dict.fromkeys(name for config in flat for name in config))
-    columns = [[config.get(name) for config in flat] for name in names]
+    columns = [[config.get(name, _ABSENT) for config in flat] for name in names]
     knobs = Knobs({name: _distinct(column) for name, column in zip(names, columns, strict=True)})
     points = knobs.by_columns(columns, len(listed))
     lessons = [
-        Lesson([{name: config.get(name) for name in names} for config, _ in task], [t for _, t in task], [], None)
+        Lesson(
+            [{name: config.get(name, _ABSENT) for name in names} for config, _ in task], [t for _, t in task], [], None
+        )
         for task in tasks
     ]
     domain = ListDomain(knobs, points)
@@ -89,7 +92,7 @@ def _checked_history(history: Any) -> list[list[tuple[dict[Any, Hashable], float
 
 
 def _checked_seconds(value: Any, source: str) -> float:
-    if not hasattr(value, "__float__") or np.size(value) != 1:
+    if not hasattr(value, "__float__") or np.ndim(value):
         raise ArgumentTypeError(f"{source} {value!r}, where seconds belong, or math.inf for a failure")
     if not float(value) >= 0:
         raise ArgumentError(f"{source} {value!r}; seconds must be 0 or more, or math.inf for a failure")
@@ -102,7 +105,7 @@ def _flat(config: Mapping[Any, Any]) -> dict[Any, Hashable]:
     for name, value in config.items():
         if type(value) in (int, str, bool):
             flat[name] = value
-        elif isinstance(value, list | tuple | Mapping):
+        elif isinstance(value, list | tuple | Mapping) and value:
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
             flat |= _flat({(name, part): each for part, each in parts})
         else:

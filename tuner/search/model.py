@@ -14,7 +14,7 @@ try:
 except (ImportError, ValueError) as error:  # XGBoost's own error for a missing library is a ValueError
     raise TunerError(f"XGBoost did not load (on macOS it needs `brew install libomp`): {error}") from error
 
-_SETTINGS = {"max_depth": 7, "eta": 0.12, "subsample": 0.8, "colsample_bynode": 0.5, "lambda": 0.5, "max_bin": 64}
+_SETTINGS = {"max_depth": 6, "eta": 0.12, "subsample": 0.8, "colsample_bynode": 0.5, "lambda": 0.5, "max_bin": 64}
 _ROUNDS = 80
 _MOST_TRIALS = 8000
 _SEPARATE = 6

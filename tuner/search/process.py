@@ -43,7 +43,7 @@ class Process:
 
     def __init__(self, coordinates: int) -> None:
         self._usual = np.log([1, _NOISE, *[1 / _LENGTH] * coordinates])
-        self._spread = np.array([0.5, 1, *[1] * coordinates])
+        self._spread = np.array([0.5, 1, *[0.8] * coordinates])
         self._settings = self._usual
 
     def adapt(self, x: Matrix, trends: Matrix, y: Vector) -> None:

@@ -50,7 +50,7 @@ class Allocation:
             for number, kernel in enumerate(kernels):
                 share = _OPENING_SHARE / (len(kernels) - number * _OPENING_SHARE)
                 trials = min(_SLICE, max(1, (self._most_trials - self._trials) / (len(kernels) - number)))
-                if self._seconds_left() + sum(self._closing.values()) > 0 or not number:
+                if self._seconds_left() > 0 or not number:
                     self._search(kernel, int(trials), share * self._seconds_left())
             while self._trials < self._most_trials and self._seconds_left() > 0:
                 waiting = [kernel for kernel in kernels if kernel not in self._results]

@@ -28,14 +28,16 @@ class Advice(NamedTuple):
     lessons: list[Lesson]  # for the cost model
 
 
-def costs(records: Iterable[Record], default: Config) -> list[tuple[Config, float]]:
+def usual_seconds(records: Iterable[Record], default: Config) -> float | None:
+    return next((record.seconds for record in records if record.config == default and record.seconds), None)
+
+
+def costs(records: Iterable[Record], usual: float | None) -> list[tuple[Config, float]]:
     """Each config's time as a multiple of the default's, which holds from one day to the next.
 
-    A failure costs infinity. Where the default has never run, the costs are seconds.
+    That is the time taken beside it, or else the `usual` one. A failure costs infinity.
     """
-    rows = [(record.config, record.seconds or math.inf, record.default_seconds) for record in records]
-    usual = next((seconds for config, seconds, _ in rows if config == default and seconds < math.inf), 1.0)
-    return [(config, seconds / (beside or usual)) for config, seconds, beside in rows]
+    return [(each.config, (each.seconds or math.inf) / (each.default_seconds or usual or 1.0)) for each in records]
 
 
 def lesson_from(schedule: Schedule[Any], measured: Iterable[tuple[Config, float]]) -> Lesson:
@@ -92,9 +94,8 @@ class Experience:
         if (place, task) not in self._lessons:
             with Reader(place) as reader:
                 records = list(itertools.islice(reader.records(task, "search"), _TRIALS_A_TASK))
-            schedule = task.schedule(like=self._device) if len(records) > 1 else None
-            lesson = (
-                lesson_from(schedule, costs(records, schedule.space.default)) if schedule else Lesson([], [], [], {})
-            )
+            lesson = Lesson([], [], [], {})
+            if len(records) > 1 and (schedule := task.schedule(like=self._device)):
+                lesson = lesson_from(schedule, costs(records, usual_seconds(records, schedule.space.default)))
             self._lessons[place, task] = lesson
         return self._lessons[place, task]

@@ -23,16 +23,23 @@ from tuner.templates.workload import Workload
 
 
 class Budget:
-    """How long to search, and how. The clock starts when this is made."""
+    """How long to search, and how. The clock starts when this is made, unless it has `started` already."""
 
-    def __init__(self, trials: int | None, seconds: float | None, seed: int | None, sampler: str = "model") -> None:
+    def __init__(
+        self,
+        trials: int | None,
+        seconds: float | None,
+        seed: int | None,
+        sampler: str = "model",
+        started: float | None = None,
+    ) -> None:
         if seconds is not None and not (isinstance(seconds, Real) and 0 < seconds < math.inf):
             raise ArgumentError(f"seconds is {seconds!r}; pass a finite number above 0")
         self.trials = None if trials is None else checked_trials(trials)
         self.seconds = seconds
         self.seed = checked_seed(seed)
         self.sampler = checked_sampler(sampler)
-        self.started = time.monotonic()
+        self.started = started or time.monotonic()
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tuner.search.study import Search
 from tuner.templates.families import schedule_for
 from tuner.templates.features import describer
 from tuner.templates.space import Config
-from tuner.tuning.experience import Experience, costs
+from tuner.tuning.experience import Experience, costs, usual_seconds
 from tuner.tuning.jobs import Budget, Job, KernelResult
 from tuner.tuning.recorder import Recorder
 from tuner.tuning.verdict import judge
@@ -54,9 +54,12 @@ class KernelTuning:
         self.schedule = schedule_for(job.workload, means.bench.device)
         self.task = Task.of(self.schedule, job.name)
         self._default = self.schedule.space.default
-        self._earlier = lookup.choose(self.schedule, exact=True)
-        records = itertools.chain(reader.records(self.task, "search"), reader.records(self.task, "playoff"))
-        self._measured = costs(records, self._default)
+        self._earlier = lookup.choose(self.schedule)
+        self._records = [*reader.records(self.task, "search"), *reader.records(self.task, "playoff")]
+        self._default_works: bool | None = None  # until it has been tried
+        defaults = [record.seconds for record in self._records if record.config == self._default]
+        if defaults and all(defaults):  # one that has failed is tried again: it may have been killed, or starved
+            self._default_works = True
         self._search: Search | None = None
         self._setup: Setup | None = None
         self._timeout = FIRST_TIMEOUT
@@ -83,9 +86,8 @@ class KernelTuning:
 
     def closing_seconds(self, playing: float) -> float:
         """How long its play-off would take, if the heats get so long."""
-        if self.trials < 2:
-            return 0
-        return playing + len(self._entrants(_LEADERS)) * self._entry_seconds
+        entrants = len(self._entrants(_LEADERS))
+        return playing + entrants * self._entry_seconds if entrants > 1 else 0
 
     @property
     def _entry_seconds(self) -> float:
@@ -103,8 +105,8 @@ class KernelTuning:
 
     def step(self, most: int, seconds_left: float) -> None:
         """Up to so many trials at once. The default goes first and alone, since the others are timed beside it."""
-        if not any(config == self._default for config, _ in self._measured):
-            self._try([(self._default, None)], lambda _, cost: self._measured.append((self._default, cost)))
+        if self._default_works is None:
+            self._try([(self._default, None)], lambda _, cost: setattr(self, "_default_works", cost < math.inf))
             return
         search = self._search = self._search or self._start_search(seconds_left)
         proposals = list(itertools.islice(iter(search.ask, None), min(most, self._means.bench.width)))
@@ -116,7 +118,16 @@ class KernelTuning:
         # Learning from 300 trials takes about a tenth of a second.
         hints, lessons = self._means.experience.advise(self.schedule, int(min(max(300 * seconds_left, 300), 4000)))
         domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._means.budget
-        return Search(domain, budget.seed, budget.sampler, self._measured, hints, lessons)
+        others = [record for record in self._records if record.config != self._default]
+        if self._default_works:
+            measured = [
+                *costs(others, usual_seconds(self._records, self._default) or self._default_seconds),
+                (self._default, 1.0),
+            ]
+        else:
+            measured = [*((record.config, record.seconds or math.inf) for record in others), (self._default, math.inf)]
+        self._records = []
+        return Search(domain, budget.seed, budget.sampler, measured, hints, lessons)
 
     def _try(self, configs: Sequence[tuple[Config, float | None]], tell: Callable[[int, float], None]) -> None:
         """Each config comes with its predicted cost."""
@@ -143,10 +154,6 @@ class KernelTuning:
                     self._timeout = max(LEAST_TIMEOUT, _TIMEOUT_FACTOR * taken)
                 # The first trials also start the worker and build the yardstick, so they are soon forgotten.
                 self._trial_seconds += (taken - self._trial_seconds) * (1 if self.trials <= 3 else 0.2)
-
-    @property
-    def _default_works(self) -> bool:
-        return max((cost for config, cost in self._measured if config == self._default), default=math.inf) < math.inf
 
     @cached_property
     def _yardstick(self) -> Plan:
@@ -181,7 +188,7 @@ class KernelTuning:
 
     def _entrants(self, most_leaders: int) -> list[Config]:
         leaders = self._leaders()
-        configs = [self._default] * self._default_works + [self._earlier.config] * bool(self._earlier.config)
+        configs = [self._default] * bool(self._default_works) + [self._earlier.config] * bool(self._earlier.config)
         configs += [config for config, cost in leaders[:most_leaders] if cost < _WITHIN_REACH * leaders[0][1]]
         return [config for n, config in enumerate(configs) if config and config not in configs[:n]]
 

@@ -38,7 +38,7 @@ class Recorder:
             record = Record(task, self._run, time, phase, config, *outcome[:3], predicted, message)
             if self.unsaved is None:
                 try:
-                    self._store.add([record], renames=True)
+                    self._store.add([record], is_live=True)
                     return
                 except DatabaseError as error:
                     folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
