@@ -40,7 +40,9 @@ def test_import_merges_and_is_idempotent_and_exports_the_same_bytes(tune, log, a
     assert "Added 0 records" in tune("import", log, "--db", any_db)[1]
     tune("export", name, "--db", any_db)
     assert tune("export", "-", "--db", name)[1] == log.read_text()
-    assert sorted(map(str, read(any_db))) == sorted(map(str, some_records()))
+    stored = read(any_db)
+    assert len(stored) == 10
+    assert all(record in stored for record in some_records())
 
 
 def test_a_file_saved_on_windows_imports_the_same(tune, log, db):

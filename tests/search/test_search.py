@@ -37,8 +37,8 @@ def run(search, trials, cost=cost):
     return seen
 
 
-def mean_best(trials, *settings, **advice):
-    searches = [Search(SpaceDomain(Space(knobs)), seed, *settings, **advice) for seed in range(5)]
+def mean_best(trials, *settings, seeds=5, **advice):
+    searches = [Search(SpaceDomain(Space(knobs)), seed, *settings, **advice) for seed in range(seeds)]
     return statistics.mean(min(map(cost, run(search, trials))) for search in searches)
 
 
@@ -53,7 +53,7 @@ def lesson(best, describe=lambda config: ()):
 
 
 def test_a_related_task_helps_and_a_misleading_one_is_overruled():
-    assert mean_best(10, lessons=[lesson((16, 8, 64, 8))]) < 0.8 * mean_best(10)
+    assert mean_best(10, seeds=20, lessons=[lesson((16, 8, 64, 8))]) < 0.8 * mean_best(10, seeds=20)
     assert mean_best(80, lessons=[lesson((1, 128, 1, 128))]) < 0.9 * mean_best(80, "random")
 
 

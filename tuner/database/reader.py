@@ -26,7 +26,7 @@ _MEASUREMENTS = """SELECT m.task_id, m.run_id, r.started, r.target, r.seed, m.cr
     m.seconds, m.default_seconds, m.predicted_seconds, m.message FROM measurements m JOIN runs r ON r.id = m.run_id"""
 _WINNERS = """SELECT x.task_id, x.run_id, r.started, r.target, r.seed, r.started, 'winner', x.config, 'ok',
     x.seconds, x.default_seconds, NULL, '' FROM winners x JOIN runs r ON r.id = x.run_id"""
-# A wrong answer rules a config out for good. A crash or a timeout may have been the machine's, so a later run undoes it.
+# A wrong answer rules a config out for good. A crash or a timeout may be the machine's, so a later run undoes it.
 _NOT_FAILED = """NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.task_id AND f.seconds IS NULL
     AND f.config = {0}.config AND (f.status = 'wrong' OR f.created >= r.started))"""
 
