@@ -52,7 +52,7 @@ class Executable(Protocol):
 
     @property
     def run(self) -> Callable[..., bool]:
-        """Takes the inputs, then the output, and fills the output.
+        """Takes the inputs, then the plan's `written` arrays, and fills those.
 
         Returns False, having done nothing, unless each is a C-contiguous, aligned ndarray with the shape
         and the dtype of its slot.
@@ -61,7 +61,8 @@ class Executable(Protocol):
     def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
         """A function that runs the plan so many times, on data already in place, and gives seconds a run.
 
-        Runs write to the one or two outputs in turn: a loop of `y = f(x)` holds one while it makes the next.
+        `inputs` are all the arrays but the last. Runs write to the one or two outputs in turn: a loop of
+        `y = f(x)` holds one while it makes the next.
         """
 
 
@@ -71,6 +72,9 @@ class Backend(Protocol):
 
     def source(self, plan: Plan) -> str:
         """The generated code."""
+
+    def build(self, plan: Plan) -> None:
+        """Does the slow part of `load` in advance. The code lasts as long as the plan's kernels do."""
 
     def load(self, plan: Plan, trial: bool = False) -> Executable:
         """Builds the plan's kernels.

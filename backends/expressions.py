@@ -29,6 +29,19 @@ def fma(a: Expr, b: Operand, c: Operand) -> Expr:
     return Op(args[0].type, "fma", args)
 
 
+def sqrt(value: Expr) -> Expr:
+    return Op(value.type, "sqrt", (value,))
+
+
+def floor(value: Expr) -> Expr:
+    return Op(value.type, "floor", (value,))
+
+
+def rint(value: Expr) -> Expr:
+    """The nearest whole float, halves to even."""
+    return Op(value.type, "rint", (value,))
+
+
 def convert(value: Expr, to: Type) -> Expr:
     """Integers wrap and floats round to nearest. A float that becomes an integer is truncated, and must fit."""
     to = to.times(value.type.lanes)

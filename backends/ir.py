@@ -7,12 +7,12 @@
     expr   = constant | var | op(expr+) | shuffle(expr+, lane*)
            | buffer[index]                 a scalar index loads adjacent lanes, a vector index gathers
     op     = add sub mul div rem min max and or xor shl shr eq ne lt le
-           | select fma convert bitcast round narrow dot_pairs permute compress count
+           | select fma sqrt floor rint convert bitcast round narrow dot_pairs permute compress count
     type   = (bool | i8..i64 | u8..u64 | f16 | f32 | f64) x lanes
 
 `validator.py` states the type rule of each op. Signed arithmetic must not overflow and unsigned
-arithmetic wraps. Integer `div` and `rem` take operands that are not negative. `f16` is for storage: it
-can be moved and converted, nothing more.
+arithmetic wraps. Integer `div` and `rem` take operands that are not negative; on floats `rem` is C's `fmod`.
+`f16` is for storage: it can be moved and converted, nothing more.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ import numpy as np
 Opcode: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor", "shl", "shr",
     "eq", "ne", "lt", "le",
-    "select", "fma", "convert", "bitcast", "round", "narrow", "dot_pairs", "permute", "compress", "count",
+    "select", "fma", "sqrt", "floor", "rint", "convert", "bitcast", "round", "narrow",
+    "dot_pairs", "permute", "compress", "count",
 ]  # fmt: skip
 COMPARISONS = ("eq", "ne", "lt", "le")
 
@@ -95,6 +96,7 @@ class Expr:
     __sub__, __rsub__ = _method("sub"), _method("sub", True)
     __mul__, __rmul__ = _method("mul"), _method("mul", True)
     __floordiv__, __rfloordiv__ = _method("div"), _method("div", True)
+    __truediv__, __rtruediv__ = __floordiv__, __rfloordiv__
     __mod__, __rmod__ = _method("rem"), _method("rem", True)
     __lshift__, __rlshift__ = _method("shl"), _method("shl", True)
     __lt__, __gt__ = _method("lt"), _method("lt", True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,13 +37,21 @@ class Slot(NamedTuple):
         )
 
 
+FAULT = Slot("fault", (3,), "int64")
+"""Starts as zeros. A kernel that meets an index out of range stores here 1, the index, and the axis's length."""
+
+
 class Launch(NamedTuple):
     kernel: Kernel
-    renamed: Mapping[str, str] = {}  # the slot for each buffer that does not take the slot of its own name
+    renamed: Mapping[str, str] = {}  # the plan's name for each buffer or size that the kernel calls otherwise
 
     @property
     def slots(self) -> list[str]:
         return [self.renamed.get(buffer.name, buffer.name) for buffer in self.kernel.buffers]
+
+    def sizes(self, plan: "Plan") -> dict[str, int]:
+        """By the kernel's names."""
+        return {size.name: plan.sizes[self.renamed.get(size.name, size.name)] for size in self.kernel.sizes}
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,16 @@ class Plan:
     # Set when the result's length depends on the data. This plan's output then ends with that length. The
     # sequel takes the same inputs and that output, and the length binds the OPEN extent of its result.
     sequel: "Plan | None" = None
+    earlier_outputs: tuple[Slot, ...] = ()  # of a program with several results
+
+    @cached_property
+    def checks_indices(self) -> bool:
+        return any(FAULT.name in launch.slots for launch in self.launches)
+
+    @cached_property
+    def written(self) -> tuple[Slot, ...]:
+        """The arrays that a run takes after its inputs."""
+        return (FAULT,) * self.checks_indices + (*self.earlier_outputs, self.output)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -16,9 +16,9 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
     real = first.kind == "f" and first.bits > 16
     mask = ir.BOOL.times(result.lanes)
     match name:
-        case "add" | "sub" | "mul" | "div":
+        case "add" | "sub" | "mul" | "div" | "rem":
             return args == [result] * 2 and (integer or real)
-        case "rem" | "min" | "max" | "shl" | "shr":
+        case "min" | "max" | "shl" | "shr":
             return args == [result] * 2 and integer
         case "and" | "or" | "xor":
             return args == [result] * 2 and first.kind != "f"
@@ -28,6 +28,8 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
             return args == [mask, result, result] and result.kind != "b"
         case "fma":
             return args == [result] * 3 and real
+        case "sqrt" | "floor" | "rint":
+            return args == [result] and real
         case "convert":
             ends = {first.scalar, result.scalar}
             halves = ir.F16 not in ends or ends == {ir.F16, ir.F32}

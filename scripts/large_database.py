@@ -14,11 +14,11 @@ from pathlib import Path
 import tuner
 from tuner import ops
 from tuner.backends.targets import backend_for, resolve
-from tuner.compiler import trace_inputs
 from tuner.database.location import locate
 from tuner.database.log import write_log
 from tuner.database.lookup import Lookup
 from tuner.database.records import Record, RunId, Task
+from tuner.frontends.programs import trace_inputs
 from tuner.templates.families import schedule_for
 from tuner.templates.schedule import Schedule
 

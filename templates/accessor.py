@@ -1,146 +1,176 @@
 """Reads vectors of a formula's value. A schedule that reads and writes through accessors is fused for free."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tuner.backends.builder import Builder
-from tuner.backends.expressions import lane_values, shuffle, zeros
+from tuner.backends.expressions import count, shuffle
 from tuner.backends.ir import Buffer, Expr, Index, Type, splat, type_of
-from tuner.templates.formula import Applied, Formula, Strided
+from tuner.templates.formula import Anchored, Applied, Choice, Formula, Lookup, Strided, Term
 from tuner.templates.injective.elementwise import Where, truth
-from tuner.templates.loops import power_below
+from tuner.templates.injective.indexed import checked_index
+from tuner.templates.reads import Along, Read, branches, is_vector
 from tuner.templates.schedule import Binder
 
 Spread = Mapping[int, Sequence[int]]
 """For each axis that a vector lies along, counted from the end, how far each lane is from the position."""
 
-_SHUFFLED_STRIDE = 4
-"""Lanes up to this far apart are loaded together and shuffled. Beyond it they are gathered."""
+
+class _Choice(NamedTuple):
+    coordinate: Read
+    ends: tuple[Index, ...]  # of all parts but the last
+    parts: tuple[int, ...]
+    element: Type
 
 
-class Run(NamedTuple):
-    """A part of an axis along which memory is evenly spaced."""
-
-    extent: Index | None  # None for the outermost, which never wraps
-    stride: Index
-
-
-@dataclass(frozen=True)
-class Read:
-    buffer: Buffer
-    offset: Index
-    axes: tuple[tuple[Run, ...], ...]  # each one's runs, innermost first
-
-    def load(self, k: Builder, at: Sequence[Index], lanes: int, spread: Spread, ahead: int) -> Expr:
-        """A scalar if all lanes read one element, else a vector."""
-        base, offsets = self.offset, [0] * lanes
-        for axis, (position, runs) in enumerate(zip(at, self.axes, strict=True), -len(at)):
-            if runs and axis in spread:
-                stride = runs[0].stride
-                if len(runs) == 1 and isinstance(stride, int):
-                    offsets = [offset + step * stride for offset, step in zip(offsets, spread[axis], strict=True)]
-                else:
-                    position = k.let(lane_values(k.index_type, spread[axis]) + position)
-            for extent, stride in runs:
-                base += (position if extent is None else position % extent) * stride
-                position = position if extent is None else position // extent
-
-        low, span = min(offsets), max(offsets) - min(offsets) + 1
-        if k.index(base).type.lanes > 1 or span > _SHUFFLED_STRIDE * lanes:
-            return k.load(self.buffer, lane_values(k.index_type, offsets) + base)
-        base = k.let(base + low)
-        if ahead and span > 1:
-            for line in range(0, span, 64 // self.buffer.type.itemsize):
-                k.prefetch(self.buffer, base + (line + ahead // self.buffer.type.itemsize))
-        # The last piece overlaps the one before, so nothing outside the span is touched.
-        width = min(power_below(span), lanes)
-        starts = [min(start, span - width) for start in range(0, span, width)]
-        pieces = [k.load(self.buffer, base + start, width) for start in starts]
-        if span == 1:
-            return pieces[0]
-        which = [(offset - low) // width for offset in offsets]
-        return shuffle(pieces, (p * width + offset - low - starts[p] for p, offset in zip(which, offsets, strict=True)))
-
-
-def _bind(term: Strided, loops: Sequence[int], groups: Sequence[Sequence[int]], binder: Binder) -> Read:
-    axes = []
-    for group in groups:
-        runs: list[tuple[int, int]] = []
-        for axis in reversed(group):
-            if runs and term.strides[axis] == runs[-1][0] * runs[-1][1]:
-                runs[-1] = (runs[-1][0] * loops[axis], runs[-1][1])
-            elif loops[axis] != 1:
-                runs.append((loops[axis], term.strides[axis]))
-        axes.append(
-            tuple(
-                Run(
-                    binder.size(extent) if number < len(runs) else None,
-                    stride if abs(stride) <= _SHUFFLED_STRIDE else binder.size(stride),
-                )
-                for number, (extent, stride) in enumerate(runs, 1)
-                if stride or len(runs) > 1
-            )
-        )
-    return Read(term.buffer, term.offset and binder.size(term.offset), tuple(axes))
+class _Lookup(NamedTuple):
+    source: "Accessor"
+    start: Read
+    indices: tuple[tuple[int, Index, Index], ...]
 
 
 @dataclass(frozen=True)
 class Accessor:
-    terms: tuple[Read | Applied | None, ...]  # None is the anchor's value
+    terms: tuple[Read | Applied | _Choice | _Lookup | None, ...]  # None is the anchor's value
 
     @classmethod
     def bind(cls, formula: Formula, groups: Sequence[Sequence[int]], binder: Binder) -> "Accessor":
-        """An accessor with one axis for each group of the formula's loops. Any grouping is right."""
-        return cls(
-            tuple(
-                _bind(term, formula.loops, groups, binder)
-                if isinstance(term, Strided)
-                else term
-                if isinstance(term, Applied)
-                else None
-                for term in formula.terms
-            )
-        )
+        """An accessor with one axis for each group of the formula's axes. Any grouping is right."""
+        read = partial(Read.bind, formula=formula, groups=groups, binder=binder)
+
+        def bind(term: Term) -> Read | Applied | _Choice | _Lookup | None:
+            match term:
+                case Strided(buffer, at):
+                    return read(buffer, at)
+                case Choice(coordinate, ends, parts, dtype):
+                    return _Choice(read(None, coordinate), tuple(map(binder.small, ends[:-1])), parts, type_of(dtype))
+                case Lookup(source, at, indices):
+                    bound = tuple((index, binder.size(n), binder.small(stride)) for index, n, stride in indices)
+                    return _Lookup(cls.bind(source, [range(len(source.axes))], binder), read(None, at), bound)
+            return None if isinstance(term, Anchored) else term
+
+        return cls(tuple(map(bind, formula.terms)))
 
     def read(
         self,
         k: Builder,
         at: Sequence[Index],
-        lanes: int,
+        lanes: int = 1,
         *,
         anchor: Expr | None = None,
         spread: Spread | None = None,
         ahead: int = 0,
+        loaded: Mapping[int, Expr] | None = None,
     ) -> Expr:
         """`lanes` neighbours along the last axis, unless `spread` or a vector in `at` says where they are.
 
-        `ahead` prefetches that many bytes further on.
+        `ahead` prefetches that many bytes further on. `loaded` holds terms that the schedule has read itself.
         """
         if spread is None:
-            spread = {} if any(k.index(i).type.lanes > 1 for i in at) else {-1: range(lanes)}
+            spread = {} if any(map(is_vector, at)) else {-1: range(lanes)}
+        where = [Along(position, spread.get(axis, ())) for axis, position in enumerate(at, -len(at))]
+        reader = _Reader(self, k, where, lanes, anchor, ahead)
+        return splat(reader.value(len(self.terms) - 1, dict(loaded or {})), lanes)
 
-        def value(number: int, known: dict[int, Expr]) -> Expr:
-            if number not in known:
-                match self.terms[number]:
-                    case Read() as term:
-                        known[number] = term.load(k, at, lanes, spread, ahead)
-                    case Applied(Where(), (test, x, y), dtype) if lanes > 1 and value(test, known).type.lanes == 1:
-                        known[number] = branch(known[test], x, y, type_of(dtype), known)
-                    case Applied(op, operands, dtype):
-                        known[number] = k.let(op.compute(k, dtype, *(value(i, known) for i in operands)))
-                    case None:
-                        assert anchor is not None
-                        known[number] = anchor
-            return known[number]
 
-        def branch(condition: Expr, x: int, y: int, element: Type, known: dict[int, Expr]) -> Expr:
-            """With one condition for all lanes, the side that is not chosen is never loaded."""
-            result = k.variable(zeros(element.times(lanes)), "chosen")
-            with k.when(truth(condition)):
-                k.assign(result, value(x, dict(known)))
-            with k.otherwise():
-                k.assign(result, value(y, dict(known)))
-            return result
+@dataclass(frozen=True)
+class Writer:
+    """Takes an anchor's values through what is fused after it, to their places in the output."""
 
-        return splat(value(len(self.terms) - 1, {}), lanes)
+    after: Accessor
+    output: Buffer
+    target: Read
+
+    @classmethod
+    def bind(cls, formula: Formula, output: Buffer, groups: Sequence[Sequence[int]], binder: Binder) -> "Writer":
+        target = Read.bind(None, formula.target, formula, groups, binder)
+        return cls(Accessor.bind(formula, groups, binder), output, target)
+
+    def write(self, k: Builder, at: Sequence[Index], value: Expr) -> None:
+        """The lanes are neighbours along the last axis."""
+        k.store(self.output, self.target.position(at), self.after.read(k, at, value.type.lanes, anchor=value))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """The values of terms at one place. Each is a scalar where all lanes have the same."""
+
+    accessor: Accessor
+    k: Builder
+    where: Sequence[Along]
+    lanes: int
+    anchor: Expr | None = None
+    ahead: int = 0
+
+    def value(self, number: int, known: dict[int, Expr]) -> Expr:
+        if number not in known:
+            k, value = self.k, partial(self.value, known=known)
+            match self.accessor.terms[number]:
+                case Read() as term:
+                    known[number] = term.load(k, self.where, self.lanes, self.ahead)
+                case Applied(Where(), (test, x, y), dtype) if self.lanes > 1 and not is_vector(value(test)):
+                    # With one condition for all lanes, the side that is not chosen is never loaded.
+                    sides = [partial(self.value, side, dict(known)) for side in (x, y)]
+                    chosen = type_of(dtype).times(self.lanes)
+                    known[number] = branches(k, chosen, [(truth(known[test]), sides[0])], sides[1])
+                case Applied(op, operands, dtype):
+                    known[number] = k.let(op.compute(k, dtype, *map(value, operands)))
+                case _Choice() as term:
+                    known[number] = self.choose(number, term, known)
+                case _Lookup(source, start, indices):
+                    position, steps = start.locate(k, self.where, self.lanes)
+                    for index, length, stride in indices:
+                        position += checked_index(k, value(index), length) * stride
+                    reader = _Reader(source, k, [Along(k.let(position + min(steps)), [n - min(steps) for n in steps])], self.lanes)
+                    known[number] = reader.value(len(source.terms) - 1, {})
+                case None:
+                    assert self.anchor is not None
+                    known[number] = self.anchor
+        return known[number]
+
+    def choose(self, number: int, term: _Choice, known: dict[int, Expr]) -> Expr:
+        k, of = self.k, term.element.times(self.lanes)
+        position, steps = term.coordinate.locate(k, self.where, self.lanes)
+        ends = [end for end in term.ends if isinstance(end, int)]
+        if isinstance(position, int) and len(ends) == len(term.ends) and not any(is_vector(p) for p, _ in self.where):
+            return self.interleave([term.parts[bisect.bisect(ends, position + step)] for step in steps])
+        parts = [partial(self.value, part, dict(known)) for part in term.parts]
+        position = k.let(position)
+        if not (any(steps) or is_vector(position)):
+            return branches(
+                k, of, [(position < end, part) for end, part in zip(term.ends, parts, strict=False)], parts[-1]
+            )
+        cases = []
+        for part, start, end in zip(parts, (0, *term.ends), (*term.ends, None), strict=True):
+            if is_vector(position):
+                each = k.index(Along(position, steps).exact(k))
+                inside = count(each >= start if end is None else (each >= start) & (each < end)).eq(self.lanes)
+            else:
+                inside = position + min(steps) >= start
+                inside = inside if end is None else inside & (position + max(steps) < end)
+            cases.append((inside, part))
+        return branches(k, of, cases, partial(self.lane_by_lane, number, term.element))
+
+    def interleave(self, parts: Sequence[int]) -> Expr:
+        """Each lane from its own part. While a part is read, other parts' lanes repeat one of its own."""
+        distinct, values = list(dict.fromkeys(parts)), []
+        for part in distinct:
+            stand_ins = [lane if own == part else parts.index(part) for lane, own in enumerate(parts)]
+            where = [Along(position, steps and [steps[lane] for lane in stand_ins]) for position, steps in self.where]
+            values.append(splat(_Reader(self.accessor, self.k, where, self.lanes).value(part, {}), self.lanes))
+        return shuffle(values, (distinct.index(part) * self.lanes + lane for lane, part in enumerate(parts)))
+
+    def lane_by_lane(self, number: int, element: Type) -> Expr:
+        k, tables = self.k, {}
+        for axis, along in enumerate(self.where):
+            if is_vector(positions := along.exact(k)):
+                tables[axis] = k.allocate("positions", k.index_type, self.lanes)
+                k.store(tables[axis], 0, k.index(positions))
+        values = k.allocate("lanes", element, self.lanes)
+        with k.loop("lane", 0, self.lanes) as lane:
+            where = [Along(k.load(tables[n], lane) if n in tables else a.position) for n, a in enumerate(self.where)]
+            k.store(values, lane, _Reader(self.accessor, k, where, 1).value(number, {}))
+        return k.load(values, 0, self.lanes)

@@ -7,34 +7,45 @@ from tuner.backends.device import Device
 from tuner.templates.compaction.cpu import CpuCompaction
 from tuner.templates.compaction.gpu import GpuCompaction
 from tuner.templates.compaction.meaning import Positions
+from tuner.templates.custom import CustomSchedule, CustomTemplate
+from tuner.templates.formula import inline
 from tuner.templates.injective.cast import Cast
-from tuner.templates.injective.cpu import CpuInjective
-from tuner.templates.injective.elementwise import Ufunc, Where
+from tuner.templates.injective.elementwise import Where
 from tuner.templates.injective.family import Empty
-from tuner.templates.injective.gpu import GpuInjective
-from tuner.templates.injective.views import Slice, Transpose
+from tuner.templates.injective.indexed import Concatenate, Gather, Iota
+from tuner.templates.injective.schedules import injective_schedule
+from tuner.templates.injective.ufuncs import Ufunc
+from tuner.templates.injective.views import Reshape, Slice, Transpose
 from tuner.templates.resize.cpu import CpuResize
 from tuner.templates.resize.gpu import GpuResize
 from tuner.templates.resize.meaning import Resize
 from tuner.templates.schedule import Schedule, Strides
+from tuner.templates.serial.cumsum import Cumsum, CumsumSchedule
+from tuner.templates.serial.scatter import Scatter, ScatterSchedule
 from tuner.templates.workload import Input, Node, Operator, Workload
 
 # By the anchor's class: the schedule for threads, and the one for work-groups.
-_FAMILIES: dict[type[Operator] | None, tuple[type[Schedule[Any]], type[Schedule[Any]]]] = {
-    None: (CpuInjective, GpuInjective),
+_FAMILIES: dict[type[Operator], tuple[type[Schedule[Any]], type[Schedule[Any]]]] = {
     Resize: (CpuResize, GpuResize),
     Positions: (CpuCompaction, GpuCompaction),
+    Cumsum: (CumsumSchedule, CumsumSchedule),
+    Scatter: (ScatterSchedule, ScatterSchedule),
+    CustomTemplate: (CustomSchedule, CustomSchedule),
 }
-_OPERATORS = {op.__name__: op for op in (Input, Cast, Positions, Resize, Slice, Transpose, Ufunc, Where)}
+_INLINED = (Input, Cast, Concatenate, Gather, Iota, Reshape, Slice, Transpose, Ufunc, Where)
+_OPERATORS = {op.__name__: op for op in (*_INLINED, *_FAMILIES)}
 
 
 def schedule_for(
-    workload: Workload, device: Device, general: bool = False, strides: Strides | None = None
+    workload: Workload, device: Device, general: bool = False, strides: Strides | None = None, steady: bool = False
 ) -> Schedule[Any]:
     anchor = None if workload.anchor is None else type(workload.nodes[workload.anchor].op)
+    empty = Empty(workload, device, general, strides, steady)
     if 0 in workload.output.shape and anchor is not Positions:
-        return Empty(workload, device)
-    return _FAMILIES[anchor][device.groups is not None](workload, device, general, strides)
+        return empty
+    if anchor is None:
+        return injective_schedule(empty, inline(workload, len(workload.nodes) - 1, empty.strides))
+    return _FAMILIES[anchor][device.groups is not None](workload, device, general, strides, steady)
 
 
 def _tuples(value: Any) -> Any:

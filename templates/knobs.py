@@ -1,11 +1,12 @@
 """Knobs that mean the same in several families."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from tuner.backends.builder import Builder
 from tuner.backends.device import Device
 from tuner.backends.ir import Buffer, Index
 from tuner.templates.loops import power_above
+from tuner.templates.schedule import Schedule
 from tuner.templates.space import Pick
 
 Stores = Literal["plain", "prefetched", "aligned", "streaming"]
@@ -31,10 +32,10 @@ def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: i
     return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _WORTH_A_THREAD)))
 
 
-def pick_stores(
-    pick: Pick, device: Device, output_bytes: int, row_bytes: int, store_bytes: int, general: bool
-) -> Stores:
+def pick_stores(pick: Pick, schedule: Schedule[Any], row_bytes: int, store_bytes: int) -> Stores:
     """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache."""
+    device, output_bytes, general = schedule.device, schedule.workload.output.nbytes, schedule.general
+    store_bytes *= not schedule.steady
     ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
     possible: dict[Stores, bool] = {
         "plain": True,
@@ -45,7 +46,7 @@ def pick_stores(
     # The last level is shared with other cores, and often with other machines' guests.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
     default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
-    if outgrows_cache and (not ragged or row_bytes >= 2048):
+    if outgrows_cache and possible["streaming"] and (not ragged or row_bytes >= 2048):
         default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)
 
@@ -55,6 +56,16 @@ def prefetch_output(k: Builder, output: Buffer, position: Index, lanes: int) -> 
     line, ahead = 64 // output.type.itemsize, 1024 // output.type.itemsize
     for offset in range(0, lanes, line):
         k.prefetch(output, position + (ahead + offset))
+
+
+def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple[int, int]:
+    """The lanes of a vector, and the elements of a row that one item takes."""
+    native = device.vector_bytes // itemsize
+    lanes = pick("lanes", (1, 2, 4, 8, 16), native if device.is_host else 1, lambda n: n <= width)
+    vectors = pick(
+        "vectors", (1, 4, 16, 64, 256), 64 if device.is_host else 1, lambda n: n == 1 or n * lanes < 4 * width
+    )
+    return lanes, lanes * vectors
 
 
 def pick_group(pick: Pick, device: Device, width: int, height: int) -> tuple[int, int]:

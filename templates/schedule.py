@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar, Generic
+from typing import Generic
 
 from tuner.backends import ir
 from tuner.backends.device import Array, Device
@@ -12,10 +12,13 @@ from tuner.backends.ir import Buffer, Index, Kernel, Var
 from tuner.backends.plan import Launch, Plan, Slot
 from tuner.templates.nest import Nest
 from tuner.templates.space import Config, Knobs, Pick, Space
-from tuner.templates.workload import Shape, Workload
+from tuner.templates.workload import Shape, Workload, digest
 
 Strides = Mapping[int, Shape]
 """Strides in elements, for each input that is not contiguous, by its position."""
+
+SMALL = 4
+"""A stride or an extent up to this shapes the code, so it is a constant even in a general kernel."""
 
 
 class Binder:
@@ -28,6 +31,7 @@ class Binder:
 
     def __init__(self, general: bool, index_type: ir.Type) -> None:
         self.general = general
+        self.opaque = False  # not even small sizes are constants
         self.index_type = index_type
         self.sizes: dict[str, int] = {}
         self.constants: dict[str, Array] = {}
@@ -38,6 +42,9 @@ class Binder:
         name = f"size{len(self.sizes)}"
         self.sizes[name] = int(value)
         return Var(self.index_type, name)
+
+    def small(self, value: int) -> Index:
+        return int(value) if abs(value) <= SMALL and not self.opaque else self.size(value)
 
     def table(self, name: str, content: Array) -> Buffer:
         name = f"{name}{len(self.constants)}"
@@ -50,15 +57,24 @@ class Binder:
 
 
 class Schedule(ABC, Generic[Knobs]):
-    template: ClassVar[str]
-    version: ClassVar[int]
+    template: str
+    version: int
     """Raise it when a config comes to mean other code, so that old times no longer count as this code's."""
 
-    def __init__(self, workload: Workload, device: Device, general: bool = False, strides: Strides | None = None):
+    def __init__(
+        self,
+        workload: Workload,
+        device: Device,
+        general: bool = False,
+        strides: Strides | None = None,
+        steady: bool = False,
+    ) -> None:
+        """A `steady` kernel is a general one that gives up some speed, so that nearly all sizes share its code."""
         self.workload = workload
         self.device = device
-        self.general = general
+        self.general = general or steady
         self.strides = strides or {}
+        self.steady = steady
 
     @abstractmethod
     def knobs(self, pick: Pick) -> Knobs: ...
@@ -69,6 +85,18 @@ class Schedule(ABC, Generic[Knobs]):
     def nest(self, knobs: Knobs) -> Nest:
         """The loop nest that `lower` would build. Without this, the cost model sees only knobs and the workload."""
         return Nest(1, 1, 1, 1)
+
+    def edits(self) -> list[str]:
+        """Texts that change when code from outside the project does."""
+        return [
+            text for op, operands, _, dtype, *_ in self.workload.nodes if (text := op.revision(dtype, len(operands)))
+        ]
+
+    @cached_property
+    def recorded_version(self) -> int:
+        """Users' code has no version that could be trusted to rise, so a hash stands for one."""
+        edits = self.edits()
+        return int(digest([self.version, edits])[:7], 16) if edits else self.version
 
     @property
     def space(self) -> Space[Knobs]:
@@ -88,6 +116,10 @@ class Schedule(ABC, Generic[Knobs]):
             span = 1 + sum((n - 1) * stride for n, stride in zip(slots[position].shape, strides, strict=True))
             slots[position] = slots[position]._replace(shape=(span,))
         return tuple(slots)
+
+    @property
+    def output(self) -> Buffer:
+        return Buffer(self.workload.output.name, ir.type_of(self.workload.output.dtype))
 
     @property
     def bytes_moved(self) -> int:

@@ -6,9 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from tuner.backends.device import Array
 from tuner.backends.plan import OPEN, Slot
@@ -25,6 +23,8 @@ class Operator:
 
     is_anchor: ClassVar[bool] = False
     """An anchor has a schedule family of its own. Other operators are inlined into its loads and stores."""
+    fuses_after: ClassVar[Literal["nothing", "in order", "in rows"]] = "nothing"
+    """What may follow an anchor in its kernel: what keeps every element's place, or whatever keeps rows whole."""
     copies_bits: ClassVar[bool] = False
 
     @property
@@ -38,6 +38,30 @@ class Operator:
     def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
         """The lowest and highest right answers, for an operator that may differ from its reference."""
         return None
+
+    def approximates(self, dtype: str) -> bool:
+        """Whether its results of this dtype may differ from the reference, though all schedules give the same."""
+        return False
+
+    def moved_operands(self, count: int) -> range:
+        """Of so many operands, those whose elements make up the result unchanged. A cast may cross those."""
+        return range(0)
+
+    def index_limits(self, shapes: Sequence[Shape]) -> dict[int, int]:
+        """For operands of these shapes: each that holds indices, and the length of the axis that they pick from."""
+        return {}
+
+    def row_axis(self, order: Sequence[int]) -> int:
+        """Where it fuses "in rows": the outermost axis of a row, when the axes are looped over in this order."""
+        raise NotImplementedError
+
+    def revision(self, dtype: str, operands: int) -> str:
+        """For an operator from outside the project, text that changes whenever it is edited."""
+        return ""
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that go into a workload's key."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
 
     def arguments(self) -> str:
         """The fields that tell this operator from others of its name, for people."""
@@ -55,6 +79,9 @@ class Node(NamedTuple):
     operands: tuple[int, ...]  # earlier nodes
     shape: Shape
     dtype: str
+    # These two are for people, and no part of a workload's key.
+    label: str = ""  # the function of `ops` that made it
+    note: str = ""
 
 
 def format_spec(shape: Shape, dtype: object) -> str:
@@ -85,12 +112,13 @@ class Workload:
 
     @cached_property
     def name(self) -> str:
-        return "+".join(dict.fromkeys(node.op.name for node in self.nodes[len(self.inputs) :]))
+        return "+".join(dict.fromkeys(node.label or node.op.name for node in self.nodes[len(self.inputs) :]))
 
     @property
     def symbol(self) -> str:
         """The kernel's name in generated code."""
-        return f"{self.nodes[-1 if self.anchor is None else self.anchor].op.name}_kernel"
+        name = self.nodes[-1 if self.anchor is None else self.anchor].op.name
+        return f"{name if name.isascii() and name.isidentifier() else 'user'}_kernel"
 
     def __str__(self) -> str:
         inputs = " ".join(format_spec(slot.shape, slot.dtype) for slot in self.inputs)
@@ -98,7 +126,10 @@ class Workload:
         return f"{self.name} {inputs} -> {format_spec(self.output.shape, self.output.dtype)}{arguments}"
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [{**node._asdict(), "op": type(node.op).__name__, "fields": vars(node.op)} for node in self.nodes]
+        return [
+            {"op": type(op).__name__, "operands": operands, "shape": shape, "dtype": dtype, "fields": op.identity()}
+            for op, operands, shape, dtype, *_ in self.nodes
+        ]
 
     @cached_property
     def key(self) -> str:
@@ -109,17 +140,6 @@ class Workload:
         """The same for workloads that differ only in their extents."""
 
         def fields(op: Operator) -> list[object]:
-            return [getattr(op, f.name) for f in dataclasses.fields(op) if f.metadata != EXTENT]
+            return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and f.metadata != EXTENT]
 
         return digest([[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes])
-
-    def evaluate(self, inputs: Sequence[Array], anchor_value: Array | None = None) -> list[Array]:
-        """Every node's value by its reference, with the anchor's replaced if one is given."""
-        values = list(inputs)
-        with np.errstate(all="ignore"):
-            for node in self.nodes[len(inputs) :]:
-                if node.op.is_anchor and anchor_value is not None:
-                    values.append(anchor_value)
-                else:
-                    values.append(np.asarray(node.op.reference(*(values[i] for i in node.operands))))
-        return values

@@ -19,11 +19,11 @@ from hypothesis import given, settings
 import tuner
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.compiler import trace_inputs
 from tuner.database.location import locate
 from tuner.database.reader import Reader
 from tuner.database.records import Record, RunId, Task
 from tuner.database.store import Store
+from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for, random_array
 from tuner.templates.families import schedule_for
 

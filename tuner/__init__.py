@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from tuner.errors import TunerError
 
-__all__ = ["Compiled", "Spec", "TunerError", "compile", "jit", "minimize", "ops", "tune"]
+__all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "minimize", "ops", "tune"]
 
 if TYPE_CHECKING:
-    from tuner import ops
+    from tuner import extend, ops
     from tuner.compiled import Compiled
     from tuner.compiler import compile, jit
     from tuner.graph.spec import Spec
@@ -34,7 +34,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """Loads a name when it is first used, so that the measuring worker gets the backends and nothing else."""
-        if name not in __all__:
+        if name not in (*__all__, "onnx_backend"):  # `import *` must work without onnx
             raise AttributeError(f"module 'tuner' has no attribute {name!r}")
         module = importlib.import_module(f"tuner.{_HOMES.get(name, name)}")
         globals()[name] = getattr(module, name) if name in _HOMES else module

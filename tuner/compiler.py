@@ -1,6 +1,8 @@
 """`compile` and `jit`: from a function to kernels, with the best recorded config for each."""
 
 import functools
+import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,18 +11,20 @@ from tuner.compiled import Compiled
 from tuner.database.location import Database, locate
 from tuner.database.lookup import Choice, Lookup
 from tuner.errors import ArgumentError, ArgumentTypeError, NotTunedError, not_one_of
-from tuner.graph.program import Program, argument_names, trace
+from tuner.frontends.programs import Source, trace_inputs
 from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
 from tuner.kernel import Kernel
 from tuner.templates.families import schedule_for
+from tuner.templates.schedule import Schedule
 from tuner.templates.space import Config
 
 JIT_CACHE_SIZE = 64
+_WARNS_AT_COMPILATION = 9
 
 
 def compile(
-    program: Callable[..., Any],
+    program: Source,
     *inputs: Any,
     target: str | None = None,
     threads: int | None = None,
@@ -29,7 +33,7 @@ def compile(
     configs: Sequence[Config] | None = None,
     casts: str = "flood_fill",
 ) -> Compiled:
-    """Compiles a function over `ops` for the shapes and dtypes of `inputs`. It never searches.
+    """Compiles a function over `ops`, or a model, for the shapes and dtypes of `inputs`. It never searches.
 
     Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
     the nearest record, else its default; with `strict=True` those last two are an error. `configs` forces one
@@ -38,31 +42,36 @@ def compile(
     where = resolve(target, threads)
     device = backend_for(*where).device
     traced = trace_inputs(program, inputs, casts)
-    workloads = [step.workload for step in traced.steps]
+    workloads = traced.workloads()
+    is_open = [number >= len(traced.steps) for number in range(len(workloads))]
     if configs is None:
         with Lookup(locate(db), strict) as lookup:
-            choices = {w: lookup.choose(schedule_for(w, device), exact=strict) for w in dict.fromkeys(workloads)}
-        for workload, choice in choices.items():
-            if strict and choice.origin == "default" and 0 not in workload.output.shape:
-                raise NotTunedError(
-                    f"{lookup.location} has no record of {workload} on {device}"
-                    f"{''.join(f' ({note})' for note in choice.notes)}; "
-                    "run tuner.tune or `tune run` with the same target, threads and db"
-                )
-        kernels = [Kernel(workload, where, choices[workload]) for workload in workloads]
+            found = {
+                (workload, steady): _choose(lookup, schedule_for(workload, device), strict, steady)
+                for workload, steady in dict.fromkeys(zip(workloads, is_open, strict=True))
+            }
+        choices = [found[each] for each in zip(workloads, is_open, strict=True)]
     elif not isinstance(configs, list | tuple) or len(configs) != len(workloads):
         raise ArgumentError(f"configs must be a list of {len(workloads)}, one config for each kernel")
     else:
-        for workload, config in zip(workloads, configs, strict=True):
-            schedule_for(workload, device).space.read(config)
-        kernels = [Kernel(w, where, Choice("given", dict(c))) for w, c in zip(workloads, configs, strict=True)]
-    for kernel in kernels:
-        kernel.runner  # noqa: B018 - built now, so that the first call is as fast as the rest
-    return Compiled(traced, kernels, device)
+        for workload, steady, config in zip(workloads, is_open, configs, strict=True):
+            schedule_for(workload, device, steady=steady).space.read(config)
+        choices = [Choice("given", dict(config)) for config in configs]
+    kernels = [Kernel(w, where, choice, steady=s) for w, choice, s in zip(workloads, choices, is_open, strict=True)]
+    return Compiled(traced, kernels, where)
 
 
-def trace_inputs(program: Callable[..., Any], inputs: Sequence[Any], casts: str = "flood_fill") -> Program:
-    return trace(program, inputs, argument_names(program, len(inputs)), casts)
+def _choose(lookup: Lookup, schedule: Schedule[Any], strict: bool, steady: bool) -> Choice:
+    workload, choice = schedule.workload, lookup.choose(schedule, exact=strict or steady)
+    if strict and choice.origin == "default" and 0 not in workload.output.shape:
+        raise NotTunedError(
+            f"{lookup.location} has no record of {workload} on {schedule.device}"
+            f"{''.join(f' ({note})' for note in choice.notes)}; "
+            "run tuner.tune or `tune run` with the same target, threads and db"
+        )
+    if steady and choice.config:
+        return choice._replace(config=schedule_for(workload, schedule.device, steady=True).space.fit(choice.config))
+    return choice
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
@@ -83,8 +92,17 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
     if function is None:
         return functools.partial(jit, **options)
 
+    compilations = itertools.count(1)
+
     @functools.lru_cache(JIT_CACHE_SIZE)
     def compiled(*inputs: Any) -> Compiled:
+        if next(compilations) == _WARNS_AT_COMPILATION:
+            warnings.warn(
+                f"{getattr(function, '__name__', 'a jitted function')} keeps recompiling: it has now been called with "
+                f"{_WARNS_AT_COMPILATION} sets of shapes and dtypes. To compile once for all sizes, give tuner.compile "
+                "open dimensions, as in tuner.Spec((None, None, 3), 'uint8')",
+                stacklevel=3,
+            )
         return compile(function, *(Spec(*each) if isinstance(each, tuple) else each() for each in inputs), **options)
 
     @functools.wraps(function)

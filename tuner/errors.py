@@ -16,6 +16,19 @@ class ArgumentTypeError(TunerError, TypeError):
     """An argument has a type, or a dtype, that is not accepted."""
 
 
+class IndexRangeError(ArgumentError, IndexError):
+    """An index lies outside its axis."""
+
+    @classmethod
+    def of(cls, index: int, length: int) -> "IndexRangeError":
+        allowed = f"use {-length} to {length - 1}" if length else "it has no elements to pick"
+        return cls(f"index {index} is out of range for an axis of length {length}; {allowed}")
+
+
+class ModelError(TunerError, ValueError):
+    """A model cannot be read, or holds what cannot be compiled."""
+
+
 class DeviceError(TunerError):
     """A device is missing, or cannot build or run a kernel."""
 

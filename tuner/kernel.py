@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.backends.plan import Plan, Slot
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
 from tuner.database.lookup import Choice
 from tuner.templates.families import schedule_for
+from tuner.templates.injective.indexed import Gather
+from tuner.templates.injective.views import Reshape
+from tuner.templates.schedule import Schedule
 from tuner.templates.space import Config, Space
 from tuner.templates.workload import Shape, Workload
 
@@ -21,16 +25,24 @@ _MOST_VARIANTS = 8
 
 
 class Kernel:
-    def __init__(self, workload: Workload, target: tuple[str, int], choice: Choice, general: bool = False) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        target: tuple[str, int],
+        choice: Choice,
+        general: bool = False,
+        steady: bool = False,
+        plan: Plan | None = None,
+    ) -> None:
+        """With a `plan`, it runs that and nothing else."""
         self.workload = workload
         self.origin, self._config, self.seconds, self.notes, _ = self._choice = choice
-        self._target = target
-        self._general = general
-        self._backend = backend_for(*target)
+        self.backend = backend_for(*target)
+        self._target, self._general, self._steady, self._plan = target, general, steady, plan
         self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.workload, self._target, self._choice, self._general)
+        return Kernel, (self.workload, self._target, self._choice, self._general, self._steady)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload}: {self.origin}>"
@@ -41,48 +53,66 @@ class Kernel:
 
     @cached_property
     def space(self) -> Space[Any]:
-        return schedule_for(self.workload, self._backend.device, self._general).space
+        return self._schedule().space
 
     @property
     def config(self) -> Config:
         return self.space.default if self._config is None else dict(self._config)
 
     @cached_property
+    def plan(self) -> Plan:
+        return self._plan or self._schedule().plan(self._config)
+
+    @cached_property
     def runner(self) -> Runner:
-        return Runner(
-            self._backend, schedule_for(self.workload, self._backend.device, self._general).plan(self._config)
-        )
+        return Runner(self.backend, self.plan)
 
     @property
     def source(self) -> str:
         """LLVM IR or OpenCL C."""
-        return self._backend.source(self.runner.plan)
+        return self.backend.source(self.plan)
+
+    def takes_crop(self, inputs: Sequence[Array]) -> bool:
+        """Whether it would read some of these in place, though they are not contiguous."""
+        return any(map(self._in_place, inputs, self.workload.inputs))
 
     def __call__(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
         """The inputs have the right shapes and dtypes, in any layout. `out` must fit its slot."""
         arrays, strides = [], []
         for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
-            if not self._backend.device.groups and array.dtype == slot.dtype and is_crop(array):
+            if self._in_place(array, slot):
                 strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
-                array = memory_of(array)
-            elif not slot.fits(array):
-                array = np.array(array, slot.dtype, order="C")
-            # The native entry knows a dtype by its address, and an unpickled array has a copy of its own.
-            arrays.append(array.view(slot.dtype))
-        runner = self._for_strides(tuple(strides)) if strides else self.runner
-        return runner(arrays, None if out is None else out.view(self.workload.output.dtype))
+                arrays.append(memory_of(array).view(slot.dtype))
+            else:
+                arrays.append(fitted(array, slot))
+        return (self._for_strides(tuple(strides)) if strides else self.runner)(arrays, out)
+
+    def _schedule(self) -> Schedule[Any]:
+        return schedule_for(self.workload, self.backend.device, self._general, steady=self._steady)
+
+    def _in_place(self, array: Array, slot: Slot) -> bool:
+        if self._plan or self.backend.device.groups or not is_crop(array) or array.dtype != slot.dtype:
+            return False
+        # Behind these, other strides would need other loops.
+        return not any(isinstance(node.op, Reshape | Gather) for node in self.workload.nodes)
 
     def _for_strides(self, strides: tuple[tuple[int, Shape], ...]) -> Runner:
         """The same config as a general kernel, so that another pitch needs no more code."""
         runner = self._strided.get(strides)
         if runner is None:
-            schedule = schedule_for(self.workload, self._backend.device, general=True, strides=dict(strides))
-            runner = Runner(self._backend, schedule.plan(self._config and schedule.space.fit(self._config)))
+            schedule = schedule_for(self.workload, self.backend.device, general=True, strides=dict(strides))
+            runner = Runner(self.backend, schedule.plan(self._config and schedule.space.fit(self._config)))
             self._strided = {
                 **(self._strided if len(self._strided) < _MOST_VARIANTS else {}),
                 strides: runner,
             }
         return runner
+
+
+def fitted(array: Array, slot: Slot) -> Array:
+    """An array of the slot's shape and dtype, copied if its layout or its byte order is another."""
+    # The native entry knows a dtype by its address, and an unpickled array has a copy of its own.
+    return (array if slot.fits(array) else np.array(array, slot.dtype, order="C")).view(slot.dtype)
 
 
 def memory_of(crop: Array) -> Array:

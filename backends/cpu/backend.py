@@ -66,6 +66,10 @@ class CpuBackend:
     def source(self, plan: Plan) -> str:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
 
+    def build(self, plan: Plan) -> None:
+        for launch in plan.launches:
+            self._library(launch.kernel, False, "full")
+
     def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
         libraries = [
             self._library(launch.kernel, trial, "quick" if plan.hurried else "full") for launch in plan.launches

@@ -16,14 +16,16 @@ from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
 from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.expressions import evaluate
-from tuner.backends.outputs import ALIGNMENT
-from tuner.backends.plan import Plan
+from tuner.backends.outputs import ALIGNMENT, allocator
+from tuner.backends.plan import Plan, Slot
 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
 _KEEPS_GIL_BELOW = 32 << 10
 """Bytes in the largest array. Less work than this costs less than handing the GIL to another thread."""
+_POOLS_WORKSPACE_FROM = 8 << 20
+"""The C allocator may map larger blocks afresh for each call, and page faults cost more than most kernels."""
 
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -87,37 +89,43 @@ def _pack_constants(plan: Plan) -> tuple[Any, dict[str, int]]:
 
 def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[..., bool]:
     """A built-in function that runs the plan; see `Executable.run`."""
-    arrays = (*plan.inputs, plan.output)
+    workspace_bytes = sum(_aligned(slot.nbytes) for slot in plan.temporaries)
+    pooled = (Slot("workspace", (workspace_bytes,), "uint8"),) * (workspace_bytes > _POOLS_WORKSPACE_FROM)
+    arrays = (*plan.inputs, *plan.written, *pooled)
     dtypes = [np.dtype(slot.dtype) for slot in arrays]
-    workspace, zero = len(arrays), len(arrays) + 1
+    workspace, zero = len(arrays) - len(pooled), len(arrays) + 1
     constants, addresses = _pack_constants(plan) if plan.constants else (None, {})
     places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
     places |= {name: (zero, address) for name, address in addresses.items()}
-    scratch_at = 0
+    offset = 0
     for slot in plan.temporaries:
-        places[slot.name] = (workspace, scratch_at)
-        scratch_at += _aligned(slot.nbytes)
+        places[slot.name] = (workspace, offset)
+        offset += _aligned(slot.nbytes)
+    scratch_at = 0 if pooled else workspace_bytes
 
     words: list[int] = []
-    for slot, dtype in zip(arrays, dtypes, strict=True):
-        flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if slot is plan.output else 0)
+    for position, (slot, dtype) in enumerate(zip(arrays, dtypes, strict=True)):
+        flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(plan.inputs) else 0)
         words += [id(dtype), flags, len(slot.shape), *slot.shape]
     scratch_bytes = 0
     for launch, library in zip(plan.launches, libraries, strict=True):
-        kernel, arguments = launch.kernel, [places[name] for name in launch.slots]
-        arguments += [(zero, plan.sizes[size.name]) for size in kernel.sizes]
+        kernel, sizes = launch.kernel, launch.sizes(plan)
+        arguments = [places[name] for name in launch.slots] + [(zero, size) for size in sizes.values()]
         stride = 0
         for buffer, length in kernel.scratch:
             arguments.append((zero, stride))
-            stride += _aligned(evaluate(length, plan.sizes) * buffer.type.itemsize)
-        tasks = evaluate(kernel.grid[0].extent, plan.sizes)
+            stride += _aligned(evaluate(length, sizes) * buffer.type.itemsize)
+        tasks = evaluate(kernel.grid[0].extent, sizes)
         sharing = min(threads, tasks)
         scratch_bytes = max(scratch_bytes, stride * sharing)
         words += [library["kernel"], tasks, sharing, scratch_at, stride, len(arguments)]
         words += [word for argument in arguments for word in argument]
 
-    is_long = any(abs(slot.nbytes) >= _KEEPS_GIL_BELOW for slot in arrays)
+    is_long = any(abs(slot.nbytes) >= _KEEPS_GIL_BELOW for slot in (*arrays, *plan.temporaries))
     words = [len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(libraries), *words]
     records = struct.pack(f"{len(words)}q", *words)
     function: Callable[..., bool] = _new_function(_method(), (records, constants, dtypes, libraries), None)
-    return function
+    if not pooled:
+        return function
+    allocate = allocator(*pooled[0][1:])
+    return lambda *given: function(*given, allocate())

@@ -25,7 +25,7 @@ _INSTRUCTIONS = {
     "sub": ("sub nsw", "sub", "fsub"),
     "mul": ("mul nsw", "mul", "fmul"),
     "div": ("udiv", "udiv", "fdiv"),
-    "rem": ("urem", "urem"),
+    "rem": ("urem", "urem", "frem"),
     "and": ("and", "and"),
     "or": ("or", "or"),
     "xor": ("xor", "xor"),
@@ -203,8 +203,8 @@ class _Translator:
         match name:
             case "min" | "max":
                 return out.call(of, f"llvm.{'s' if of.kind == 'i' else 'u'}{name}.{overload(of)}", *args)
-            case "fma":
-                return out.call(of, f"llvm.fma.{overload(of)}", *args)
+            case "fma" | "sqrt" | "floor" | "rint":
+                return out.call(of, f"llvm.{name}.{overload(of)}", *args)
             case "select":
                 return out.value(of, f"select {', '.join(map(str, args))}")
             case "convert":

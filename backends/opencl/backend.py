@@ -15,7 +15,7 @@ from tuner.backends.expressions import evaluate
 from tuner.backends.ir import Kernel
 from tuner.backends.opencl.devices import choose_device, describe
 from tuner.backends.opencl.translate import launch_shape, translate
-from tuner.backends.plan import Plan
+from tuner.backends.plan import FAULT, Plan
 from tuner.errors import DeviceError
 
 
@@ -44,6 +44,11 @@ class OpenClBackend:
 
     def source(self, plan: Plan) -> str:
         return "\n".join(translate(kernel) for kernel in plan.kernels)
+
+    def build(self, plan: Plan) -> None:
+        with self.driver():
+            for launch in plan.launches:
+                self._build(launch.kernel)
 
     def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
         with self.driver():
@@ -79,20 +84,22 @@ class OpenClExecutable:
         self._constants = {name: backend.upload(table) for name, table in plan.constants.items()}
 
     def run(self, *arrays: Array) -> bool:
-        slots = (*self._plan.inputs, self._plan.output)
+        plan = self._plan
+        slots = (*plan.inputs, *plan.written)
         if len(arrays) != len(slots) or not all(s.fits(a) for s, a in zip(slots, arrays, strict=True)):
             return False
-        *inputs, output = arrays
-        if output.size:
+        if plan.launches:
             with self._backend.driver():
-                buffers = self._buffers(inputs, output)
+                buffers = self._buffers(arrays)
                 self._launch(buffers)
-                cl.enqueue_copy(self._backend.queue, output, buffers[self._plan.output.name])
+                for slot, array in zip(plan.written, arrays[len(plan.inputs) :], strict=True):
+                    if array.size:
+                        cl.enqueue_copy(self._backend.queue, array, buffers[slot.name])
         return True
 
     def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
         with self._backend.driver():
-            buffers = self._buffers(inputs, outputs[0])
+            buffers = self._buffers([*inputs, outputs[0]])
 
         def seconds_a_run(runs: int) -> float:
             with self._backend.driver():
@@ -103,20 +110,17 @@ class OpenClExecutable:
         seconds_a_run(1)
         return seconds_a_run
 
-    def _buffers(self, inputs: Sequence[Array], output: Array) -> dict[str, cl.Buffer]:
-        backend, plan = self._backend, self._plan
-        arrays = zip(plan.inputs, inputs, strict=True)
-        return {
-            **self._constants,
-            plan.output.name: backend.upload(output) if self._trial else backend.allocate(output.nbytes),
-            **{slot.name: backend.upload(array) for slot, array in arrays},
-            **{slot.name: backend.allocate(slot.nbytes) for slot in plan.temporaries},
-        }
+    def _buffers(self, arrays: Sequence[Array]) -> dict[str, cl.Buffer]:
+        backend, plan, buffers = self._backend, self._plan, dict(self._constants)
+        for position, (slot, array) in enumerate(zip((*plan.inputs, *plan.written), arrays, strict=True)):
+            is_read = position < len(plan.inputs) or slot == FAULT or self._trial
+            buffers[slot.name] = backend.upload(array) if is_read else backend.allocate(array.nbytes)
+        return buffers | {slot.name: backend.allocate(slot.nbytes) for slot in plan.temporaries}
 
     def _launch(self, buffers: dict[str, cl.Buffer]) -> list[cl.Event]:
-        sizes, events = self._plan.sizes, []
+        events = []
         for launch, built in zip(self._plan.launches, self._kernels, strict=True):
-            kernel = launch.kernel
+            kernel, sizes = launch.kernel, launch.sizes(self._plan)
             shape = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
             with self._backend.launching:
                 built.set_args(

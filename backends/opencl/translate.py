@@ -195,8 +195,10 @@ class _Translator:
     def operation(self, of: ir.Type, name: ir.Opcode, first: ir.Type, args: list[str]) -> str:
         result = _type(of)
         match name:
-            case "min" | "max" | "fma":
+            case "min" | "max" | "fma" | "sqrt" | "floor" | "rint":
                 return f"{name}({', '.join(args)})"
+            case "rem" if of.kind == "f":
+                return f"fmod({', '.join(args)})"
             case "select" if of.lanes == 1:
                 return f"(({result})({args[0]} ? {args[1]} : {args[2]}))"
             case "select":

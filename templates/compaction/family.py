@@ -63,7 +63,7 @@ class CompactionSchedule(Schedule[Knobs]):
     @cached_property
     def formula(self) -> Formula:
         operand = self.workload.nodes[-1].operands[0]
-        return inline(self.workload, operand, range(len(self.workload.nodes[operand].shape)), self.strides)
+        return inline(self.workload, operand, self.strides)
 
     @property
     def elements(self) -> int:
@@ -71,18 +71,18 @@ class CompactionSchedule(Schedule[Knobs]):
 
     @property
     def largest_result(self) -> Slot:
-        return self.workload.output._replace(shape=(self.elements, len(self.formula.loops)))
+        return self.workload.output._replace(shape=(self.elements, len(self.formula.axes)))
 
     def bind_mask(self, binder: Binder, chunk: int, chunks: int) -> Mask:
-        op, loops = self.workload.nodes[-1].op, self.formula.loops
+        op, axes = self.workload.nodes[-1].op, range(len(self.formula.axes))
         assert isinstance(op, Positions)
         return Mask(
-            value=Accessor.bind(self.formula, [range(len(loops))], binder),
-            shape=tuple(binder.size(max(n, 1)) for n in loops),
+            value=Accessor.bind(self.formula, [axes], binder),
+            shape=tuple(binder.size(max(self.formula.extent([axis]), 1)) for axis in axes),
             elements=binder.size(self.elements),
             chunk=binder.size(chunk),
             chunks=binder.size(chunks),
-            output=Buffer(self.workload.output.name, I64),
+            output=self.output,
             transposed=op.transposed,
         )
 

@@ -1,27 +1,32 @@
 """Injective operators on a CPU: rows are cut into blocks, tasks share the blocks, and vectors sweep each."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import minimum
-from tuner.backends.ir import Buffer, Index, Kernel, Var, type_of
-from tuner.backends.plan import Plan
-from tuner.templates.accessor import Accessor
+from tuner.backends.ir import Index, Kernel, Var
+from tuner.templates.accessor import Writer
+from tuner.templates.formula import Formula, restricted
 from tuner.templates.injective.family import InjectiveSchedule
 from tuner.templates.knobs import Stores, pick_stores, pick_tasks, prefetch_output
-from tuner.templates.loops import ceil_div, flatten, round_up, share, unflatten, vectors
+from tuner.templates.loops import ceil_div, power_below, round_up, share, unflatten, vectors
 from tuner.templates.nest import Nest
+from tuner.templates.schedule import Binder
 from tuner.templates.space import Pick
 
 _MOST_CHANNELS = 8
+_MOST_SEGMENTS = 16
 
 
 @dataclass(frozen=True)
 class Knobs:
+    fold: bool
     channels: int
     lanes: int
     unroll: int
@@ -31,19 +36,27 @@ class Knobs:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A stretch of every row, within which no concatenation moves on to its next part."""
+
+    result: Writer
+    length: Index
+    block: Index
+    lanes: int
+
+
+@dataclass(frozen=True)
 class Layout:
     name: str
-    value: Accessor
-    output: Buffer
     outer: tuple[Index, ...]
-    length: Index  # of a row
-    block: Index
-    blocks: Index  # in a row
+    segments: tuple[Segment, ...]
+    blocks: Index  # in a segment
     tasks: Index
+    fold: bool
     channels: int
-    lanes: int
     unroll: int
     stores: Stores
+    realigns: bool
     ahead: int
 
 
@@ -56,6 +69,7 @@ class CpuInjective(InjectiveSchedule[Knobs]):
         itemsize = np.dtype(output.dtype).itemsize
         # A last axis too short for a vector, such as RGB, can be folded into the lanes of the axis before.
         foldable = len(extents) > 1 and extents[-1] <= _MOST_CHANNELS
+        foldable = foldable and self.formula.target.strides[self.groups[-2][-1]] == extents[-1]
         fold = pick("fold", (False, True), foldable and extents[-2] > extents[-1], lambda f: foldable or not f)
         channels, length = (extents[-1], extents[-2]) if fold else (1, extents[-1])
 
@@ -67,14 +81,14 @@ class CpuInjective(InjectiveSchedule[Knobs]):
             lambda n: min(native // 4, (length + 1) // 2) <= n <= min(4 * native, length),
         )
         unroll = pick("unroll", (1, 2, 4), 1, lambda n: n == 1 or (n * lanes <= length and not fold))
-        stores = pick_stores(pick, device, output.nbytes, length * channels * itemsize, lanes * itemsize, self.general)
-        uncached = self.bytes_moved > device.cache_bytes[1]
+        stores = pick_stores(pick, self, length * channels * itemsize, lanes * itemsize)
+        uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
         tasks = pick_tasks(pick, device, self.bytes_moved, ceil_div(self.elements, 256))
-        return Knobs(channels, lanes, unroll, stores, ahead, tasks)
+        return Knobs(fold, channels, lanes, unroll, stores, ahead, tasks)
 
     def nest(self, knobs: Knobs) -> Nest:
-        row = self.extents[-2 if knobs.channels > 1 else -1]
+        row = self.extents[-2 if knobs.fold else -1]
         registers = ceil_div(knobs.lanes, self.native_lanes) * knobs.channels
         turns = self.elements / (knobs.lanes * knobs.channels)
         return Nest(
@@ -85,52 +99,68 @@ class CpuInjective(InjectiveSchedule[Knobs]):
             sums=registers * knobs.unroll,
         )
 
-    def lower(self, knobs: Knobs) -> Plan:
-        binder, output = self.binder(), self.workload.output
-        *outer, length = self.extents[:-1] if knobs.channels > 1 else self.extents
+    def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
+        row = len(self.groups) - 1 - knobs.fold
+        outer, length = self.extents[:row], self.extents[row]
         # Enough blocks that tasks get even shares, each starting on a cache line.
-        rows = math.prod(outer)
-        block = round_up(ceil_div(length, 1 if rows >= 8 * knobs.tasks else knobs.tasks), max(64, knobs.lanes))
-        blocks = ceil_div(length, block)
+        rows, grain = math.prod(outer), max(64, knobs.lanes)
+        blocks = ceil_div(length, round_up(ceil_div(length, 1 if rows >= 8 * knobs.tasks else knobs.tasks), grain))
+        segments = []
+        for formula in self._segments(self.groups[row]):
+            extent, result = formula.extent(self.groups[row]), Writer.bind(formula, self.output, self.groups, binder)
+            block, lanes = round_up(ceil_div(extent, blocks), grain), min(knobs.lanes, power_below(extent))
+            segments.append(Segment(result, binder.size(extent), binder.size(block), lanes))
+        starts_anywhere = bool(outer or self.formula.target.offset or self.formula.cuts)
         layout = Layout(
-            name=self.workload.symbol,
-            value=Accessor.bind(self.formula, self.groups, binder),
-            output=Buffer(output.name, type_of(output.dtype)),
+            name=name,
             outer=tuple(map(binder.size, outer)),
-            length=binder.size(length),
-            block=binder.size(block),
+            segments=tuple(segments),
             blocks=binder.size(blocks),
             tasks=binder.size(min(knobs.tasks, rows * blocks)),
+            fold=knobs.fold,
             channels=knobs.channels,
-            lanes=knobs.lanes,
             unroll=knobs.unroll,
             stores=knobs.stores,
+            realigns=knobs.stores in ("aligned", "streaming") and starts_anywhere,
             ahead=knobs.ahead,
         )
-        return self.finish(binder, [_kernel(layout, binder.variables)])
+        return _kernel(layout, binder.variables)
+
+    def _segments(self, row: Sequence[int]) -> list[Formula]:
+        formula = self.formula
+        cuts = sorted(position for loop, position in formula.cuts if (loop,) == row)
+        if not cuts or len(cuts) >= _MOST_SEGMENTS:
+            return [formula]
+        loop, whole = row[0], tuple(map(range, formula.loops))
+        spans = [range(*ends) for ends in pairwise([0, *cuts, formula.loops[loop]])]
+        return [
+            restricted(self.workload, formula, (*whole[:loop], span, *whole[loop + 1 :]), self.strides)
+            for span in spans
+        ]
 
 
 @lru_cache(maxsize=256)
 def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
-    k, lanes, channels = Builder(layout.name), layout.lanes, layout.channels
+    k = Builder(layout.name)
     with k.parallel(layout.tasks) as task:
         first, end = share(k, task, layout.tasks, math.prod(layout.outer, start=layout.blocks))
         with k.loop("piece", first, end) as piece:
             *row, block = unflatten(k, piece, [*layout.outer, layout.blocks])
-            row_start = k.let(flatten(row, layout.outer) * layout.length, "row")
-            start = 0 if layout.blocks == 1 else k.let(block * layout.block)
-            stop = minimum(start + layout.block, layout.length)
-            origin = row_start if layout.stores in ("aligned", "streaming") and row else None
-            for x in vectors(k, start, stop, lanes, layout.unroll, origin):
-                for part in range(channels):
-                    elements = range(part * lanes, (part + 1) * lanes)
-                    if channels == 1:
-                        value = layout.value.read(k, [*row, x], lanes, ahead=layout.ahead)
-                    else:
-                        spread = {-2: [e // channels for e in elements], -1: [e % channels for e in elements]}
-                        value = layout.value.read(k, [*row, x, 0], lanes, spread=spread, ahead=layout.ahead)
-                    position = (row_start + x) * channels + elements[0]
-                    if layout.stores == "prefetched":
-                        prefetch_output(k, layout.output, position, lanes)
-                    k.store(layout.output, position, value, streaming=layout.stores == "streaming")
+            for segment in layout.segments:
+                _sweep(k, layout, segment, row, 0 if layout.blocks == 1 else k.let(block * segment.block))
     return k.finish(sizes)
+
+
+def _sweep(k: Builder, layout: Layout, segment: Segment, row: Sequence[Index], start: Index) -> None:
+    result, lanes, channels, folded = segment.result, segment.lanes, layout.channels, [0] * layout.fold
+    row_start = k.let(result.target.position([*row, 0, *folded]), "row")
+    stop = minimum(start + segment.block, segment.length)
+    for x in vectors(k, start, stop, lanes, layout.unroll, row_start // channels if layout.realigns else None):
+        for part in range(channels):
+            elements = range(part * lanes, (part + 1) * lanes)
+            spread = {-2: [e // channels for e in elements], -1: [e % channels for e in elements]} if folded else None
+            value = result.after.read(k, [*row, x, *folded], lanes, spread=spread, ahead=layout.ahead)
+            position = row_start + x * channels + elements[0]
+            if layout.stores == "prefetched":
+                prefetch_output(k, result.output, position, lanes)
+            k.store(result.output, position, value, streaming=layout.stores == "streaming")

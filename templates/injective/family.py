@@ -1,25 +1,28 @@
-"""What the injective schedules share: one loop nest over the output."""
+"""What the injective schedules share: one loop nest over the output, or over a part of it."""
 
 import math
+from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
 
+from tuner.backends.ir import Kernel
 from tuner.backends.plan import Plan
 from tuner.templates.formula import Formula, inline
-from tuner.templates.schedule import Schedule
+from tuner.templates.schedule import Binder, Schedule
 from tuner.templates.space import Knobs, Pick
 
 
 class InjectiveSchedule(Schedule[Knobs]):
     @cached_property
     def formula(self) -> Formula:
-        workload = self.workload
-        return inline(workload, len(workload.nodes) - 1, range(len(workload.output.shape)), self.strides)
+        return inline(self.workload, len(self.workload.nodes) - 1, self.strides).by_loop()
 
     @cached_property
     def groups(self) -> list[tuple[int, ...]]:
-        return self.formula.merged_axes()
+        """The last is a row, which is contiguous in the output."""
+        groups = self.formula.merged_loops()
+        return groups if groups and self.formula.target.strides[groups[-1][-1]] == 1 else [*groups, ()]
 
     @cached_property
     def extents(self) -> list[int]:
@@ -33,6 +36,13 @@ class InjectiveSchedule(Schedule[Knobs]):
     def native_lanes(self) -> int:
         """Lanes of the widest dtype that fill a vector register."""
         return self.device.vector_bytes // max(np.dtype(node.dtype).itemsize for node in self.workload.nodes)
+
+    @abstractmethod
+    def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel: ...
+
+    def lower(self, knobs: Knobs) -> Plan:
+        binder = self.binder()
+        return self.finish(binder, [self.kernel(knobs, binder, self.workload.symbol)])
 
 
 class Empty(Schedule[None]):

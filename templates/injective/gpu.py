@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tuner.backends.builder import Builder
-from tuner.backends.ir import Buffer, Index, Kernel, Type, Var, type_of
-from tuner.backends.plan import Plan
-from tuner.templates.accessor import Accessor
+from tuner.backends.ir import Index, Kernel, Type, Var
+from tuner.templates.accessor import Writer
 from tuner.templates.injective.family import InjectiveSchedule
 from tuner.templates.knobs import pick_group
 from tuner.templates.loops import ceil_div, round_up, unflatten, vector_or_scalars
 from tuner.templates.nest import Nest
+from tuner.templates.schedule import Binder
 from tuner.templates.space import Pick
 
 
@@ -27,8 +27,7 @@ class Knobs:
 class Layout:
     name: str
     index_type: Type
-    value: Accessor
-    output: Buffer
+    result: Writer
     outer: tuple[Index, ...]
     length: Index
     knobs: Knobs
@@ -61,18 +60,15 @@ class GpuInjective(InjectiveSchedule[Knobs]):
             group=across * down,
         )
 
-    def lower(self, knobs: Knobs) -> Plan:
-        binder, output = self.binder(), self.workload.output
+    def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
         *outer, length = map(binder.size, self.extents)
-        value = Accessor.bind(self.formula, self.groups, binder)
-        target = Buffer(output.name, type_of(output.dtype))
-        layout = Layout(self.workload.symbol, binder.index_type, value, target, tuple(outer), length, knobs)
-        return self.finish(binder, [_kernel(layout, binder.variables)])
+        result = Writer.bind(self.formula, self.output, self.groups, binder)
+        return _kernel(Layout(name, binder.index_type, result, tuple(outer), length, knobs), binder.variables)
 
 
 @lru_cache(maxsize=256)
 def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
-    k, knobs = Builder(layout.name, layout.index_type), layout.knobs
+    k, knobs, result = Builder(layout.name, layout.index_type), layout.knobs, layout.result
     width = knobs.group[0] if knobs.interleaved else 1
     columns = round_up(ceil_div(layout.length, knobs.lanes * knobs.items), width)
     with k.grid((columns, math.prod(layout.outer)), knobs.group) as (column, row):
@@ -80,5 +76,5 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
         with k.loop("item", 0, knobs.items, unroll=knobs.items) as item:
             vector = (column // width * knobs.items + item) * width + column % width
             for x, lanes in vector_or_scalars(k, k.let(vector * knobs.lanes), layout.length, knobs.lanes):
-                k.store(layout.output, row * layout.length + x, layout.value.read(k, [*at, x], lanes))
+                k.store(result.output, result.target.position([*at, x]), result.after.read(k, [*at, x], lanes))
     return k.finish(sizes)

@@ -11,6 +11,7 @@ from functools import partial
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import BLOCK_BYTES, concatenate, minimum, shuffle
 from tuner.backends.ir import U8, Expr, Index
+from tuner.templates.injective.tiled import interleaved
 from tuner.templates.loops import repeat
 from tuner.templates.resize.passes import Pass
 
@@ -65,16 +66,9 @@ class Columns:
 
 
 def _transposed(k: Builder, vectors: Sequence[Expr], unrolled: bool) -> Sequence[Expr]:
-    """Transposes each 16x16 block of bytes: four rounds of interleaving the first half with the second."""
-    lanes, half = vectors[0].type.lanes, BLOCK_BYTES // 2
-    low = [block + i + other for block in range(0, lanes, BLOCK_BYTES) for i in range(half) for other in (0, lanes)]
+    """Transposes each 16x16 block of bytes, in four rounds."""
     held = [k.variable(vector, "bytes") for vector in vectors]
     for _ in repeat(k, "round", 4, unrolled):
-        mixed = [
-            k.let(shuffle([held[i], held[i + half]], (pick + first for pick in low)))
-            for i in range(half)
-            for first in (0, half)
-        ]
-        for variable, value in zip(held, mixed, strict=True):
+        for variable, value in zip(held, interleaved(k, held), strict=True):
             k.assign(variable, value)
     return held

@@ -18,6 +18,10 @@ class Axis(NamedTuple):
     scale: Fraction
     roi: tuple[Fraction, Fraction]
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self.size == self.length and self.scale == 1 and self.roi == (0, 1)
+
 
 def simplest_fraction(value: float | np.floating[Any]) -> Fraction:
     """The fraction with the smallest denominator that rounds to a float in its own precision."""

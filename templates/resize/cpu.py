@@ -4,7 +4,7 @@ import numpy as np
 
 from tuner.backends.ir import type_of
 from tuner.backends.plan import Plan
-from tuner.templates.accessor import Accessor
+from tuner.templates.accessor import Accessor, Writer
 from tuner.templates.loops import ceil_div, power_below, round_up
 from tuner.templates.resize.cpu_knobs import CpuResizeKnobs, Knobs
 from tuner.templates.resize.family import Dimension
@@ -34,8 +34,7 @@ class CpuResize(CpuResizeKnobs):
         layout = Layout(
             name=self.workload.symbol,
             source=Accessor.bind(self.before, groups, binder),
-            result=Accessor.bind(self.after, groups, binder),
-            output=self.output,
+            result=Writer.bind(self.after, self.output, groups, binder),
             outer=tuple(binder.size(d.size) for d in outer),
             down=down,
             last_row=binder.size((outer[down].length if late else outer[down].size) - 1),
@@ -51,11 +50,16 @@ class CpuResize(CpuResizeKnobs):
             fused=knobs.horizontal.fused,
             lanes=knobs.lanes,
             stores=knobs.stores,
-            realigns=knobs.stores in ("aligned", "streaming") and width * pixel * self.output.type.itemsize % 64 != 0,
+            realigns=knobs.stores in ("aligned", "streaming") and self._is_ragged(width * pixel),
             ahead=knobs.ahead,
             tasks=binder.size(knobs.tasks),
         )
-        return self.finish(binder, [rows_kernel(layout, binder.variables)])
+        return self.finish(binder, [rows_kernel(layout, binder.variables), *self.border_kernels(binder)])
+
+    def _is_ragged(self, row: int) -> bool:
+        """Whether some row of so many elements does not start on a cache line."""
+        offset, strides = self.after.target
+        return any(n * self.output.type.itemsize % 64 for n in (row, offset, *(s for s in strides if s > row)))
 
     def _bind_pass(self, knobs: Knobs, d: int, binder: Binder, ring: tuple[int, int] | None = None) -> Pass:
         return Pass.bind(self.formats, knobs.arithmetic[d], self.taps(d), binder, knobs.vector_bytes, ring)

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
-from tuner.backends.ir import Type, type_of
+from tuner.backends.ir import I64, Type, type_of
+from tuner.templates.formula import Strided
 from tuner.templates.knobs import Stores, pick_stores, pick_tasks
 from tuner.templates.loops import ceil_div, power_below, round_up
 from tuner.templates.nest import Nest
+from tuner.templates.reads import Read
 from tuner.templates.resize.arithmetic import Arithmetic
 from tuner.templates.resize.family import Dimension, ResizeSchedule
 from tuner.templates.resize.window_shapes import Method, Reach, Shape, shape_for
+from tuner.templates.schedule import Binder
 from tuner.templates.space import Pick
 
 Row = Literal["pixels", "channels"]
@@ -78,8 +81,8 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
             max(native, 64 // itemsize),
             lambda n: min(native, power_below(tile)) <= n <= min(8 * native, tile),
         )
-        stores = pick_stores(pick, device, output.nbytes, row * itemsize, lanes * itemsize, self.general)
-        uncached = self.bytes_moved > device.cache_bytes[1]
+        stores = pick_stores(pick, self, row * itemsize, lanes * itemsize)
+        uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
         # Shrinking a large input waits on its reads, which jump from row to row faster than hardware follows.
         reads_most = not self.general and self.bytes_moved > max(8 * output.nbytes, device.cache_bytes[2] // 2)
         ahead = pick("prefetch_bytes", (0, 512, 2048, 16384), 16384 * reads_most, lambda n: n == 0 or uncached)
@@ -189,7 +192,15 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
 
     @cached_property
     def _reach(self) -> Reach:
-        return Reach(self.taps(-2), self.channels)
+        return Reach(self.taps(-2), self.channels, self.steady)
+
+    @cached_property
+    def _reads_plainly(self) -> bool:
+        """Whether the input is just loaded. Otherwise windows, which overlap, would each repeat the work on it."""
+        (first, *others), row = self.before.terms, self.dimensions[-2].loops + self.dimensions[-1].loops
+        if others or not isinstance(first, Strided):
+            return False
+        return len(Read.bind(None, first.at, self.before, [row], Binder(False, I64)).axes[0]) <= 1
 
     def _pick_horizontal(
         self, pick: Pick, order: Order, by_pass: dict[int, Arithmetic], vector_bytes: int, tile: int
@@ -202,6 +213,7 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         blends = bool(order.early) and self.op.mode != "nearest"
         needed = along and (blends or round_up(taps.count, arithmetic.step) > taps.length)
         helps = taps.length * channels < 2 * lanes or (element.kind == "f" and element != arithmetic.operand)
+        helps |= not self._reads_plainly
         stage = pick("stage", (False, True), helps, lambda s: s == needed or (s and along))
         staged = None if not stage else by_pass[order.early[-1]].result if blends else arithmetic.operand
 
@@ -210,7 +222,11 @@ class CpuResizeKnobs(ResizeSchedule[Knobs]):
         for method in get_args(Method) if along and channels <= _MOST_WINDOWED_CHANNELS else ():
             shape = shape_for(method, staged or element, arithmetic, vector_bytes, self._reach, grain)
             readable = shape and (stage or shape.row_needed(taps.count, channels) <= taps.length * channels)
-            if shape and readable and shape.depth < 2 * max(taps.count, 2):
+            if (
+                shape
+                and readable
+                and (shape.depth < 2 * max(taps.count, 2) or (self.steady and self.formats.taps_vary))
+            ):
                 shapes[method] = shape
         costs = {method: shape.cost(taps.count) for method, shape in shapes.items()}
         if not along:

@@ -4,12 +4,14 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-from tuner.backends.ir import Buffer, type_of
-from tuner.templates.formula import Formula, around_anchor
+from tuner.backends.ir import Kernel
+from tuner.templates.formula import Formula
+from tuner.templates.injective.schedules import injective_schedule
+from tuner.templates.landing import Landing, land, operand_formula
 from tuner.templates.resize.meaning import Resize
 from tuner.templates.resize.passes import Formats
-from tuner.templates.resize.taps import Taps
-from tuner.templates.schedule import Schedule
+from tuner.templates.resize.taps import Taps, filter_radius
+from tuner.templates.schedule import Binder, Schedule
 from tuner.templates.space import Knobs
 from tuner.templates.workload import Shape
 
@@ -17,7 +19,7 @@ from tuner.templates.workload import Shape
 class Dimension(NamedTuple):
     """One resized axis, or a run of axes that keep their lengths."""
 
-    loops: tuple[int, ...]  # of the formulas
+    loops: tuple[int, ...]  # axes of the formulas
     size: int
     taps: Taps | None
     axis: int  # of the operator
@@ -29,16 +31,20 @@ class Dimension(NamedTuple):
 
 class ResizeSchedule(Schedule[Knobs]):
     @cached_property
-    def _around(self) -> tuple[list[int], Formula, Formula]:
-        return around_anchor(self.workload, self.strides)
+    def landing(self) -> Landing:
+        landing = land(self.workload, self.strides)
+        assert landing, "fusion lets only such a resize join a kernel"
+        return landing
 
-    @property
+    @cached_property
     def before(self) -> Formula:
-        return self._around[1]
+        needed = zip(self.input_shape, self.landing.ranges, strict=True)
+        ranges = [range(n) if axis in self.op.axes else span for axis, (n, span) in enumerate(needed)]
+        return operand_formula(self.workload, self.strides, self.landing.order, ranges)
 
     @property
     def after(self) -> Formula:
-        return self._around[2]
+        return self.landing.after
 
     @cached_property
     def op(self) -> Resize:
@@ -53,14 +59,19 @@ class ResizeSchedule(Schedule[Knobs]):
         nodes = self.workload.nodes
         return next(nodes[node.operands[0]].shape for node in nodes if node.op is self.op)
 
-    @property
-    def output(self) -> Buffer:
-        return Buffer(self.workload.output.name, type_of(self.workload.output.dtype))
+    @cached_property
+    def tables(self) -> dict[int, Taps]:
+        """By the operator's axes, for the pixels that the output needs."""
+        tables = self.op.tables(self.input_shape, self.dtype)
+        if self.steady and self.op.mode not in ("nearest", "area") and not self.op.antialias:
+            # Some ratios need fewer taps than the filter has.
+            tables = {axis: taps.padded(2 * filter_radius(self.op)) for axis, taps in tables.items()}
+        return {axis: taps.cut(self.landing.ranges[axis]) for axis, taps in tables.items()}
 
     @cached_property
     def dimensions(self) -> list[Dimension]:
         """Outermost first. The last keeps its length, and is called the channels; it may be 1 long."""
-        order, tables = self._around[0], self.op.tables(self.input_shape, self.dtype)
+        order, tables = self.landing.order, self.tables
         dimensions, kept = [], []
         for loop, axis in enumerate(order):
             if axis not in tables:
@@ -83,11 +94,17 @@ class ResizeSchedule(Schedule[Knobs]):
 
     @property
     def elements(self) -> int:
-        return math.prod(self.workload.output.shape)
+        return math.prod(self.after.loops)
 
     @cached_property
     def formats(self) -> Formats:
-        return Formats(self.op, self.dtype, [d.taps for d in self.dimensions if d.taps], self.device, self.general)
+        tables = [d.taps for d in self.dimensions if d.taps]
+        return Formats(self.op, self.dtype, tables, self.device, self.general, self.steady)
+
+    def border_kernels(self, binder: Binder) -> list[Kernel]:
+        """They write the parts of the output that the resize does not reach."""
+        schedules = [injective_schedule(self, formula) for formula in self.landing.border]
+        return [each.kernel(each.space.default_knobs, binder, f"border{n}") for n, each in enumerate(schedules)]
 
     def allows(self, order: list[int]) -> bool:
         """Whether the passes may run over these dimensions in this order."""

@@ -10,8 +10,8 @@ from tuner.backends.builder import Builder
 from tuner.backends.expressions import lane_values, minimum
 from tuner.backends.ir import Buffer, Expr, Index, Kernel, Type, Var
 from tuner.backends.plan import Plan, Slot
-from tuner.templates.accessor import Accessor
-from tuner.templates.formula import Formula, Strided
+from tuner.templates.accessor import Accessor, Writer
+from tuner.templates.formula import Formula
 from tuner.templates.knobs import pick_group
 from tuner.templates.loops import ceil_div, unflatten, vector_or_scalars
 from tuner.templates.nest import Nest
@@ -39,8 +39,7 @@ class Layout:
     name: str
     index_type: Type
     source: Accessor
-    result: Accessor | None
-    output: Buffer
+    result: Writer | Buffer  # the output, or a temporary
     outer: tuple[Index, ...]
     width: Index
     channels: Index
@@ -122,11 +121,10 @@ class GpuResize(ResizeSchedule[Knobs]):
                     name=f"{self.workload.symbol}{end}",
                     index_type=binder.index_type,
                     source=source,
-                    result=None if temporary else Accessor.bind(self.after, groups, binder),
-                    output=output,
+                    result=output if temporary else Writer.bind(self.after, output, groups, binder),
                     outer=tuple(outer),
                     width=width,
-                    channels=channels if channels <= 4 else binder.size(channels),
+                    channels=binder.small(channels),
                     within_pixel=channels % knobs.tiling.lanes == 0,
                     passes=tuple(
                         (d, Pass.bind(self.formats, how, self.taps(d), binder))
@@ -136,11 +134,11 @@ class GpuResize(ResizeSchedule[Knobs]):
                 )
             )
             if temporary:
-                shape, rank = temporary.shape, len(dimensions)
-                dense = Strided(output, 0, tuple(math.prod(shape[d + 1 :]) for d in range(rank)))
+                rank = len(dimensions)
                 by_row = [(d,) for d in range(rank - 2)] + [(rank - 2, rank - 1)]
-                source = Accessor.bind(Formula(shape, (dense,)), by_row, binder)
-        return self.finish(binder, [_kernel(layout, binder.variables) for layout in layouts], temporaries)
+                source = Accessor.bind(Formula.of_buffer(output, temporary.shape), by_row, binder)
+        kernels = [_kernel(layout, binder.variables) for layout in layouts]
+        return self.finish(binder, [*kernels, *self.border_kernels(binder)], temporaries)
 
 
 @lru_cache(maxsize=256)
@@ -157,9 +155,10 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
             with k.loop("row", band * tiling.rows, minimum((band + 1) * tiling.rows, rows)) as row:
                 at = unflatten(k, row, layout.outer)
                 value = _blend(k, layout, layout.passes, [*at, pixel], channel, lanes)
-                if layout.result:
-                    value = layout.result.read(k, [*at, x], lanes, anchor=value)
-                k.store(layout.output, row * length + x, value)
+                if isinstance(layout.result, Writer):
+                    layout.result.write(k, [*at, x], value)
+                else:
+                    k.store(layout.result, row * length + x, value)
     return k.finish(sizes)
 
 

@@ -1,5 +1,6 @@
 """What a resize computes, and how far an answer may lie from that."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 
@@ -24,10 +25,17 @@ class Resize(Options, Operator):
     scales: tuple[Ratio, ...] = field(metadata=EXTENT)
     roi: tuple[tuple[Ratio, Ratio], ...] = field(metadata=EXTENT)
     is_anchor = True
+    fuses_after = "in rows"
 
     @property
     def copies_bits(self) -> bool:  # type: ignore[override]
         return self.mode == "nearest"
+
+    def moved_operands(self, count: int) -> range:
+        return range(self.mode == "nearest")
+
+    def row_axis(self, order: Sequence[int]) -> int:
+        return max(self.axes, key=order.index)
 
     def arguments(self) -> str:
         changed = (f.name for f in fields(Options)[1:] if getattr(self, f.name) != f.default)

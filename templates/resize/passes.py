@@ -32,6 +32,7 @@ class Formats:
     tables: Sequence[Taps]
     device: Device
     general: bool
+    steady: bool
 
     @cached_property
     def allows_fixed(self) -> bool:
@@ -41,8 +42,14 @@ class Formats:
             and not self.op.rounds_each_pass(self.dtype)
             and self.dtype in ("int8", "uint8")
             and len(self.tables) <= 2
+            and not (self.steady and self.taps_vary)
             and all(taps.count <= 32 and gain(taps) < 1.99 for taps in self.tables)
         )
+
+    @property
+    def taps_vary(self) -> bool:
+        """Whether their number goes with the ratio."""
+        return self.op.antialias or self.op.mode == "area"
 
     def arithmetic(self, fixed: bool, first: bool, last: bool) -> Arithmetic:
         """The arithmetic of a pass, from its place in the order. `weigh` completes it."""
@@ -82,8 +89,7 @@ class Formats:
 
     def unrolls(self, steps: int) -> bool:
         """Not where a general kernel's taps go with the ratio, nor where nested passes would multiply the code."""
-        varies = self.general and (self.op.antialias or self.op.mode == "area")
-        return steps <= _MOST_UNROLLED and len(self.tables) <= 3 and not varies
+        return steps <= _MOST_UNROLLED and len(self.tables) <= 3 and not (self.general and self.taps_vary)
 
 
 @dataclass(frozen=True)
@@ -121,14 +127,14 @@ class Pass:
                 arithmetic, skips = replace(arithmetic, guarded=False), True
             places = binder.table("places", slots * ring[1])
         steps = taps.count // arithmetic.step
-        unrolled = formats.unrolls(steps)
+        unrolled = formats.unrolls(steps) and not binder.opaque
         return cls(
             arithmetic=arithmetic,
             starts=binder.table("starts", taps.starts.astype(binder.index_type.dtype)),
             weights=binder.table("weights", weights),
             steps=steps if unrolled else binder.size(steps),
             unrolled=unrolled,
-            last=taps.length - 1 if taps.count > taps.length else None,
+            last=binder.small(taps.length - 1) if taps.count > taps.length or binder.opaque else None,
             places=places,
             skips_by_place=skips,
             vector_bytes=vector_bytes,

@@ -22,6 +22,7 @@ def float_dtype(dtype: str, tables: Iterable[Taps]) -> str:
 
 def gain(taps: Taps) -> float:
     """The most that a pass can enlarge a value by."""
+    taps = taps.uncut or taps
     return float((np.abs(taps.weights) @ np.ones(taps.count)).max())
 
 
@@ -34,13 +35,16 @@ def even_weights(taps: Taps, bits: int) -> Array:
 
 def library_weights(taps: Taps, like: Library | None) -> tuple[Array, int]:
     """The integer weights that Pillow or torch gives 8-bit images, and their bits after the point."""
-    largest = float(np.abs(taps.weights).max())
+    whole = (taps.uncut or taps).weights
+    largest = float(np.abs(whole).max())
     bits = min(LIBRARY_BITS, math.floor(23 - math.log2(gain(taps))))  # so that no sum overflows
     while like == "torch" and int(largest * (1 << bits) + 0.5) >= 1 << 15:
         bits -= 1
-    scaled = taps.weights * (1 << bits)
-    weights = (scaled + np.copysign(0.5, scaled)).astype(np.int32)
+
+    def rounded(weights: Array) -> Array:
+        return np.asarray(weights * (1 << bits) + np.copysign(0.5, weights), np.int32)
+
     # With thousands of taps the libraries' own rounding would change a constant image.
-    if 255 * taps.count >= 1 << bits and 510 * np.abs(weights.sum(axis=1) - (1 << bits)).max() >= 1 << bits:
+    if 255 * taps.count >= 1 << bits and 510 * np.abs(rounded(whole).sum(axis=1) - (1 << bits)).max() >= 1 << bits:
         return even_weights(taps, bits), bits
-    return weights, bits
+    return rounded(taps.weights), bits

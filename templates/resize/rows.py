@@ -17,9 +17,9 @@ from functools import lru_cache, partial
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import maximum, minimum, select, zeros
 from tuner.backends.ir import Buffer, Expr, Index, Kernel, Type, Var
-from tuner.templates.accessor import Accessor
+from tuner.templates.accessor import Accessor, Writer
 from tuner.templates.knobs import Stores, prefetch_output
-from tuner.templates.loops import ceil_div, flatten, share, unflatten, vectors
+from tuner.templates.loops import ceil_div, share, unflatten, vectors
 from tuner.templates.resize.arithmetic import Arithmetic
 from tuner.templates.resize.passes import Pass
 from tuner.templates.resize.windows import Fetch, Sink, Windows
@@ -72,8 +72,7 @@ class Pixels:
 class Layout:
     name: str
     source: Accessor
-    result: Accessor
-    output: Buffer
+    result: Writer
     outer: tuple[Index, ...]  # the output's axes outside the row
     down: int  # the one that a strip walks down
     last_row: Index  # of the rows that feed the ring
@@ -226,23 +225,23 @@ class _Strip:
         return self.layout.late.blend(k, y, lanes, lambda place: k.load(memory, place + x, lanes))
 
     def start(self, y: Expr) -> Expr:
-        return self.k.let(flatten(self.at(y), self.layout.outer) * self.layout.row + self.left, "start")
+        return self.k.let(self.layout.result.target.position([*self.at(y), self.left]), "start")
 
     def finish_row(self, y: Expr) -> None:
         k, layout = self.k, self.layout
         if layout.realigns and layout.stores == "streaming":
             for back in (1, layout.lanes, 2 * layout.lanes):
-                k.prefetch(layout.output, self.start(y) + layout.tile - back)
-            k.prefetch(layout.output, self.start(y) + layout.tile + layout.lanes)
+                k.prefetch(layout.result.output, self.start(y) + layout.tile - back)
+            k.prefetch(layout.result.output, self.start(y) + layout.tile + layout.lanes)
         for x in vectors(k, 0, layout.tile, layout.lanes, origin=self.start(y) if layout.realigns else None):
             self.write(y, x, self.finished(y, x, layout.lanes))
 
     def write(self, y: Expr, x: Index, value: Expr) -> None:
         k, layout, lanes = self.k, self.layout, value.type.lanes
-        value = k.let(layout.result.read(k, [*self.at(y), self.left + x], lanes, anchor=value))
-        store = partial(k.store, layout.output, self.start(y) + x, value)
+        value = k.let(layout.result.after.read(k, [*self.at(y), self.left + x], lanes, anchor=value))
+        store = partial(k.store, layout.result.output, self.start(y) + x, value)
         if layout.stores == "prefetched":
-            prefetch_output(k, layout.output, self.start(y) + x, lanes)
+            prefetch_output(k, layout.result.output, self.start(y) + x, lanes)
         if layout.realigns and layout.stores == "streaming":
             # A line that gets both kinds of store is slow, and the row's two ends must take the plain kind.
             with k.when((k.index(x) >= lanes) & (k.index(x) + 2 * lanes <= layout.tile)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -23,6 +23,7 @@ class Taps:
     starts: Array
     weights: Array
     length: int  # of the input
+    uncut: "Taps | None" = None  # the table that these are some pixels of, which sets the precision
 
     @property
     def size(self) -> int:
@@ -42,10 +43,18 @@ class Taps:
         weights = np.zeros(self.size * count)
         first = np.arange(0, len(weights), count) + (self.starts - starts)
         weights[first[:, None] + np.arange(self.count)] = self.weights
-        return Taps(starts, weights.reshape(self.size, count), self.length)
+        return replace(self, starts=starts, weights=weights.reshape(self.size, count))
+
+    def cut(self, pixels: range) -> "Taps":
+        """For these output pixels alone."""
+        if pixels == range(self.size):
+            return self
+        return Taps(self.starts[pixels], self.weights[pixels], self.length, self)
 
 
 def taps_for(axis: Axis, options: Options, dtype: str, any_axis_grows: bool) -> Taps:
+    if axis.is_unchanged:
+        return Taps(np.arange(axis.size), np.ones((axis.size, 1)), axis.length)
     if options.mode == "nearest":
         return Taps(nearest_pixels(axis, options), np.ones((axis.size, 1)), axis.length)
     if options.mode != "area":

@@ -59,12 +59,13 @@ class Shape(NamedTuple):
 class Reach:
     """How far apart the taps of neighbouring outputs lie."""
 
-    def __init__(self, taps: Taps, channels: int) -> None:
+    def __init__(self, taps: Taps, channels: int, any_ratio: bool) -> None:
         self.channels = channels
+        self._any_ratio = any_ratio
         self._travelled = np.concatenate([[0], np.abs(taps.starts[1:] - taps.starts[:-1]).cumsum()])
         self._jumps: dict[tuple[int, int], int] = {}
 
-    def span(self, outputs: int, depth: int, grain: int) -> int:
+    def span(self, outputs: int, depth: int, grain: int) -> float:
         """The most elements that one step reads for so many outputs, which start at a multiple of that number.
 
         Tiles start and end at multiples of `grain` pixels.
@@ -75,6 +76,8 @@ class Reach:
         apart, every = ceil_div(outputs - 1, channels), 1
         if outputs % channels == 0:
             apart, every = outputs // channels - 1, math.gcd(outputs // channels, grain)
+        if self._any_ratio and apart:
+            return math.inf
         apart = min(apart, len(self._travelled) - 1)
         if (apart, every) not in self._jumps:
             ends = self._travelled[apart::every]

@@ -18,7 +18,7 @@ def test_resize_cast_and_transpose_are_one_kernel(target):
     x = noise((37, 53, 3), "uint8")
     for seed in range(3):
         compiled = sampled(program, x, seed=seed, target=target)
-        assert [kernel.name for kernel in compiled.kernels] == ["resize+cast+transpose"]
+        assert [kernel.name for kernel in compiled.kernels] == ["resize+transpose+cast"]
         assert_same_bits(compiled(x), resize(x).astype("float32").transpose(2, 0, 1))
 
 
@@ -44,7 +44,7 @@ def test_what_cannot_fuse_becomes_more_kernels(target):
     x = noise((4, 6))
     compiled = tuner.compile(program, x, x, target=target)
     names = sorted(kernel.name for kernel in compiled.kernels)
-    assert names == ["copy", "copy", "less+argwhere", "resize", "resize", "slice+add"]
+    assert names == ["copy", "copy", "greater+argwhere", "resize", "resize+slice+add"]
     results = compiled(x, x)
     for actual, expected in zip(results, program(x, x), strict=True):
         assert_same_bits(actual, expected)
@@ -136,19 +136,19 @@ def test_only_a_lossless_pair_of_casts_cancels(casts, name):
     [
         (lambda x: x if x else -x, "use ops.where"),
         (lambda x: np.sort(x), "use tuner.ops"),
-        (lambda x: x**2, r"do not have \*\*"),
+        (lambda x: x @ x, "do not have @"),
         (lambda x: x[[0, 1]], "integers, slices"),
-        (lambda x: x[9], "does not fit axis 0"),
+        (lambda x: x[9], "index 9 is out of range for an axis of length 4"),
         (lambda x: x & x, "does not take float32"),
         (lambda x: None, "return a tensor"),
         (lambda x, y: x, "1 inputs were given"),
-        (lambda x: ops.cast(ops.argwhere(x), "int32"), "result of argwhere"),
+        (lambda x: x[: ops.argwhere(x).shape[0] // 2], "result of argwhere"),
         (lambda x: x / ops.argwhere(x).shape[0], "result of argwhere"),
         (lambda x: np.maximum(x, 0), "use tuner.ops"),
-        (lambda x: x.reshape(-1), "do not have reshaping"),
+        (lambda x: x.reshape(3, -1), "do not make shape"),
         (lambda x: ops.resize(x, [x[0]]), "sizes depends on an input"),
         (lambda x: ops.where(x), "use argwhere"),
-        ("model.onnx", "must be a function"),
+        (3, "must be a function"),
     ],
 )
 def test_mistakes_in_a_program(program, message):

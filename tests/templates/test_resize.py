@@ -12,7 +12,8 @@ from PIL import Image
 import tuner
 from support import any_bits, assert_same_bits, fenced, noise, sampled
 from tuner import ops
-from tuner.compiler import trace_inputs
+from tuner.frontends.programs import trace_inputs
+from tuner.templates.evaluation import evaluate
 from tuner.templates.resize.options import Coordinates, NearestMode
 
 HALF = Fraction(1, 2)
@@ -20,7 +21,7 @@ HALF = Fraction(1, 2)
 
 def reference(x, *args, **options):
     (step,) = (program := trace_inputs(lambda x: ops.resize(x, *args, **options), [x])).steps
-    return step.workload.evaluate([{0: x, **program.constants}[number] for number in step.reads])[-1]
+    return evaluate(step.workload, [{0: x, **program.constants}[number] for number in step.reads])[-1]
 
 
 def position(i, length, size, scale, mode, roi):

@@ -29,7 +29,9 @@ Db = Annotated[
 
 @app.command()
 def run(
-    what: Annotated[str, typer.Argument(metavar="OPERATOR|FILE.toml", help="An operator, or a workload file.")],
+    what: Annotated[
+        str, typer.Argument(metavar="WHAT", help="An operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION.")
+    ],
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
@@ -44,26 +46,16 @@ def run(
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
 ) -> None:
-    """Tune an operator or a workload file.
+    """Tune an operator, a workload file, a model or a function.
 
     Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
     """
     started = time.monotonic()
-    from tuner.frontends.calls import parse_words
-    from tuner.frontends.workload_file import read_workloads
+    from tuner.cli.programs import jobs_of
     from tuner.tuning import open_run
-    from tuner.tuning.jobs import Budget, jobs_for
+    from tuner.tuning.jobs import Budget
 
-    budget = Budget(trials, seconds, seed, sampler, started)
-    if what.lower().endswith(".toml"):
-        if words:
-            raise ArgumentError(f"a workload file holds its own inputs and arguments; remove {words[0]!r}")
-        calls = read_workloads(Path(what))
-    elif "." in what or "/" in what:
-        raise ArgumentError(f"cannot tune {what!r}; give an operator, or a workload file that ends in .toml")
-    else:
-        calls = [parse_words(what, words or [])]
-    jobs = [job for call in calls for job in jobs_for(call, call.inputs, call.name)]
+    budget, jobs = Budget(trials, seconds, seed, sampler, started), jobs_of(what, words or [])
     if not jobs:
         raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")
     with open_run(target, threads, db, budget, cluster) as tuning:

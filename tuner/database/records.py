@@ -56,7 +56,7 @@ class Task:
             workload.key,
             Identity.of(schedule.device),
             schedule.template,
-            schedule.version,
+            schedule.recorded_version,
             name or workload.name,
             str(workload),
             workload.structure,

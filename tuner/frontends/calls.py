@@ -15,7 +15,7 @@ from tuner.errors import ArgumentError, not_one_of
 from tuner.graph.spec import NUMBERS, Spec
 
 _SHORT_KINDS = {"f": "float", "fp": "float", "i": "int", "u": "uint"}
-_TENSORS = ("condition", "x", "y")
+_TENSORS = ("condition", "x", "y", "indices", "updates", "arrays")
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Call:
         parameters = inspect.signature(getattr(ops, self.op)).parameters
         tensors = [name for name in parameters if name in _TENSORS]
         keywords = [name for name in parameters if name not in tensors]
-        if len(self.inputs) != len(tensors):
+        if len(self.inputs) != len(tensors) and not (tensors == ["arrays"] and self.inputs):
             raise ArgumentError(
-                f"{self.op} takes {len(tensors)} input{'s' * (len(tensors) > 1)} ({', '.join(tensors)}), "
+                f"{self.op} takes {len(tensors)} input{'s' * (len(tensors) != 1)} ({', '.join(tensors)}), "
                 f"not {len(self.inputs)}; write each as DTYPE:SHAPE, such as float32:1x3x224x224"
             )
         for name in self.arguments:
@@ -51,7 +51,8 @@ class Call:
         arguments = dict(self.arguments)
         if isinstance(dtype := arguments.get("dtype"), str):
             arguments["dtype"] = parse_dtype(dtype)
-        return getattr(ops, self.op)(*tensors, **arguments)
+        function = getattr(ops, self.op)
+        return function(*([tensors] if "arrays" in inspect.signature(function).parameters else tensors), **arguments)
 
 
 def parse_dtype(text: str) -> str:
@@ -74,9 +75,9 @@ def parse_input(text: str, folder: Path = Path()) -> Spec | Array:
             raise ArgumentError(f"cannot read {text} as an array: {error}") from None
     dtype, colon, shape = text.partition(":")
     lengths = re.split("[x\N{MULTIPLICATION SIGN},]", shape.lower()) if shape.strip() else []
-    if not colon or not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", n) for n in lengths):
+    if not colon or not all(re.fullmatch(r"\s*([0-9]{1,18}|\?)\s*", n) for n in lengths):
         raise ArgumentError(f"input {text!r} is neither DTYPE:SHAPE, such as float32:1x3x224x224, nor a .npy file")
-    return Spec([int(n) for n in lengths], parse_dtype(dtype))
+    return Spec([None if "?" in n else int(n) for n in lengths], parse_dtype(dtype))
 
 
 def _parse_value(text: str) -> object:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tuner.compiler import trace_inputs
 from tuner.errors import ArgumentError, TunerError, not_one_of
 from tuner.frontends.calls import Call, parse_input
+from tuner.frontends.programs import trace_inputs
 
 MAX_BYTES = 4 << 20
 

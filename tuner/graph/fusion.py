@@ -1,15 +1,28 @@
 """Cuts a graph into workloads. Nodes that no result needs are dropped."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tuner.templates.placement import Placement
+from tuner.graph.casts import is_widening
+from tuner.graph.nodes import Nodes
+from tuner.templates.injective.elementwise import Elementwise
+from tuner.templates.injective.indexed import Iota
+from tuner.templates.injective.views import View
+from tuner.templates.landing import joins
 from tuner.templates.workload import Input, Node, Workload
 
-MAX_FUSED = 48
-"""The most operators in one kernel, which bounds its code and the depth of every recursion over it."""
+MAX_FUSED = 64
+"""The most operators in one kernel, which bounds the depth of every recursion over it."""
+_MOST_TERMS = 160
+"""An operator is computed once for each way in which it is viewed. This bounds a kernel's code."""
+_MOST_READS = 48
+"""OpenCL promises room for only 128 arguments."""
+
+Path = tuple[tuple[int, int], ...]
+"""The views between a kernel's result and a node: each one's number, and which of its operands leads on."""
 
 
 class Step(NamedTuple):
@@ -22,56 +35,98 @@ class Step(NamedTuple):
 class _Group:
     root: int
     members: set[int] = field(default_factory=set)
-    has_anchor: bool = False
+    reads: set[int] = field(default_factory=set)
+    terms: int = 0
+    anchor: int | None = None
 
 
-def fuse(nodes: Sequence[Node], results: Sequence[int]) -> tuple[Step, ...]:
+def fuse(nodes: Nodes, results: Sequence[int]) -> tuple[Step, ...]:
     """From the results backwards, a node joins the kernel that reads it, if there is only one.
 
-    An anchor joins only if each of its elements becomes one element of that kernel's output.
+    Views and widening casts cost less to repeat than to store, so they join every kernel that reads them.
     """
-    groups: list[_Group] = []
-    uses: dict[int, set[tuple[_Group, Placement | None]]] = defaultdict(set)
-    for number in reversed(range(len(nodes))):
-        node, used = nodes[number], uses.pop(number, set())
-        if isinstance(node.op, Input) or not (used or number in results):
+    apart = set(results)
+    while True:
+        groups = _groups(nodes, nodes.sources(results), apart)
+        steps = tuple(_step(nodes, group.root, group.members) for group in groups)
+        # What joined a kernel after its anchor did may have cut its loops in a way that the anchor cannot follow.
+        anchors = [
+            (group.anchor, step) for group, step in zip(groups, steps, strict=True) if group.anchor != group.root
+        ]
+        misfits = {anchor for anchor, step in anchors if anchor is not None and not joins(step.workload)}
+        if not misfits:
+            return steps
+        apart |= misfits
+
+
+def _groups(nodes: Nodes, live: Sequence[int], apart: Collection[int]) -> list[_Group]:
+    groups, epilogues = [], _epilogues(nodes, live)
+    uses: dict[int, dict[_Group, set[Path]]] = defaultdict(lambda: defaultdict(set))
+
+    def takes(group: _Group, number: int, paths: int) -> bool:
+        node = nodes[number]
+        reads = len(group.reads.union(node.operands))
+        if len(group.members) == MAX_FUSED or group.terms + paths > _MOST_TERMS or reads > _MOST_READS:
+            return False
+        if node.op.is_anchor:
+            return group.anchor is None and joins(_step(nodes, group.root, {*group.members, number}).workload)
+        return group.anchor is None or number not in epilogues
+
+    for number in reversed(live):
+        node, used = nodes[number], uses.pop(number, {})
+        if isinstance(node.op, Input):
             continue
-        group, at = next(iter(used), (None, None))
-        at = at if len(used) == 1 else None
+        repeats = isinstance(node.op, View | Iota) or is_widening(nodes, node)
         if (
-            group is None
-            or number in results
-            or len(group.members) == MAX_FUSED
-            or any(other is not group for other, _ in used)
-            or (node.op.is_anchor and (group.has_anchor or not _one_to_one(at, nodes[group.root], node)))
+            number in apart
+            or (len(used) > 1 and not repeats)
+            or not all(takes(group, number, len(paths)) for group, paths in used.items())
         ):
-            group, at = _Group(number), Placement.over(node.shape, range(len(node.shape)))
-            groups.append(group)
-        group.members.add(number)
-        group.has_anchor |= node.op.is_anchor
-        for operand in node.operands:
-            uses[operand].add((group, None if at is None or node.op.is_anchor else at.of_operand(node, nodes[operand])))
-    return tuple(_step(nodes, group) for group in reversed(groups))
+            groups.append(_Group(number))
+            used = {groups[-1]: {()}}
+        for group, paths in used.items():
+            group.members.add(number)
+            group.reads = group.reads.union(node.operands) - {number}
+            group.terms += len(paths)
+            group.anchor = number if node.op.is_anchor else group.anchor
+            for position, operand in enumerate(node.operands):
+                in_place = isinstance(node.op, Elementwise)
+                uses[operand][group] |= paths if in_place else {(*path, (number, position)) for path in paths}
+    return groups[::-1]
 
 
-def _one_to_one(at: Placement | None, root: Node, anchor: Node) -> bool:
-    return at is not None and at.visits_once(root.shape, anchor.shape)
+def _epilogues(nodes: Nodes, live: Sequence[int]) -> set[int]:
+    """Arithmetic that can be done as an anchor's result is stored. That beats doing it in the next one's loads."""
+    readers = Counter(operand for number in live for operand in set(nodes[number].operands))
+    fresh: set[int] = set()
+    for number in live:
+        node = nodes[number]
+        if node.op.fuses_after != "nothing" or (
+            isinstance(node.op, Elementwise)
+            and not is_widening(nodes, node)
+            and any(
+                each in fresh and readers[each] == 1 and math.prod(nodes[each].shape) == math.prod(node.shape)
+                for each in node.operands
+            )
+        ):
+            fresh.add(number)
+    return fresh
 
 
-def _step(nodes: Sequence[Node], group: _Group) -> Step:
+def _step(nodes: Sequence[Node], root: int, group: Collection[int]) -> Step:
     """Numbers nodes by a walk from the root, so that the order they were written in does not matter."""
     walked: dict[int, None] = {}
 
     def walk(number: int) -> None:
         if number not in walked:
-            for operand in nodes[number].operands if number in group.members else ():
+            for operand in nodes[number].operands if number in group else ():
                 walk(operand)
             walked[number] = None
 
-    walk(group.root)
-    reads = [number for number in walked if number not in group.members]
-    members = [number for number in walked if number in group.members]
+    walk(root)
+    reads = [number for number in walked if number not in group]
+    members = [number for number in walked if number in group]
     renumbered = {number: position for position, number in enumerate(reads + members)}
-    inputs = [Node(Input(position), (), *nodes[number][2:]) for position, number in enumerate(reads)]
+    inputs = [Node(Input(position), (), nodes[n].shape, nodes[n].dtype) for position, n in enumerate(reads)]
     body = [nodes[n]._replace(operands=tuple(renumbered[operand] for operand in nodes[n].operands)) for n in members]
-    return Step(Workload((*inputs, *body)), tuple(reads), group.root)
+    return Step(Workload((*inputs, *body)), tuple(reads), root)

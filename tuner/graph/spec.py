@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.backends.device import Array
+from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.templates.workload import Shape, format_spec
 
@@ -51,33 +52,45 @@ def check_size(shape: Shape, dtype: np.dtype[Any]) -> None:
 class Spec:
     """The shape and dtype of an input, in place of an array.
 
-    >>> Spec((1, 3, 224, 224), "float32")
-    Spec(shape=(1, 3, 224, 224), dtype=dtype('float32'))
+    An axis of `None` is open: the compiled program takes any length there.
+
+    >>> Spec((None, None, 3), "uint8")
+    Spec(shape=(None, None, 3), dtype=dtype('uint8'))
     """
 
-    shape: Shape
+    shape: tuple[Any, ...]
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: Iterable[SupportsIndex] | int, dtype: DTypeLike) -> None:
+    def __init__(self, shape: Iterable[SupportsIndex | None] | int, dtype: DTypeLike) -> None:
         try:
-            lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+            lengths = tuple(
+                n if n is None else operator.index(n)
+                for n in (shape if isinstance(shape, Iterable) else [operator.index(shape)])
+            )
         except TypeError:
             raise ArgumentTypeError(f"shape {shape!r} must be whole numbers, such as (1, 3, 224, 224)") from None
-        if any(n < 0 for n in lengths):
-            raise ArgumentError(f"shape {lengths} has a negative length; give every axis its real length")
+        if any(n and n < 0 for n in lengths):
+            raise ArgumentError(f"shape {lengths} has a negative length; give each axis its length, or None for any")
         object.__setattr__(self, "shape", lengths)
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        check_size(self.shape, self.dtype)
+        check_size(self._marked, self.dtype)
+
+    @property
+    def _marked(self) -> Shape:
+        return tuple(OPEN if n is None else n for n in self.shape)
+
+    def takes(self, shape: Shape) -> bool:
+        return len(shape) == len(self.shape) and all(n in (None, m) for n, m in zip(self.shape, shape, strict=True))
 
     def __str__(self) -> str:
-        return format_spec(self.shape, self.dtype)
+        return format_spec(self._marked, self.dtype)
 
     def in_words(self) -> tuple[Shape, str]:
         """How kernels see it. An element of any other dtype is a run of unsigned words along one more axis."""
         if self.dtype in NUMBERS:
-            return self.shape, NUMBERS[self.dtype]
+            return self._marked, NUMBERS[self.dtype]
         word = math.gcd(self.dtype.itemsize, 8)
-        return (*self.shape, self.dtype.itemsize // word), f"uint{8 * word}"
+        return (*self._marked, self.dtype.itemsize // word), f"uint{8 * word}"
 
 
 def as_array(value: Any, name: str) -> Array:

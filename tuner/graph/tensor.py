@@ -1,38 +1,55 @@
-"""A tensor inside a traced function: a node of a graph, with NumPy's operators and type promotion."""
+"""A tensor inside a traced function: a node of a graph, with NumPy's operators and methods."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tuner.backends.device import Array
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.indexing import slice_for
-from tuner.graph.spec import NUMBERS, Spec, as_array, check_size, is_python_number, number_as
+from tuner.graph import arithmetic, views
+from tuner.graph.arguments import as_axes, whole_numbers
+from tuner.graph.nodes import Nodes
+from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size
 from tuner.templates.injective.cast import Cast
-from tuner.templates.injective.elementwise import Ufunc
-from tuner.templates.injective.views import Transpose
-from tuner.templates.workload import Input, Node, Operator, Shape
+from tuner.templates.workload import Input, Operator, Shape
+
+
+class Held(NamedTuple):
+    """A tensor, without its graph."""
+
+    number: int
+    dtype: np.dtype[Any]
+    was_number: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred(Operator):
+    """A call on tensors whose lengths are not known yet. It is made again once they are."""
+
+    label: str
+    build: Callable[..., Tensor]
+    given: tuple[Any, ...]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 class Graph:
-    """Nodes in the order that they were made. Arguments and constants are both Input nodes."""
-
-    def __init__(self, cancels_casts: bool) -> None:
-        self.nodes: list[Node] = []
-        self.constants: dict[int, Array] = {}
+    def __init__(self, folds: bool = True) -> None:
+        self.nodes = Nodes(folds)
         self.narrowed: list[tuple[int, np.dtype[Any]]] = []
-        self.cancels_casts = cancels_casts
+        self.examples: dict[int, Array] = {}  # arguments whose values a model may take shapes from
+        self.pinned: dict[int, Array] = {}  # those that it has
+        self._label = ""
 
     def input(self, spec: Spec) -> Tensor:
-        self.nodes.append(Node(Input(len(self.nodes)), (), *spec.in_words()))
-        return Tensor(self, len(self.nodes) - 1, spec.dtype)
+        return Tensor(self, self.nodes.argument(*spec.in_words()), spec.dtype)
 
-    def tensor(self, value: object, name: str) -> Tensor:
+    def tensor(self, value: object, name: str = "") -> Tensor:
         """A tensor of this graph as it is, and anything else as a constant."""
         if isinstance(value, Tensor):
             if value.graph is not self:
@@ -41,83 +58,55 @@ class Graph:
         array = as_array(value, name)
         spec = Spec(array.shape, array.dtype)
         shape, dtype = spec.in_words()
-        self.constants[len(self.nodes)] = np.array(array, spec.dtype, order="C").reshape(-1).view(dtype).reshape(shape)
-        return self.input(spec)
+        copy = np.array(array, spec.dtype, order="C").reshape(-1).view(dtype).reshape(shape)
+        return Tensor(self, self.nodes.constant(copy), spec.dtype)
 
-    def add(self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+    def add(
+        self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any], note: str = ""
+    ) -> Tensor:
         check_size(shape, dtype)
         held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).in_words()
-        self.nodes.append(Node(op, tuple(operand.number for operand in operands), *held))
-        return Tensor(self, len(self.nodes) - 1, dtype)
+        label = "cast" if isinstance(op, Cast) else self._label
+        return Tensor(self, self.nodes.add(op, [x.number for x in operands], *held, label, note), dtype)
 
-
-def require_numbers(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
-    if dtype not in NUMBERS:
-        raise ArgumentTypeError(f"{name} has dtype {dtype}; this takes bool, integers and floats up to float64")
-    return dtype
-
-
-def broadcast(**operands: Tensor) -> Shape:
-    each = [tensor.shape for tensor in operands.values()]
-    try:
-        return np.broadcast_shapes(*each)
-    except ValueError:
-        shapes = ", ".join(f"{name} {tensor.shape}" for name, tensor in operands.items())
-        raise ArgumentError(f"shapes do not broadcast: {shapes}; from the right, lengths must match or be 1") from None
-
-
-def settled(operands: Sequence[Any], integers_too: bool = True) -> list[Any]:
-    """An input that was a Python number takes the dtype of the tensor beside it, as the number would."""
-    beside = next((x.dtype for x in operands if isinstance(x, Tensor) and not x.was_number), None)
-
-    def settle(x: Any) -> Any:
-        if beside is None or not (isinstance(x, Tensor) and x.was_number):
-            return x
-        # Only an input itself can be checked, on each call, to fit a narrower integer.
-        is_input = isinstance(x.graph.nodes[x.number].op, Input)
-        if integers_too and is_input and beside.kind in "iu" and x.dtype.kind == "i":
-            x.graph.narrowed.append((x.number, beside))
-            return x.astype(beside)
-        return x.astype(beside) if beside.kind == "f" else x
-
-    return [settle(x) for x in operands]
-
-
-def _compared(operand: Any, dtype: np.dtype[Any]) -> Any:
-    """An integer that a tensor's dtype cannot hold is still compared with it, in a wider one."""
-    outside = type(operand) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
-    return np.asarray(operand) if outside else operand
-
-
-def _kind(operand: object) -> Any:
-    """What `resolve_dtypes` takes for an operand."""
-    if isinstance(operand, Tensor):
-        return require_numbers(operand.dtype, "an operand")
-    return np.dtype(bool) if type(operand) is bool else type(operand)
-
-
-def _ufunc(name: str, swapped: bool = False) -> Callable[..., Tensor]:
-    def method(self: Tensor, *others: object) -> Tensor:
-        graph, compares = self.graph, name in ("equal", "not_equal", "less", "less_equal")
-        others = tuple(_compared(x, self.dtype) for x in others) if compares else others
-        given = [x if is_python_number(x) else graph.tensor(x, "an operand") for x in (self, *others)]
-        operands = settled(given[::-1] if swapped else given, integers_too=not compares)
-        kinds = [_kind(x) for x in operands]
+    def apply(self, label: str, build: Callable[..., Tensor], *given: Any) -> Tensor:
+        """Calls `build`, now or once all lengths are known. The nodes that it adds are shown under the label."""
+        if any(isinstance(x, Tensor) and x.is_open for x in given):
+            return self._defer(label, build, given)
+        outer, self._label = self._label, self._label or label
         try:
-            *wanted, dtype = getattr(np, name).resolve_dtypes((*kinds, None))
-        except TypeError:
-            wanted = []
-        if len(set(wanted)) != 1:
-            described = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-            raise ArgumentTypeError(f"{name} does not take {described}; cast first")
-        tensors = [
-            x.astype(wanted[0]) if isinstance(x, Tensor) else graph.tensor(number_as(x, wanted[0], "the number"), "")
-            for x in operands
-        ]
-        shape = broadcast(**dict(zip(("left", "right"), tensors, strict=False)))
-        result = graph.add(Ufunc(name), tensors, shape, dtype)
-        result.was_number = all(x.was_number for x in given if isinstance(x, Tensor))
-        return result
+            return build(*given)
+        finally:
+            self._label = outer
+
+    def _defer(self, label: str, build: Callable[..., Tensor], given: Sequence[Any]) -> Tensor:
+        """The call is tried with two lengths for the open axes. Axes of the result that differ are open."""
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        length, results = stand_in_length([self.nodes[x.number].shape for x in tensors], 1 << 30, 24_000), []
+        for trial in (length, length // 2):
+            graph = Graph(folds=False)
+            try:
+                results.append(build(*(x.stand_in(graph, trial) if isinstance(x, Tensor) else x for x in given)))
+            except ArgumentError as error:
+                raise ArgumentError(
+                    f"{error} ({label} must work for any open length, and was tried with {trial})"
+                ) from None
+        shape = [n if n == other else None for n, other in zip(results[0].shape, results[1].shape, strict=True)]
+        call = Deferred(label, build, tuple(x.held if isinstance(x, Tensor) else x for x in given))
+        held = Spec(shape, results[0].dtype).in_words()
+        return Tensor(self, self.nodes.add(call, [x.number for x in tensors], *held), results[0].dtype)
+
+
+def stand_in_length(shapes: Sequence[Shape], elements: int, most: int) -> int:
+    """A length with many factors for the open axes, at which no tensor has far more than so many elements."""
+    rooms = [(elements / max(1, abs(math.prod(s)))) ** (1 / s.count(OPEN)) for s in shapes if OPEN in s]
+    return max(24, int(min([most, *rooms])) // 24 * 24)
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
+    def method(self: Tensor, *others: object) -> Tensor:
+        operands = [self, *(arithmetic.operand(self.graph, x, "an operand") for x in others)]
+        return self.graph.apply(name, arithmetic.ufunc, name, *(operands[::-1] if swapped else operands))
 
     return method
 
@@ -131,100 +120,124 @@ def _missing(symbol: str) -> Callable[..., NoReturn]:
 
 class Tensor:
     __array_priority__ = 1000  # so that `array + tensor` comes here
-    was_number = False
 
-    def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         self.graph = graph
         self.number = number
         self.dtype = dtype
-        held = graph.nodes[number].shape
-        self._shape = held if dtype in NUMBERS else held[:-1]
-
-    @property
-    def shape(self) -> Shape:
-        if OPEN in self._shape:
-            raise ArgumentError("the result of argwhere or nonzero has no shape until it runs; return it as it is")
-        return self._shape
+        self.was_number = was_number  # an input that was a Python number, or arithmetic on such
+        node = graph.nodes[number]
+        self.is_open = OPEN in node.shape or isinstance(node.op, Deferred)
+        self.shape: tuple[Any, ...] = tuple(
+            None if n == OPEN else n for n in node.shape[: None if dtype in NUMBERS else -1]
+        )
+        self.ndim = len(self.shape)
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self._shape}, dtype={self.dtype})"
+        return f"Tensor(shape={self.shape}, dtype={self.dtype})"
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def held(self) -> Held:
+        return Held(self.number, self.dtype, self.was_number)
+
+    @property
+    def constant(self) -> Array | None:
+        """Its value, if that depends on no input."""
+        return self.graph.nodes.value(self.number) if self.number in self.graph.nodes.fixed else None
+
+    def stand_in(self, graph: Graph, length: int) -> Tensor:
+        """One like it in another graph, with this length for its open axes."""
+        if self.number in self.graph.nodes.constants and self.dtype in NUMBERS:
+            return Tensor(graph, graph.nodes.constant(self.graph.nodes.constants[self.number]), self.dtype)
+        spec = Spec([length if n is None else n for n in self.shape], self.dtype)
+        return Tensor(graph, graph.input(spec).number, self.dtype, self.was_number)
+
+    @property
+    def size(self) -> int | None:
+        return None if None in self.shape else math.prod(self.shape)
 
     def astype(self, dtype: Any) -> Tensor:
         """The same as `ops.cast`."""
-        to = require_numbers(Spec((), dtype).dtype, "the result")
-        source, node = self, self.graph.nodes[self.number]
-        require_numbers(self.dtype, "x")
-        if self.graph.cancels_casts and isinstance(node.op, Cast):
-            before = np.dtype(self.graph.nodes[node.operands[0]].dtype)
-            if before == to and before.itemsize < self.dtype.itemsize and np.can_cast(before, self.dtype):
-                source = Tensor(self.graph, node.operands[0], before)
-        return source if source.dtype == to else self.graph.add(Cast(NUMBERS[to]), [source], self.shape, to)
+        to = as_dtype(dtype)
+        return self if to == self.dtype and to in NUMBERS else self.graph.apply("cast", arithmetic.cast, self, to)
 
     def transpose(self, *axes: Any) -> Tensor:
         """The same as `ops.transpose`."""
-        require_numbers(self.dtype, "x")
         given = axes[0] if len(axes) == 1 else axes or None
-        order = tuple(reversed(range(self.ndim))) if given is None else as_axes(given, self.ndim)
-        if len(order) != self.ndim:
-            raise ArgumentError(f"axes {given} must name each of the {self.ndim} axes of x once")
-        if order == tuple(range(self.ndim)):
-            return self
-        return self.graph.add(Transpose(order), [self], tuple(self.shape[axis] for axis in order), self.dtype)
+        return self.graph.apply(
+            "transpose", views.transpose, self, None if given is None else as_axes(given, self.ndim)
+        )
 
     @property
     def T(self) -> Tensor:
         return self.transpose()
 
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same as `ops.reshape`."""
+        lengths = whole_numbers(shape[0] if len(shape) == 1 else shape, "shape")
+        return self.graph.apply("reshape", views.reshape, self, lengths)
+
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
+
+    flatten = ravel
+
+    def squeeze(self, axis: Any = None) -> Tensor:
+        """The same as `ops.squeeze`."""
+        return self.graph.apply("squeeze", views.squeeze, self, views.squeezed_axes(self.shape, axis))
+
     def __getitem__(self, key: object) -> Tensor:
-        op = slice_for(self.shape, key)
-        return self.graph.add(op, [self], op.shape, require_numbers(self.dtype, "x"))
+        return self.graph.apply("slice", views.index, self, views.basic_key(key))
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        graph = self.graph
+        inputs = [n for n in graph.nodes.sources([self.number]) if isinstance(graph.nodes[n].op, Input)]
+        needed = [number for number in inputs if number not in graph.nodes.constants]
+        if self.is_open or self.dtype not in NUMBERS or not graph.examples.keys() >= set(needed):
+            raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
+        graph.pinned |= {number: graph.examples[number].copy() for number in needed if number not in graph.pinned}
+        return np.array(graph.nodes.value(self.number, graph.pinned), dtype)
 
-    __float__ = __int__ = __array__
+    def __float__(self) -> float:
+        return float(self.__array__())
+
+    def __int__(self) -> int:
+        return int(self.__array__())
 
     def __bool__(self) -> NoReturn:
         raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where")
 
     def __len__(self) -> int:
-        return self.shape[0]
+        if not self.ndim or self.shape[0] is None:
+            raise ArgumentTypeError(f"a tensor of shape {self.shape} has no length while it is traced")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
 
     def __pos__(self) -> Tensor:
         return self
 
-    __add__, __radd__ = _ufunc("add"), _ufunc("add", True)
-    __sub__, __rsub__ = _ufunc("subtract"), _ufunc("subtract", True)
-    __mul__, __rmul__ = _ufunc("multiply"), _ufunc("multiply", True)
-    __truediv__, __rtruediv__ = _ufunc("divide"), _ufunc("divide", True)
-    __and__ = __rand__ = _ufunc("bitwise_and")
-    __or__ = __ror__ = _ufunc("bitwise_or")
-    __xor__ = __rxor__ = _ufunc("bitwise_xor")
-    __lt__, __gt__ = _ufunc("less"), _ufunc("less", True)
-    __le__, __ge__ = _ufunc("less_equal"), _ufunc("less_equal", True)
-    __eq__, __ne__ = _ufunc("equal"), _ufunc("not_equal")  # type: ignore[assignment]
-    __neg__, __abs__, __invert__ = _ufunc("negative"), _ufunc("absolute"), _ufunc("invert")
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _missing("// and %")
-    __pow__ = __rpow__ = _missing("**")
-    reshape = flatten = ravel = sum = mean = min = max = _missing("reshaping or reductions")
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("absolute"), _operator("invert")
+    sum = mean = min = max = _missing("reductions")
     __matmul__ = __rmatmul__ = _missing("@")
-    __lshift__ = __rshift__ = _missing("<< and >>")
-    __setitem__ = __iter__ = _missing("assignment to elements, or iteration")
-
-
-def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
-    """Distinct axes, counted from the front."""
-    try:
-        given = [operator.index(axis) for axis in (axes if np.iterable(axes) else [axes])]
-    except TypeError:
-        raise ArgumentTypeError(f"axes {axes!r} must be whole numbers, such as (2, 3)") from None
-    if any(not -rank <= axis < rank for axis in given):
-        raise ArgumentError(f"axes {tuple(given)} are out of range; x has {rank} axes, so use {-rank} to {rank - 1}")
-    result = tuple(axis % rank for axis in given)
-    if len(set(result)) < len(result):
-        raise ArgumentError(f"axes {tuple(given)} repeat an axis; name each one once")
-    return result
+    __setitem__ = _missing("assignment to elements (use ops.where or ops.scatter_nd)")

@@ -6,8 +6,10 @@ import numpy as np
 
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.arguments import broadcast, require_numbers
+from tuner.graph.arithmetic import promotion_note, settled
 from tuner.graph.spec import is_python_number, number_as
-from tuner.graph.tensor import Tensor, broadcast, require_numbers, settled
+from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.injective.elementwise import Where
@@ -20,7 +22,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     >>> where([True, False], np.array([1, 2], "float32"), -1)
     array([ 1., -1.], dtype=float32)
     """
-    return dispatch(_where, _operands(condition, x, y))
+    return dispatch("where", _where, _operands(condition, x, y))
 
 
 def select(condition: Any, x: Any, y: Any) -> Any:
@@ -29,7 +31,7 @@ def select(condition: Any, x: Any, y: Any) -> Any:
     >>> select([True, False], [[1, 2], [3, 4]], [[5, 6], [7, 8]]).tolist()
     [[1, 2], [7, 8]]
     """
-    return dispatch(_select, _operands(condition, x, y))
+    return dispatch("select", _select, _operands(condition, x, y))
 
 
 def argwhere(condition: Any) -> Any:
@@ -38,7 +40,7 @@ def argwhere(condition: Any) -> Any:
     >>> argwhere([[0, 1], [float("nan"), -0.0]]).tolist()
     [[0, 1], [1, 0]]
     """
-    return dispatch(_positions, {"condition": as_operand(condition, "condition")}, False)
+    return dispatch("argwhere", _positions, {"condition": as_operand(condition, "condition")}, False)
 
 
 def nonzero(condition: Any) -> Any:
@@ -47,7 +49,7 @@ def nonzero(condition: Any) -> Any:
     >>> nonzero([[0, 1, 1], [1, 0, 0]]).tolist()
     [[0, 0, 1], [1, 2, 0]]
     """
-    return dispatch(_positions, {"condition": as_operand(condition, "condition")}, True)
+    return dispatch("nonzero", _positions, {"condition": as_operand(condition, "condition")}, True)
 
 
 def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
@@ -67,8 +69,10 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     sides: list[Tensor] = settled([x, y])
     x, y = sides
     dtype = np.result_type(require_numbers(x.dtype, "x"), require_numbers(y.dtype, "y"))
-    shape = broadcast(condition=condition, x=x, y=y)
-    return x.graph.add(Where(), [condition, x.astype(dtype), y.astype(dtype)], shape, dtype)
+    shape = broadcast(condition=condition.shape, x=x.shape, y=y.shape)
+    return x.graph.add(
+        Where(), [condition, x.astype(dtype), y.astype(dtype)], shape, dtype, promotion_note("where", sides, dtype)
+    )
 
 
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:

@@ -1,29 +1,115 @@
-"""Changes of dtype and of layout."""
+"""Changes of dtype and of shape."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+from tuner.errors import ArgumentError
+from tuner.graph import arithmetic, views
+from tuner.graph.arguments import as_axes, as_axis, known, whole_number, whole_numbers
 from tuner.graph.spec import as_dtype
-from tuner.graph.tensor import Tensor, as_axes
+from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import as_operand, dispatch
 
 
 def cast(x: Any, dtype: DTypeLike) -> Any:
     """Converts with one rounding. A float that becomes an integer is truncated and saturated, and NaN is 0.
 
+    An integer that becomes a narrower one wraps, as in NumPy.
+
     >>> cast([-3.7, 2.9, 1e9, float("nan")], "uint8")
     array([  0,   2, 255,   0], dtype=uint8)
     """
-    return dispatch(Tensor.astype, {"x": as_operand(x, "x")}, as_dtype(dtype))
+    return dispatch("cast", arithmetic.cast, {"x": as_operand(x, "x")}, as_dtype(dtype))
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
-    """Reorders the axes, into a new contiguous array. Without `axes` they are reversed.
+    """Reorders the axes. Without `axes` they are reversed.
 
     >>> transpose([[1, 2, 3], [4, 5, 6]]).tolist()
     [[1, 4], [2, 5], [3, 6]]
     """
     x = as_operand(x, "x")
-    return dispatch(Tensor.transpose, {"x": x}, None if axes is None else as_axes(axes, x.ndim))
+    return dispatch("transpose", views.transpose, {"x": x}, None if axes is None else as_axes(axes, x.ndim))
+
+
+def reshape(x: Any, shape: int | Sequence[int]) -> Any:
+    """The same elements, in row-major order, in another shape. One length may be -1, for whatever is left.
+
+    >>> reshape([1, 2, 3, 4, 5, 6], (2, -1)).tolist()
+    [[1, 2, 3], [4, 5, 6]]
+    """
+    return dispatch("reshape", views.reshape, {"x": as_operand(x, "x")}, whole_numbers(shape, "shape"))
+
+
+def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
+    """Drops these axes of length 1, or all of them. An open axis goes only if it is named.
+
+    >>> squeeze([[[1], [2]]]).tolist()
+    [1, 2]
+    """
+    x = as_operand(x, "x")
+    return dispatch("squeeze", views.squeeze, {"x": x}, views.squeezed_axes(x.shape, axis))
+
+
+def expand_dims(x: Any, axis: int | Sequence[int]) -> Any:
+    """Adds axes of length 1, at these places in the result.
+
+    >>> expand_dims([1, 2], (0, -1)).tolist()
+    [[[1], [2]]]
+    """
+    x, axes = as_operand(x, "x"), whole_numbers(axis, "axis")
+    return dispatch("expand_dims", views.expand_dims, {"x": x}, as_axes(axes, x.ndim + len(axes)))
+
+
+def broadcast_to(x: Any, shape: int | Sequence[int]) -> Any:
+    """Repeats along new leading axes, and along those of length 1.
+
+    >>> broadcast_to([1, 2], (2, 2)).tolist()
+    [[1, 2], [1, 2]]
+    """
+    return dispatch("broadcast_to", views.broadcast_to, {"x": as_operand(x, "x")}, whole_numbers(shape, "shape"))
+
+
+def flip(x: Any, axis: int | Sequence[int] | None = None) -> Any:
+    """Reverses these axes, or all of them.
+
+    >>> flip([[1, 2], [3, 4]], axis=1).tolist()
+    [[2, 1], [4, 3]]
+    """
+    x = as_operand(x, "x")
+    return dispatch("flip", _flip, {"x": x}, as_axes(range(x.ndim) if axis is None else axis, x.ndim))
+
+
+def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Any]:
+    """Cuts an axis into so many equal parts, or at these positions.
+
+    >>> [part.tolist() for part in split([1, 2, 3, 4, 5], [1, 3])]
+    [[1], [2, 3], [4, 5]]
+    """
+    x, cuts = as_operand(x, "x"), known(indices_or_sections, "indices_or_sections")
+    axis = as_axis(axis, x.ndim)
+    if np.iterable(cuts):
+        ends = pairwise([0, *whole_numbers(cuts, "indices_or_sections"), None])
+        return [dispatch("split", _part, {"x": x}, axis, start, stop) for start, stop in ends]
+    if (sections := whole_number(cuts, "indices_or_sections")) < 1:
+        raise ArgumentError(f"indices_or_sections is {sections}; pass a number of parts from 1, or their positions")
+    return [dispatch("split", _section, {"x": x}, axis, number, sections) for number in range(sections)]
+
+
+def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return views.index(x, [slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim)])
+
+
+def _part(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
+    return views.along(x, axis, slice(start, stop))
+
+
+def _section(x: Tensor, axis: int, number: int, sections: int) -> Tensor:
+    length, spare = divmod(x.shape[axis], sections)
+    if spare:
+        raise ArgumentError(f"axis {axis}, of length {x.shape[axis]}, has no {sections} equal parts; pass positions")
+    return _part(x, axis, number * length, (number + 1) * length)

@@ -1,10 +1,10 @@
 """`tune`: searches each kernel of a program and records every measurement."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from tuner.database.location import Database
+from tuner.frontends.programs import Source
 from tuner.measure.turns import OutOfTime, turn
 from tuner.tuning.jobs import Budget, Result, jobs_for
 
@@ -15,7 +15,7 @@ _LOADING_WAIT = 10.0
 
 
 def tune(
-    program: Callable[..., Any],
+    program: Source,
     *inputs: Any,
     target: str | None = None,
     threads: int | None = None,

@@ -12,12 +12,13 @@ import numpy as np
 
 from tuner.backends.device import Array
 from tuner.compiled import checked_argument
-from tuner.compiler import trace_inputs
 from tuner.errors import ArgumentError
+from tuner.frontends.programs import Source, trace_inputs
 from tuner.graph.program import Program
 from tuner.graph.spec import Spec
-from tuner.measure.answers import random_array
+from tuner.measure.answers import index_limits, random_array
 from tuner.search.settings import checked_sampler, checked_seed, checked_trials
+from tuner.templates.evaluation import evaluate
 from tuner.templates.space import Config
 from tuner.templates.workload import Workload
 
@@ -69,23 +70,34 @@ class Result:
     kernels: tuple[KernelResult, ...]
 
 
-def jobs_for(program: Callable[..., Any], inputs: Sequence[Any], name: str | None = None) -> list[Job]:
+def jobs_for(program: Source, inputs: Sequence[Any], name: str | None = None) -> list[Job]:
     traced = trace_inputs(program, inputs)
     has_data = bool(traced.constants) or not all(isinstance(value, Spec) for value in inputs)
     return [
-        Job(step.workload, name, partial(_step_inputs, traced, inputs, number) if has_data else None)
-        for number, step in enumerate(traced.steps)
-        if 0 not in step.workload.output.shape
+        Job(workload, name, partial(_step_inputs, traced, inputs, n) if has_data and n < len(traced.steps) else None)
+        for n, workload in enumerate(traced.workloads())
+        if 0 not in workload.output.shape
     ]
 
 
 def _step_inputs(program: Program, inputs: Sequence[Any], step: int, rng: np.random.Generator) -> list[Array]:
     """What a kernel reads when the program runs on the user's data."""
+    needed, earlier_steps, limits = set(program.steps[step].reads), [], dict[int, int]()
+    for earlier in reversed(program.steps):
+        for position, limit in index_limits(earlier.workload, limits.get(earlier.writes)).items():
+            limits[earlier.reads[position]] = min(limit, limits.get(earlier.reads[position], limit))
+        if earlier.writes in needed:
+            needed.update(earlier.reads)
+            earlier_steps.append(earlier)
     values = dict(program.constants)
-    for number, (value, spec, name) in enumerate(zip(inputs, program.arguments, program.names, strict=True)):
-        shape, dtype = spec.in_words()
-        given = random_array(shape, dtype, rng) if isinstance(value, Spec) else checked_argument(value, spec, name)
-        values[number] = np.asarray(given, dtype)
-    for earlier in program.steps[:step]:
-        values[earlier.writes] = earlier.workload.evaluate([values[number] for number in earlier.reads])[-1]
+    for number, (spec, name) in enumerate(zip(program.arguments, program.names, strict=True)):
+        if number in needed:
+            (shape, dtype), given = spec.in_words(), inputs[number] if inputs else spec
+            made_up = isinstance(given, Spec)
+            data = (
+                random_array(shape, dtype, rng, limits.get(number)) if made_up else checked_argument(given, spec, name)
+            )
+            values[number] = np.asarray(data, dtype)
+    for earlier in reversed(earlier_steps):
+        values[earlier.writes] = evaluate(earlier.workload, [values[number] for number in earlier.reads])[-1]
     return [values[number] for number in program.steps[step].reads]

@@ -16,7 +16,7 @@ from tuner.database.lookup import Lookup
 from tuner.database.reader import Reader
 from tuner.database.records import Phase, Task
 from tuner.errors import InvalidKernelError, TunerError
-from tuner.measure.answers import check_for, random_array
+from tuner.measure.answers import check_for, random_inputs
 from tuner.measure.bench import Bench
 from tuner.measure.worker import Measure, Outcome, Setup
 from tuner.search.domains import SpaceDomain
@@ -164,7 +164,7 @@ class KernelTuning:
         if self._setup is None:
             workload, rng = self._job.workload, np.random.default_rng(self._means.budget.seed)
             data = [self._job.data(rng)] if self._job.data else []
-            data.append([random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs])
+            data.append(random_inputs(workload, rng))
             self._setup = Setup(uuid.uuid4().hex, [check_for(workload, inputs) for inputs in data])
         return self._setup
 

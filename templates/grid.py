@@ -1,0 +1,50 @@
+"""Independent items in rows and columns, on either kind of device: shared between threads, or in work-groups."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tuner.backends.builder import Builder
+from tuner.backends.device import Device
+from tuner.backends.expressions import maximum, minimum
+from tuner.backends.ir import Expr, Index
+from tuner.templates.knobs import pick_group, pick_tasks
+from tuner.templates.loops import ceil_div, share
+from tuner.templates.schedule import Binder
+from tuner.templates.space import Pick
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: Index
+    columns: Index  # neighbours in a row run one after another on a thread, and side by side on a GPU
+    tasks: Index
+    group: tuple[int, int] | None
+
+    def bind(self, binder: Binder) -> "Grid":
+        """With its extents as the kernel's sizes."""
+        rows, columns, tasks = (
+            binder.size(n) if isinstance(n, int) else n for n in (self.rows, self.columns, self.tasks)
+        )
+        return replace(self, rows=rows, columns=columns, tasks=tasks)
+
+    @contextmanager
+    def items(self, k: Builder) -> Iterator[tuple[Expr, Expr]]:
+        """The outermost loops of a kernel. It gives the row and the column."""
+        if self.group:
+            with k.grid((self.columns, self.rows), self.group) as (column, row):
+                yield row, column
+            return
+        with k.parallel(self.tasks) as task:
+            first, end = share(k, task, self.tasks, self.rows * self.columns)
+            with k.loop("row", first // self.columns, ceil_div(end, self.columns)) as row:
+                start = k.let(row * self.columns)
+                with k.loop("column", maximum(first - start, 0), minimum(end - start, self.columns)) as column:
+                    yield row, column
+
+
+def pick_grid(pick: Pick, device: Device, rows: int, columns: int, work: int) -> Grid:
+    """Adds the knobs that share out so many items, which move about `work` bytes in all."""
+    if device.groups:
+        return Grid(rows, columns, 1, pick_group(pick, device, columns, rows))
+    return Grid(rows, columns, pick_tasks(pick, device, work, rows * columns), None)

@@ -1,0 +1,179 @@
+"""Injective operators that transpose: vectors are loaded down the output's columns, and turned in registers.
+
+for each block of rows and columns, for each tile of it:
+    load `depth` rows of each of `lanes` columns, and interleave them into rows
+    for each row: compute the rest of the formula, and store
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import BLOCK_BYTES, concatenate, minimum, shuffle
+from tuner.backends.ir import Buffer, Expr, Index, Kernel, Type, Var
+from tuner.templates.accessor import Writer
+from tuner.templates.formula import Choice, Strided
+from tuner.templates.grid import Grid, pick_grid
+from tuner.templates.injective.family import InjectiveSchedule
+from tuner.templates.knobs import Stores, pick_stores, prefetch_output
+from tuner.templates.loops import ceil_div, unflatten
+from tuner.templates.nest import Nest
+from tuner.templates.reads import Read
+from tuner.templates.schedule import SMALL, Binder
+from tuner.templates.space import Pick
+
+
+class Crossing(NamedTuple):
+    axis: int  # the group of loops along which these reads are contiguous
+    reads: dict[int, Buffer]  # by the number of the term
+
+
+@dataclass(frozen=True)
+class Knobs:
+    depth: int
+    lanes: int
+    height: int  # of a block
+    width: int
+    stores: Stores
+    ahead: int
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    index_type: Type
+    result: Writer
+    extents: tuple[Index, ...]
+    axis: int
+    turned: tuple[int, ...]
+    knobs: Knobs
+
+
+class Tiled(InjectiveSchedule[Knobs]):
+    version = 1
+
+    @property
+    def template(self) -> str:  # type: ignore[override]
+        return "transpose.gpu" if self.device.groups else "transpose.cpu"
+
+    @cached_property
+    def crossing(self) -> Crossing | None:
+        """None if no read jumps along the output's rows while it runs straight down another axis."""
+        terms, (*outer, row) = self.formula.terms, self.groups
+        if self.extents[-1] < SMALL or any(isinstance(term, Choice) for term in terms):
+            return None
+        for axis, group in enumerate(outer):
+            reads = {
+                number: term.buffer
+                for number, term in enumerate(terms)
+                if isinstance(term, Strided) and term.buffer
+                if term.at.strides[group[-1]] == 1 and abs(term.at.strides[row[-1]]) > SMALL
+            }
+            if reads and self.extents[axis] >= SMALL:
+                return Crossing(axis, reads)
+        return None
+
+    def knobs(self, pick: Pick) -> Knobs:
+        assert self.crossing
+        device, output, (axis, reads) = self.device, self.workload.output, self.crossing
+        rows, length, itemsize = self.extents[axis], self.extents[-1], self.output.type.itemsize
+        block = BLOCK_BYTES // max(buffer.type.itemsize for buffer in reads.values())
+        depth = pick("depth", (2, 4, 8, 16), block, lambda n: n <= min(rows, length, 2 * block))
+        widest = min(length, 16 if device.groups else max(depth, 4 * self.native_lanes))
+        wanted = 64 // itemsize if device.is_host else depth
+        lanes = pick("lanes", (2, 4, 8, 16, 32, 64), wanted, lambda n: depth <= n <= widest)
+        sizes = (4, 8, 16, 32, 64, 128, 256, 1024)
+        height = pick("height", sizes, 64 if device.is_host else 4, lambda n: depth <= n < 2 * rows)
+        width = pick("width", sizes, 64 if device.is_host else 4, lambda n: lanes <= n < 2 * length)
+        stores: Stores = "plain"
+        ahead = 0
+        if not device.groups:
+            # A streaming store pays only where it fills a line.
+            whole_lines = length * itemsize % 64 == 0 and lanes * itemsize >= 64
+            stores = pick_stores(pick, self, 64, lanes * itemsize * whole_lines)
+            uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
+            ahead = pick("prefetch_bytes", (0, 64, 256, 1024), 0, lambda n: n == 0 or uncached)
+        bands = self.elements // (rows * length) * ceil_div(rows, height)
+        grid = pick_grid(pick, device, bands, ceil_div(length, width), 2 * output.nbytes)
+        return Knobs(depth, lanes, height, width, stores, ahead, grid)
+
+    def nest(self, knobs: Knobs) -> Nest:
+        assert isinstance(knobs.grid.tasks, int)
+        registers, itemsize = ceil_div(knobs.lanes, self.native_lanes), self.output.type.itemsize
+        each = 1 / knobs.depth + registers * (knobs.depth.bit_length() + len(self.workload.nodes)) / knobs.lanes
+        return Nest(
+            operations=self.elements * each,
+            vector_bytes=knobs.lanes * itemsize,
+            inner_turns=knobs.width / knobs.lanes,
+            tasks=knobs.grid.tasks,
+            group=math.prod(knobs.grid.group or ()),
+            working_bytes=knobs.height * knobs.width * itemsize,
+            sums=registers * knobs.depth,
+        )
+
+    def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
+        assert self.crossing
+        result = Writer.bind(self.formula, self.output, self.groups, binder)
+        extents, (axis, reads) = tuple(map(binder.size, self.extents)), self.crossing
+        bound = replace(knobs, grid=knobs.grid.bind(binder))
+        return _kernel(Layout(name, binder.index_type, result, extents, axis, tuple(reads), bound), binder.variables)
+
+
+@lru_cache(maxsize=256)
+def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+    k, knobs, axis = Builder(layout.name, layout.index_type), layout.knobs, layout.axis
+    *outer, length = layout.extents
+    rows = outer.pop(axis)
+    with knobs.grid.items(k) as (band, column):
+        *others, band_number = unflatten(k, band, [*outer, ceil_div(rows, knobs.height)])
+        top, left = k.let(band_number * knobs.height), k.let(column * knobs.width)
+        # The last tile in each direction steps back over its neighbour.
+        with (
+            k.loop("y", top, minimum(top + knobs.height, rows), knobs.depth) as y,
+            k.loop("x", left, minimum(left + knobs.width, length), knobs.lanes) as x,
+        ):
+            corner = k.let(minimum(y, rows - knobs.depth)), k.let(minimum(x, length - knobs.lanes))
+            _tile(k, layout, [*others[:axis], corner[0], *others[axis:], corner[1]])
+    return k.finish(sizes)
+
+
+def _tile(k: Builder, layout: Layout, corner: Sequence[Index]) -> None:
+    knobs, result, turned = layout.knobs, layout.result, {}
+    for number in layout.turned:
+        read = result.after.terms[number]
+        assert isinstance(read, Read)
+        assert read.buffer
+        first, pitch = k.let(read.position(corner)), read.axes[-1][0].stride
+        columns = [k.load(read.buffer, first + lane * pitch, knobs.depth) for lane in range(knobs.lanes)]
+        for lane in range(knobs.lanes if knobs.ahead else 0):
+            k.prefetch(read.buffer, first + lane * pitch + knobs.ahead // read.type.itemsize)
+        turned[number] = transposed(k, [concatenate(columns[i :: knobs.depth]) for i in range(knobs.depth)])
+    for row in range(knobs.depth):
+        at = [position + row if axis == layout.axis else position for axis, position in enumerate(corner)]
+        value = result.after.read(k, at, knobs.lanes, loaded={number: rows[row] for number, rows in turned.items()})
+        if knobs.stores == "prefetched":
+            prefetch_output(k, result.output, result.target.position(at), knobs.lanes)
+        k.store(result.output, result.target.position(at), value, streaming=knobs.stores == "streaming")
+
+
+def interleaved(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
+    """One round of `transposed`: within each square, the first half of the rows is interleaved with the second."""
+    side, lanes = len(vectors), vectors[0].type.lanes
+    half = side // 2
+    low = [square + i + other for square in range(0, lanes, side) for i in range(half) for other in (0, lanes)]
+    return [
+        k.let(shuffle([vectors[i], vectors[i + half]], (pick + first for pick in low)))
+        for i in range(half)
+        for first in (0, half)
+    ]
+
+
+def transposed(k: Builder, vectors: Sequence[Expr]) -> Sequence[Expr]:
+    """The vectors are rows of squares that lie side by side. Each square is transposed."""
+    for _ in range(len(vectors).bit_length() - 1):
+        vectors = interleaved(k, vectors)
+    return vectors

@@ -1,0 +1,51 @@
+"""ONNX's own node tests: every one whose operators are imported, and whose tensors are of dtypes that we have."""
+
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from tuner import onnx_backend
+from tuner.frontends.onnx.operators import OPERATORS
+from tuner.graph.spec import NUMBERS
+
+TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in NUMBERS}
+WHOLE = ("Resize", "Upsample", "Where", "NonZero")
+
+
+def applies(case):
+    graph = case.model.graph
+    types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
+    types += [each.i for node in graph.node for each in node.attribute if each.name == "to"]
+    imported = all(node.op_type in OPERATORS and not node.domain for node in graph.node)
+    return imported and TYPES.issuperset(types) and not case.name.startswith("test_training_dropout")
+
+
+@pytest.fixture(scope="session")
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def as_arrays(values):
+    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+
+
+def test_node_cases(cases, target):
+    failures, ran = {}, Counter()
+    for case in filter(applies, cases):
+        try:
+            prepared = onnx_backend.prepare(case.model, target=target)
+            for inputs, outputs in case.data_sets:
+                Runner.assert_similar_outputs(as_arrays(outputs), prepared.run(as_arrays(inputs)), case.rtol, case.atol)
+        except Exception as error:
+            failures[case.name] = f"{type(error).__name__}: {error}"[:500]
+        ran.update({node.op_type for node in case.model.graph.node})
+    assert failures == {}
+    assert ran.keys() == OPERATORS.keys()
+    assert all(applies(case) for case in cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True])

@@ -1,0 +1,99 @@
+"""A model that has been read from a file, and how the inputs that it declares are bound."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tuner.compiled import checked_argument
+from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
+from tuner.graph.program import tracing
+from tuner.graph.spec import Spec, as_array, is_python_number
+from tuner.graph.tensor import Tensor
+
+
+class Declared(NamedTuple):
+    name: str
+    shape: tuple[int | str | None, ...] | None  # a name stands for one length throughout the model; None for any
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        lengths = ["..."] if self.shape is None else ["?" if n is None else str(n) for n in self.shape]
+        return f"{self.name!r} {self.dtype}:{'x'.join(lengths)}"
+
+
+@dataclass(frozen=True)
+class Model:
+    source: str  # for messages
+    inputs: tuple[Declared, ...]
+    build: Callable[..., list[Tensor]]  # from a tensor for each input to one for each output
+    outputs: int
+    reads_shapes: bool
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        if self.reads_shapes and any(x.is_open for x in tensors):  # its shape arithmetic waits for the lengths too
+            results = [tensors[0].graph.apply("", _output, self.build, n, *tensors) for n in range(self.outputs)]
+        else:
+            results = self.build(*tensors)
+        return results[0] if self.outputs == 1 else tuple(results)
+
+    def bind(self, given: Sequence[Any]) -> list[Any]:
+        """A spec or an array for each input, checked against what the model declares."""
+        listed = ", ".join(map(str, self.inputs))
+        if not given:
+            shapes: list[Any] = [each.shape for each in self.inputs]
+            if any(shape is None or not all(isinstance(n, int) for n in shape) for shape in shapes):
+                raise ArgumentError(f"{self.source} leaves some lengths open; give an input for each of: {listed}")
+            return [Spec(shape, each.dtype) for shape, each in zip(shapes, self.inputs, strict=True)]
+        if len(given) != len(self.inputs):
+            raise ArgumentTypeError(
+                f"{len(given)} inputs were given, but {self.source} takes {len(self.inputs)}: {listed}"
+            )
+        bound, symbols = [], dict[str, int | None]()
+        for value, declared in zip(given, self.inputs, strict=True):
+            if isinstance(value, list | tuple) or is_python_number(value):
+                value = checked_argument(value, Spec(np.shape(value), declared.dtype), declared.name)
+            value = value if isinstance(value, Spec) else as_array(value, declared.name)
+            spec = Spec(value.shape, value.dtype)
+            if spec.dtype != declared.dtype:
+                raise ArgumentTypeError(f"{spec} was given, but {self.source} takes {declared}; cast it")
+            shape = spec.shape if declared.shape is None else declared.shape
+            if len(shape) != len(spec.shape) or any(
+                isinstance(n, int) and n != m for n, m in zip(shape, spec.shape, strict=True)
+            ):
+                raise ArgumentError(f"{spec} was given, but {self.source} takes {declared}")
+            for symbol, length in zip(shape, spec.shape, strict=True):
+                if isinstance(symbol, str) and symbols.setdefault(symbol, length) != length:
+                    raise ArgumentError(
+                        f"{spec} was given for {declared}, but {symbol!r} is {symbols[symbol]} elsewhere"
+                    )
+            bound.append(value)
+        return bound
+
+
+def _output(build: Callable[..., list[Tensor]], number: int, *tensors: Tensor) -> Tensor:
+    outer = tracing.set(tensors[0].graph)
+    try:
+        return build(*tensors)[number]
+    finally:
+        tracing.reset(outer)
+
+
+def refuse_unsupported(source: str, operators: Iterable[str]) -> None:
+    """Raises one error for all of them, if there are any. Each node's operator is listed."""
+    if counts := Counter(operators):
+        listed = ", ".join(f"{name!r} ({count} node{'s' * (count > 1)})" for name, count in sorted(counts.items()))
+        raise ModelError(f"{source} has operators that are not supported: {listed}")
+
+
+@contextmanager
+def blaming(source: str, part: str) -> Iterator[None]:
+    """Names a part of a model in whatever goes wrong with it. A malformed one may raise nearly anything."""
+    try:
+        yield
+    except (TunerError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = error if isinstance(error, TunerError) else f"it is malformed ({type(error).__name__}: {error})"
+        raise ModelError(f"{source}, {part}: {cause}") from error

@@ -1,0 +1,251 @@
+"""Each ONNX operator as a function: its inputs by position, and its attributes by name.
+
+One that has the parameter `opset` is given the model's, and one that has `outputs` how many its node has. What was
+an attribute in an old opset and is an input in a new one has one parameter, which takes either.
+"""
+
+import math
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tuner import ops
+from tuner.errors import ModelError
+from tuner.frontends.onnx.tensors import dtype_of
+from tuner.graph.arguments import as_axes, as_axis, broadcast, known, whole_numbers
+from tuner.graph.tensor import Tensor
+from tuner.graph.views import along
+
+
+def _scalar(value: Any, name: str) -> Any:
+    """Exporters also write a scalar as a list of one."""
+    return np.asarray(known(value, name)).reshape(())[()]
+
+
+def _lengths(shape: tuple[int | None, ...]) -> list[int]:
+    if None in shape:
+        raise ModelError("it needs a length that depends on the data, which is not known while compiling")
+    return [n or 0 for n in shape]
+
+
+def _divide(a: Tensor, b: Tensor) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - ops.fmod(a, b)) // b
+
+
+def _power(x: Tensor, y: Tensor) -> Any:
+    if x.dtype.kind != "f" and y.dtype.kind == "f":
+        return (x.astype(np.float64) ** y.astype(np.float64)).astype(x.dtype)
+    return x ** y.astype(x.dtype)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+
+
+def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
+def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, seed: int = 0) -> Any:
+    if (
+        training_mode is not None
+        and _scalar(training_mode, "training_mode")
+        and (ratio is None or _scalar(ratio, "ratio"))
+    ):
+        raise ModelError("it is in training mode; export the model for inference")
+    return [x, (x == x) | True]
+
+
+def _constant(value: Any = None, **other: Any) -> Any:
+    if value is not None:
+        return value
+    ((form, numbers),) = other.items()
+    if not form.startswith(("value_float", "value_int")):
+        raise ModelError(f"it has a {form}, and only dense tensors of numbers are supported")
+    return np.array(numbers, np.float32 if "float" in form else np.int64)
+
+
+def _upsample(x: Tensor, scales: Any = None, mode: str = "nearest") -> Any:
+    """Also Resize in opset 10. Its nearest rounds down along an axis that grows, and up along one that shrinks."""
+    scales = np.asarray(known(scales, "scales"), np.float32)
+    if mode != "nearest":
+        linear: Any = mode.removeprefix("bi")
+        return ops.resize(x, scales=scales, mode=linear, coordinate_transformation_mode="asymmetric")
+    x = ops.resize(x, scales=np.minimum(scales, 1), coordinate_transformation_mode="asymmetric", nearest_mode="ceil")
+    return ops.resize(
+        x, scales=np.maximum(scales, 1), coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
+
+
+def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *, opset: int, **settings: Any) -> Any:
+    if opset < 11:
+        return _upsample(x, roi, **settings)
+    roi, scales, sizes = (None if each is None or not each.size else each for each in (roi, scales, sizes))
+    crops = settings.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return ops.resize(x, sizes, scales=scales, roi=roi if crops else None, **settings)
+
+
+def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Any:
+    lengths = [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(whole_numbers(shape, "shape"))]
+    return x.reshape([-1 if n is None else n for n in lengths])
+
+
+def _flatten(x: Tensor, axis: int = 1) -> Any:
+    return x.reshape([-1 if None in part else math.prod(part) for part in (x.shape[:axis], x.shape[axis:])])
+
+
+def _split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
+    if split is None or not np.size(known(split, "split")):
+        split = [-(-_lengths((x.shape[axis],))[0] // outputs)] * outputs
+    return ops.split(x, list(accumulate(whole_numbers(split, "split")))[:-1], axis)
+
+
+def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
+    starts, ends, key = whole_numbers(starts, "starts"), whole_numbers(ends, "ends"), [slice(None)] * x.ndim
+    steps = [1] * len(starts) if steps is None else whole_numbers(steps, "steps")
+    for axis, *part in zip(
+        as_axes(range(len(starts)) if axes is None else axes, x.ndim), starts, ends, steps, strict=True
+    ):
+        key[axis] = slice(*part)
+    return x[tuple(key)]
+
+
+def _pad(x: Tensor, pads: Any = None, value: Any = None, axes: Any = None, mode: Any = "constant") -> Any:
+    """A negative width crops."""
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[list(as_axes(range(x.ndim) if axes is None else axes, x.ndim))] = np.reshape(
+        whole_numbers(pads, "pads"), (2, -1)
+    ).T
+    fill = (value.reshape(()) if value.size else 0) if isinstance(value, Tensor) else value or 0
+    if (widths >= 0).all():
+        return ops.pad(x, widths, mode, constant_values=fill)
+    crop = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths.tolist())
+    if mode == "constant":  # a crop may reach into the other side's padding
+        return ops.pad(x, np.maximum(widths, 0), constant_values=fill)[crop]
+    return ops.pad(x[crop], np.maximum(widths, 0), mode)
+
+
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: Any = "none") -> Any:
+    if reduction != "mean":
+        return ops.scatter_nd(x, indices, updates, reduction)
+    wide = np.promote_types(x.dtype, {"f": np.float32, "i": np.int64, "u": np.uint64}[x.dtype.kind])
+    total = ops.scatter_nd(x.astype(wide), indices, updates, "add")
+    count = ops.scatter_nd(ops.full(_lengths(x.shape), 1, wide), indices, 1, "add")
+    return (total / count if wide.kind == "f" else total // count).astype(x.dtype)
+
+
+def _expand(x: Tensor, shape: Tensor) -> Any:
+    return ops.broadcast_to(x, broadcast(input=tuple(_lengths(x.shape)), shape=whole_numbers(shape, "shape")))
+
+
+def _gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Any:
+    axis = as_axis(axis, x.ndim)
+    return ops.take_along_axis(
+        x[tuple(slice(None if a == axis else n) for a, n in enumerate(indices.shape))], indices, axis
+    )
+
+
+def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
+    axis = as_axis(_scalar(axis, "axis"), x.ndim)
+    x = ops.flip(x, axis) if reverse else x
+    if exclusive:
+        x = along(ops.pad(x, [(int(a == axis), 0) for a in range(x.ndim)]), axis, slice(-1))
+    total = ops.cumsum(x, axis, x.dtype)
+    return ops.flip(total, axis) if reverse else total
+
+
+def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Any:
+    first, end, step = (_scalar(each, "the range") for each in (start, limit, delta))
+    working = dtype_of(stash_type) if start.dtype == np.float16 else start.dtype
+    count = (
+        math.ceil((end.astype(working) - first) / step)
+        if working.kind == "f"
+        else -((int(first) - int(end)) // int(step))
+    )
+    return (ops.arange(count, dtype=working) * step + first).astype(start.dtype)
+
+
+def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
+    (n, c, h, w), b = _lengths(x.shape), blocksize
+    if mode == "DCR":
+        blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c // b**2, h * b, w * b)
+
+
+def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
+    (n, c, h, w), b = _lengths(x.shape), blocksize
+    blocks = x.reshape(n, c, h // b, b, w // b, b).transpose(
+        (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    )
+    return blocks.reshape(n, c * b**2, h // b, w // b)
+
+
+_SAME = {
+    "Abs": ops.abs, "Add": ops.add, "And": ops.logical_and, "BitwiseAnd": ops.bitwise_and, "BitwiseNot": ops.invert,
+    "BitwiseOr": ops.bitwise_or, "BitwiseXor": ops.bitwise_xor, "Ceil": ops.ceil, "Clip": ops.clip, "Equal": ops.equal,
+    "Exp": ops.exp, "Floor": ops.floor, "GatherND": ops.gather_nd, "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal, "IsNaN": ops.isnan, "Less": ops.less, "LessOrEqual": ops.less_equal,
+    "Log": ops.log, "Mul": ops.multiply, "Neg": ops.negative, "NonZero": ops.nonzero, "Not": ops.logical_not,
+    "Or": ops.logical_or, "Relu": ops.relu, "Round": ops.round, "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign, "Sqrt": ops.sqrt, "Sub": ops.subtract, "Tanh": ops.tanh, "Tile": ops.tile, "Where": ops.where,
+    "Xor": ops.logical_xor,
+}  # fmt: skip
+
+OPERATORS: dict[str, Any] = {
+    **_SAME,
+    "BitShift": lambda x, y, direction: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[direction](x, y),
+    # These two attributes concern only 8-bit floats.
+    "Cast": lambda x, to, saturate=1, round_mode="up": x.astype(dtype_of(to)),
+    "CastLike": lambda x, like, saturate=1, round_mode="up": x.astype(like.dtype),
+    "Compress": lambda x, condition, axis=None: ops.take(x, ops.nonzero(condition)[0], axis),
+    "Concat": lambda *parts, axis: ops.concatenate(parts, axis),
+    "Constant": _constant,
+    "ConstantOfShape": lambda shape, value=None: ops.full(shape, np.float32(0) if value is None else value.flat[0]),
+    "CumSum": _cumsum,
+    "DepthToSpace": _depth_to_space,
+    "Div": _divide,
+    "Dropout": _dropout,
+    "Erf": lambda x: ops.erf(x).astype(x.dtype),
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": lambda x, indices, axis=0: ops.take(x, indices, axis),
+    "GatherElements": _gather_elements,
+    "Gelu": _gelu,
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: ops.clip(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
+    "Identity": lambda x: x,
+    "IsInf": _is_inf,
+    "LeakyRelu": lambda x, alpha=0.01: ops.where(x < 0, x * alpha, x),
+    "Max": lambda *each: reduce(ops.maximum, each),
+    "Mean": lambda *each: reduce(ops.add, each) / len(each),
+    "Min": lambda *each: reduce(ops.minimum, each),
+    "Mod": lambda a, b, fmod=0: ops.fmod(a, b) if fmod else a % b,
+    "OneHot": lambda x, depth, values, axis=-1: ops.one_hot(
+        x.astype("int64"), int(_scalar(depth, "depth")), values, axis
+    ),
+    "PRelu": lambda x, slope: ops.where(x < 0, x * slope, x),
+    "Pad": _pad,
+    "Pow": _power,
+    "Range": _range,
+    "Reciprocal": lambda x: 1 / x,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "ScatterND": _scatter_nd,
+    "Shape": lambda x, start=0, end=None: np.array(_lengths(x.shape[start:end]), np.int64),
+    "Size": lambda x: np.array(math.prod(_lengths(x.shape)), np.int64),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": lambda x, axes=None: ops.squeeze(x, axes),
+    "Sum": lambda *each: reduce(ops.add, each),
+    "Transpose": lambda x, perm=None: ops.transpose(x, perm),
+    "Trilu": lambda x, k=None, upper=1: (ops.triu if upper else ops.tril)(x, 0 if k is None else _scalar(k, "k")),
+    "Unsqueeze": lambda x, axes=None: ops.expand_dims(x, axes),
+    "Upsample": _upsample,
+}

@@ -1,0 +1,69 @@
+"""Checks on the arguments of operators that are not tensors."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.spec import NUMBERS
+
+
+def require_numbers(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
+    if dtype not in NUMBERS:
+        raise ArgumentTypeError(f"{name} has dtype {dtype}; this takes bool, integers and floats up to float64")
+    return dtype
+
+
+def known(value: Any, name: str) -> Any:
+    """A traced tensor as its value, and anything else as it is."""
+    if not hasattr(value, "stand_in"):
+        return value
+    try:
+        return np.asarray(value)[()]
+    except ArgumentTypeError:
+        mend = "pass a model's input as an array, not a Spec, or use a constant"
+        raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; {mend}") from None
+
+
+def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
+    """One number, or a sequence of them."""
+    values = known(values, name)
+    listed = [known(each, name) for each in values] if np.iterable(values) else [values]
+    try:
+        return tuple(map(operator.index, listed))
+    except TypeError:
+        open_length = "; the length of an open axis is None, and cannot be used" * any(n is None for n in listed)
+        raise ArgumentTypeError(f"{name} {values!r:.60} must be whole numbers, such as (2, 3){open_length}") from None
+
+
+def whole_number(value: Any, name: str) -> int:
+    try:
+        return operator.index(known(value, name))
+    except ArgumentTypeError:
+        raise
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {value!r:.60}; pass one whole number") from None
+
+
+def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front."""
+    given = whole_numbers(axes, "axes")
+    if any(not -rank <= axis < rank for axis in given):
+        raise ArgumentError(f"axes {given} are out of range; x has {rank} axes, so use {-rank} to {rank - 1}")
+    result = tuple(axis % rank for axis in given)
+    if len(set(result)) < len(result):
+        raise ArgumentError(f"axes {given} repeat an axis; name each one once")
+    return result
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    return as_axes(whole_number(axis, "axis"), rank)[0]
+
+
+def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ArgumentError(f"shapes do not broadcast: {listed}; from the right, lengths must match or be 1") from None

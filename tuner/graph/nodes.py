@@ -1,0 +1,80 @@
+"""A list of nodes that folds constants, and never holds the same node twice."""
+
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.templates.evaluation import evaluate_node
+from tuner.templates.injective.views import View
+from tuner.templates.workload import Input, Node, Operator, Shape
+
+_FOLDED_ELEMENTS = 1 << 16
+"""A constant may grow to this by folding. A larger one is cheaper to compute than to load."""
+
+
+class Nodes(list[Node]):
+    """In the order that they were made. Arguments and constants are both Input nodes, and arguments come first."""
+
+    def __init__(self, folds: bool = True) -> None:
+        self.folds = folds
+        self.constants: dict[int, Array] = {}
+        self.fixed: set[int] = set()  # the nodes that depend on no argument
+        self._numbers: dict[object, int] = {}
+
+    def argument(self, shape: Shape, dtype: str) -> int:
+        self.append(Node(Input(len(self)), (), shape, dtype))
+        return len(self) - 1
+
+    def constant(self, array: Array) -> int:
+        """The array must not change afterwards."""
+        array = np.asarray(array, order="C")
+        data = array.reshape(-1).view(np.uint8)
+        key = array.shape, array.dtype.name, zlib.crc32(data.data)
+        number = self._numbers.get(key)
+        if number is None or not np.array_equal(self.constants[number].reshape(-1).view(np.uint8), data):
+            number = self._numbers[key] = self.argument(array.shape, array.dtype.name)
+            self.constants[number] = array
+            self.fixed.add(number)
+        return number
+
+    def add(
+        self, op: Operator, operands: Sequence[int], shape: Shape, dtype: str, label: str = "", note: str = ""
+    ) -> int:
+        node = Node(op, tuple(operands), shape, dtype, label, note)
+        if (key := node[:4]) not in self._numbers:
+            is_fixed = self.fixed.issuperset(operands)
+            if is_fixed and self._worth_folding(node):
+                self._numbers[key] = self.constant(evaluate_node(node, [self.value(each) for each in operands]))
+            else:
+                self._numbers[key] = len(self)
+                self.fixed.update([len(self)] * is_fixed)
+                self.append(node)
+        return self._numbers[key]
+
+    def _worth_folding(self, node: Node) -> bool:
+        """A range, or a broadcast, stays as it is: it needs no memory at all."""
+        stored = max((self.constants[each].size for each in node.operands if each in self.constants), default=-1)
+        room = stored if isinstance(node.op, View) else max(stored, _FOLDED_ELEMENTS)
+        return self.folds and bool(node.operands) and math.prod(node.shape) <= room
+
+    def sources(self, numbers: Iterable[int]) -> list[int]:
+        """These nodes and all that they depend on, in order."""
+        found, waiting = set[int](), list(numbers)
+        while waiting:
+            if (number := waiting.pop()) not in found:
+                found.add(number)
+                waiting += self[number].operands
+        return sorted(found)
+
+    def value(self, number: int, arguments: dict[int, Array] | None = None) -> Array:
+        """Of a fixed node, or of one that depends only on these arguments."""
+        values = dict(arguments or {})
+        for each in self.sources([number]):
+            if each in self.constants:
+                values[each] = self.constants[each]
+            elif each not in values:
+                values[each] = evaluate_node(self[each], [values[operand] for operand in self[each].operands])
+        return values[number]

@@ -1,0 +1,112 @@
+"""Adds the nodes that only choose and reorder elements: indexing, transposing, reshaping and broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
+from tuner.graph.arguments import as_axes, require_numbers
+from tuner.templates.injective.views import Reshape, Slice, Transpose, View
+from tuner.templates.workload import Shape
+
+if TYPE_CHECKING:
+    from tuner.graph.tensor import Tensor
+
+
+def view(x: Tensor, op: View, shape: Shape) -> Tensor:
+    return x.graph.add(op, [x], shape, require_numbers(x.dtype, "x"))
+
+
+def basic_key(key: object) -> tuple[Any, ...]:
+    parts = key if isinstance(key, tuple) else (key,)
+    for part in parts:
+        if isinstance(part, bool) or not (isinstance(part, slice | Integral) or part is None or part is Ellipsis):
+            raise ArgumentTypeError(
+                f"a traced tensor is indexed by integers, slices, ... and None, not {part!r:.60}; "
+                "for indices use ops.take, and for a mask ops.gather_nd(x, ops.argwhere(mask))"
+            )
+    return parts
+
+
+def index(x: Tensor, key: Sequence[Any]) -> Tensor:
+    """NumPy's basic indexing."""
+    parts = list(key)
+    ellipses = [position for position, part in enumerate(parts) if part is Ellipsis]
+    spare = x.ndim - sum(part is not None and part is not Ellipsis for part in parts)
+    if spare < 0 or len(ellipses) > 1:
+        raise ArgumentError(f"index {key!r} has too many parts for a tensor of {x.ndim} axes")
+    gap = ellipses[0] if ellipses else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * spare
+
+    starts: list[int] = []
+    sources: list[tuple[int, int] | None] = []
+    lengths = []
+    for part in parts:
+        axis = len(starts)
+        if part is None:
+            sources.append(None)
+            lengths.append(1)
+            continue
+        try:
+            chosen = range(x.shape[axis])[part if isinstance(part, slice) else int(part)]
+        except IndexError:
+            raise IndexRangeError.of(int(part), x.shape[axis]) from None
+        except (TypeError, ValueError):
+            raise ArgumentError(f"the slice {part!r:.60} needs whole numbers, and a step that is not 0") from None
+        starts.append(chosen if isinstance(chosen, int) else max(chosen.start, 0))
+        if isinstance(chosen, range):
+            sources.append((axis, chosen.step if abs(chosen.step) <= max(x.shape[axis], 1) else 1))
+            lengths.append(len(chosen))
+    return view(x, Slice(tuple(sources), tuple(starts), tuple(lengths)), tuple(lengths))
+
+
+def along(x: Tensor, axis: int, part: Any) -> Tensor:
+    """Indexes one axis."""
+    return x[(*[slice(None)] * axis, part)]
+
+
+def transpose(x: Tensor, axes: tuple[int, ...] | None) -> Tensor:
+    order = tuple(reversed(range(x.ndim))) if axes is None else axes
+    if len(order) != x.ndim:
+        raise ArgumentError(f"axes {axes} must name each of the {x.ndim} axes of x once")
+    return x if order == tuple(range(x.ndim)) else view(x, Transpose(order), tuple(x.shape[axis] for axis in order))
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    size, others = math.prod(x.shape), math.prod(n for n in shape if n != -1)
+    result = tuple(size // max(others, 1) if n == -1 else n for n in shape)
+    if shape.count(-1) > (others > 0) or min(result, default=0) < 0 or math.prod(result) != size:
+        raise ArgumentError(f"x of shape {x.shape} has {size} elements, which do not make shape {shape}")
+    return x if result == x.shape else view(x, Reshape(result), result)
+
+
+def squeezed_axes(shape: Sequence[int | None], axis: Any) -> tuple[int, ...]:
+    return tuple(a for a, n in enumerate(shape) if n == 1) if axis is None else as_axes(axis, len(shape))
+
+
+def squeeze(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ArgumentError(f"axes {axes} of shape {x.shape} are not all 1 long; name only axes that are")
+    return index(x, [0 if axis in axes else slice(None) for axis in range(x.ndim)]) if axes else x
+
+
+def expand_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`axes` are the result's, counted from the front."""
+    return index(x, [None if axis in axes else slice(None) for axis in range(x.ndim + len(axes))]) if axes else x
+
+
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    added = len(shape) - x.ndim
+    if (
+        added < 0
+        or min(shape, default=0) < 0
+        or any(n not in (1, m) for n, m in zip(x.shape, shape[added:], strict=True))
+    ):
+        raise ArgumentError(
+            f"x of shape {x.shape} does not broadcast to {shape}; from the right, lengths must match or be 1"
+        )
+    sources = [None] * added + [(axis, 1) if n == shape[added + axis] else None for axis, n in enumerate(x.shape)]
+    return x if shape == x.shape else view(x, Slice(tuple(sources), (0,) * x.ndim, shape), shape)

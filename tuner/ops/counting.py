@@ -1,0 +1,151 @@
+"""Operators whose results depend on where an element is: ranges, triangles, one-hot vectors and running sums."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph import views
+from tuner.graph.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
+from tuner.graph.program import tracing
+from tuner.graph.spec import as_dtype, check_size, is_python_number, number_as
+from tuner.graph.tensor import Graph, Tensor
+from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.indexing import as_indices
+from tuner.ops.selecting import where
+from tuner.templates.injective.indexed import Iota
+from tuner.templates.serial.cumsum import Cumsum
+from tuner.templates.workload import Shape
+
+_INT64 = np.dtype(np.int64)
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Any:
+    """From `start` in steps to before `stop`, or from 0 to before the one number given.
+
+    >>> arange(4).tolist(), arange(1, 0, -0.25, "float32").tolist()
+    ([0, 1, 2, 3], [1.0, 0.75, 0.5, 0.25])
+    """
+    named = {"start": 0 if stop is None else start, "stop": start if stop is None else stop, "step": step}
+    given = [np.asarray(known(value, name)) for name, value in named.items()]
+    if any(n.ndim or n.dtype.kind not in "biuf" or not np.isfinite(n) for n in given) or not given[2]:
+        raise ArgumentError(f"arange was given {named}; pass finite numbers, and a step that is not 0")
+    start, stop, step = (n.item() for n in given)
+    floats = any(n.dtype.kind == "f" for n in given)
+    to = require_numbers(np.dtype("float64" if floats else _INT64) if dtype is None else as_dtype(dtype), "the result")
+    length = max(0, math.ceil(min((stop - start) / step, 2**62)) if floats else -((start - stop) // step))
+    check_size((length,), to)
+    # As in NumPy, the first two elements set the step.
+    ends = number_as([start, start + step * (length > 1)], to, "the range")
+    return dispatch("arange", _arange, {"start": _traced(ends)}, length)
+
+
+def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None) -> Any:
+    """An array of one value. In a traced function it takes no memory.
+
+    >>> full((2, 2), 7, "uint8").tolist()
+    [[7, 7], [7, 7]]
+    """
+    if dtype is not None and is_python_number(fill_value):
+        fill_value = number_as(fill_value, as_dtype(dtype), "fill_value")
+    fill = _traced(as_operand(fill_value, "fill_value"))
+    to = as_dtype(fill.dtype if dtype is None else dtype)
+    return dispatch("full", _full, {"fill_value": fill}, whole_numbers(shape, "shape"), to)
+
+
+def one_hot(indices: Any, depth: int, values: Any = (0, 1), axis: int = -1) -> Any:
+    """ONNX's OneHot: a new axis of `depth` elements, all `values[0]` but for `values[1]` at the index.
+
+    A negative index counts from the end. As in ONNX, an index out of range gives no `values[1]` at all.
+
+    >>> one_hot([0, -1, 5], 3).tolist()
+    [[1, 0, 0], [0, 0, 1], [0, 0, 0]]
+    """
+    operands = {"indices": as_indices(indices), "values": as_operand(values, "values")}
+    if operands["values"].shape != (2,):
+        raise ArgumentError(f"values has shape {operands['values'].shape}; pass two: (off, on)")
+    if (depth := whole_number(depth, "depth")) < 0:
+        raise ArgumentError(f"depth is {depth}; pass the number of classes")
+    return dispatch("one_hot", _one_hot, operands, depth, as_axis(axis, operands["indices"].ndim + 1))
+
+
+def tril(x: Any, k: int = 0) -> Any:
+    """Zeros above the `k`-th diagonal of the last two axes.
+
+    >>> tril([[1, 2], [3, 4]]).tolist()
+    [[1, 0], [3, 4]]
+    """
+    return dispatch("tril", _triangle, {"x": as_operand(x, "x")}, whole_number(k, "k"), False)
+
+
+def triu(x: Any, k: int = 0) -> Any:
+    """Zeros below the `k`-th diagonal of the last two axes.
+
+    >>> triu([[1, 2], [3, 4]], k=1).tolist()
+    [[0, 2], [0, 0]]
+    """
+    return dispatch("triu", _triangle, {"x": as_operand(x, "x")}, whole_number(k, "k"), True)
+
+
+def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Any:
+    """Running sums along an axis, or over the flattened array. They are added in order, and so have NumPy's bits.
+
+    Without `dtype`, bools and integers are summed in 64 bits.
+
+    >>> cumsum([[1, 2], [3, 4]], axis=0).tolist()
+    [[1, 2], [4, 6]]
+    """
+    x = as_operand(x, "x")
+    to = as_dtype({"b": _INT64, "i": _INT64, "u": np.uint64}.get(x.dtype.kind, x.dtype) if dtype is None else dtype)
+    return dispatch("cumsum", _cumsum, {"x": x}, None if axis is None else as_axis(axis, x.ndim), to)
+
+
+def _traced(value: Any) -> Any:
+    """Inside a traced function a constant, so that the result need not be stored."""
+    graph = tracing.get()
+    return graph.tensor(value, "the value") if graph else value
+
+
+def _positions(graph: Graph, length: int, dtype: np.dtype[Any] = _INT64) -> Tensor:
+    return graph.add(Iota(length), [], (length,), _INT64).astype(dtype)
+
+
+def _arange(ends: Tensor, length: int) -> Tensor:
+    if ends.dtype == bool:
+        raise ArgumentTypeError("a range cannot be of bools; choose another dtype")
+    working = ends.astype(np.float32) if ends.dtype == np.float16 else ends
+    first, step = working[0], working[1] - working[0]
+    return (first + _positions(ends.graph, length, working.dtype) * step).astype(ends.dtype)
+
+
+def _full(fill: Tensor, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
+    return views.broadcast_to(fill.astype(dtype), shape)
+
+
+def _one_hot(indices: Tensor, values: Tensor, depth: int, axis: int) -> Tensor:
+    wide = views.expand_dims(indices.astype(_INT64), [axis])
+    if indices.dtype.kind == "i":
+        wide = where(wide < 0, wide + depth, wide)
+    classes = views.expand_dims(_positions(indices.graph, depth), range(1, wide.ndim - axis))
+    result: Tensor = where(wide == classes, values[1], values[0])
+    return result
+
+
+def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
+    if not x.ndim:
+        raise ArgumentError("x has no axes; pass a matrix, or a stack of them")
+    rows, columns = (x.shape * 2)[-2:]
+    counter = np.dtype(np.int32 if rows + columns < 1 << 31 else _INT64)
+    diagonal = _positions(x.graph, rows, counter)[:, None] + min(max(k, -rows), columns)
+    column = _positions(x.graph, columns, counter)
+    result: Tensor = where(column >= diagonal if upper else column <= diagonal, x, np.zeros((), x.dtype))
+    return result
+
+
+def _cumsum(x: Tensor, axis: int | None, dtype: np.dtype[Any]) -> Tensor:
+    if axis is None:
+        x, axis = x.ravel(), 0
+    return x.graph.add(Cumsum(axis), [x.astype(dtype)], x.shape, require_numbers(dtype, "x"))

@@ -1,0 +1,191 @@
+"""Operators that make a larger array from arrays, or from copies of one."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
+from tuner.graph import views
+from tuner.graph.arguments import as_axis, known, whole_numbers
+from tuner.graph.arithmetic import promoted
+from tuner.graph.spec import check_size, number_as
+from tuner.graph.tensor import Tensor
+from tuner.ops.dispatch import Operand, as_operand, dispatch
+from tuner.ops.indexing import take
+from tuner.templates.injective.indexed import Concatenate
+from tuner.templates.injective.views import Slice
+from tuner.templates.workload import Shape
+
+PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+_MOST_PARTS = 16
+
+
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
+    """Joins arrays along an axis that they have. With `axis=None` they are flattened first.
+
+    >>> concatenate([[[1], [2]], [[3, 4], [5, 6]]], axis=1).tolist()
+    [[1, 3, 4], [2, 5, 6]]
+    """
+    parts = _parts(arrays)
+    return dispatch("concatenate", _concatenate, parts, None if axis is None else as_axis(axis, parts["array 0"].ndim))
+
+
+def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
+    """Joins arrays of one shape along a new axis.
+
+    >>> stack([[1, 2], [3, 4]], axis=-1).tolist()
+    [[1, 3], [2, 4]]
+    """
+    parts = _parts(arrays)
+    return dispatch("stack", _stack, parts, as_axis(axis, parts["array 0"].ndim + 1))
+
+
+def tile(x: Any, reps: int | Sequence[int]) -> Any:
+    """Repeats the whole array, so many times along each of its last axes.
+
+    >>> tile([1, 2], (2, 2)).tolist()
+    [[1, 2, 1, 2], [1, 2, 1, 2]]
+    """
+    return dispatch("tile", _tile, {"x": as_operand(x, "x")}, _counts(reps, "reps"))
+
+
+def repeat(x: Any, repeats: int | Sequence[int], axis: int | None = None) -> Any:
+    """Repeats each element along an axis, or in the flattened array. `repeats` is one count, or one for each.
+
+    >>> repeat([1, 2], 2).tolist(), repeat([[1], [2]], [1, 2], axis=0).tolist()
+    ([1, 1, 2, 2], [[1], [2], [2]])
+    """
+    x = as_operand(x, "x")
+    return dispatch(
+        "repeat", _repeat, {"x": x}, _counts(repeats, "repeats"), None if axis is None else as_axis(axis, x.ndim)
+    )
+
+
+def pad(x: Any, pad_width: Any, mode: PadMode = "constant", *, constant_values: Any = 0) -> Any:
+    """Adds `(before, after)` elements to each axis. One pair, or one number, stands for all axes.
+
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `constant_values` broadcasts like `pad_width`.
+
+    >>> pad([1, 2, 3], (1, 2), constant_values=9).tolist(), pad([1, 2, 3], 2, "reflect").tolist()
+    ([9, 1, 2, 3, 9, 9], [3, 2, 1, 2, 3, 2, 1])
+    """
+    x = as_operand(x, "x")
+    if mode not in get_args(PadMode):
+        raise not_one_of("mode", mode, get_args(PadMode))
+    try:
+        pairs = np.broadcast_to(known(pad_width, "pad_width"), (x.ndim, 2))
+    except ValueError:
+        raise ArgumentError(
+            f"pad_width {pad_width!r:.60} needs a (before, after) for each of x's {x.ndim} axes"
+        ) from None
+    if isinstance(constant_values, int | float | list | tuple):
+        fill = number_as(constant_values, x.dtype.newbyteorder("="), "constant_values")
+    else:
+        fill = constant_values
+    operands = {"x": x, "constant_values": as_operand(fill, "constant_values")}
+    return dispatch("pad", _pad, operands, tuple(_counts(pair.tolist(), "pad_width") for pair in pairs), mode)
+
+
+def _counts(values: Any, name: str) -> Shape:
+    counts = whole_numbers(values, name)
+    if min(counts, default=0) < 0:
+        raise ArgumentError(f"{name} has {min(counts)}; pass numbers from 0")
+    return counts
+
+
+def _parts(arrays: Any) -> dict[str, Operand]:
+    if not isinstance(arrays, Sequence | np.ndarray | Tensor) or not getattr(arrays, "ndim", 1):
+        raise ArgumentTypeError(f"arrays is a {type(arrays).__name__}; pass a list of arrays")
+    if not len(arrays):
+        raise ArgumentError("arrays is empty; pass one array at least")
+    return {f"array {number}": as_operand(x, f"array {number}") for number, x in enumerate(arrays)}
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The parts have one dtype, and differ only along the axis."""
+    first = parts[0]
+    parts = [part for part in parts if part.shape[axis]] or [first]
+    while len(parts) > _MOST_PARTS:
+        parts = [joined(parts[start : start + _MOST_PARTS], axis) for start in range(0, len(parts), _MOST_PARTS)]
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    return parts[0] if len(parts) == 1 else first.graph.add(Concatenate(axis), parts, shape, first.dtype)
+
+
+def _concatenate(*given: Any) -> Tensor:
+    *parts, axis = given
+    if axis is None:
+        parts, axis = [part.ravel() for part in parts], 0
+    first = parts[0].shape
+    for number, part in enumerate(parts):
+        if part.ndim != len(first) or any(n != first[a] for a, n in enumerate(part.shape) if a != axis):
+            raise ArgumentError(
+                f"array 0 has shape {first} and array {number} has {part.shape}; they may differ only on axis {axis}"
+            )
+    return joined(promoted(parts[0].graph, parts), axis)
+
+
+def _stack(*given: Any) -> Tensor:
+    *parts, axis = given
+    for number, part in enumerate(parts):
+        if part.shape != parts[0].shape:
+            raise ArgumentError(
+                f"array 0 has shape {parts[0].shape} and array {number} has {part.shape}; stack needs one shape"
+            )
+    return joined([views.expand_dims(part, [axis]) for part in promoted(parts[0].graph, parts)], axis)
+
+
+def _repeated(x: Tensor, counts: Shape, each_element: bool) -> Tensor:
+    """A broadcast along a new axis beside each repeated one, which a reshape then merges with it."""
+    axes: list[tuple[tuple[int, int] | None, int]] = []
+    for axis, (length, count) in enumerate(zip(x.shape, counts, strict=True)):
+        both = [((axis, 1), length), (None, count)][:: 1 if each_element else -1]
+        axes += [(source, n) for source, n in both if n != 1]
+    sources, lengths = tuple(source for source, _ in axes), tuple(n for _, n in axes)
+    spread = views.view(x, Slice(sources, (0,) * x.ndim, lengths), lengths)
+    return views.reshape(spread, tuple(length * count for length, count in zip(x.shape, counts, strict=True)))
+
+
+def _tile(x: Tensor, reps: Shape) -> Tensor:
+    x = views.expand_dims(x, range(len(reps) - x.ndim))
+    return _repeated(x, (1,) * (x.ndim - len(reps)) + reps, each_element=False)
+
+
+def _repeat(x: Tensor, repeats: Shape, axis: int | None) -> Tensor:
+    if axis is None:
+        x, axis = x.ravel(), 0
+    if len(repeats) == 1:
+        return _repeated(x, tuple(repeats[0] if a == axis else 1 for a in range(x.ndim)), each_element=True)
+    if len(repeats) != x.shape[axis]:
+        raise ArgumentError(f"repeats has {len(repeats)} counts; pass one, or one for each of {x.shape[axis]} elements")
+    check_size((sum(repeats),), np.dtype(np.int64))
+    result: Tensor = take(x, np.repeat(np.arange(len(repeats)), repeats), axis)
+    return result
+
+
+def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Tensor:
+    check_size(tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)), x.dtype)
+    fill = fill.astype(x.dtype)
+    if fill.ndim:
+        fill = views.broadcast_to(fill, (x.ndim, 2))
+    for axis, (before, after) in enumerate(widths):
+        length, most = x.shape[axis], max(before, after)
+        if not most:
+            continue
+        if mode != "constant" and not length:
+            raise ArgumentError(f"axis {axis} is empty, so mode {mode!r} has nothing to repeat; use 'constant'")
+        if mode in ("constant", "edge"):
+            ends = [views.along(x, axis, part) for part in (slice(1), slice(-1, None))]
+            if mode == "constant":
+                ends = [fill[axis, side] if fill.ndim else fill for side in (0, 1)]
+            shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (before, after)]
+            left, right = map(views.broadcast_to, ends, shapes)
+        elif most > (usable := length - (mode == "reflect")):
+            x = take(x, np.pad(np.arange(length), (before, after), mode), axis)
+            continue
+        else:
+            source = x if mode == "wrap" else views.along(x, axis, slice(None, None, -1))
+            left = views.along(source, axis, slice(usable - before, usable))
+            right = views.along(source, axis, slice(length - usable, length - usable + after))
+        x = joined([left, x, right], axis)
+    return x
