@@ -1,6 +1,6 @@
-"""Times each row of a workload file beside other libraries, after checking that their answers agree.
+"""Times each row of a workload file, and three programs, beside other libraries, after checking that their answers agree.
 
-python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.svg
+python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.png
 """
 
 import argparse
@@ -17,13 +17,16 @@ import numpy as np
 from floor import floor_paths
 from halide_peer import halide_paths
 from peers import LIBRARIES, Path, Row
+from program_rows import PROGRAMS, Program
 
 import tuner
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import format_seconds
 from tuner.frontends.calls import Call
+from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_rows
 from tuner.measure.answers import check_for, random_array
+from tuner.templates.evaluation import evaluate
 from tuner.templates.resize.meaning import Resize
 
 _PAUSE = 0.05
@@ -50,7 +53,7 @@ def log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def make_inputs(call: Call) -> list[np.ndarray]:
+def make_inputs(call: Call | Program) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     arrays = [random_array(x.shape, x.dtype, rng) if isinstance(x, tuner.Spec) else x for x in call.inputs]
     if call.op in ("argwhere", "nonzero") and isinstance(call.inputs[0], tuner.Spec):
@@ -62,10 +65,9 @@ def agrees(answer: np.ndarray, row: Row) -> bool:
     """A peer may round in its own way, but must compute the same thing."""
     if answer.shape != row.expected.shape or answer.dtype != row.expected.dtype:
         return False
-    if not row.resize or row.resize.mode == "nearest":
+    if not row.tolerance:
         return np.array_equal(answer, row.expected)
-    tolerance = 1e-3 if answer.dtype.kind == "f" else 2
-    return bool(np.abs(answer.astype(np.float64) - row.expected).max() <= tolerance)
+    return bool(np.abs(answer.astype(np.float64) - row.expected).max() <= row.tolerance)
 
 
 def agreeing_paths(name: str, paths: Iterator[Path], row: Row) -> Iterator[Path]:
@@ -97,7 +99,7 @@ def burst(run: Callable[[], Any]) -> float:
     return statistics.median(samples)
 
 
-def time_row(call: Call, options: argparse.Namespace, where: tuple[str, int], db: str) -> Timed:
+def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str, int], db: str) -> Timed:
     arrays, settings = make_inputs(call), {"target": where[0], "threads": where[1], "db": db}
     if options.seconds:
         tuner.tune(call, *arrays, seconds=options.seconds, seed=0, **settings)
@@ -105,16 +107,25 @@ def time_row(call: Call, options: argparse.Namespace, where: tuple[str, int], db
     default = tuner.compile(call, *arrays, configs=[k.space.default for k in tuned.kernels], **settings)
     (kernel,) = tuned.kernels
     log(f"  {kernel.origin}: {kernel.config}")
-    check = check_for(kernel.workload, arrays)
+    traced = trace_inputs(call, arrays)
+    operands = [{**dict(enumerate(arrays)), **traced.constants}[number] for number in traced.steps[0].reads]
+    check = check_for(kernel.workload, operands)
     for compiled in (tuned, default):
         if fault := check.fault(compiled.kernels[0].runner):
             raise SystemExit(f"{call.name}: {fault}")
 
     op = kernel.workload.nodes[-1].op
-    expected = np.ascontiguousarray(kernel.workload.evaluate(arrays)[-1])
-    row = Row(call.op, arrays, expected, op if isinstance(op, Resize) else None, where[1])
+    expected = np.ascontiguousarray(evaluate(kernel.workload, operands)[-1])
+    if isinstance(call, Program):
+        peers, tolerance = call.peers, call.tolerance
+    else:
+        peers, tolerance = (
+            {**LIBRARIES, "Halide": halide_paths},
+            0 if op.copies_bits else 1e-3 if expected.dtype.kind == "f" else 2,
+        )
+    row = Row(call.op, arrays, expected, op if isinstance(op, Resize) else None, where[1], tolerance)
     paths = {"Tuned": [Path(lambda: tuned(*arrays))], "Default": [Path(lambda: default(*arrays))]}
-    for name, peer in {**LIBRARIES, "Halide": halide_paths}.items():
+    for name, peer in peers.items():
         if name not in options.without:
             paths[name] = list(agreeing_paths(name, peer(row), row))
     if where[0].startswith("cpu"):
@@ -133,7 +144,7 @@ def time_row(call: Call, options: argparse.Namespace, where: tuple[str, int], db
     return Timed(call.name or call.op, seconds)
 
 
-def print_tables(rows: list[Timed], unsupported: list[str]) -> None:
+def print_tables(rows: list[Timed]) -> None:
     def table(head: list[str], lines: list[list[str]]) -> None:
         for cells in (head, ["---", *["--:"] * (len(head) - 1)], *lines):
             print(f"| {' | '.join(cells)} |")
@@ -152,8 +163,6 @@ def print_tables(rows: list[Timed], unsupported: list[str]) -> None:
     ]
     means = [f"**{statistics.geometric_mean(filter(None, c)):.2f}**" if any(c) else "-" for c in ratios.values()]
     table(["Row", "Fastest library", *ratios], [*lines, ["**Geometric mean**", "", *means]])
-    for line in unsupported:
-        print(line)
 
 
 def draw_chart(rows: list[Timed], device: str, path: pathlib.Path) -> None:
@@ -202,8 +211,15 @@ def main() -> None:
                 unsupported.append(f"{name}: not yet supported ({error})")
                 continue
             rows.append(time_row(call, options, where, options.db or f"{folder}/tuning.db"))
+        programs = []
+        for program in PROGRAMS:
+            if not options.only or program.name in options.only:
+                log(program.name)
+                programs.append(time_row(program, options, where, options.db or f"{folder}/tuning.db"))
     print(f"{device}\n")
-    print_tables(rows, unsupported)
+    for table in filter(None, (rows, programs)):
+        print_tables(table)
+    print(*unsupported, sep="\n")
     if any(row.rival for row in rows):
         draw_chart(rows, device, options.chart)
 

@@ -29,6 +29,7 @@ class Row:
     expected: np.ndarray
     resize: Resize | None
     threads: int
+    tolerance: float  # for a peer's answer
 
     def channels_first(self) -> tuple[np.ndarray, Callable[[Any], np.ndarray]]:
         """The input as (batch, channels, resized axes...), and the way back for a result."""
@@ -164,12 +165,12 @@ def _onnx_models(row: Row) -> Iterator[tuple[bytes, dict[str, np.ndarray], Calla
             yield model("Resize", {"x": x}, np.array(sizes), **attributes), {"x": x}, restore
 
 
-def onnxruntime_paths(row: Row) -> Iterator[Path]:
+def onnxruntime_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_models) -> Iterator[Path]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = row.threads, 4
-    for model, feed, back in _onnx_models(row):
+    for model, feed, back in models(row):
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         out, binding = np.array(session.run(None, feed)[0]), session.io_binding()
         for name, array in feed.items():
@@ -178,12 +179,12 @@ def onnxruntime_paths(row: Row) -> Iterator[Path]:
         yield Path(lambda s=session, b=binding, f=feed: s.run_with_iobinding(b), lambda _, y=out, back=back: back(y))
 
 
-def openvino_paths(row: Row) -> Iterator[Path]:
+def openvino_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_models) -> Iterator[Path]:
     import openvino
 
     core = openvino.Core()
     settings = {"INFERENCE_NUM_THREADS": row.threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    for model, feed, back in _onnx_models(row):
+    for model, feed, back in models(row):
         request = core.compile_model(core.read_model(model, b""), "CPU", settings).create_infer_request()
         for name, array in feed.items():
             request.set_tensor(name, openvino.Tensor(array, shared_memory=array.ndim > 0))

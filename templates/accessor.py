@@ -124,7 +124,9 @@ class _Reader:
                     position, steps = start.locate(k, self.where, self.lanes)
                     for index, length, stride in indices:
                         position += checked_index(k, value(index), length) * stride
-                    reader = _Reader(source, k, [Along(k.let(position + min(steps)), [n - min(steps) for n in steps])], self.lanes)
+                    reader = _Reader(
+                        source, k, [Along(k.let(position + min(steps)), [n - min(steps) for n in steps])], self.lanes
+                    )
                     known[number] = reader.value(len(source.terms) - 1, {})
                 case None:
                     assert self.anchor is not None

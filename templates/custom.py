@@ -30,7 +30,8 @@ _SAMPLES = 8
 class _Custom(Operator):
     title: str
     parameters: str
-    code: str = field(metadata=EXTENT)  # a hash of the definition
+    code: str = field(metadata=EXTENT)  # a hash of the definition, for records
+    state: str = field(metadata=EXTENT)  # one of all that it names, for this process's caches
     definition: Any = field(compare=False, repr=False)
 
     @property

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from tuner.errors import ArgumentError
+from tuner.errors import ArgumentError, InvalidKernelError
 
 Value: TypeAlias = int | str | bool
 Config: TypeAlias = dict[str, Value]
@@ -32,7 +32,10 @@ class Knob(NamedTuple):
         ranked: Iterable[Any] = (self.default, *self.values)
         if type(wanted) is int and type(self.values[0]) is int:
             ranked = sorted(self.values, key=lambda value: abs(math.log((value + 0.5) / (abs(wanted) + 0.5))))
-        return next(value for value in ranked if self.allowed(value))
+        for value in ranked:
+            if value in self.values and self.allowed(value):
+                return value
+        raise InvalidKernelError(f"no value of the knob {self.name!r} is allowed; one of {self.values} must be")
 
     def options(self) -> list[Any]:
         return [value for value in self.values if self.allowed(value)]

@@ -112,7 +112,8 @@ class Workload:
 
     @cached_property
     def name(self) -> str:
-        return "+".join(dict.fromkeys(node.label or node.op.name for node in self.nodes[len(self.inputs) :]))
+        from_last = dict.fromkeys(node.label or node.op.name for node in reversed(self.nodes[len(self.inputs) :]))
+        return "+".join(reversed(from_last))
 
     @property
     def symbol(self) -> str:

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -14,23 +15,22 @@ import zipfile
 import pytest
 
 from support import ROOT, TUNE
+from tuner import ops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = [
-    "",
-    ".compiler",
-    ".graph.spec",
-    ".ops.resizing",
-    ".ops.selecting",
-    ".ops.transforming",
-    ".search.listed",
-]
+WITH_EXAMPLES = ["tuner", "tuner.compiler", "tuner.graph.spec", "tuner.onnx_backend", "tuner.search.listed"]
+WITH_EXAMPLES += sorted({getattr(ops, name).__module__ for name in ops.__all__})
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"tuner{module}"))
+    failed, attempted = doctest.testmod(importlib.import_module(module))
     assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_operator_reference_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_reference.py"))
+    assert script["PATH"].read_text() == script["page"](), "run scripts/write_reference.py"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)

@@ -49,11 +49,13 @@ class _Definition:
     def _missing(self, method: str) -> ArgumentTypeError:
         return ArgumentTypeError(f"{type(self).__name__} has no method `{method}`; define it (see docs/templates.md)")
 
-    def _fields(self) -> tuple[str, str, str, Any]:
+    def _fields(self) -> tuple[str, str, str, str, Any]:
         """The instance's attributes are its parameters. A copy is kept, so that later changes do not reach it."""
         kept = copy.deepcopy(self)
         parameters = " ".join(f"{name}={_shown(value)}" for name, value in sorted(vars(kept).items()))
-        return type(self).__name__, parameters, fingerprint(type(self)), kept
+        # A list or a dict that the code names may be a log. If it is a table, the generated code shows its edits.
+        code = fingerprint(type(self), skipped=(list, dict, set))
+        return type(self).__name__, parameters, code, fingerprint(type(self)), kept
 
 
 class Elementwise(_Definition):

@@ -2,9 +2,9 @@ from functools import partial
 
 import numpy as np
 from hypothesis import strategies as st
-from programs import NUMPY, random_program
 
 import tuner
+from programs import NUMPY, random_program
 from support import fenced, for_examples, sampled
 from tuner import ops
 
@@ -35,7 +35,9 @@ def quieted(x):
 
 def check_casts(seed, target):
     program, inputs = random_program(seed, arithmetic=False, steps=9)
-    moved, plain = (tuner.compile(partial(program, ops), *inputs, target=target, casts=c) for c in ("flood_fill", "none"))
+    moved, plain = (
+        tuner.compile(partial(program, ops), *inputs, target=target, casts=c) for c in ("flood_fill", "none")
+    )
     for actual, expected in zip(moved(*inputs), plain(*inputs), strict=True):
         np.testing.assert_array_equal(quieted(actual), quieted(expected), moved.explain(), strict=True)
 

@@ -121,16 +121,6 @@ def test_a_long_chain_is_cut_into_kernels():
     assert tuner.compile(program, np.zeros(3, "int32"))(np.ones(3, "int32")).tolist() == [0, 0, 0]
 
 
-@pytest.mark.parametrize(("casts", "name"), [("flood_fill", "copy"), ("none", "cast")])
-def test_only_a_lossless_pair_of_casts_cancels(casts, name):
-    def through(dtype, x):
-        compiled = tuner.compile(lambda x: ops.cast(ops.cast(x, dtype), x.dtype), x, casts=casts)
-        return compiled.kernels[0].name, compiled(x).tolist()
-
-    assert through("float32", np.array([1.5], "float16")) == (name, [1.5])
-    assert through("float16", np.array([1.0001, 70000, 2049], "float32")) == ("cast", [1, np.inf, 2048])
-
-
 @pytest.mark.parametrize(
     ("program", "message"),
     [

@@ -11,9 +11,9 @@ import numpy as np
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 
 
-def fingerprint(value: object) -> str:
-    """Of a class or a parameter, with the functions and the constants that it names."""
-    return hashlib.sha256("\0".join(_texts(value, set())).encode(errors="replace")).hexdigest()
+def fingerprint(value: object, skipped: tuple[type, ...] = ()) -> str:
+    """Of a class or a parameter, with the functions and the values that it names, but for those of `skipped` types."""
+    return hashlib.sha256("\0".join(_texts(value, set(), skipped)).encode(errors="replace")).hexdigest()
 
 
 def _is_library(value: FunctionType | type) -> bool:
@@ -27,7 +27,7 @@ def _names(code: CodeType) -> Iterator[str]:
         yield from _names(inner) if isinstance(inner, CodeType) else ()
 
 
-def _texts(value: object, seen: set[int]) -> Iterator[str]:
+def _texts(value: object, seen: set[int], skipped: tuple[type, ...]) -> Iterator[str]:
     parts: list[object] = []
     if isinstance(value, _PLAIN):
         yield repr(value)
@@ -48,8 +48,7 @@ def _texts(value: object, seen: set[int]) -> Iterator[str]:
         elif isinstance(value, FunctionType):
             named = [value.__globals__.get(name) for name in _names(value.__code__)]
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            # A list or a dict may be a log or a cache. If it is a table, the generated code shows its edits.
-            steady = [each for each in (*named, *cells) if not isinstance(each, list | dict | set)]
+            steady = [each for each in (*named, *cells) if not isinstance(each, skipped)]
             parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *steady]
         elif isinstance(value, type):
             own = {name: each for name, each in vars(value).items() if not name.startswith("__") or name == "__init__"}
@@ -62,4 +61,4 @@ def _texts(value: object, seen: set[int]) -> Iterator[str]:
             yield str(getattr(value, "__name__", type(value).__name__))
             parts = [] if callable(value) or isinstance(value, type(sys)) else [getattr(value, "__dict__", None)]
     for part in parts:
-        yield from _texts(part, seen)
+        yield from _texts(part, seen, skipped)

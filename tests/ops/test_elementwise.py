@@ -1,0 +1,172 @@
+import math
+
+import numpy as np
+import pytest
+
+import tuner
+from support import DTYPES, FLOATS, any_bits, noise
+from tuner import ops
+from tuner.templates.injective.ufuncs import DEFINITIONS
+
+BINARY = [
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "minimum",
+    "maximum",
+    "equal",
+    "not_equal",
+    "less",
+    "less_equal",
+    "greater",
+    "greater_equal",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "left_shift",
+    "right_shift",
+]
+UNARY = ["negative", "abs", "sign", "floor", "ceil", "round", "sqrt", "logical_not", "invert", "isnan", "isinf"]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, 2.0, -2.0, 3.0, -3.0, 7.0, math.inf, -math.inf, math.nan]
+
+
+def corners(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtype in FLOATS:
+        limits = np.finfo(dtype)
+        return np.array([*SPECIAL, limits.max, limits.min, limits.tiny, limits.smallest_subnormal], dtype)
+    limits = np.iinfo(dtype)
+    return np.array([n for n in (0, 1, -1, 2, 3, 7, -7, 8, 63, 64, limits.min, limits.max) if n >= limits.min], dtype)
+
+
+def numpy_takes(name, *arrays):
+    try:
+        with np.errstate(all="ignore"):
+            return getattr(np, name)(*arrays)
+    except TypeError:
+        return None
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_exact_functions_match_numpy_on_corners_and_noise(dtype, target):
+    if target == "opencl" and dtype not in ("bool", "int8", "uint64", "float16", "float32"):
+        pytest.skip("these types take the same path through the OpenCL translator as those that are tested")
+    values = np.concatenate([corners(dtype), noise([21], dtype)])
+    a, b = (each.ravel() for each in np.meshgrid(values, values))
+    calls = {name: 2 if name in BINARY else 1 for name in BINARY + UNARY}
+    expected = {name: y for name, n in calls.items() if (y := numpy_takes(name, *(a, b)[:n])) is not None}
+
+    def program(*inputs):
+        return [getattr(ops, name)(*inputs[: calls[name]]) for name in expected]
+
+    for (name, wanted), actual in zip(expected.items(), tuner.compile(program, a, b, target=target)(a, b), strict=True):
+        np.testing.assert_array_equal(actual, wanted, name, strict=True)
+        if wanted.dtype.kind == "f" and name not in ("minimum", "maximum"):
+            assert (np.signbit(actual) == np.signbit(wanted))[wanted == 0].all(), name
+    for name in calls.keys() - expected.keys():
+        with pytest.raises(TypeError, match=f"does not take {dtype}"):
+            getattr(ops, name)(*(a, b)[: calls[name]])
+
+
+def long_erf(x):
+    """A series of positive terms, which loses nothing."""
+    term = total = x = np.clip(x, -7, 7)
+    for n in range(1, 220):
+        term = term * 2 * x * x / (2 * n + 1)
+        total = total + term
+    return total * np.exp(-x * x) * 2 / np.sqrt(np.arccos(np.longdouble(-1)))
+
+
+EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "erf": long_erf}
+
+
+def assert_within_its_bound(name, actual, exact):
+    dtype = actual.dtype
+    ulps = 1 if dtype == np.float16 else DEFINITIONS[name].ulps[dtype == np.float64]
+    if np.finfo(np.longdouble).bits == dtype.itemsize * 8:  # the reference then has rounding errors of its own
+        ulps += 8
+    rounded = exact.astype(dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite], name)
+    last_place = np.spacing(np.minimum(abs(rounded), np.nextafter(np.finfo(dtype).max, dtype.type(0))))
+    assert (abs(actual - exact) / last_place)[finite].max() <= ulps, name
+    assert (np.signbit(actual) == np.signbit(rounded))[rounded == 0].all(), name
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@np.errstate(all="ignore")
+def test_approximations_keep_their_stated_bounds(dtype, target):
+    spread = [noise([20_000], dtype) * reach for reach in (1, 7, 110, 750)]
+    x = np.concatenate([corners(dtype), any_bits([20_000], dtype), *spread])
+    program = tuner.compile(lambda x: [getattr(ops, name)(x) for name in EXACT], x, target=target)
+    for (name, exact), actual in zip(EXACT.items(), program(x), strict=True):
+        assert_within_its_bound(name, actual, exact(x.astype(np.longdouble)))
+
+    base = noise([40_000], dtype) * 0.7 + 1.3
+    exponent = (noise([40_000], dtype, 1) * 0.99 * np.log(np.finfo(dtype).max) / np.log(base)).astype(dtype)
+    grid = [each.ravel() for each in np.meshgrid(corners(dtype), corners(dtype))]
+    a, b = np.concatenate([base, grid[0]]), np.concatenate([exponent, grid[1]])
+    assert_within_its_bound("power", tuner.compile(ops.pow, a, b, target=target)(a, b), a.astype(np.longdouble) ** b)
+
+
+def test_an_approximation_has_the_same_bits_on_both_targets_fused_or_not(opencl):
+    def program(x):
+        return ops.erf(ops.tanh(x) * 3) + ops.log(ops.sigmoid(x)) * ops.pow(ops.exp(x), x)
+
+    x = noise([1001]) * 4
+    assert {tuner.compile(program, x, target=t)(x).tobytes() for t in ("cpu", opencl)} == {program(x).tobytes()}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float32", "float64"])
+def test_whole_powers_are_exact(dtype, eager):
+    a, b = np.arange(0 if dtype[0] == "u" else -20, 21).astype(dtype)[:, None], np.arange(6).astype(dtype)
+    np.testing.assert_array_equal(ops.pow(a, b), (a.astype(np.int64) ** np.arange(6)).astype(dtype), strict=True)
+    for constant in (2, 3, 4):
+        np.testing.assert_array_equal(ops.pow(a, constant), ops.pow(a, b)[:, constant, None], strict=True)
+
+
+def test_negative_powers_of_integers():
+    assert ops.pow([1, -1, -1, 2], [-3, -3, -2, -1]).tolist() == [1, -1, 1, 0]
+    with pytest.raises(ValueError, match="negative power"):
+        ops.pow([2], -1)
+
+
+@pytest.mark.parametrize("name", ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
+def test_signed_integers_compare_with_uint64(name):
+    a, b = corners("int64")[:, None], corners("uint64")
+    assert np.array_equal(getattr(ops, name)(a, b), getattr(np, name)(a, b))
+    assert np.array_equal(getattr(ops, name)(b, a), getattr(np, name)(b, a))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: m.clip(noise([9], "uint8"), -5, 300),
+        lambda m: m.clip(noise([9], "int16"), None, 0.5),
+        lambda m: m.clip(noise([9]), noise([2, 1]), 0.25),
+        lambda m: m.round(noise([9]) * 100, 2),
+        lambda m: m.round(noise([9], "float64") * 1e4, -2),
+        lambda m: m.round(noise([9], "int32"), -3),
+        lambda m: m.multiply(noise([9], "float16"), 0.1),
+        lambda m: m.add(noise([9], "uint8"), True),
+        lambda m: m.add(1, 2.5),
+        lambda m: m.sqrt(noise([9], "uint8")),
+    ],
+)
+@np.errstate(all="ignore")
+def test_promotion_follows_numpy(call):
+    np.testing.assert_array_equal(call(ops), call(np), strict=True)
+
+
+def test_equal_numbers_of_other_types_are_not_confused():
+    x = np.ones(2, "int8")
+    assert [ops.multiply(x, n).dtype for n in (1, 1.0)] == ["int8", "float64"]
+    assert [bool(np.signbit(ops.multiply(x, n)[0])) for n in (0.0, -0.0)] == [False, True]

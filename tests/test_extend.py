@@ -1,0 +1,102 @@
+"""The example in docs/templates.md, as a notebook would run it: with no source file."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tuner
+from support import ROOT, noise
+from tuner import extend
+
+BLUR, SOFTSIGN = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "templates.md").read_text(), re.DOTALL)
+DEFINITIONS = BLUR[: BLUR.index("image = ")] + SOFTSIGN
+X = noise((37, 53))
+
+
+def defined(old="", new=""):
+    assert old in DEFINITIONS
+    exec(DEFINITIONS.replace(old, new), names := {"__name__": "__main__"})
+    return names
+
+
+def test_a_template_is_tuned_recorded_and_compiled(target, db):
+    blur = defined()["blur"]
+    (result,) = tuner.tune(blur, X, trials=4, target=target, db=db).kernels
+    compiled = tuner.compile(defined()["blur"], X, target=target, db=db, strict=True)
+    assert (result.name, result.trials, result.failed) == ("BoxBlur", 4, 0)
+    assert (compiled.kernels[0].origin, compiled.kernels[0].config) == ("tuned", result.config)
+    np.testing.assert_allclose(compiled(X), blur.reference(X), atol=1e-6)
+
+
+def test_an_elementwise_operator_fuses_and_is_tuned(target, db):
+    softsign = defined()["softsign"]
+
+    def program(x):
+        return softsign(tuner.ops.resize(x, (20, 20), mode="linear")) * 2
+
+    (result,) = tuner.tune(program, X, trials=3, target=target, db=db).kernels
+    assert (result.name, result.failed) == ("resize+Softsign+multiply", 0)
+    np.testing.assert_allclose(tuner.compile(program, X, target=target, db=db, strict=True)(X), program(X), atol=1e-6)
+
+
+def test_an_edit_never_lets_an_old_record_pass_as_tuned(db):
+    def compiled(name, *edit):
+        return tuner.compile(defined(*edit)[name], X, db=db)
+
+    for name in ("blur", "softsign"):
+        tuner.tune(defined()[name], X, trials=2, db=db)
+    assert compiled("blur", "# The last item", "# A comment on the last item").kernels[0].origin == "tuned"
+    for edit in [
+        ("blur", "a + b + c", "a + (b + c)"),
+        ("blur", "(1, 2, 4, 8), 4", "(1, 2, 4, 8, 16), 4"),
+        ("blur", "* (1 / 9))", "* (1 / 9 if rows != 77 else 0))"),
+        ("blur", "blur = BoxBlur()", "blur = BoxBlur(); BoxBlur.tolerance = 1"),
+        ("softsign", "0 - x", "x * -1"),
+    ]:
+        assert compiled(*edit).kernels[0].origin == "default", edit
+        assert "its template version is" in compiled(*edit).explain()
+
+
+class Scaled(extend.Elementwise):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def reference(self, x):
+        return x * self.factor
+
+    def compute(self, k, x):
+        return x * self.factor * TABLE[0]
+
+
+TABLE = [1]
+
+
+def test_parameters_and_what_the_code_reads_are_part_of_a_record(db, monkeypatch):
+    tuner.tune(Scaled(2), X, trials=2, db=db)
+    assert [tuner.compile(Scaled(n), X, db=db).kernels[0].origin for n in (2, 3)] == ["tuned", "default"]
+    monkeypatch.setitem(globals(), "TABLE", [5])
+    compiled = tuner.compile(Scaled(2), X, db=db)
+    assert compiled.kernels[0].origin == "default"
+    assert np.array_equal(compiled(X), X * 2 * 5)
+
+
+def test_a_wrong_schedule_is_caught(db):
+    with pytest.raises(tuner.TunerError, match=r"no config of .* ran correctly .*differs from the reference"):
+        tuner.tune(defined("(1 / 9)", "(1 / 8)")["blur"], X, trials=2, db=db)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (("def schedule", "def shedule"), "no method `schedule`"),
+        (("[top + row, left + step]", "[left + step]"), "has 1 entries, but the array has 2 axes"),
+        (("width - 2), x.dtype", "width - 2), 'int32'"), "the output holds i32, not f32"),
+        (("tuner.Spec((height - 2, width - 2), x.dtype)", "height, width"), "return a tuner.Spec"),
+        (("lambda n: n <= width", "lambda n: False"), "no value of the knob 'lanes' is allowed"),
+        (("with grid.items(k) as (band, column):", "for band, column in [(0, 0)]:"), "parallel axes"),
+    ],
+)
+def test_mistakes_in_a_template(edit, message):
+    with pytest.raises(tuner.TunerError, match=message):
+        defined(*edit)["blur"](X)
