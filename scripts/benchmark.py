@@ -1,4 +1,4 @@
-"""Times each row of a workload file, and three programs, beside other libraries, after checking that their answers agree.
+"""Times each row of a workload file, and three programs, beside other libraries whose answers agree.
 
 python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.png
 """

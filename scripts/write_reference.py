@@ -2,9 +2,12 @@
 
 import inspect
 import itertools
+import textwrap
 from pathlib import Path
 
 from tuner import ops
+from tuner.frontends import tensorflow
+from tuner.frontends.onnx import operators as onnx
 from tuner.templates.injective.ufuncs import DEFINITIONS
 
 PATH = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -45,6 +48,9 @@ def page() -> str:
     parts = [_HEAD]
     for module, members in itertools.groupby(ordered, lambda each: each.__module__):
         parts += [f"## {order[module]}\n", *map(entry, members)]
+    parts.append("## Imported operators\n")
+    for name, imported in (("ONNX", onnx.OPERATORS), ("TensorFlow", tensorflow.OPERATORS)):
+        parts.append(textwrap.fill(f"**{name}:** {', '.join(sorted(imported))}.", 120) + "\n")
     return "\n".join(parts)
 
 

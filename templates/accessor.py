@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tuner.backends.builder import Builder
-from tuner.backends.expressions import count, shuffle
-from tuner.backends.ir import Buffer, Expr, Index, Type, splat, type_of
+from tuner.backends.expressions import count, lane_values, select
+from tuner.backends.ir import U8, Buffer, Expr, Index, Type, splat, type_of
 from tuner.templates.formula import Anchored, Applied, Choice, Formula, Lookup, Strided, Term
 from tuner.templates.injective.elementwise import Where, truth
 from tuner.templates.injective.indexed import checked_index
@@ -158,12 +158,16 @@ class _Reader:
 
     def interleave(self, parts: Sequence[int]) -> Expr:
         """Each lane from its own part. While a part is read, other parts' lanes repeat one of its own."""
-        distinct, values = list(dict.fromkeys(parts)), []
-        for part in distinct:
-            stand_ins = [lane if own == part else parts.index(part) for lane, own in enumerate(parts)]
+        result = None
+        for part in dict.fromkeys(parts):
+            own = [lane for lane, each in enumerate(parts) if each == part]
+            stand_ins = [own[min(bisect.bisect_left(own, lane), len(own) - 1)] for lane in range(self.lanes)]
             where = [Along(position, steps and [steps[lane] for lane in stand_ins]) for position, steps in self.where]
-            values.append(splat(_Reader(self.accessor, self.k, where, self.lanes).value(part, {}), self.lanes))
-        return shuffle(values, (distinct.index(part) * self.lanes + lane for lane, part in enumerate(parts)))
+            value = _Reader(self.accessor, self.k, where, self.lanes).value(part, {})
+            is_own = lane_values(U8, (int(each == part) for each in parts)).ne(0)
+            result = value if result is None else self.k.let(select(is_own, value, result))
+        assert result is not None
+        return result
 
     def lane_by_lane(self, number: int, element: Type) -> Expr:
         k, tables = self.k, {}

@@ -32,8 +32,13 @@ def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: i
     return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _WORTH_A_THREAD)))
 
 
-def pick_stores(pick: Pick, schedule: Schedule[Any], row_bytes: int, store_bytes: int) -> Stores:
-    """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache."""
+def pick_stores(
+    pick: Pick, schedule: Schedule[Any], row_bytes: int, store_bytes: int, scattered: bool = False
+) -> Stores:
+    """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache.
+
+    Stores that are `scattered` over many rows while the reads run straight on are better off cached.
+    """
     device, output_bytes, general = schedule.device, schedule.workload.output.nbytes, schedule.general
     store_bytes *= not schedule.steady
     ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
@@ -46,7 +51,7 @@ def pick_stores(pick: Pick, schedule: Schedule[Any], row_bytes: int, store_bytes
     # The last level is shared with other cores, and often with other machines' guests.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
     default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
-    if outgrows_cache and possible["streaming"] and (not ragged or row_bytes >= 2048):
+    if outgrows_cache and possible["streaming"] and not scattered and (not ragged or row_bytes >= 2048):
         default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)
 

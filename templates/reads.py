@@ -14,6 +14,7 @@ from tuner.templates.formula import Formula
 from tuner.templates.loops import power_below
 from tuner.templates.placement import Linear
 from tuner.templates.schedule import SMALL, Binder
+from tuner.templates.workload import Shape
 
 
 class Along(NamedTuple):
@@ -113,7 +114,7 @@ class Read:
         width = min(lanes, *(power_below(len(stretch)) for _, stretch in stretches))
         if width == 1 and len(set(places)) == lanes > 1:
             return self._gather(k, where, lanes)
-        base, pieces, picks = k.let(base), list[Expr](), {}
+        base, pieces, picks = k.let(base), list[Expr](), dict[tuple[Shape, int], int]()
         for key, stretch in stretches:
             origin = sum((n * self.axes[axis][0].stride for n, axis in zip(key, far, strict=True)), base)
             for line in stretch[:: 64 // self.type.itemsize] if ahead and len(stretch) > 1 else ():

@@ -89,7 +89,7 @@ def test_a_wrong_schedule_is_caught(db):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (("def schedule", "def shedule"), "no method `schedule`"),
+        (("def schedule", "def arrange"), "no method `schedule`"),
         (("[top + row, left + step]", "[left + step]"), "has 1 entries, but the array has 2 axes"),
         (("width - 2), x.dtype", "width - 2), 'int32'"), "the output holds i32, not f32"),
         (("tuner.Spec((height - 2, width - 2), x.dtype)", "height, width"), "return a tuner.Spec"),

@@ -34,8 +34,10 @@ class InjectiveSchedule(Schedule[Knobs]):
 
     @cached_property
     def native_lanes(self) -> int:
-        """Lanes of the widest dtype that fill a vector register."""
-        return self.device.vector_bytes // max(np.dtype(node.dtype).itemsize for node in self.workload.nodes)
+        """Lanes of the widest dtype that fill a vector register. Small tensors, such as row indices, are left out."""
+        size = math.prod(self.workload.output.shape)
+        large = [node for node in self.workload.nodes if 4 * math.prod(node.shape) >= size]
+        return self.device.vector_bytes // max(np.dtype(node.dtype).itemsize for node in large)
 
     @abstractmethod
     def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel: ...

@@ -7,11 +7,12 @@ import math
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.backends.builder import Builder
+from tuner.backends.device import Array
 from tuner.backends.expressions import bitcast, convert, floor, select
 from tuner.backends.ir import I32, Const, Expr
 from tuner.templates.injective.elementwise import bits_of, magnitude, sign_bit, with_sign_of
@@ -105,8 +106,8 @@ def sigmoid(k: Builder, x: Expr) -> Expr:
 def _erf_tail(end: float, terms: int) -> list[float]:
     """A polynomial for log(erfc(x)) + x * x, where -1 to 1 stands for x from 1 to `end`."""
 
-    def smooth(points: Sequence[float]) -> list[float]:
-        return [math.log(math.erfc(x) * math.exp(x * x)) for x in (1 + (t + 1) * (end - 1) / 2 for t in points)]
+    def smooth(points: Array) -> Any:
+        return np.array([math.log(math.erfc(x) * math.exp(x * x)) for x in 1 + (points + 1) * (end - 1) / 2])
 
     chebyshev = np.polynomial.chebyshev
     return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(smooth, terms - 1))))

@@ -88,13 +88,19 @@ class Tiled(InjectiveSchedule[Knobs]):
         lanes = pick("lanes", (2, 4, 8, 16, 32, 64), wanted, lambda n: depth <= n <= widest)
         sizes = (4, 8, 16, 32, 64, 128, 256, 1024)
         height = pick("height", sizes, 64 if device.is_host else 4, lambda n: depth <= n < 2 * rows)
-        width = pick("width", sizes, 64 if device.is_host else 4, lambda n: lanes <= n < 2 * length)
+        # Columns that lie a multiple of a kilobyte apart fall into a few sets of the cache, and evict each other.
+        read = self.formula.terms[next(iter(reads))]
+        assert isinstance(read, Strided)
+        pitch = abs(read.at.strides[self.groups[-1][-1]]) * BLOCK_BYTES // block
+        width = pick(
+            "width", sizes, 64 if device.is_host and pitch % 1024 else lanes, lambda n: lanes <= n < 2 * length
+        )
         stores: Stores = "plain"
         ahead = 0
         if not device.groups:
             # A streaming store pays only where it fills a line.
             whole_lines = length * itemsize % 64 == 0 and lanes * itemsize >= 64
-            stores = pick_stores(pick, self, 64, lanes * itemsize * whole_lines)
+            stores = pick_stores(pick, self, 64, lanes * itemsize * whole_lines, scattered=pitch < 1024 <= length)
             uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
             ahead = pick("prefetch_bytes", (0, 64, 256, 1024), 0, lambda n: n == 0 or uncached)
         bands = self.elements // (rows * length) * ceil_div(rows, height)

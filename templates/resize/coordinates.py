@@ -20,7 +20,7 @@ class Axis(NamedTuple):
 
     @property
     def is_unchanged(self) -> bool:
-        return self.size == self.length and self.scale == 1 and self.roi == (0, 1)
+        return self.size == self.length and self.scale == 1 and self.roi == (Fraction(0), Fraction(1))
 
 
 def simplest_fraction(value: float | np.floating[Any]) -> Fraction:

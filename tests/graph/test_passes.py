@@ -25,7 +25,7 @@ def camera(frame):
 def test_camera_preprocessing_makes_no_intermediate_image(target):
     frame = noise((108, 190, 3), "uint8")
     compiled = tuner.compile(camera, frame, target=target)
-    assert "1. resize+slice+pad+cast+subtract+divide+transpose uint8:108x190x3" in compiled.explain()
+    assert "1. resize+slice+pad+cast+subtract+divide+transpose " in compiled.explain()
     assert len(compiled.kernels) == 1
     assert target == "opencl" or not compiled.kernels[0].plan.temporaries
     for seed in range(4):

@@ -11,7 +11,7 @@ from distributed import Client
 
 from support import TUNE, eventually, query
 
-WHERE = ["where", "bool:300x300", "float32:300x300", "float32:"]
+WHERE = ["where", "bool:9x1", "float32:9x301", "float32:301"]  # its space has over 16 configs on any CPU
 
 
 @pytest.fixture

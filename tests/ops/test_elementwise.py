@@ -55,10 +55,13 @@ def numpy_takes(name, *arrays):
         return None
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+# The other dtypes take the same paths through the OpenCL translator, whose builds are slow.
+@pytest.mark.parametrize(
+    ("dtype", "target"),
+    [(dtype, "cpu") for dtype in DTYPES] + [(d, "opencl") for d in ("bool", "int8", "uint64", "float16", "float32")],
+    indirect=["target"],
+)
 def test_exact_functions_match_numpy_on_corners_and_noise(dtype, target):
-    if target == "opencl" and dtype not in ("bool", "int8", "uint64", "float16", "float32"):
-        pytest.skip("these types take the same path through the OpenCL translator as those that are tested")
     values = np.concatenate([corners(dtype), noise([21], dtype)])
     a, b = (each.ravel() for each in np.meshgrid(values, values))
     calls = {name: 2 if name in BINARY else 1 for name in BINARY + UNARY}

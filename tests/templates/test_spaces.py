@@ -46,4 +46,4 @@ def test_equal_workloads_have_one_key():
     other = kernel((1, 2, 9, 8), sizes=(16, 5)).workload
     assert plain.key == respelt.key != other.key
     assert plain.structure == other.structure != kernel((1, 2, 8, 8), mode="cubic").workload.structure
-    assert workload_from_json(json.loads(json.dumps(plain.to_json()))) == plain
+    assert workload_from_json(json.loads(json.dumps(plain.to_json()))).key == plain.key

@@ -53,10 +53,10 @@ def test_the_cost_model_learns_from_the_database_and_the_shipped_logs(db, shippe
 
 def test_the_earlier_winner_and_the_default_meet_the_leaders_in_the_play_off(db):
     schedule = schedule_of(abs, X)
-    write(db, made_up_run(schedule, 0, winner={"lanes": 2}, speed_up=1e6))
+    write(db, made_up_run(schedule, 0, winner={"lanes": 4}, speed_up=1e6))
     tuner.tune(abs, X, db=db, trials=3)
     played = [record.config for record in read(db) if record.phase == "playoff"]
-    assert played[:2] == [schedule.space.default, {**schedule.space.default, "lanes": 2}]
+    assert played[:2] == [schedule.space.default, {**schedule.space.default, "lanes": 4}]
     assert tuner.compile(abs, X, db=db).kernels[0].seconds > 2e-9  # the old time no longer counts
 
 

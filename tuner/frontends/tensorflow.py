@@ -35,7 +35,7 @@ def read_graph(path: Path) -> Model:
     outputs = tuple(node.name for node in nodes if node.name not in read and node.op != "NoOp")
     if not outputs or not all(node.op for node in nodes):
         raise ModelError(f"{path} has no outputs; is it a frozen TensorFlow graph, and is it whole?")
-    refuse_unsupported(str(path), (node.op for node in nodes if node.op not in (*_OPERATORS, "Placeholder", "NoOp")))
+    refuse_unsupported(str(path), (node.op for node in nodes if node.op not in (*OPERATORS, "Placeholder", "NoOp")))
     inputs = tuple(_declared(str(path), node) for node in nodes if node.op == "Placeholder")
     build = _Build(str(path), data, outputs)
     return Model(str(path), inputs, build, len(outputs), reads_shapes=any(node.op == "Shape" for node in nodes))
@@ -81,9 +81,9 @@ class _Build:
         for name in order:
             if name not in nodes:
                 raise ModelError(f"{self.source} reads {name!r}, which is not one of its nodes")
-            if (node := nodes[name]).op in _OPERATORS:
+            if (node := nodes[name]).op in OPERATORS:
                 with blaming(self.source, f"{node.op} node {name!r}"):
-                    values[name] = graph.tensor(_OPERATORS[node.op](node.attr, *(values[each] for each in reads[name])))
+                    values[name] = graph.tensor(OPERATORS[node.op](node.attr, *(values[each] for each in reads[name])))
         return [values[name] for name in self.outputs]
 
 
@@ -187,7 +187,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "ZerosLike": lambda x: ops.where(x, np.zeros((), x.dtype), 0),
 }  # fmt: skip
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: partial(_without_attributes, function) for name, function in _PLAIN.items()},
     "BiasAdd": _bias_add,
     "Cast": _cast,

@@ -51,7 +51,7 @@ class _Sweep:
         self.old, self.new, self.changed = old, Nodes(old.folds), False
 
     def run(self, results: Sequence[int]) -> list[int]:
-        old, new, numbers = self.old, self.new, {}
+        old, new, numbers = self.old, self.new, dict[int, int]()
         narrowed = self.narrowed(results)
         arguments = [n for n, node in enumerate(old) if isinstance(node.op, Input) and n not in old.constants]
         for number in old.sources([*arguments, *results]):

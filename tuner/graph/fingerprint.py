@@ -38,7 +38,7 @@ def _texts(value: object, seen: set[int], skipped: tuple[type, ...]) -> Iterator
     elif isinstance(value, tuple):
         parts = [len(value), *value]
     elif isinstance(value, set | frozenset):
-        parts = sorted(map(fingerprint, value))
+        parts = [*sorted(map(fingerprint, value))]
     elif isinstance(value, staticmethod | classmethod | property):
         parts = [value.fget if isinstance(value, property) else value.__func__]
     elif id(value) not in seen:

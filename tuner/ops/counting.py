@@ -99,7 +99,9 @@ def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> A
     [[1, 2], [4, 6]]
     """
     x = as_operand(x, "x")
-    to = as_dtype({"b": _INT64, "i": _INT64, "u": np.uint64}.get(x.dtype.kind, x.dtype) if dtype is None else dtype)
+    to = as_dtype(
+        {"b": _INT64, "i": _INT64, "u": np.dtype(np.uint64)}.get(x.dtype.kind, x.dtype) if dtype is None else dtype
+    )
     return dispatch("cumsum", _cumsum, {"x": x}, None if axis is None else as_axis(axis, x.ndim), to)
 
 

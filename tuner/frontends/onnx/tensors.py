@@ -9,7 +9,7 @@ from tuner.backends.device import Array
 from tuner.errors import ModelError
 from tuner.graph.spec import NUMBERS
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in NUMBERS}
+_DTYPES: dict[int, np.dtype[Any]] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in NUMBERS}
 
 
 def dtype_of(element_type: int) -> np.dtype[Any]:
