@@ -15,10 +15,18 @@ _SUFFIX = ".tuner-code"
 _CHECKSUM_BYTES = 32
 
 
+def user_folder(find: Callable[[str], str]) -> str:
+    """One of platformdirs' folders. For a user without a home, it is a path where nothing can be read or made."""
+    with suppress(RuntimeError):
+        if os.path.isabs(folder := find("tensor-tuner")):
+            return folder
+    return os.path.join(os.devnull, "no home folder")
+
+
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns. `recipe` must hold everything that the result depends on."""
     key = hashlib.sha256(recipe.encode()).hexdigest()
-    folder = os.environ.get("TUNER_CACHE") or platformdirs.user_cache_dir("tensor-tuner")
+    folder = os.environ.get("TUNER_CACHE") or user_folder(platformdirs.user_cache_dir)
     path = Path(folder, key[0], key + _SUFFIX)
     with suppress(OSError):
         stored = path.read_bytes()

@@ -1,11 +1,14 @@
 """What a template may know about a device, and what a backend offers for one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from tuner.backends.ir import Kernel
+from tuner.backends.memory import Memory
 from tuner.backends.plan import Plan
 
 Array: TypeAlias = NDArray[Any]
@@ -19,6 +22,15 @@ class GroupLimits:
     items_by_axis: tuple[int, int]
     local_bytes: int
     lockstep: bool  # neighbouring work-items run as one and share memory transactions, as on a GPU
+    allocation_bytes: int = 1 << 40  # of one buffer
+
+    def excess(self, kernel: Kernel) -> str:
+        """The limit that a kernel breaks, or nothing."""
+        group = [axis.group or 1 for axis in kernel.grid]
+        if math.prod(group) > self.items or any(n > most for n, most in zip(group, self.items_by_axis, strict=False)):
+            return f"its work-group is {'x'.join(map(str, group))}, and the limit is {self.items} work-items"
+        local = sum(n * b.type.itemsize for b, n in kernel.scratch if b.space == "local" and isinstance(n, int))
+        return f"it needs {local} bytes of local memory, of {self.local_bytes}" if local > self.local_bytes else ""
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class Executable(Protocol):
         """Takes the inputs, then the plan's `written` arrays, and fills those.
 
         Returns False, having done nothing, unless each is a C-contiguous, aligned ndarray with the shape
-        and the dtype of its slot.
+        and the dtype of its slot, or else a device array that the backend's `Memory` has fitted.
         """
 
     def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
@@ -70,8 +82,18 @@ class Backend(Protocol):
     @property
     def device(self) -> Device: ...
 
+    @property
+    def refusal(self) -> str:
+        """Why this machine cannot run its code, which can then only be saved; or nothing."""
+
     def source(self, plan: Plan) -> str:
         """The generated code."""
+
+    def code(self, kernel: Kernel) -> tuple[str, bytes]:
+        """What a `Prebuilt` of it holds."""
+
+    def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
+        """For a call with these arguments. A `staged` one hands arrays from one plan to another."""
 
     def build(self, plan: Plan) -> None:
         """Does the slow part of `load` in advance. The code lasts as long as the plan's kernels do."""

@@ -1,5 +1,6 @@
 """The IR's operations that have no Python operator."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from tuner.backends import ir
@@ -108,6 +109,20 @@ def lane_values(element: Type, values: Iterable[int]) -> Expr:
     """A constant with its own value in each lane."""
     values = tuple(values)
     return Const(element.times(len(values)), values if len(values) > 1 else values[0])
+
+
+def known_factor(value: Index, factors: Mapping[str, int]) -> int:
+    """A number that surely divides an integer, given such numbers for variables."""
+    match value:
+        case int(number) | Const(value=int(number)):
+            return abs(number)
+        case Var(name=name):
+            return factors.get(name, 1)
+        case Op(name="mul", args=args):
+            return math.prod(known_factor(arg, factors) for arg in args)
+        case Op(name="add" | "sub" | "min" | "max" | "rem" | "select" as name, args=args):
+            return math.gcd(*(known_factor(arg, factors) for arg in args[name == "select" :]))
+    return 1
 
 
 def evaluate(size: Index, sizes: Mapping[str, int]) -> int:

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tuner.backends.device import Array
-
+Array = NDArray[Any]
 ALIGNMENT = 64
 POOLED_FROM = 128 << 10
 POOL_BYTES = 256 << 20

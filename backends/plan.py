@@ -41,6 +41,14 @@ FAULT = Slot("fault", (3,), "int64")
 """Starts as zeros. A kernel that meets an index out of range stores here 1, the index, and the axis's length."""
 
 
+@dataclass(frozen=True, eq=False)
+class Prebuilt(Kernel):
+    """A kernel from a saved program. It has no body, and its other fields say only how to launch it."""
+
+    source: str
+    code: bytes  # an object file, or an OpenCL binary; empty where the source must be built again
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     renamed: Mapping[str, str] = {}  # the plan's name for each buffer or size that the kernel calls otherwise

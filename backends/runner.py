@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tuner.backends.device import Array, Backend, Executable
+from tuner.backends.memory import HOST, Memory
 from tuner.backends.outputs import allocator
 from tuner.backends.plan import FAULT, OPEN, Plan
 from tuner.errors import IndexRangeError
@@ -19,11 +20,11 @@ class Runner:
         self._sequel = backend.load(plan.sequel, trial) if plan.sequel else None
         self._trial = trial
 
-    def __call__(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
+    def __call__(self, inputs: Sequence[Array], out: Array | None = None, memory: Memory = HOST) -> Array:
         """The arrays must fit their slots."""
         plan, executable = self.plan, self.executable
         if plan.sequel and self._sequel:
-            inputs, result = self._count(inputs)
+            inputs, result = self._count(inputs, memory)
             plan, executable, out = plan.sequel, self._sequel, result if out is None else out
         elif out is None:
             out = self.allocate()
@@ -50,14 +51,15 @@ class Runner:
         if fault and fault[0][0] and not self._trial:
             raise IndexRangeError.of(*fault[0][1:].tolist())
 
-    def _count(self, inputs: Sequence[Array]) -> tuple[list[Array], Array]:
+    def _count(self, inputs: Sequence[Array], memory: Memory = HOST) -> tuple[list[Array], Array]:
         """Runs the first plan, and returns the sequel's inputs and room for its result."""
         assert self.plan.sequel
-        counts = self.allocate()
+        counts = memory.empty(*self.plan.output[1:])
         self._run(self.plan, self.executable, inputs, [counts])
         result = self.plan.sequel.output
-        shape = tuple(int(counts[-1]) if n == OPEN else n for n in result.shape)
-        return [*inputs, counts], allocator(shape, result.dtype)()
+        count = int(memory.fetch(counts[-1:])[0])
+        shape = tuple(count if n == OPEN else n for n in result.shape)
+        return [*inputs, counts], memory.empty(shape, result.dtype)
 
 
 def _fault(plan: Plan) -> list[Array]:

@@ -8,7 +8,7 @@ from numbers import Integral
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.host import MAX_THREADS, NAMED_CPUS, default_threads
 from tuner.backends.device import Backend
-from tuner.errors import ArgumentError, not_one_of
+from tuner.errors import ArgumentError, DeviceError, not_one_of
 
 _TARGETS = ("cpu", *(f"cpu:{name}" for name in NAMED_CPUS), "opencl", "opencl:N")
 
@@ -39,3 +39,10 @@ def backend_for(target: str, threads: int) -> Backend:
     from tuner.backends.opencl.backend import open_backend
 
     return open_backend(int(which) if which else None)
+
+
+def runnable_backend(target: str, threads: int) -> Backend:
+    backend = backend_for(target, threads)
+    if backend.refusal:
+        raise DeviceError(f"cannot measure on {target}: {backend.refusal}; tune on such a CPU, or use the target 'cpu'")
+    return backend

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tuner.backends import ir
+from tuner.backends.expressions import known_factor
 from tuner.backends.printer import format_expr
 from tuner.errors import InvalidKernelError
 
@@ -121,7 +122,7 @@ class _Checker:
                     self.block(otherwise, scope)
                 case ir.Barrier():
                     for var, extent, group in self.kernel.grid:
-                        whole = group is not None and isinstance(extent, int) and extent % group == 0
+                        whole = group is not None and known_factor(extent, {}) % group == 0
                         self.require(whole, "a barrier needs a grid of whole work-groups", var)
 
 

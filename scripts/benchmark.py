@@ -1,6 +1,8 @@
 """Times each row of a workload file, and three programs, beside other libraries whose answers agree.
 
 python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.png
+
+With --target opencl, data stays on the device, and the peers are those that run there.
 """
 
 import argparse
@@ -9,10 +11,11 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
+import device_peers
 import numpy as np
 from floor import floor_paths
 from halide_peer import halide_paths
@@ -20,6 +23,7 @@ from peers import LIBRARIES, Path, Row
 from program_rows import PROGRAMS, Program
 
 import tuner
+from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import format_seconds
 from tuner.frontends.calls import Call
@@ -33,7 +37,8 @@ _PAUSE = 0.05
 """Long enough for the last contender's threads to stop spinning."""
 _WARM_UP = 0.02
 _BURST = 0.05
-_COLUMNS = ("Tuned", "Default", *LIBRARIES, "Halide", "Floor")
+_RIVALS = (*LIBRARIES, "PyOpenCL")
+_COLUMNS = ("Tuned", "Default", *_RIVALS, "Halide", "Floor", "Copy", "Transfer")
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Timed:
 
     @property
     def rival(self) -> str | None:
-        return min((name for name in LIBRARIES if name in self.seconds), key=self.seconds.__getitem__, default=None)
+        return min((name for name in _RIVALS if name in self.seconds), key=self.seconds.__getitem__, default=None)
 
     def ratio(self, slower: str | None, faster: str) -> float | None:
         return self.seconds[slower] / self.seconds[faster] if slower in self.seconds else None
@@ -82,18 +87,22 @@ def agreeing_paths(name: str, paths: Iterator[Path], row: Row) -> Iterator[Path]
         log(f"  {name}: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
 
 
-def burst(run: Callable[[], Any]) -> float:
+def burst(path: Path) -> float:
     """The median time of a call, in a loop of `y = f(x)`."""
     time.sleep(_PAUSE)
+    run, finish = path.run, path.finish or (lambda: None)
     calls, start = 0, time.perf_counter()
     while calls < 2 or time.perf_counter() - start < _WARM_UP:
         result, calls = run(), calls + 1
-    batch = max(1, int(calls * 1e-4 / _WARM_UP))  # long enough that reading the clock does not count
+        finish()
+    # Long enough that neither reading the clock nor waiting for a device counts.
+    batch = max(1, int(calls * (5e-3 if path.finish else 1e-4) / _WARM_UP))
     samples, start = [], time.perf_counter()
     while len(samples) < 3 or time.perf_counter() - start < _BURST:
         before = time.perf_counter()
         for _ in range(batch):
             result = run()
+        finish()
         samples.append((time.perf_counter() - before) / batch)
     del result
     return statistics.median(samples)
@@ -111,7 +120,7 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str
     operands = [{**dict(enumerate(arrays)), **traced.constants}[number] for number in traced.steps[0].reads]
     check = check_for(kernel.workload, operands)
     for compiled in (tuned, default):
-        if fault := check.fault(compiled.kernels[0].runner):
+        if fault := check.fault(Runner(backend_for(*where), compiled.kernels[0].plan)):
             raise SystemExit(f"{call.name}: {fault}")
 
     op = kernel.workload.nodes[-1].op
@@ -124,20 +133,30 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str
             0 if op.copies_bits else 1e-3 if expected.dtype.kind == "f" else 2,
         )
     row = Row(call.op, arrays, expected, op if isinstance(op, Resize) else None, where[1], tolerance)
-    paths = {"Tuned": [Path(lambda: tuned(*arrays))], "Default": [Path(lambda: default(*arrays))]}
+    if where[0].startswith("cpu"):
+        paths = {"Tuned": [Path(lambda: tuned(*arrays))], "Default": [Path(lambda: default(*arrays))]}
+        paths["Floor"] = list(floor_paths(row, where[0]))
+    else:
+        queue = device_peers.queue_of(where[0])
+        peers = {name: partial(peer, queue=queue) for name, peer in device_peers.LIBRARIES.items()}
+        peers = {} if isinstance(call, Program) else peers
+        paths = {
+            "Tuned": list(device_peers.own_paths(tuned, row, queue)),
+            "Default": list(device_peers.own_paths(default, row, queue)),
+            "Copy": list(device_peers.copy_paths(row, queue)),
+            "Transfer": list(device_peers.transfer_paths(row, queue)),
+        }
     for name, peer in peers.items():
         if name not in options.without:
             paths[name] = list(agreeing_paths(name, peer(row), row))
-    if where[0].startswith("cpu"):
-        paths["Floor"] = list(floor_paths(row, where[0]))
 
     # Each contender's two best paths go on to the interleaved rounds.
     runs = [
-        (name, path.run)
+        (name, path)
         for name, found in paths.items()
-        for path in (found if len(found) <= 2 else sorted(found, key=lambda path: burst(path.run))[:2])
+        for path in (found if len(found) <= 2 else sorted(found, key=burst)[:2])
     ]
-    rounds = [[burst(run) for _, run in runs] for _ in range(options.rounds)]
+    rounds = [[burst(path) for _, path in runs] for _ in range(options.rounds)]
     seconds: dict[str, float] = {}
     for (name, _), samples in zip(runs, zip(*rounds, strict=True), strict=True):
         seconds[name] = min(seconds.get(name, float("inf")), statistics.median(samples))
@@ -150,18 +169,21 @@ def print_tables(rows: list[Timed]) -> None:
             print(f"| {' | '.join(cells)} |")
         print()
 
-    table(["Row", *_COLUMNS], [[r.name, *(format_seconds(r.seconds.get(c)) for c in _COLUMNS)] for r in rows])
+    columns = [column for column in _COLUMNS if any(column in row.seconds for row in rows)]
+    table(["Row", *columns], [[r.name, *(format_seconds(r.seconds.get(c)) for c in columns)] for r in rows])
     ratios = {
         "Tuned against it": [r.ratio(r.rival, "Tuned") for r in rows],
         "Default against it": [r.ratio(r.rival, "Default") for r in rows],
         "Tuned against Halide": [r.ratio("Halide", "Tuned") for r in rows],
         "Tuned time / floor": [r.ratio("Tuned", "Floor") if "Floor" in r.seconds else None for r in rows],
+        "Share of copy bandwidth": [r.ratio("Copy", "Tuned") for r in rows],
     }
+    ratios = {title: column for title, column in ratios.items() if any(column)}
     lines = [
         [r.name, r.rival or "-", *(f"{ratio:.2f}" if ratio else "-" for ratio in row_ratios)]
         for r, *row_ratios in zip(rows, *ratios.values(), strict=True)
     ]
-    means = [f"**{statistics.geometric_mean(filter(None, c)):.2f}**" if any(c) else "-" for c in ratios.values()]
+    means = [f"**{statistics.geometric_mean(filter(None, c)):.2f}**" for c in ratios.values()]
     table(["Row", "Fastest library", *ratios], [*lines, ["**Geometric mean**", "", *means]])
 
 
@@ -186,14 +208,16 @@ def draw_chart(rows: list[Timed], device: str, path: pathlib.Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", type=pathlib.Path)
+    parser.add_argument(
+        "workloads", type=pathlib.Path, nargs="*", default=[pathlib.Path(__file__).with_name("workloads.toml")]
+    )
     parser.add_argument("--seconds", type=float, default=30, help="of tuning for each row; 0 reuses --db")
     parser.add_argument("--db", help="where to keep the records (default: a temporary file)")
     parser.add_argument("--target")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", nargs="+", metavar="ROW", help="the names of the rows to run")
-    parser.add_argument("--without", nargs="+", default=[], choices=[*LIBRARIES, "Halide"], help="peers to skip")
+    parser.add_argument("--without", nargs="+", default=[], choices=[*_RIVALS, "Halide"], help="peers to skip")
     parser.add_argument("--chart", type=pathlib.Path, default=pathlib.Path("benchmark.png"))
     options = parser.parse_args()
 
@@ -201,7 +225,7 @@ def main() -> None:
     device = str(backend_for(*where).device)
     rows, unsupported = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for name, read in read_rows(options.workloads):
+        for name, read in (row for file in options.workloads for row in read_rows(file)):
             if options.only and name not in options.only:
                 continue
             log(name)

@@ -20,6 +20,7 @@ sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
 class Path(NamedTuple):
     run: Callable[[], Any]
     answer: Callable[[Any], np.ndarray] = np.asarray  # turns what `run` returns into the row's layout
+    finish: Callable[[], Any] | None = None  # waits for a device, where `run` only enqueues
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Row:
         return images, lambda y: np.asarray(y).reshape(shape).transpose(np.argsort(order))
 
 
-def _channels_last(images: np.ndarray) -> np.ndarray:
+def channels_last(images: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(images, 1, -1))
 
 
@@ -66,13 +67,13 @@ def numpy_paths(row: Row) -> Iterator[Path]:
         yield Path(take)
 
 
-def torch_paths(row: Row) -> Iterator[Path]:
+def torch_paths(row: Row, device: str = "cpu") -> Iterator[Path]:
     import torch
 
     torch.set_num_threads(row.threads)
-    tensors = [torch.from_numpy(array) for array in row.arrays]
+    tensors = [torch.from_numpy(array).to(device) for array in row.arrays]
     if row.op == "where":
-        out = torch.from_numpy(np.empty_like(row.expected))
+        out = torch.from_numpy(np.empty_like(row.expected)).to(device)
         yield Path(lambda: torch.where(*tensors, out=out))
     if row.op == "argwhere":
         yield Path(lambda: torch.nonzero(tensors[0]))
@@ -83,8 +84,8 @@ def torch_paths(row: Row) -> Iterator[Path]:
     function = getattr(torch._C._nn, f"{'_' * op.antialias}upsample_{kind}{rank}d{'_aa' * op.antialias}")
     corners = [] if op.mode == "nearest" else [op.coordinate_transformation_mode == "align_corners"]
     images, back = row.channels_first()
-    for x in (np.ascontiguousarray(images), np.moveaxis(_channels_last(images), -1, 1)):
-        x = torch.from_numpy(x)
+    for x in (np.ascontiguousarray(images), np.moveaxis(channels_last(images), -1, 1)):
+        x = torch.from_numpy(x).to(device)
         out = function(x, op.sizes, *corners)
         yield Path(lambda x=x, out=out: function(x, op.sizes, *corners, out=out), back)
 
@@ -107,7 +108,7 @@ def opencv_paths(row: Row) -> Iterator[Path]:
     how = getattr(cv2, f"INTER_{op.mode.upper()}{'4' * (op.mode == 'lanczos')}")
     images, back = row.channels_first()
     planes = np.ascontiguousarray(images).reshape(-1, *images.shape[2:])
-    for batch, restore in ((planes, back), (_channels_last(images), lambda y: back(np.moveaxis(y, -1, 1)))):
+    for batch, restore in ((planes, back), (channels_last(images), lambda y: back(np.moveaxis(y, -1, 1)))):
         out = np.empty((len(batch), *op.sizes, *batch.shape[3:]), batch.dtype)
         pairs = list(zip(batch, out, strict=True))
 
@@ -128,7 +129,7 @@ def pillow_paths(row: Row) -> Iterator[Path]:
     how = Image.Resampling[names.get(op.mode, op.mode.upper())]
     images, back = row.channels_first()
     colour = images.dtype == np.uint8 and images.shape[1] == 3
-    held = [Image.fromarray(x) for x in (_channels_last(images) if colour else images.reshape(-1, *images.shape[2:]))]
+    held = [Image.fromarray(x) for x in (channels_last(images) if colour else images.reshape(-1, *images.shape[2:]))]
     yield Path(
         lambda: [image.resize(op.sizes[::-1], how) for image in held],
         lambda results: back(np.moveaxis(np.stack(results), -1, 1) if colour else np.stack(results)),
@@ -160,7 +161,7 @@ def _onnx_models(row: Row) -> Iterator[tuple[bytes, dict[str, np.ndarray], Calla
         batch, channels = images.shape[:2]
         for x, sizes, restore in (
             (np.ascontiguousarray(images), [batch, channels, *op.sizes], back),
-            (_channels_last(images), [batch, *op.sizes, channels], lambda y: back(np.moveaxis(y, -1, 1))),
+            (channels_last(images), [batch, *op.sizes, channels], lambda y: back(np.moveaxis(y, -1, 1))),
         ):
             yield model("Resize", {"x": x}, np.array(sizes), **attributes), {"x": x}, restore
 

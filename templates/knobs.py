@@ -1,5 +1,6 @@
 """Knobs that mean the same in several families."""
 
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 from tuner.backends.builder import Builder
@@ -73,13 +74,22 @@ def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple
     return lanes, lanes * vectors
 
 
-def pick_group(pick: Pick, device: Device, width: int, height: int) -> tuple[int, int]:
-    """The shape of a work-group, for a grid of so many work-items."""
+def pick_group(
+    pick: Pick,
+    device: Device,
+    width: int,
+    height: int,
+    default: tuple[int, int] | None = None,
+    fits: Callable[[int, int], bool] = lambda across, down: True,
+) -> tuple[int, int]:
+    """The shape of a work-group, for a grid of so many work-items. It `fits` at least with 8 by 1."""
     limits = device.groups
     assert limits
     sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
     items = min(limits.items, sizes[-1])
     widest = min(items, limits.items_by_axis[0], power_above(width))
-    across = pick("group_width", sizes, 256 if height == 1 else 64, lambda n: min(widest, 8) <= n <= widest)
+    wanted = default[0] if default else 256 if height == 1 else 64
+    across = pick("group_width", sizes, wanted, lambda n: min(widest, 8) <= n <= widest and fits(n, 1))
     tallest = min(items // across, limits.items_by_axis[1], power_above(height))
-    return across, pick("group_height", sizes[:9], max(1, 256 // across), lambda n: n <= tallest)
+    wanted = default[1] if default else max(1, 256 // across)
+    return across, pick("group_height", sizes[:9], wanted, lambda n: n <= tallest and fits(across, n))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tuner.errors import TunerError
 
-__all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "minimize", "ops", "tune"]
+__all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "load", "minimize", "ops", "tune"]
 
 if TYPE_CHECKING:
     from tuner import extend, ops
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tuner.compiler import compile, jit
     from tuner.graph.spec import Spec
     from tuner.search.listed import minimize
+    from tuner.shipping.loading import load
     from tuner.tuning import tune
 else:
     _HOMES = {
@@ -28,6 +29,7 @@ else:
         "Spec": "graph.spec",
         "compile": "compiler",
         "jit": "compiler",
+        "load": "shipping.loading",
         "minimize": "search.listed",
         "tune": "tuning",
     }

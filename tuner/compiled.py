@@ -1,14 +1,16 @@
 """A compiled program, and the checks on what it is called with."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tuner.backends.device import Array
+from tuner.backends.device import Array, Backend
+from tuner.backends.memory import HOST, Memory, is_on_device
 from tuner.backends.targets import backend_for
-from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
 from tuner.graph.program import Program
 from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, number_as
 from tuner.kernel import Kernel
@@ -28,27 +30,37 @@ class Compiled:
 
     def __init__(self, program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> None:
         """After a kernel for each of the program's steps come those of its open part."""
+        self._target, backend, count, pipeline = target, backend_for(*target), len(program.steps), None
+        if not backend.refusal:
+            later = OpenSizes(program.rest, kernels[count:], target) if program.rest else None
+            pipeline = Pipeline.of(program, kernels[:count], backend, later)
+            if later:
+                later.prepare()
+        self._start(program, kernels, backend, pipeline)
+
+    def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, pipeline: Pipeline | None) -> None:
+        """Without a pipeline, it is for another machine."""
         self.kernels = tuple(kernels)
-        self._program, self._target, count = program, target, len(program.steps)
-        later = OpenSizes(program.rest, kernels[count:], target) if program.rest else None
-        self._pipeline = pipeline = Pipeline(program, kernels[:count], later)
-        if later:
-            later.prepare()
+        self._program, self._backend, self._pipeline, self._where = program, backend, pipeline, str(backend.device)
         # A call on clean arrays goes straight to the native entry, which checks them itself.
         self._allocate: Callable[[], Array] | None = None
-        if (
-            pipeline.runner
-            and not (program.returns_tuple or program.narrowed or program.pinned or pipeline.runner.plan.checks_indices)
-            and (pipeline.inputs, pipeline.outputs) == (tuple(range(len(program.arguments))), (program.results[0][0],))
-            and all(spec.dtype in NUMBERS for spec in (*program.arguments, program.results[0][1]))
-        ):
-            self._allocate, self._run = pipeline.runner.allocate, pipeline.runner.executable.run
+        if pipeline and not (pipeline.is_staged or program.returns_tuple or program.narrowed or program.pinned):
+            (plan, reads, _), runner = pipeline.stages[0], pipeline.runners[0]
+            if (
+                not (plan.checks_indices or plan.sequel or backend.device.groups)
+                and reads == tuple(range(len(program.arguments)))
+                and all(spec.dtype in NUMBERS for spec in (*program.arguments, program.results[0][1]))
+            ):
+                self._allocate, self._run = runner.allocate, runner.executable.run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._program, self.kernels, self._target)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        """Returns an array, or a tuple of them. `out`, an array or a tuple likewise, receives the result."""
+        """Returns an array, or a tuple of them. `out`, an array or a tuple likewise, receives the result.
+
+        On OpenCL, given any `pyopencl.array.Array`, it runs on that array's queue and leaves its results there.
+        """
         if out is None and self._allocate:
             result = self._allocate()
             if self._run(*arrays, result):
@@ -58,24 +70,35 @@ class Compiled:
 
     def explain(self) -> str:
         """Each kernel's operators and schedule, where that came from, its recorded time, and what is worth knowing."""
-        lines = [f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)} on {backend_for(*self._target).device}"]
+        lines = [f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)} on {self._where}"]
         for number, kernel in enumerate(self.kernels, 1):
             recorded = "" if kernel.seconds is None else f", recorded at {format_seconds(kernel.seconds)}"
-            notes = [*kernel.notes, *dict.fromkeys(node.note for node in kernel.workload.nodes if node.note)]
+            notes = list(kernel.notes)
             if self._program.rest and number > len(self._program.steps):
                 notes.append(f"it takes any size; {self._program.rest.stand_in} stands for an open length")
             lines += [
-                f"{number}. {kernel.workload}",
+                f"{number}. {kernel.description}",
                 f"   {kernel.origin}{recorded}: {json.dumps(kernel.config)}",
                 *(f"   {note}" for note in notes),
             ]
-        runner = self._pipeline.runner
-        if runner and (blocks := runner.plan.temporaries):
+        stages = self._pipeline.stages if self._pipeline else ()
+        if blocks := [block for stage in stages for block in stage.plan.temporaries]:
             total = sum(block.nbytes for block in blocks)
             lines.append(
                 f"Intermediate results share {len(blocks)} buffer{'s' * (len(blocks) > 1)}, of {total:,} bytes"
             )
         return "\n".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes its code and constants as one file, for `tuner.load`."""
+        from tuner.shipping.saving import as_path, write_whole
+
+        write_whole(as_path(path), self._archive())
+
+    def _archive(self) -> bytes:
+        from tuner.shipping.saving import archive_of
+
+        return archive_of(self._program, self.kernels, self._backend)
 
     def _takes(self, arrays: Sequence[Array]) -> bool:
         """Whether it was compiled for their shapes, and for the values of those that set a shape."""
@@ -84,43 +107,56 @@ class Compiled:
         return same_shapes and all(np.array_equal(arrays[number], value) for number, value in program.pinned.items())
 
     def _call_checked(self, arrays: Sequence[Any], out: Any) -> Any:
-        program = self._program
+        program, pipeline = self._program, self._pipeline
+        if pipeline is None:
+            raise DeviceError(f"{self._backend.refusal}; it can be saved for another machine, but not called here")
         if len(arrays) != len(program.arguments):
             wanted = ", ".join(f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True))
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
-        inputs = [checked_argument(*each) for each in zip(arrays, program.arguments, program.names, strict=True)]
-        targets = {} if out is None else self._targets(out)
-        apart = {n: t for n, t in targets.items() if not any(np.may_share_memory(t, array) for array in inputs)}
-        values = self._pipeline.run(inputs, apart)
-        results = {n: values[n] if s.dtype in NUMBERS else values[n].view(s.dtype)[..., 0] for n, s in program.results}
+        given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
+        memory = self._backend.memory(given, pipeline.is_staged)
+        inputs = [
+            checked_argument(*each, memory) for each in zip(arrays, program.arguments, program.names, strict=True)
+        ]
+        targets = {} if out is None else self._targets(out, memory)
+        apart = {n: t for n, t in targets.items() if not any(memory.overlap(t, array) for array in inputs)}
+        values = pipeline.run(inputs, apart, memory)
+        results = {
+            n: values[n] if spec.dtype in NUMBERS else memory.viewed(values[n], values[n].shape[:-1], spec.dtype)
+            for n, spec in program.results
+        }
         if out is None:
-            return tuple(results.values()) if program.returns_tuple else results[program.results[0][0]]
+            stays = memory is HOST or any(map(is_on_device, arrays))
+            returned = tuple(results.values() if stays else map(memory.fetch, results.values()))
+            return returned if program.returns_tuple else returned[0]
 
         for number, target in targets.items():
             if target.shape != results[number].shape:  # an open length is known only now
                 _check(target, Spec(results[number].shape, target.dtype), "out")
         # An `out` that overlaps an input is written only now that nothing more will be read.
         for number, target in targets.items():
-            if not np.may_share_memory(target, results[number]):
-                np.copyto(target, results[number])
+            if target is not results[number] and not memory.overlap(target, results[number]):
+                memory.copy(target, results[number])
         return tuple(out) if program.returns_tuple else out
 
-    def _targets(self, out: Any) -> dict[int, Array]:
+    def _targets(self, out: Any, memory: Memory) -> dict[int, Any]:
         """The arrays of `out`, checked, by the values that they receive."""
         program = self._program
         if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
             raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
-        targets: dict[int, Array] = {}
+        targets: dict[int, Any] = {}
         for given, (number, spec) in zip(out if program.returns_tuple else [out], program.results, strict=True):
             if None in spec.shape and not (program.rest and number in program.rest.writes):
                 raise ArgumentError("out cannot receive a result whose length depends on the data; leave it out")
-            if not hasattr(given, "__dlpack_device__"):
+            if memory is not HOST and is_on_device(given):
+                target = _on_device(given, spec, "out", memory)
+            elif hasattr(given, "__dlpack_device__") or is_on_device(given):
+                _check(target := as_array(given, "out"), spec, "out")
+                if not target.flags.writeable:
+                    raise ArgumentError("out is read-only; pass an array that can be written to, or leave it out")
+            else:
                 raise ArgumentTypeError(f"out is a {type(given).__name__}; pass an array that can be written to")
-            target = as_array(given, "out")
-            _check(target, spec, "out")
-            if not target.flags.writeable:
-                raise ArgumentError("out is read-only; pass an array that can be written to, or leave it out")
-            if any(np.shares_memory(target, other) for other in targets.values()):
+            if any(memory.share(target, other) for other in targets.values()):
                 raise ArgumentError("two arrays of out overlap; give each result its own")
             targets[number] = target
         return targets
@@ -134,15 +170,26 @@ def _check(array: Array, spec: Spec, name: str) -> None:
         raise ArgumentTypeError(f"{name} has dtype {array.dtype}; pass {spec.dtype}, {mend}")
 
 
-def checked_argument(value: Any, spec: Spec, name: str) -> Array:
-    array = as_array(value, name)
-    # Python's numbers have no dtype of their own, so they take any that is of their kind or a wider one.
-    if (isinstance(value, list | tuple) or is_python_number(value)) and spec.dtype in NUMBERS:
-        kinds = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}.get(array.dtype.kind, "")
-        if spec.dtype.kind in kinds or not array.size:
-            array = number_as(value, spec.dtype, name)
+def _on_device(array: Any, spec: Spec, name: str, memory: Memory) -> Any:
+    if (array.size and not array.flags.c_contiguous) or not array.dtype.isnative:
+        raise ArgumentError(f"{name} is a device array that is not contiguous; slice or transpose it in the program")
+    if array.dtype == np.int8 and spec.dtype == np.bool_:  # what pyopencl's comparisons give
+        array = memory.viewed(array, array.shape, spec.dtype)
     _check(array, spec, name)
-    if spec.dtype in NUMBERS:
-        return array
-    shape, words = Spec(array.shape, spec.dtype).in_words()
-    return np.asarray(array, spec.dtype, order="C").reshape(-1).view(words).reshape(shape)
+    return array
+
+
+def checked_argument(value: Any, spec: Spec, name: str, memory: Memory = HOST) -> Any:
+    if memory is not HOST and is_on_device(value):
+        array = _on_device(value, spec, name, memory)
+    else:
+        array = as_array(value, name)
+        # Python's numbers have no dtype of their own, so they take any that is of their kind or a wider one.
+        if (isinstance(value, list | tuple) or is_python_number(value)) and spec.dtype in NUMBERS:
+            kinds = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}.get(array.dtype.kind, "")
+            if spec.dtype.kind in kinds or not array.size:
+                array = number_as(value, spec.dtype, name)
+        _check(array, spec, name)
+        if spec.dtype not in NUMBERS:
+            array = np.asarray(array, spec.dtype)
+    return array if spec.dtype in NUMBERS else memory.viewed(array, *Spec(array.shape, spec.dtype).in_words())

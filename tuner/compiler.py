@@ -12,7 +12,7 @@ from tuner.database.location import Database, locate
 from tuner.database.lookup import Choice, Lookup
 from tuner.errors import ArgumentError, ArgumentTypeError, NotTunedError, not_one_of
 from tuner.frontends.programs import Source, trace_inputs
-from tuner.graph.spec import Spec, as_array, is_python_number
+from tuner.graph.spec import Spec, as_any_array, is_python_number
 from tuner.graph.tensor import Tensor
 from tuner.kernel import Kernel
 from tuner.templates.families import schedule_for
@@ -111,7 +111,7 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
             raise ArgumentTypeError(f"{min(named)} was passed by name; pass a jitted function's inputs by position")
         if any(isinstance(array, Tensor) for array in arrays):
             return function(*arrays)
-        held = [as_array(array, f"input {position}") for position, array in enumerate(arrays)]
+        held = [as_any_array(array, f"input {position}") for position, array in enumerate(arrays)]
         kinds: list[Any] = [
             type(x) if is_python_number(x) else (a.shape, a.dtype) for x, a in zip(arrays, held, strict=True)
         ]

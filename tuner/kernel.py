@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.backends.memory import HOST
 from tuner.backends.plan import Plan, Slot
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
@@ -36,7 +37,7 @@ class Kernel:
     ) -> None:
         """With a `plan`, it runs that and nothing else."""
         self.workload = workload
-        self.origin, self._config, self.seconds, self.notes, _ = self._choice = choice
+        self.origin, self._config, self.seconds, *_ = self._choice = choice
         self.backend = backend_for(*target)
         self._target, self._general, self._steady, self._plan = target, general, steady, plan
         self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
@@ -51,6 +52,14 @@ class Kernel:
     def name(self) -> str:
         return self.workload.name
 
+    @property
+    def description(self) -> str:
+        return str(self.workload)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self._choice.notes, *dict.fromkeys(node.note for node in self.workload.nodes if node.note))
+
     @cached_property
     def space(self) -> Space[Any]:
         return self._schedule().space
@@ -63,10 +72,6 @@ class Kernel:
     def plan(self) -> Plan:
         return self._plan or self._schedule().plan(self._config)
 
-    @cached_property
-    def runner(self) -> Runner:
-        return Runner(self.backend, self.plan)
-
     @property
     def source(self) -> str:
         """LLVM IR or OpenCL C."""
@@ -76,7 +81,7 @@ class Kernel:
         """Whether it would read some of these in place, though they are not contiguous."""
         return any(map(self._in_place, inputs, self.workload.inputs))
 
-    def __call__(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
+    def on_crops(self, inputs: Sequence[Array], out: Array | None) -> Array:
         """The inputs have the right shapes and dtypes, in any layout. `out` must fit its slot."""
         arrays, strides = [], []
         for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
@@ -84,8 +89,8 @@ class Kernel:
                 strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
                 arrays.append(memory_of(array).view(slot.dtype))
             else:
-                arrays.append(fitted(array, slot))
-        return (self._for_strides(tuple(strides)) if strides else self.runner)(arrays, out)
+                arrays.append(HOST.fitted(array, slot))
+        return self._for_strides(tuple(strides))(arrays, out)
 
     def _schedule(self) -> Schedule[Any]:
         return schedule_for(self.workload, self.backend.device, self._general, steady=self._steady)
@@ -107,12 +112,6 @@ class Kernel:
                 strides: runner,
             }
         return runner
-
-
-def fitted(array: Array, slot: Slot) -> Array:
-    """An array of the slot's shape and dtype, copied if its layout or its byte order is another."""
-    # The native entry knows a dtype by its address, and an unpickled array has a copy of its own.
-    return (array if slot.fits(array) else np.array(array, slot.dtype, order="C")).view(slot.dtype)
 
 
 def memory_of(crop: Array) -> Array:

@@ -67,7 +67,8 @@ class OpenSizes:
         kernels = [
             Kernel(s.workload, self._target, Choice("default"), plan=self._choose(s.workload)) for s in program.steps
         ]
-        return Pipeline(program, kernels, OpenSizes(program.rest, self._shown, self._target) if program.rest else None)
+        later = OpenSizes(program.rest, self._shown, self._target) if program.rest else None
+        return Pipeline.of(program, kernels, self._backend, later)
 
     def _choose(self, workload: Workload) -> Plan:
         fast = self._fast(workload)

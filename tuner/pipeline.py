@@ -1,81 +1,103 @@
 """Runs a program's kernels in order, on arrays that have been checked."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.device import Array
+from tuner.backends.device import Backend
 from tuner.backends.linker import Part, link
-from tuner.backends.outputs import allocator
-from tuner.backends.plan import OPEN
+from tuner.backends.memory import HOST, Memory
+from tuner.backends.plan import Plan
 from tuner.backends.runner import Runner
 from tuner.errors import ArgumentError
 from tuner.graph.program import Program
 from tuner.graph.spec import number_as
-from tuner.kernel import Kernel, fitted
+from tuner.kernel import Kernel
 
-Later = Callable[[Sequence[Array]], "Pipeline"]
+Later = Callable[[Sequence[Any]], "Pipeline"]
 """Gives the rest of a program, for the arrays that it reads."""
 
 
-class Pipeline:
-    """The kernels are linked into one plan, so a run is one native call, and nothing between them leaves the device.
+class Stage(NamedTuple):
+    """A plan, and the program's values that are its inputs and its outputs."""
 
-    Only an argwhere, whose result must be sized before it is written, runs apart.
+    plan: Plan
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+
+
+def stages_of(program: Program, kernels: Sequence[Kernel]) -> list[Stage]:
+    """The kernels are linked into one plan, so a run is one native call.
+
+    Only an argwhere, whose result must be sized before it is written, is a stage of its own.
     """
+    parts = [Part(kernel.plan, step.reads, step.writes) for step, kernel in zip(program.steps, kernels, strict=True)]
+    counted = [Stage(plan, tuple(reads), (writes,)) for plan, reads, writes in parts if plan.sequel]
+    sized = [part for part in parts if not part.plan.sequel]
+    if not sized:
+        return counted
+    kept = {*dict(program.results), *(n for stage in counted for n in stage.reads)}
+    kept.update(program.rest.reads if program.rest else ())
+    inputs = tuple(sorted({n for part in sized for n in part.reads if n < len(program.arguments)}))
+    outputs = tuple(part.writes for part in sized if part.writes in kept)
+    alone = len(sized) == 1 and sized[0].reads == inputs
+    return [
+        Stage(sized[0].plan if alone else link(sized, inputs, outputs, program.constants), inputs, outputs),
+        *counted,
+    ]
 
-    def __init__(self, program: Program, kernels: Sequence[Kernel], later: Later | None) -> None:
-        self.program, self._later = program, later
-        pairs = list(zip(program.steps, kernels, strict=True))
-        self._counted = [(step, kernel) for step, kernel in pairs if OPEN in step.workload.output.shape]
-        sized = [(step, kernel) for step, kernel in pairs if OPEN not in step.workload.output.shape]
-        kept = {*dict(program.results), *(n for step, _ in self._counted for n in step.reads)}
-        kept.update(program.rest.reads if program.rest else ())
-        self.inputs = tuple(sorted({n for step, _ in sized for n in step.reads if n < len(program.arguments)}))
-        self.outputs = tuple(step.writes for step, _ in sized if step.writes in kept)
-        self._alone = sized[0] if len(sized) == 1 else None
-        self.runner: Runner | None = None
-        if self._alone and self._alone[0].reads == self.inputs:
-            self.runner = self._alone[1].runner
-        elif sized:
-            parts = [Part(kernel.plan, step.reads, step.writes) for step, kernel in sized]
-            self.runner = Runner(kernels[0].backend, link(parts, self.inputs, self.outputs, program.constants))
-        slots = self.runner.plan.written[-len(self.outputs) :] if self.runner else ()
-        self._written = [(slot, allocator(slot.shape, slot.dtype)) for slot in slots]
-        for _, kernel in self._counted:
-            kernel.runner  # noqa: B018 - built now, so that the first call is as fast as the rest
-        self._may_fail = any(kernel.plan.checks_indices for kernel in kernels)
 
-    def run(self, arguments: Sequence[Array], offered: Mapping[int, Array]) -> dict[int, Array]:
+class Pipeline:
+    def __init__(
+        self,
+        program: Program,
+        stages: Sequence[Stage],
+        backend: Backend,
+        later: Later | None = None,
+        only: Kernel | None = None,
+    ) -> None:
+        """A program's `only` kernel can read crops in place."""
+        self.program, self.stages, self._later, self._only = program, stages, later, only
+        self.runners = [Runner(backend, stage.plan) for stage in stages]
+        self.is_staged = bool(later) or len(stages) > 1
+        self._may_fail = bool(later) or any(stage.plan.checks_indices for stage in stages)
+
+    @classmethod
+    def of(cls, program: Program, kernels: Sequence[Kernel], backend: Backend, later: Later | None) -> "Pipeline":
+        return cls(program, stages_of(program, kernels), backend, later, kernels[0] if len(kernels) == 1 else None)
+
+    def run(self, arguments: Sequence[Any], offered: Mapping[int, Any], memory: Memory = HOST) -> dict[int, Any]:
         """The program's values by number, with its results among them.
 
         A result is written straight into the array that is offered for it, if that fits and nothing can fail later.
         """
         program = self.program
         for position, dtype in program.narrowed:
-            number_as(int(arguments[position]), dtype, program.names[position])
+            number_as(int(memory.fetch(arguments[position])), dtype, program.names[position])
         for position, value in program.pinned.items():
-            if not np.array_equal(arguments[position], value, equal_nan=True):
+            if not np.array_equal(memory.fetch(arguments[position]), value, equal_nan=True):
                 raise ArgumentError(
                     f"{program.names[position]} sets a shape, and was {value.tolist()!r:.60} when the model was "
                     "compiled; pass that again, or compile for the new value"
                 )
-        values = {**dict(enumerate(arguments)), **program.constants}
-        if self.runner:
-            usable = {} if self._may_fail or self._later else offered
-            for number, (slot, allocate) in zip(self.outputs, self._written, strict=True):
-                values[number] = usable[number].view(slot.dtype) if slot.fits(usable.get(number)) else allocate()
-            if self._alone and self._alone[1].takes_crop([values[n] for n in self._alone[0].reads]):
-                self._alone[1]([values[n] for n in self._alone[0].reads], values[self.outputs[0]])
+        values, usable = {**dict(enumerate(arguments)), **program.constants}, {} if self._may_fail else offered
+        for (plan, reads, writes), runner in zip(self.stages, self.runners, strict=True):
+            for number, slot in () if plan.sequel else zip(writes, plan.written[-len(writes) :], strict=True):
+                fits = number in usable and memory.fits(usable[number], slot)
+                values[number] = memory.fitted(usable[number], slot) if fits else memory.empty(slot.shape, slot.dtype)
+            if self._only and self._only.takes_crop(own := [values[n] for n in program.steps[0].reads]):
+                values[writes[0]] = self._only.on_crops(own, values.get(writes[0]))
+                continue
+            inputs = [memory.fitted(values[n], slot) for n, slot in zip(reads, plan.inputs, strict=True)]
+            if plan.sequel:
+                values[writes[0]] = runner(inputs, memory=memory)
             else:
-                inputs = [fitted(values[n], slot) for n, slot in zip(self.inputs, self.runner.plan.inputs, strict=True)]
-                self.runner.fill(inputs, [values[number] for number in self.outputs])
-        for step, kernel in self._counted:
-            values[step.writes] = kernel([values[number] for number in step.reads])
+                runner.fill(inputs, [values[number] for number in writes])
         if self._later and program.rest:
-            reads = [values[number] for number in program.rest.reads]
-            rest = self._later(reads)
+            given = [values[number] for number in program.rest.reads]
+            rest = self._later(given)
             theirs = dict(zip(program.rest.writes, dict(rest.program.results), strict=True))
-            done = rest.run(reads, {theirs[number]: array for number, array in offered.items() if number in theirs})
+            done = rest.run(given, {theirs[n]: array for n, array in offered.items() if n in theirs}, memory)
             values |= {number: done[their] for number, their in theirs.items()}
         return values

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from tuner.backends.cpu.host import NAMED_CPUS, Cpu, host_caches, host_cpu, host_model
+from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
 from tuner.backends.cpu.jit import Effort, Library, build_object, cached_object
 from tuner.backends.cpu.runtime import bind
 from tuner.backends.cpu.translate import translate
 from tuner.backends.device import Array, Device
 from tuner.backends.ir import Kernel
-from tuner.backends.plan import Plan
+from tuner.backends.memory import HOST, Memory
+from tuner.backends.plan import Plan, Prebuilt
 from tuner.errors import DeviceError
 
 
@@ -39,38 +41,45 @@ class CpuExecutable:
 
 class CpuBackend:
     def __init__(self, cpu: Cpu, threads: int) -> None:
-        self.cpu = cpu
+        self.cpu, self.refusal = cpu, refusal(cpu)
         self.device = Device(
             backend="cpu",
-            model=host_model(),
+            model="another CPU" if self.refusal else host_model(),
             features=cpu.level,
             threads=threads,
             driver="",
             vector_bytes=cpu.vector_bytes,
-            cache_bytes=host_caches(),
+            cache_bytes=COMMON_CACHES if self.refusal else host_caches(),
             has_fma=cpu.is_arm or "fma" in cpu.features,
         )
         self._loaded: WeakKeyDictionary[Kernel, Library] = WeakKeyDictionary()
 
     @classmethod
     def for_host(cls, name: str | None, threads: int) -> "CpuBackend":
-        """This machine, held to the instructions of the named CPU if there is one."""
+        """This machine, held to the instructions of the named CPU if there is one; or that CPU, if this is not one."""
         host = host_cpu()
         if name is None:
             return cls(host, threads)
         cpu = NAMED_CPUS[name]
-        if cpu.is_arm != host.is_arm or not (cpu.is_arm or cpu.features <= host.features):
-            raise DeviceError(f"this CPU is {host.level} and cannot run cpu:{name}; use the target 'cpu'")
-        return cls(replace(cpu, triple=host.triple), threads)
+        return cls(replace(cpu, triple=host.triple) if cpu.is_arm == host.is_arm else cpu, threads)
 
     def source(self, plan: Plan) -> str:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
+
+    def code(self, kernel: Kernel) -> tuple[str, bytes]:
+        source = translate(kernel, self.cpu)
+        return source, cached_object(source, self.cpu, "full")
+
+    def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
+        return HOST
 
     def build(self, plan: Plan) -> None:
         for launch in plan.launches:
             self._library(launch.kernel, False, "full")
 
     def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
+        if self.refusal:
+            raise DeviceError(f"{self.refusal}; use the target 'cpu'")
         libraries = [
             self._library(launch.kernel, trial, "quick" if plan.hurried else "full") for launch in plan.launches
         ]
@@ -80,6 +89,6 @@ class CpuBackend:
         library = self._loaded.get(kernel)
         if library is None:
             build = build_object if trial else cached_object
-            code = build(translate(kernel, self.cpu), self.cpu, effort)
+            code = kernel.code if isinstance(kernel, Prebuilt) else build(translate(kernel, self.cpu), self.cpu, effort)
             library = self._loaded[kernel] = Library(code, ["kernel"])
         return library

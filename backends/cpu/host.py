@@ -6,18 +6,21 @@ import platform
 import re
 import subprocess
 import sys
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 MAX_THREADS = 256
+COMMON_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 _V2 = frozenset({"sse2", "ssse3", "sse4.1", "sse4.2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": frozenset({"sse2"})}
+_EXTENSIONS = frozenset({"avx512vbmi", "avx512vbmi2", "avx512vnni"})
+"""What kernels gain from beyond the last level. Code uses nothing else, so a saved program asks for no more."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Cpu:
     triple: str
     name: str
     features: frozenset[str]
-    lacks: frozenset[str] = frozenset()  # implied by the name, but switched off on this machine
+    core: str = ""  # whose timings instructions are chosen and ordered by
 
     @property
     def is_arm(self) -> bool:
@@ -37,8 +40,11 @@ class Cpu:
     def level(self) -> str:
         if self.is_arm:
             return "arm64"
-        levels = (("x86-64-v4", _V4), ("x86-64-v3", _V3), ("x86-64-v2", _V2))
-        return next((name for name, needs in levels if needs <= self.features), "x86-64")
+        return next((name for name, needs in _LEVELS.items() if needs <= self.features), "x86-64")
+
+    @property
+    def extensions(self) -> list[str]:
+        return sorted(self.features & _EXTENSIONS)
 
     @property
     def vector_bytes(self) -> int:
@@ -46,7 +52,7 @@ class Cpu:
 
     @property
     def feature_string(self) -> str:
-        return ",".join([f"+{f}" for f in sorted(self.features)] + [f"-{f}" for f in sorted(self.lacks)])
+        return ",".join([f"+{f}" for f in sorted(self.features)])
 
 
 NAMED_CPUS = {
@@ -59,11 +65,24 @@ NAMED_CPUS = {
 
 @cache
 def host_cpu() -> Cpu:
-    features: dict[str, bool] = {}
-    with suppress(RuntimeError):  # LLVM cannot list them on macOS, where the CPU's name implies them
-        features = llvm.get_host_cpu_features()
-    present = frozenset(name for name, has in features.items() if has)
-    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, frozenset(features) - present)
+    found = Cpu(llvm.get_process_triple(), "", frozenset(), llvm.get_host_cpu_name())
+    if found.is_arm:
+        return replace(NAMED_CPUS["arm64"], triple=found.triple, core=found.core)
+    found = replace(found, features=frozenset(name for name, has in llvm.get_host_cpu_features().items() if has))
+    extensions = found.extensions if found.level == "x86-64-v4" else ()
+    return replace(found, name=found.level, features=_LEVELS[found.level].union(extensions))
+
+
+def refusal(cpu: Cpu) -> str:
+    """Why this machine cannot run code for that CPU, or nothing."""
+    host = host_cpu()
+    if cpu.is_arm != host.is_arm:
+        return f"the code is for {cpu.level}, and this CPU is {host.level}"
+    if ("linux" in cpu.triple) != ("linux" in host.triple):
+        return f"the code is for {cpu.triple}, and this system is {host.triple}"
+    if missing := sorted(cpu.features - host.features):
+        return f"the code is for {cpu.level}, and this CPU is {host.level}, without {', '.join(missing)}"
+    return ""
 
 
 def _read(path: str | Path) -> str:
@@ -85,13 +104,13 @@ def host_model() -> str:
     else:
         found = re.search(r"^model name\s*:\s*(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
         brand = found[1] if found else platform.machine()
-    return f"{' '.join(brand.split())} [{host_cpu().name}]"
+    return f"{' '.join(brand.split())} [{host_cpu().core}]"
 
 
 @cache
 def host_caches() -> tuple[int, int, int]:
     """Bytes of data cache at each level. A level that the system does not report gets a common size."""
-    sizes = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
+    sizes = dict(enumerate(COMMON_CACHES, 1))
     if sys.platform == "darwin":
         for level, name in ((1, "hw.l1dcachesize"), (2, "hw.l2cachesize")):
             sizes[level] = int(_sysctl(name) or sizes[level])

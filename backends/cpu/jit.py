@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -48,9 +48,19 @@ def _optimise(module: Any, machine: Any, effort: Effort) -> None:
 
 
 def build_object(source: str, cpu: Cpu, effort: Effort = "full") -> bytes:
+    return build_linked([source], cpu, None, effort)
+
+
+def build_linked(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | None, effort: Effort = "full") -> bytes:
+    """One object file from several modules. Given `exports`, no other function is visible outside it."""
     with _lock:
         machine = _machine(cpu, effort != "none")
-        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        with llvm.create_context() as context, llvm.parse_assembly(sources[0], context) as module:
+            for source in sources[1:]:
+                module.link_in(llvm.parse_assembly(source, context))
+            for function in module.functions if exports else ():
+                if not function.is_declaration and function.name not in (exports or ()):
+                    function.linkage = "internal"
             module.triple = cpu.triple
             module.data_layout = str(machine.target_data)
             module.verify()

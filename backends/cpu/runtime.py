@@ -1,12 +1,14 @@
 """Binds a Plan to the native entry (`entry.ll`) and the thread pool (`pool.ll`)."""
 
 import ctypes
+import hashlib
 import os
 import re
 import string
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.expressions import evaluate
 from tuner.backends.outputs import ALIGNMENT, allocator
-from tuner.backends.plan import Plan, Slot
+from tuner.backends.plan import Launch, Plan, Slot
 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
@@ -41,16 +43,38 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def runtime_source(cpu: Cpu) -> str:
-    text = "\n".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "entry.ll"))
+_offered: dict[str, bytes] = {}
+
+
+def _source(name: str, cpu: Cpu) -> str:
     isa = instruction_set(cpu)
-    return string.Template(text).substitute(
+    return string.Template(Path(__file__).with_name(name).read_text()).substitute(
         max_threads=MAX_THREADS,
         pause=isa.pause,
         pause_declaration=isa.pause_declaration,
         object_head=object.__basicsize__,
         type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
     )
+
+
+def pool_source(cpu: Cpu) -> str:
+    return _source("pool.ll", cpu)
+
+
+def runtime_source(cpu: Cpu) -> str:
+    return f"{pool_source(cpu)}\n{_source('entry.ll', cpu)}"
+
+
+def runtime_object(cpu: Cpu) -> tuple[str, bytes]:
+    """The digest of its source, and its code."""
+    source = runtime_source(cpu)
+    digest = hashlib.sha256(source.encode()).hexdigest()
+    return digest, (cpu == host_cpu() and _offered.get(digest)) or cached_object(source, cpu, "none")
+
+
+def offer_runtime(digest: str, code: bytes) -> None:
+    """A saved program brings one that this CPU can run. If it is of this release, none need be compiled."""
+    _offered[digest] = code
 
 
 @cache
@@ -61,7 +85,7 @@ def _method() -> int:
         name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
         for name in re.findall(r"^declare .* @(Py\w+)", source, re.MULTILINE)
     }
-    library = Library(cached_object(source, host_cpu(), "none"), ("call_plan", "reset_pool"), python)
+    library = Library(runtime_object(host_cpu())[1], ("call_plan", "reset_pool"), python)
     reset = ctypes.PYFUNCTYPE(None)(library["reset_pool"])
     reset()
     os.register_at_fork(after_in_child=reset)
@@ -71,25 +95,33 @@ def _method() -> int:
     return ctypes.addressof(method)
 
 
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
+def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """The offsets of so many bytes, each on a cache line, and the bytes in all."""
+    *offsets, total = accumulate((nbytes + -nbytes % ALIGNMENT for nbytes in sizes), initial=0)
+    return offsets, total
+
+
+def scratch_of(launch: Launch, plan: Plan) -> tuple[list[int], int]:
+    """The layout of one thread's scratch buffers."""
+    sizes = launch.sizes(plan)
+    return lay_out([evaluate(length, sizes) * buffer.type.itemsize for buffer, length in launch.kernel.scratch])
 
 
 def _pack_constants(plan: Plan) -> tuple[Any, dict[str, int]]:
-    """The plan's tables in one block, each on a cache line, and their addresses."""
-    block = np.empty(sum(_aligned(table.nbytes) for table in plan.constants.values()) + ALIGNMENT, np.uint8)
+    """The plan's tables in one block, and their addresses."""
+    offsets, total = lay_out([table.nbytes for table in plan.constants.values()])
+    block = np.empty(total + ALIGNMENT, np.uint8)
     start = block.__array_interface__["data"][0]
-    offset, addresses = -start % ALIGNMENT, {}
-    for name, table in plan.constants.items():
-        np.ndarray(table.shape, table.dtype, block, offset)[...] = table
-        addresses[name] = start + offset
-        offset += _aligned(table.nbytes)
+    first, addresses = -start % ALIGNMENT, {}
+    for (name, table), offset in zip(plan.constants.items(), offsets, strict=True):
+        np.ndarray(table.shape, table.dtype, block, first + offset)[...] = table
+        addresses[name] = start + first + offset
     return block, addresses
 
 
 def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[..., bool]:
     """A built-in function that runs the plan; see `Executable.run`."""
-    workspace_bytes = sum(_aligned(slot.nbytes) for slot in plan.temporaries)
+    offsets, workspace_bytes = lay_out([slot.nbytes for slot in plan.temporaries])
     pooled = (Slot("workspace", (workspace_bytes,), "uint8"),) * (workspace_bytes > _POOLS_WORKSPACE_FROM)
     arrays = (*plan.inputs, *plan.written, *pooled)
     dtypes = [np.dtype(slot.dtype) for slot in arrays]
@@ -97,10 +129,7 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
     constants, addresses = _pack_constants(plan) if plan.constants else (None, {})
     places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
     places |= {name: (zero, address) for name, address in addresses.items()}
-    offset = 0
-    for slot in plan.temporaries:
-        places[slot.name] = (workspace, offset)
-        offset += _aligned(slot.nbytes)
+    places |= {slot.name: (workspace, offset) for slot, offset in zip(plan.temporaries, offsets, strict=True)}
     scratch_at = 0 if pooled else workspace_bytes
 
     words: list[int] = []
@@ -110,11 +139,8 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
     scratch_bytes = 0
     for launch, library in zip(plan.launches, libraries, strict=True):
         kernel, sizes = launch.kernel, launch.sizes(plan)
-        arguments = [places[name] for name in launch.slots] + [(zero, size) for size in sizes.values()]
-        stride = 0
-        for buffer, length in kernel.scratch:
-            arguments.append((zero, stride))
-            stride += _aligned(evaluate(length, sizes) * buffer.type.itemsize)
+        offsets, stride = scratch_of(launch, plan)
+        arguments = [places[name] for name in launch.slots] + [(zero, n) for n in (*sizes.values(), *offsets)]
         tasks = evaluate(kernel.grid[0].extent, sizes)
         sharing = min(threads, tasks)
         scratch_bytes = max(scratch_bytes, stride * sharing)

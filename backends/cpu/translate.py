@@ -84,6 +84,7 @@ class _Translator:
             f"i64 %{task.name}",
         ]
         bits = 8 * self.cpu.vector_bytes
+        tuning = f' "tune-cpu"="{self.cpu.core}"' if self.cpu.core else ""
         lines = [
             "define void @kernel(ptr %arguments, i64 %task, ptr %scratch) #0 {",
             *out.lines,
@@ -94,7 +95,7 @@ class _Translator:
             *body,
             "  ret void\n}\n",
             *out.declarations,
-            f'attributes #0 = {{ nounwind "no-builtins" "min-legal-vector-width"="{bits}" }}',
+            f'attributes #0 = {{ nounwind "no-builtins" "min-legal-vector-width"="{bits}"{tuning} }}',
             *self.metadata,
         ]
         return "\n".join(lines) + "\n"

@@ -1,133 +1,166 @@
 """An OpenCL device as a backend."""
 
-import os
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import pyopencl as cl
+from pyopencl.array import Array as DeviceArray
 
 from tuner.backends.device import Array
 from tuner.backends.expressions import evaluate
 from tuner.backends.ir import Kernel
-from tuner.backends.opencl.devices import choose_device, describe
-from tuner.backends.opencl.translate import launch_shape, translate
+from tuner.backends.memory import HOST, Memory
+from tuner.backends.opencl.arrays import DeviceMemory
+from tuner.backends.opencl.devices import choose_device, target_of
+from tuner.backends.opencl.queues import Queue
+from tuner.backends.opencl.translate import launch_shape
 from tuner.backends.plan import FAULT, Plan
-from tuner.errors import DeviceError
+from tuner.errors import ArgumentError, DeviceError
+
+_callers_queue = lru_cache(maxsize=16)(Queue)
 
 
 class OpenClBackend:
-    def __init__(self, device: cl.Device) -> None:
-        self.device = describe(device)
-        self._process = os.getpid()
-        with self.driver():
-            self.context = cl.Context([device])
-            self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        self.launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
-        self._options = ["-cl-std=CL1.2", "-w"]
-        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        self._built: WeakKeyDictionary[Kernel, cl.Kernel] = WeakKeyDictionary()
+    refusal = ""
 
-    @contextmanager
-    def driver(self) -> Iterator[None]:
-        """Surrounds calls into the driver, and reports its failures."""
-        if os.getpid() != self._process:
-            raise DeviceError("OpenCL does not survive fork; start worker processes with spawn or forkserver")
+    def __init__(self, device: cl.Device) -> None:
         try:
-            yield
+            commands = cl.CommandQueue(cl.Context([device]), properties=cl.command_queue_properties.PROFILING_ENABLE)
         except cl.Error as error:
-            raise DeviceError(f"{self.device.model}: {error}") from error
+            raise DeviceError(f"{device.name}: {error}") from error
+        self.queue = Queue(commands)
+        self.device = self.queue.device
 
     def source(self, plan: Plan) -> str:
-        return "\n".join(translate(kernel) for kernel in plan.kernels)
+        return "\n".join(map(self.queue.source, plan.kernels))
+
+    def code(self, kernel: Kernel) -> tuple[str, bytes]:
+        with self.queue.driver():
+            return self.queue.source(kernel), self.queue.binary(kernel)
 
     def build(self, plan: Plan) -> None:
-        with self.driver():
+        with self.queue.driver():
             for launch in plan.launches:
-                self._build(launch.kernel)
+                self.queue.built(launch.kernel)
 
     def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
-        with self.driver():
-            return OpenClExecutable(self, plan, [self._build(launch.kernel) for launch in plan.launches], trial)
+        return OpenClExecutable(self, plan, trial)
 
-    def _build(self, kernel: Kernel) -> cl.Kernel:
-        built = self._built.get(kernel)
-        if built is None:
-            source = translate(kernel)
-            if "cl_khr_fp64" in source and not self.device.has_float64:
-                raise DeviceError(f"{self.device.model} has no float64; use float32 or the target 'cpu'")
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                program = cl.Program(self.context, source).build(self._options)
-            built = self._built[kernel] = cl.Kernel(program, kernel.name)
-        return built
+    def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
+        resident = [array for array in arrays if isinstance(array, DeviceArray)]
+        if not resident:
+            return DeviceMemory(self.queue) if staged else HOST
+        leader = next((array for array in resident if array.queue is not None), None)
+        if leader is None:
+            raise ArgumentError("none of the device arrays has a queue; give one of them one with .with_queue(queue)")
+        queue = self.queue_for(leader.queue)
+        if any(array.context != queue.context for array in resident):
+            raise ArgumentError("the device arrays are from different contexts; make them all in one")
+        if any(isinstance(array.base_data, cl.SVMPointer) for array in resident):
+            raise ArgumentError("a device array is in shared virtual memory; use an allocator that makes buffers")
+        if queue.device != self.device:
+            raise ArgumentError(
+                f"the arrays are on {queue.device}, but the program was compiled for {self.device}; "
+                f"compile with target={target_of(queue.commands.device)!r}"
+            )
+        return DeviceMemory(queue, leader.allocator)
 
-    def allocate(self, nbytes: int) -> cl.Buffer:
-        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+    def queue_for(self, commands: Any) -> Queue:
+        return self.queue if commands is self.queue.commands else _callers_queue(commands)
 
-    def upload(self, array: Array) -> cl.Buffer:
-        if not array.size:
-            return self.allocate(0)
-        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)
+
+class _Ready(NamedTuple):
+    """A launch, with all that is the same in every run."""
+
+    kernel: cl.Kernel
+    slots: list[str]
+    sizes: list[Any]
+    shape: tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class OpenClExecutable:
-    def __init__(self, backend: OpenClBackend, plan: Plan, kernels: Sequence[cl.Kernel], trial: bool) -> None:
-        self._backend = backend
-        self._plan = plan
-        self._kernels = kernels
-        self._trial = trial
-        self._constants = {name: backend.upload(table) for name, table in plan.constants.items()}
+    """It runs on the queue of its last array if that is a device array, and on the backend's own otherwise."""
 
-    def run(self, *arrays: Array) -> bool:
+    def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool) -> None:
+        self._backend, self._plan, self._trial = backend, plan, trial
+        with backend.queue.driver():
+            self._loaded(backend.queue)
+
+    def run(self, *arrays: Any) -> bool:
         plan = self._plan
         slots = (*plan.inputs, *plan.written)
-        if len(arrays) != len(slots) or not all(s.fits(a) for s, a in zip(slots, arrays, strict=True)):
+        if len(arrays) != len(slots):
             return False
-        if plan.launches:
-            with self._backend.driver():
-                buffers = self._buffers(arrays)
-                self._launch(buffers)
-                for slot, array in zip(plan.written, arrays[len(plan.inputs) :], strict=True):
-                    if array.size:
-                        cl.enqueue_copy(self._backend.queue, array, buffers[slot.name])
+        is_resident = isinstance(arrays[-1], DeviceArray)
+        if not all(
+            (is_resident and isinstance(a, DeviceArray)) or s.fits(a) for s, a in zip(slots, arrays, strict=True)
+        ):
+            return False
+        if not plan.launches:
+            return True
+        queue = self._backend.queue_for(arrays[-1].queue) if is_resident else self._backend.queue
+        with queue.driver():
+            buffers = self._buffers(queue, arrays)
+            earlier = [event for array in arrays if isinstance(array, DeviceArray) for event in array.events]
+            done = self._launch(queue, buffers, earlier)[-1:]
+            for slot, array in zip(plan.written, arrays[len(plan.inputs) :], strict=True):
+                if isinstance(array, DeviceArray):
+                    array.events[:] = done  # `add_event` would wait once there are a dozen
+                elif array.size:
+                    cl.enqueue_copy(queue.commands, array, buffers[slot.name], wait_for=done)
         return True
 
     def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
-        with self._backend.driver():
-            buffers = self._buffers([*inputs, outputs[0]])
+        queue = self._backend.queue
+        with queue.driver():
+            buffers = self._buffers(queue, [*inputs, outputs[0]])
 
         def seconds_a_run(runs: int) -> float:
-            with self._backend.driver():
-                events = [event for _ in range(runs) for event in self._launch(buffers)]
-                self._backend.queue.finish()
+            with queue.driver():
+                events = [event for _ in range(runs) for event in self._launch(queue, buffers, [])]
+                queue.commands.finish()
                 return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9 / runs)
 
         seconds_a_run(1)
         return seconds_a_run
 
-    def _buffers(self, arrays: Sequence[Array]) -> dict[str, cl.Buffer]:
-        backend, plan, buffers = self._backend, self._plan, dict(self._constants)
-        for position, (slot, array) in enumerate(zip((*plan.inputs, *plan.written), arrays, strict=True)):
-            is_read = position < len(plan.inputs) or slot == FAULT or self._trial
-            buffers[slot.name] = backend.upload(array) if is_read else backend.allocate(array.nbytes)
-        return buffers | {slot.name: backend.allocate(slot.nbytes) for slot in plan.temporaries}
+    def _loaded(self, queue: Queue) -> tuple[list[_Ready], dict[str, cl.Buffer]]:
+        """The launches and the constants, in the queue's context."""
+        if self not in queue.loaded:
+            launches = []
+            for launch in self._plan.launches:
+                kernel, sizes = launch.kernel, launch.sizes(self._plan)
+                shape = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
+                typed = [size.type.dtype.type(sizes[size.name]) for size in kernel.sizes]
+                launches.append(_Ready(queue.built(kernel, self._trial), launch.slots, typed, shape))
+            queue.loaded[self] = launches, {name: queue.upload(table) for name, table in self._plan.constants.items()}
+        loaded: tuple[list[_Ready], dict[str, cl.Buffer]] = queue.loaded[self]
+        return loaded
 
-    def _launch(self, buffers: dict[str, cl.Buffer]) -> list[cl.Event]:
-        events = []
-        for launch, built in zip(self._plan.launches, self._kernels, strict=True):
-            kernel, sizes = launch.kernel, launch.sizes(self._plan)
-            shape = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
-            with self._backend.launching:
-                built.set_args(
-                    *(buffers[name] for name in launch.slots),
-                    *(size.type.dtype.type(sizes[size.name]) for size in kernel.sizes),
-                )
-                events.append(cl.enqueue_nd_range_kernel(self._backend.queue, built, *shape))
+    def _buffers(self, queue: Queue, arrays: Sequence[Any]) -> dict[str, cl.Buffer]:
+        plan, buffers = self._plan, {}
+        for position, (slot, array) in enumerate(zip((*plan.inputs, *plan.written), arrays, strict=True)):
+            if isinstance(array, DeviceArray):
+                buffers[slot.name] = queue.buffer_of(array)
+            elif position < len(plan.inputs) or slot == FAULT or self._trial:
+                buffers[slot.name] = queue.upload(array)
+            else:
+                buffers[slot.name] = queue.allocate(array.nbytes)
+        return buffers
+
+    def _launch(self, queue: Queue, given: dict[str, cl.Buffer], earlier: list[cl.Event]) -> list[cl.Event]:
+        """Each launch waits for the one before, since a caller's queue may run commands out of order."""
+        temporaries, events = self._plan.temporaries, []
+        with queue.launching:
+            launches, constants = self._loaded(queue)
+            room = queue.temporaries([slot.nbytes for slot in temporaries])
+            buffers = constants | given | {slot.name: buffer for slot, buffer in zip(temporaries, room, strict=True)}
+            awaited = earlier + queue.last
+            for kernel, slots, sizes, shape in launches:
+                kernel.set_args(*(buffers[name] for name in slots), *sizes)
+                awaited = queue.last = [cl.enqueue_nd_range_kernel(queue.commands, kernel, *shape, wait_for=awaited)]
+                events += awaited
         return events
 
 

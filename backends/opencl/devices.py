@@ -38,8 +38,13 @@ def choose_device(number: int | None) -> cl.Device:
     return devices[number]
 
 
+def target_of(device: cl.Device) -> str:
+    devices = list_devices()
+    return f"opencl:{devices.index(device)}" if device in devices and device != choose_device(None) else "opencl"
+
+
 def describe(device: cl.Device) -> Device:
-    is_cpu = bool(device.type & cl.device_type.CPU)
+    is_cpu = bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)  # Oclgrind is both
     return Device(
         backend="opencl",
         model=device.name.strip(),
@@ -55,5 +60,6 @@ def describe(device: cl.Device) -> Device:
             items_by_axis=(device.max_work_item_sizes[0], device.max_work_item_sizes[1]),
             local_bytes=device.local_mem_size,
             lockstep=not is_cpu,
+            allocation_bytes=device.max_mem_alloc_size,
         ),
     )

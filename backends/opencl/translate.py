@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tuner.backends import ir
+from tuner.backends.expressions import known_factor
 from tuner.backends.halves import convert_half
 from tuner.errors import InvalidKernelError
 
@@ -54,15 +55,21 @@ def launch_shape(kernel: ir.Kernel, extents: Sequence[int]) -> tuple[tuple[int, 
     return (groups * group[0], *group[1:]), group
 
 
-def translate(kernel: ir.Kernel) -> str:
-    """A program that defines a kernel of the same name."""
+def translate(kernel: ir.Kernel, aligned: bool = False) -> str:
+    """A program that defines a kernel of the same name.
+
+    With `aligned`, a vector that is known to lie on a multiple of its size is moved through a pointer to that type.
+    `vloadn` promises only an element's alignment, so GPU compilers split it into one access for each lane.
+    """
     if any(axis.group is None for axis in kernel.grid):
         raise InvalidKernelError(f"kernel {kernel.name} has a parallel loop, but OpenCL needs a grid")
-    return _Translator().program(kernel)
+    return _Translator(aligned).program(kernel)
 
 
 class _Translator:
-    def __init__(self) -> None:
+    def __init__(self, aligned: bool) -> None:
+        self.aligned = aligned
+        self.factors: dict[str, int] = {}
         self.lines: list[str] = []
         self.depth = 1
         self.names = 0
@@ -102,7 +109,7 @@ class _Translator:
             place = group if number == len(grid) - 1 else f"{group} % {count}"
             self.line(f"const {index} {var.name} = {place} * {size} + ({index})get_local_id({number});")
             group = f"{group} / {count}"
-            if not isinstance(extent, int) or extent % size:
+            if known_factor(extent, {}) % size:
                 outside.append(f"{var.name} >= {length}")
         if outside:
             self.line(f"if ({' || '.join(outside)}) return;")
@@ -123,6 +130,7 @@ class _Translator:
             match stmt:
                 case ir.Let(var, value, mutable):
                     self.line(f"{'const ' * (not mutable)}{_type(var.type)} {var.name} = {self.expr(value)};")
+                    self.factors[var.name] = 1 if mutable else known_factor(value, self.factors)
                 case ir.Assign(var, value):
                     self.line(f"{var.name} = {self.expr(value)};")
                 case ir.Store(buffer, index, value):
@@ -130,10 +138,13 @@ class _Translator:
                     where, what = self.expr(index), self.expr(value)
                     if value.type.lanes == 1:
                         self.line(f"{buffer.name}[{where}] = {what};")
+                    elif self.is_aligned(buffer, index, value.type):
+                        self.line(f"*(__global {_type(value.type)} *)({buffer.name} + {where}) = {what};")
                     else:
                         self.line(f"vstore{value.type.lanes}({what}, 0, {buffer.name} + {where});")
                 case ir.For(var, start, stop, step, unroll, body):
                     i, first, last = var.name, self.expr(start), self.name(stop)
+                    self.factors[i] = math.gcd(known_factor(start, self.factors), step)
                     if unroll > 1:
                         self.line(f"#pragma unroll {unroll}")
                     with self.braces(f"for ({_type(var.type)} {i} = {first}; {i} < {last}; {i} += {step})"):
@@ -148,6 +159,9 @@ class _Translator:
                     self.line("barrier(CLK_LOCAL_MEM_FENCE);")
                 case ir.Prefetch():
                     pass  # a hint, and a GPU hides latency by running other work-items
+
+    def is_aligned(self, buffer: ir.Buffer, index: ir.Expr, of: ir.Type) -> bool:
+        return self.aligned and buffer.space == "global" and known_factor(index, self.factors) % of.lanes == 0
 
     def fresh(self) -> str:
         self.names += 1
@@ -178,6 +192,8 @@ class _Translator:
                 if of.lanes == 1:
                     return f"{buffer.name}[{self.expr(index)}]"
                 return _vector(of, [f"{buffer.name}[{lane}]" for lane in self.lanes(index)])
+            case ir.Load(of, buffer, index) if self.is_aligned(buffer, index, of):
+                return f"(*(__global const {_type(of)} *)({buffer.name} + {self.expr(index)}))"
             case ir.Load(of, buffer, index):
                 return f"vload{of.lanes}(0, {buffer.name} + {self.expr(index)})"
             case ir.Shuffle(of, args, picks):

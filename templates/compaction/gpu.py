@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import convert, count, maximum, minimum, select
-from tuner.backends.ir import I64, Const, Expr, Type
+from tuner.backends.ir import I64, U16, Const, Expr, Index, Type
 from tuner.backends.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
-from tuner.templates.loops import ceil_div, vectors_then_scalars
+from tuner.templates.loops import ceil_div, power_below, vectors_then_scalars
 from tuner.templates.nest import Nest
-from tuner.templates.schedule import Binder
 from tuner.templates.space import Pick
 
 
@@ -19,11 +18,12 @@ class Knobs:
     items: int
     lanes: int
     scan_group: int
+    staged: bool
 
 
 class GpuCompaction(CompactionSchedule[Knobs]):
     template = "compaction.gpu"
-    version = 1
+    version = 2
 
     def knobs(self, pick: Pick) -> Knobs:
         limits = self.device.groups
@@ -31,10 +31,15 @@ class GpuCompaction(CompactionSchedule[Knobs]):
         largest = min(limits.items, limits.items_by_axis[0], limits.local_bytes // I64.itemsize)
         sizes = (1, 4, 16, 32, 64, 128, 256, 512)
         group = pick("group", sizes, 256 if limits.lockstep else 4, lambda n: n <= largest)
-        items = pick("items", (1, 4, 8, 16, 32, 64, 256, 1024), 16 if limits.lockstep else 1024)
+        staging = limits.local_bytes // (group * U16.itemsize) - 4
+        items = pick(
+            "items", (1, 4, 8, 16, 32, 64, 256, 1024), min(16, power_below(staging)) if limits.lockstep else 1024
+        )
         lanes = pick("lanes", (1, 4, 8, 16), 16, lambda n: n <= items)
         scan_group = pick("scan_group", (1, 32, 256), 256 if limits.lockstep else 1, lambda n: n <= largest)
-        return Knobs(group, items, lanes, scan_group)
+        fits = group * (items + 4) * U16.itemsize <= limits.local_bytes and group * items <= 1 << 16
+        staged = pick("local_tile", (False, True), limits.lockstep, lambda s: fits or not s)
+        return Knobs(group, items, lanes, scan_group, staged)
 
     def nest(self, knobs: Knobs) -> Nest:
         return Nest(
@@ -47,13 +52,13 @@ class GpuCompaction(CompactionSchedule[Knobs]):
         )
 
     def lower(self, knobs: Knobs) -> Plan:
-        # Barriers need a grid of whole work-groups, so these kernels are always built for one shape.
-        binder = Binder(False, self.binder(self.largest_result).index_type)
+        binder = self.binder(self.largest_result)
         chunk = knobs.group * knobs.items
         chunks = max(1, ceil_div(self.elements, chunk))
         mask, index = self.bind_mask(binder, chunk, chunks), binder.index_type
-        counting = [_count(mask, knobs, index).finish(), _scan(chunks, knobs.scan_group, index).finish()]
-        return self.two_plans(binder, chunks, counting, _write(mask, knobs, index).finish())
+        counting = [_count(mask, knobs, index), _scan(mask.chunks, knobs.scan_group, index)]
+        *kernels, writing = (k.finish(binder.variables) for k in (*counting, _write(mask, knobs, index)))
+        return self.two_plans(binder, chunks, kernels, writing)
 
 
 def _running_total(k: Builder, value: Expr, member: Expr, group: int) -> Expr:
@@ -88,7 +93,7 @@ def _count(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
     return k
 
 
-def _scan(chunks: int, group: int, index_type: Type) -> Builder:
+def _scan(chunks: Index, group: int, index_type: Type) -> Builder:
     k = Builder("scan_kernel", index_type)
     with k.grid([group], [group]) as (member,):
         start, stop = (k.let(minimum(i * ceil_div(chunks, group), chunks) + 1) for i in (member, member + 1))
@@ -105,15 +110,28 @@ def _scan(chunks: int, group: int, index_type: Type) -> Builder:
 
 
 def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
-    k = Builder("write_kernel", index_type)
+    """Staged, positions are gathered in local memory, so that neighbouring work-items write neighbouring rows."""
+    k, length = Builder("write_kernel", index_type), knobs.group * knobs.items
     with k.grid([mask.chunks * knobs.group], [knobs.group]) as (item,):
         member, chunk = k.let(item % knobs.group), k.let(item // knobs.group)
         start, stop, found = _stretch(k, mask, knobs, item)
-        before = k.let(_running_total(k, found, member, knobs.group) - found)
-        row, end = k.variable(k.load_index(OFFSETS, chunk) + before, "row"), k.load_index(OFFSETS, chunk + 1)
+        first, end = k.load_index(OFFSETS, chunk), k.load_index(OFFSETS, chunk + 1)
+        row = k.variable(first + _running_total(k, found, member, knobs.group) - found, "row")
+        places = k.allocate("places", U16, length, "local") if knobs.staged else None
         with k.when(found > 0), k.loop("x", start, stop) as x, k.when(mask.read(k, x, 1) & (row < end)):
-            mask.write(k, row, x)
+            if places:
+                k.store(places, row - first, convert(x - chunk * length, U16))
+            else:
+                mask.write(k, row, x)
             k.assign(row, row + 1)
-        with k.when(member.eq(knobs.group - 1)):
-            mask.fill(k, row, end)
+        if places:
+            k.barrier()
+            # If the mask has changed since it was counted, some places hold anything.
+            with k.loop("row", first + member, end, knobs.group) as own:
+                mask.write(
+                    k, own, k.let(minimum(chunk * length + k.load_index(places, own - first), mask.elements - 1))
+                )
+        else:
+            with k.when(member.eq(knobs.group - 1)):
+                mask.fill(k, row, end)
     return k

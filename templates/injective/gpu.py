@@ -41,8 +41,12 @@ class GpuInjective(InjectiveSchedule[Knobs]):
         *outer, length = self.extents
         assert self.device.groups
         lockstep = self.device.groups.lockstep
-        lanes = pick("lanes", (1, 2, 4, 8, 16), min(self.native_lanes, 16), lambda n: n <= length)
-        items = pick("items", (1, 2, 4, 8, 16), 1, lambda n: n * lanes <= length)
+        native = min(self.native_lanes, 16)
+        # A GPU moves a vector whole only where it is aligned, as it is if every row holds whole vectors.
+        aligned = native if not outer or not lockstep or self.steady else math.gcd(native, length)
+        lanes = pick("lanes", (1, 2, 4, 8, 16), aligned, lambda n: n <= length)
+        wanted = min(4, native // lanes) if lockstep and length >= 256 else 1
+        items = pick("items", (1, 2, 4, 8, 16), max(1, wanted), lambda n: n * lanes <= length)
         # Interleaved, neighbouring work-items touch neighbouring vectors; otherwise each has a stretch.
         interleaved = pick("interleaved", (False, True), lockstep, lambda i: items > 1 or not i)
         group = pick_group(pick, self.device, ceil_div(length, lanes * items), math.prod(outer))

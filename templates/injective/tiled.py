@@ -3,6 +3,8 @@
 for each block of rows and columns, for each tile of it:
     load `depth` rows of each of `lanes` columns, and interleave them into rows
     for each row: compute the rest of the formula, and store
+
+On a GPU a block is turned in local memory instead, by `staged.py`.
 """
 
 import math
@@ -18,7 +20,8 @@ from tuner.templates.accessor import Writer
 from tuner.templates.formula import Choice, Strided
 from tuner.templates.grid import Grid, pick_grid
 from tuner.templates.injective.family import InjectiveSchedule
-from tuner.templates.knobs import Stores, pick_stores, prefetch_output
+from tuner.templates.injective.staged import Block, staged_kernel
+from tuner.templates.knobs import Stores, pick_group, pick_stores, prefetch_output
 from tuner.templates.loops import ceil_div, unflatten
 from tuner.templates.nest import Nest
 from tuner.templates.reads import Read
@@ -40,6 +43,7 @@ class Knobs:
     stores: Stores
     ahead: int
     grid: Grid
+    staged: bool
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,13 @@ class Layout:
 
 
 class Tiled(InjectiveSchedule[Knobs]):
-    version = 1
-
     @property
     def template(self) -> str:  # type: ignore[override]
         return "transpose.gpu" if self.device.groups else "transpose.cpu"
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        return 2 if self.device.groups else 1
 
     @cached_property
     def crossing(self) -> Crossing | None:
@@ -82,18 +88,34 @@ class Tiled(InjectiveSchedule[Knobs]):
         device, output, (axis, reads) = self.device, self.workload.output, self.crossing
         rows, length, itemsize = self.extents[axis], self.extents[-1], self.output.type.itemsize
         block = BLOCK_BYTES // max(buffer.type.itemsize for buffer in reads.values())
-        depth = pick("depth", (2, 4, 8, 16), block, lambda n: n <= min(rows, length, 2 * block))
+        local = (
+            device.groups.local_bytes // sum(buffer.type.itemsize for buffer in reads.values()) if device.groups else 0
+        )
+        staged = bool(device.groups) and pick(
+            "local_tile", (False, True), not device.is_host, lambda s: local >= 20 or not s
+        )
+        depth = pick("depth", (2, 4, 8, 16), block, lambda n: n == 2 if staged else n <= min(rows, length, 2 * block))
         widest = min(length, 16 if device.groups else max(depth, 4 * self.native_lanes))
-        wanted = 64 // itemsize if device.is_host else depth
-        lanes = pick("lanes", (2, 4, 8, 16, 32, 64), wanted, lambda n: depth <= n <= widest)
+        lanes = pick(
+            "lanes",
+            (1,) * bool(device.groups) + (2, 4, 8, 16, 32, 64),
+            max(1, 4 // itemsize) if staged else 64 // itemsize if device.is_host else depth,
+            lambda n: n <= 4 if staged else depth <= n <= widest,
+        )
         sizes = (4, 8, 16, 32, 64, 128, 256, 1024)
-        height = pick("height", sizes, 64 if device.is_host else 4, lambda n: depth <= n < 2 * rows)
+        side = 32 * lanes if staged else 64 if device.is_host else 4
+        height = pick(
+            "height", sizes, side, lambda n: depth <= n < 2 * rows and not (staged and (n + 1) * min(n, 32) > local)
+        )
         # Columns that lie a multiple of a kilobyte apart fall into a few sets of the cache, and evict each other.
         read = self.formula.terms[next(iter(reads))]
         assert isinstance(read, Strided)
         pitch = abs(read.at.strides[self.groups[-1][-1]]) * BLOCK_BYTES // block
         width = pick(
-            "width", sizes, 64 if device.is_host and pitch % 1024 else lanes, lambda n: lanes <= n < 2 * length
+            "width",
+            sizes,
+            side if staged or (device.is_host and pitch % 1024) else lanes,
+            lambda n: lanes <= n < 2 * length and not (staged and (height + 1) * n > local),
         )
         stores: Stores = "plain"
         ahead = 0
@@ -104,8 +126,13 @@ class Tiled(InjectiveSchedule[Knobs]):
             uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
             ahead = pick("prefetch_bytes", (0, 64, 256, 1024), 0, lambda n: n == 0 or uncached)
         bands = self.elements // (rows * length) * ceil_div(rows, height)
-        grid = pick_grid(pick, device, bands, ceil_div(length, width), 2 * output.nbytes)
-        return Knobs(depth, lanes, height, width, stores, ahead, grid)
+        grid = (
+            Grid(bands, ceil_div(length, width), 1, pick_group(pick, device, width // lanes, height))
+            if staged
+            else None
+        )
+        grid = grid or pick_grid(pick, device, bands, ceil_div(length, width), 2 * output.nbytes)
+        return Knobs(depth, lanes, height, width, stores, ahead, grid, staged)
 
     def nest(self, knobs: Knobs) -> Nest:
         assert isinstance(knobs.grid.tasks, int)
@@ -126,6 +153,11 @@ class Tiled(InjectiveSchedule[Knobs]):
         result = Writer.bind(self.formula, self.output, self.groups, binder)
         extents, (axis, reads) = tuple(map(binder.size, self.extents)), self.crossing
         bound = replace(knobs, grid=knobs.grid.bind(binder))
+        if knobs.staged:
+            block = Block(axis, knobs.height, knobs.width, knobs.lanes)
+            return staged_kernel(
+                name, binder.index_type, result, extents, tuple(reads), block, bound.grid, binder.variables
+            )
         return _kernel(Layout(name, binder.index_type, result, extents, axis, tuple(reads), bound), binder.variables)
 
 

@@ -14,7 +14,7 @@ from tuner.backends.plan import Launch, Plan, Slot
 from tuner.backends.printer import format_kernel
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for
-from tuner.errors import DeviceError, InvalidKernelError
+from tuner.errors import InvalidKernelError
 
 X, Y = ir.Buffer("x", ir.F32), ir.Buffer("y", ir.F32)
 
@@ -99,10 +99,8 @@ def operations(n):
 def cpu_backend(name):
     if name == "baseline":  # on x86-64, the portable forms alone
         return CpuBackend(Cpu(host_cpu().triple, "generic", frozenset()), 1)
-    try:
-        return backend_for(name, 1)
-    except DeviceError:
-        return None
+    backend = backend_for(name, 1)
+    return None if backend.refusal else backend
 
 
 @pytest.mark.parametrize("width", [16, 32, 64])

@@ -190,7 +190,7 @@ def test_nearest_copies_the_bits_of_any_dtype(dtype, eager):
 def test_scratch_does_not_grow_with_height():
     def scratch(height):
         program = lambda x: ops.resize(x, scales=(2, 2, 1), mode="cubic")  # noqa: E731
-        plan = tuner.compile(program, tuner.Spec((height, 500, 3), "float32")).kernels[0].runner.plan
+        plan = tuner.compile(program, tuner.Spec((height, 500, 3), "float32")).kernels[0].plan
         return [length for kernel in plan.kernels for _, length in kernel.scratch], plan.temporaries
 
     assert scratch(200) == scratch(20_000)

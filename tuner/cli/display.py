@@ -14,7 +14,6 @@ from tuner.backends.cpu.host import NAMED_CPUS
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import format_seconds
 from tuner.database.location import without_secrets
-from tuner.errors import DeviceError
 
 if TYPE_CHECKING:
     from tuner.tuning import allocation
@@ -105,12 +104,12 @@ def progress() -> Iterator[Callable[["allocation.Progress"], None]]:
 def devices() -> None:
     from tuner.backends.opencl.devices import NO_DRIVER, choose_device, describe, list_devices
 
-    rows = []
+    rows: list[tuple[str, object]] = []
     for target in ("cpu", *(f"cpu:{name}" for name in NAMED_CPUS)):
-        try:
-            rows.append((target, backend_for(*resolve(target, None)).device))
-        except DeviceError:
-            continue
+        backend = backend_for(*resolve(target, None))
+        rows.append(
+            (target, "not this CPU: only for tune build and saved programs" if backend.refusal else backend.device)
+        )
     found = list_devices()
     for number, device in enumerate(found):
         rows.append((f"opencl:{number}" + ", opencl" * (device == choose_device(None)), describe(device)))

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli import display, records, upkeep
-from tuner.errors import ArgumentError, DatabaseError, TunerError
+from tuner.errors import TunerError
 
 app = typer.Typer(
     help="Find the fastest way to run tensor operators on this machine, and record it.",
@@ -25,51 +25,85 @@ Db = Annotated[
     str | None,
     typer.Option(help="A SQLite file, a PostgreSQL URL or a .jsonl log. Default: TUNER_DB, or your own file."),
 ]
+What = Annotated[
+    str, typer.Argument(metavar="WHAT", help="An operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION.")
+]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
+]
+Trials = Annotated[int | None, typer.Option(help="Stop after so many in all, but one a kernel at least.")]
+Target = Annotated[str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")]
+Seed = Annotated[int | None, typer.Option(help="Seeds the search and the random data.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
 @app.command()
 def run(
-    what: Annotated[
-        str, typer.Argument(metavar="WHAT", help="An operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION.")
-    ],
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
-    ] = None,
-    trials: Annotated[int | None, typer.Option(help="Stop after so many in all, but one a kernel at least.")] = None,
+    what: What,
+    words: Words = None,
+    trials: Trials = None,
     seconds: Annotated[float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")] = None,
-    target: Annotated[str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")] = None,
-    threads: Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")] = None,
+    target: Target = None,
+    threads: Threads = None,
     db: Db = None,
-    seed: Annotated[int | None, typer.Option(help="Seeds the search and the random data.")] = None,
+    seed: Seed = None,
     sampler: Annotated[str, typer.Option(help="model, or one of the baselines: random and tpe.")] = "model",
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Tune an operator, a workload file, a model or a function.
 
     Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
     """
     started = time.monotonic()
-    from tuner.cli.programs import jobs_of
-    from tuner.tuning import open_run
+    from tuner.cli.search import search
     from tuner.tuning.jobs import Budget
 
-    budget, jobs = Budget(trials, seconds, seed, sampler, started), jobs_of(what, words or [])
-    if not jobs:
-        raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")
-    with open_run(target, threads, db, budget, cluster) as tuning:
-        for bench in tuning.benches:
-            display.note(f"Device: {bench.device}" + f", on {bench.width} of the workers" * (cluster is not None))
-        display.note(f"Database: {tuning.recorder.location}")
-        with display.progress() as show_progress:
-            result = tuning.tune(jobs, show_progress)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
-    else:
-        display.results(result)
-    if unsaved := tuning.recorder.unsaved:
-        raise DatabaseError(f"some records did not reach the database; add them with `tune import {unsaved}`")
+    with search(
+        what, words or [], Budget(trials, seconds, seed, sampler, started), target, threads, db, cluster
+    ) as result:
+        if as_json:
+            print(json.dumps(dataclasses.asdict(result)))
+        else:
+            display.results(result)
+
+
+@app.command()
+def build(
+    what: What,
+    words: Words = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write an object file and a C header here.")
+    ] = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a program for tuner.load.")] = None,
+    trials: Annotated[int | None, typer.Option(help="Tune first, for so many trials.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Tune first, for so long.")] = None,
+    target: Target = None,
+    threads: Threads = None,
+    db: Db = None,
+    seed: Seed = None,
+    as_json: Json = False,
+) -> None:
+    """Compile what `run` takes, with the best recorded schedules, into files that need no tuner.
+
+    With neither -o nor --save, it only shows the kernels.
+
+    Example: tune build resize uint8:720x1280x3 sizes=360,640 axes=0,1 mode=linear -o build
+    """
+    from tuner.cli import build
+
+    build.check(what, output, save, target)
+    if trials is not None or seconds is not None:
+        from tuner.cli.search import search
+        from tuner.tuning.jobs import Budget
+
+        with search(what, words or [], Budget(trials, seconds, seed), target, threads, db):
+            pass
+    built = build.build(what, words or [], output, save, target=target, threads=threads, db=db)
+    for line in [json.dumps(built)] if as_json else map(display.printable, built["files"]):
+        print(line)
 
 
 @app.command("list")

@@ -1,31 +1,41 @@
-"""What `tune run` is given to work on."""
+"""What `tune run` and `tune build` are given to work on."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from tuner.errors import ArgumentError
 from tuner.frontends.calls import parse_input, parse_words
 from tuner.frontends.functions import read_function, users_code
-from tuner.frontends.programs import MODEL_SUFFIXES
+from tuner.frontends.programs import MODEL_SUFFIXES, Source
 from tuner.frontends.workload_file import read_workloads
-from tuner.tuning.jobs import Job, jobs_for
+
+T = TypeVar("T")
 
 
-def jobs_of(what: str, words: Sequence[str]) -> list[Job]:
+class Given(NamedTuple):
+    program: Source
+    inputs: Sequence[Any]
+    name: str
+    label: str | None = None  # a name that the user chose for its records
+
+
+def for_each(what: str, words: Sequence[str], work: Callable[[Given], T]) -> list[T]:
+    """Does the work for each program that the command line names."""
     if what.lower().endswith(".toml"):
         if words:
             raise ArgumentError(f"a workload file holds its own inputs and arguments; remove {words[0]!r}")
-        return [job for call in read_workloads(Path(what)) for job in jobs_for(call, call.inputs, call.name)]
+        return [work(Given(call, call.inputs, call.name or call.op, call.name)) for call in read_workloads(Path(what))]
     if what.lower().endswith(MODEL_SUFFIXES):
-        return jobs_for(what, [parse_input(word) for word in words])
+        return [work(Given(what, [parse_input(word) for word in words], Path(what).stem))]
     if named := re.fullmatch(r"(.+\.py)(?::(\w*))?", what):
         function = read_function(path := Path(named[1]), named[2] or "")
         with users_code(path):
-            return jobs_for(function, [parse_input(word) for word in words])
+            return [work(Given(function, [parse_input(word) for word in words], named[2]))]
     if "." in what or "/" in what:
         raise ArgumentError(
-            f"cannot tune {what!r}; give an operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION"
+            f"cannot tell what {what!r} is; give an operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION"
         )
     call = parse_words(what, words)
-    return jobs_for(call, call.inputs, call.name)
+    return [work(Given(call, call.inputs, call.op))]

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import platformdirs
 
+from tuner.backends.cache import user_folder
 from tuner.errors import ArgumentError, ArgumentTypeError
 
 Database: TypeAlias = str | os.PathLike[str] | None
@@ -61,7 +62,7 @@ def locate(db: Database) -> Location:
 
 @lru_cache(maxsize=4)
 def _default(*environment: str | None) -> str:
-    return str(platformdirs.user_data_path("tensor-tuner") / "tuning.db")
+    return os.path.join(user_folder(platformdirs.user_data_dir), "tuning.db")
 
 
 @lru_cache(maxsize=16)

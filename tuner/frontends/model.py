@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tuner.backends.memory import is_on_device
 from tuner.compiled import checked_argument
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
 from tuner.graph.program import tracing
@@ -56,7 +57,8 @@ class Model:
         for value, declared in zip(given, self.inputs, strict=True):
             if isinstance(value, list | tuple) or is_python_number(value):
                 value = checked_argument(value, Spec(np.shape(value), declared.dtype), declared.name)
-            value = value if isinstance(value, Spec) else as_array(value, declared.name)
+            if not isinstance(value, Spec):
+                value = Spec(value.shape, value.dtype) if is_on_device(value) else as_array(value, declared.name)
             spec = Spec(value.shape, value.dtype)
             if spec.dtype != declared.dtype:
                 raise ArgumentTypeError(f"{spec} was given, but {self.source} takes {declared}; cast it")

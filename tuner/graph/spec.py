@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.backends.device import Array
+from tuner.backends.memory import is_on_device
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.templates.workload import Shape, format_spec
@@ -96,6 +97,11 @@ class Spec:
 def as_array(value: Any, name: str) -> Array:
     """A NumPy view of anything that holds an array in this machine's memory."""
     if type(value) is not np.ndarray:
+        if is_on_device(value):
+            raise ArgumentTypeError(
+                f"{name} is on an OpenCL device; pass it to a program from tuner.compile or tuner.jit with "
+                "target='opencl', or copy it to the host with .get()"
+            )
         speaks_dlpack = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
         try:
             in_reach = not speaks_dlpack or value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
@@ -110,10 +116,15 @@ def as_array(value: Any, name: str) -> Array:
     return array
 
 
+def as_any_array(value: Any, name: str) -> Any:
+    """A device array stays where it is."""
+    return value if is_on_device(value) else as_array(value, name)
+
+
 def spec_of(value: object, name: str) -> Spec:
     if isinstance(value, Spec):
         return value
-    array = as_array(value, name)
+    array = as_any_array(value, name)
     return Spec(array.shape, array.dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tuner.backends.device import Device
 from tuner.backends.plan import Plan
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import runnable_backend
 from tuner.measure.supervisor import Played, Supervisor
 from tuner.measure.turns import turn
 from tuner.measure.worker import Measure, Outcome, Setup
@@ -37,7 +37,7 @@ class LocalBench:
     width = 1
 
     def __init__(self, target: str, threads: int) -> None:
-        self.device = backend_for(target, threads).device
+        self.device = runnable_backend(target, threads).device
         self._supervisor = Supervisor(target, threads)
 
     def turn(self, deadline: float) -> AbstractContextManager[None]:

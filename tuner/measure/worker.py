@@ -14,7 +14,7 @@ from tuner.backends.device import Array, Backend
 from tuner.backends.outputs import allocator
 from tuner.backends.plan import Plan
 from tuner.backends.runner import Runner
-from tuner.backends.targets import backend_for, resolve
+from tuner.backends.targets import resolve, runnable_backend
 from tuner.errors import TunerError
 from tuner.measure.timing import Heat, Timer, time_beside, time_heat
 
@@ -131,7 +131,7 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
     try:
-        backend = backend_for(*resolve(*connection.recv()))
+        backend = runnable_backend(*resolve(*connection.recv()))
     except TunerError as error:
         connection.send(Outcome("error", message=str(error)))
         return

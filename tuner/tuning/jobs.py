@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.backends.memory import is_on_device
 from tuner.compiled import checked_argument
 from tuner.errors import ArgumentError
 from tuner.frontends.programs import Source, trace_inputs
@@ -71,6 +72,7 @@ class Result:
 
 
 def jobs_for(program: Source, inputs: Sequence[Any], name: str | None = None) -> list[Job]:
+    inputs = [value.get() if is_on_device(value) else value for value in inputs]
     traced = trace_inputs(program, inputs)
     has_data = bool(traced.constants) or not all(isinstance(value, Spec) for value in inputs)
     return [

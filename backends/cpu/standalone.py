@@ -1,0 +1,123 @@
+"""Plans as C functions in one object file, which needs only the C library and its threads.
+
+Each function takes pointers to its arrays, then a number of threads. All other symbols are internal, so that any
+number of such files link into one program.
+"""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from tuner.backends.cpu.emitter import Emitter
+from tuner.backends.cpu.host import MAX_THREADS, Cpu
+from tuner.backends.cpu.jit import build_linked
+from tuner.backends.cpu.runtime import lay_out, pool_source, scratch_of
+from tuner.backends.cpu.translate import translate
+from tuner.backends.expressions import evaluate
+from tuner.backends.plan import FAULT, Launch, Plan
+
+_START_UP = """
+@llvm.global_ctors = appending global [1 x { i32, ptr, ptr }] [{ i32, ptr, ptr } { i32 65535, ptr @start, ptr null }]
+define internal void @start() {
+  call void @reset_pool()
+  call i32 @pthread_atfork(ptr null, ptr null, ptr @reset_pool)
+  ret void
+}
+declare i32 @pthread_atfork(ptr, ptr, ptr)
+declare i32 @posix_memalign(ptr, i64, i64)
+declare void @free(ptr)
+declare i64 @llvm.umin.i64(i64, i64)
+"""
+
+
+class Status(IntEnum):
+    """What a function returns."""
+
+    OK = 0
+    OUT_OF_MEMORY = 1
+    INDEX_OUT_OF_RANGE = 2
+
+
+class Function(NamedTuple):
+    name: str
+    plan: Plan
+    parameters: Sequence[str]  # slots of the plan, or names that it does not use
+    counts: Mapping[str, str]  # for each parameter that receives a count, the slot that ends with it
+
+
+def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> bytes:
+    """`threads` is what a caller gets by passing 0."""
+    module = _Module(cpu, threads)
+    entries = [module.entry(function) for function in functions]
+    declared = [f"declare void @{symbol}(ptr, i64, ptr)" for symbol in module.kernels.values()]
+    main = "\n".join([pool_source(cpu), _START_UP, *module.constants, *declared, *entries])
+    kernels = [source.replace("@kernel(", f"@{symbol}(", 1) for source, symbol in module.kernels.items()]
+    return build_linked([main, *kernels], cpu, [function.name for function in functions])
+
+
+class _Module:
+    def __init__(self, cpu: Cpu, threads: int) -> None:
+        self.cpu, self.threads = cpu, threads
+        self.kernels: dict[str, str] = {}  # the symbol for each one's source
+        self.constants: list[str] = []
+
+    def constant(self, content: bytes) -> str:
+        name, text = f"@constant.{len(self.constants)}", ("\\" + content.hex("\\")) * bool(content)
+        self.constants.append(f'{name} = private constant [{len(content)} x i8] c"{text}", align 64')
+        return name
+
+    def entry(self, function: Function) -> str:
+        out, plan = Emitter(), function.plan
+        places = {name: f"%parameter{number}" for number, name in enumerate(function.parameters)}
+        signature = ", ".join([*(f"ptr {pointer}" for pointer in places.values()), "i32 %asked"])
+        places |= {name: self.constant(table.tobytes()) for name, table in plan.constants.items()}
+        own = {slot.name: slot for slot in (*plan.written, *plan.temporaries) if slot.name not in places}
+        offsets, scratch_at = lay_out([slot.nbytes for slot in own.values()])
+        stride = max((scratch_of(launch, plan)[1] for launch in plan.launches), default=0)
+        words = max(
+            (len(each.slots) + len(each.kernel.sizes + each.kernel.scratch) for each in plan.launches), default=1
+        )
+
+        out.do(f"%arguments = alloca i64, i64 {words}")
+        out.do("%memory = alloca ptr")
+        wanted = out.named(f"select i1 {out.named('icmp sgt i32 %asked, 0')}, i32 %asked, i32 {self.threads}")
+        out.do(f"%threads = call i64 @llvm.umin.i64(i64 {out.named(f'zext i32 {wanted} to i64')}, i64 {MAX_THREADS})")
+        nbytes = out.named(f"add i64 {out.named(f'mul i64 %threads, {stride}')}, {scratch_at}")
+        error = out.named(f"call i32 @posix_memalign(ptr %memory, i64 64, i64 {nbytes})")
+        out.do(f"br i1 {out.named(f'icmp eq i32 {error}, 0')}, label %run, label %exhausted")
+        out.label("exhausted")
+        out.do(f"ret i32 {Status.OUT_OF_MEMORY}")
+        out.label("run")
+        out.do("%workspace = load ptr, ptr %memory")
+        out.do(f"%scratch = getelementptr i8, ptr %workspace, i64 {scratch_at}")
+        for name, offset in zip(own, offsets, strict=True):
+            places[name] = out.named(f"getelementptr i8, ptr %workspace, i64 {offset}")
+        if plan.checks_indices:
+            out.do(f"store i64 0, ptr {places[FAULT.name]}")
+        for launch in plan.launches:
+            self.launch(out, launch, plan, places)
+        for parameter, name in function.counts.items():
+            last = out.named(f"getelementptr i64, ptr {places[name]}, i64 {own[name].shape[0] - 1}")
+            out.do(f"store i64 {out.named(f'load i64, ptr {last}')}, ptr {places[parameter]}")
+        fault = out.named(f"load i64, ptr {places[FAULT.name]}") if plan.checks_indices else "0"
+        out.do("call void @free(ptr %workspace)")
+        failed = out.named(f"icmp ne i64 {fault}, 0")
+        out.do(f"ret i32 {out.named(f'select i1 {failed}, i32 {Status.INDEX_OUT_OF_RANGE}, i32 {Status.OK}')}")
+        return "\n".join([f"define i32 @{function.name}({signature}) nounwind {{", *out.lines, "}"])
+
+    def launch(self, out: Emitter, launch: Launch, plan: Plan, places: Mapping[str, str]) -> None:
+        sizes, (offsets, stride) = launch.sizes(plan), scratch_of(launch, plan)
+        arguments = [
+            *(f"ptr {places[name]}" for name in launch.slots),
+            *(f"i64 {n}" for n in (*sizes.values(), *offsets)),
+        ]
+        for position, argument in enumerate(arguments):
+            out.do(f"store {argument}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}")
+        symbol = self.kernels.setdefault(translate(launch.kernel, self.cpu), f"kernel.{len(self.kernels)}")
+        tasks = evaluate(launch.kernel.grid[0].extent, sizes)
+        sharing = out.named(f"call i64 @llvm.umin.i64(i64 %threads, i64 {tasks})")
+        job = "poison"
+        fields = (f"ptr @{symbol}", "ptr %arguments", f"i64 {tasks}", f"i64 {sharing}", "ptr %scratch", f"i64 {stride}")
+        for position, field in enumerate(fields):
+            job = out.named(f"insertvalue %job {job}, {field}, {position}")
+        out.do(f"call void @run_tasks(%job {job})")

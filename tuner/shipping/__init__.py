@@ -1,0 +1,1 @@
+"""Programs that run without the tuner: saved files, and object files for C."""

@@ -1,0 +1,173 @@
+"""Reads a saved program. Its code is loaded as it is, with no database, template or compiler."""
+
+import ast
+import io
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tuner.backends import ir
+from tuner.backends.cpu.host import Cpu, refusal
+from tuner.backends.cpu.runtime import offer_runtime
+from tuner.backends.device import Array, Backend
+from tuner.backends.plan import OPEN, Launch, Plan, Prebuilt, Slot
+from tuner.backends.targets import backend_for, resolve
+from tuner.compiled import Compiled
+from tuner.errors import DeviceError, ModelError, TunerError
+from tuner.graph.program import Program
+from tuner.graph.spec import Spec
+from tuner.pipeline import Pipeline, Stage
+from tuner.shipping import manifest
+from tuner.shipping.saving import as_path
+from tuner.templates.space import Config
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
+    """Reads what `Compiled.save` wrote. The file is code: load only one that you would trust as a library."""
+    file = as_path(path)
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {file}: {error.strerror}") from None
+    return Loaded(content, file, resolve("cpu", threads)[1])
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    """What a file tells of a kernel. It has no `space`, which only the template knows."""
+
+    name: str
+    description: str
+    config: Config = field(repr=False)
+    origin: str
+    seconds: float | None = field(repr=False)
+    notes: tuple[str, ...] = field(repr=False)
+    source: str = field(repr=False)
+
+
+class Loaded(Compiled):
+    def __init__(self, content: bytes, path: Path, threads: int) -> None:
+        """The path is for messages."""
+        self._origin = content, path, threads
+        try:
+            archive = _Archive(content)
+            described = archive.description()
+            backend = archive.backend(described.machine, threads)
+            program, stages = archive.program(described), archive.stages(described)
+            kernels = [
+                LoadedKernel(
+                    k.name, k.description, k.config, k.origin, k.seconds, tuple(k.notes), archive.text(k.source)
+                )
+                for k in described.kernels
+            ]
+            self._start(program, kernels, backend, Pipeline(program, stages, backend))
+        except DeviceError as error:
+            raise DeviceError(f"cannot load {path}: {error}") from None
+        except _DAMAGE as error:
+            cause = error if isinstance(error, TunerError) else f"it is damaged, or is no saved program ({error})"
+            raise ModelError(f"cannot load {path}: {cause}") from None
+        self._where = f"{backend.device}, loaded from a file that was built for {described.device}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaded, self._origin
+
+    def _archive(self) -> bytes:
+        return self._origin[0]
+
+
+class _Archive(zipfile.ZipFile):
+    """Reading a member checks its checksum."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(io.BytesIO(content))
+        self._has_binaries = True
+
+    def text(self, member: str) -> str:
+        return self.read(member).decode()
+
+    def array(self, member: str) -> Array:
+        return np.lib.format.read_array(io.BytesIO(self.read(member)), allow_pickle=False)
+
+    def description(self) -> manifest.Manifest:
+        text = self.read("program.json")
+        header = msgspec.json.decode(text, type=manifest.Header)
+        if header.format != manifest.FORMAT:
+            raise ValueError(f"its format is {header.format!r:.40}")
+        if header.version > manifest.VERSION:
+            raise ModelError(
+                f"it has format version {header.version}, and this release reads up to {manifest.VERSION}; "
+                "upgrade tensor-tuner"
+            )
+        return msgspec.json.decode(text, type=manifest.Manifest)
+
+    def backend(self, machine: manifest.Cpu | manifest.OpenCl, threads: int) -> Backend:
+        if isinstance(machine, manifest.Cpu):
+            if why := refusal(Cpu(machine.triple, "", frozenset(machine.features))):
+                raise DeviceError(f"{why}; save it again on this machine, or with a target that it has (tune devices)")
+            offer_runtime(machine.runtime_digest, self.read(machine.runtime))
+            return backend_for("cpu", threads)
+        from tuner.backends.opencl.devices import describe, list_devices, target_of
+
+        same = next((each for each in list_devices() if describe(each).model == machine.model), None)
+        backend = backend_for(target_of(same) if same else "opencl", threads)
+        self._has_binaries = (backend.device.model, backend.device.driver) == (machine.model, machine.driver)
+        return backend
+
+    def program(self, described: manifest.Manifest) -> Program:
+        return Program(
+            arguments=tuple(map(_spec, described.arguments)),
+            names=tuple(each.name for each in described.arguments),
+            constants={number: self.array(member) for number, member in described.constants.items()},
+            steps=(),
+            results=tuple((each.value, _spec(each)) for each in described.results),
+            returns_tuple=described.returns_tuple,
+            narrowed=tuple((position, np.dtype(dtype)) for position, dtype in described.narrowed),
+            pinned={position: self.array(member) for position, member in described.pinned.items()},
+            rest=None,
+        )
+
+    def stages(self, described: manifest.Manifest) -> list[Stage]:
+        return [Stage(self.plan(each.plan), tuple(each.reads), tuple(each.writes)) for each in described.stages]
+
+    def plan(self, plan: manifest.Plan) -> Plan:
+        *earlier, last = _slots(plan.outputs)
+        sizes = {f"{n}.{m}": size for n, each in enumerate(plan.launches) for m, (size, _) in enumerate(each.sizes)}
+        return Plan(
+            inputs=_slots(plan.inputs),
+            output=last,
+            launches=tuple(Launch(self.kernel(each, number)) for number, each in enumerate(plan.launches)),
+            temporaries=_slots(plan.temporaries),
+            constants={name: self.array(member) for name, member in plan.constants.items()},
+            sizes=sizes,
+            sequel=self.plan(plan.sequel) if plan.sequel else None,
+            earlier_outputs=tuple(earlier),
+        )
+
+    def kernel(self, launch: manifest.Launch, number: int) -> Prebuilt:
+        return Prebuilt(
+            name=launch.name,
+            buffers=tuple(ir.Buffer(name, ir.U8) for name in launch.slots),
+            sizes=tuple(ir.Var(ir.type_of(dtype), f"{number}.{n}") for n, (_, dtype) in enumerate(launch.sizes)),
+            scratch=tuple((ir.Buffer("", ir.U8, space), nbytes) for nbytes, space in launch.scratch),
+            grid=tuple(ir.GridAxis(ir.Var(ir.I64, ""), extent, group) for extent, group in launch.grid),
+            body=(),
+            source=self.text(launch.source),
+            code=self.read(launch.code) if self._has_binaries else b"",
+        )
+
+
+def _slots(slots: list[manifest.Slot]) -> tuple[Slot, ...]:
+    return tuple(Slot(each.name, each.shape, each.dtype) for each in slots)
+
+
+def _spec(tensor: manifest.Tensor) -> Spec:
+    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(tensor.dtype))
+    return Spec([None if n == OPEN else n for n in tensor.shape], dtype)

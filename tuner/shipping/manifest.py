@@ -1,0 +1,96 @@
+"""What a saved program's `program.json` holds. Released files must open for ever, so these only gain fields.
+
+Nothing here refers to an operator, a template or a knob: a file keeps working when those change.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FORMAT = "tensor-tuner program"
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0)]
+Shape = tuple[Annotated[int, Meta(ge=-1)], ...]  # -1 is the length of an argwhere's result
+Member = str
+"""The name of another file in the archive."""
+
+
+class Header(Struct):
+    format: str
+    version: int
+
+
+class Slot(Struct):
+    name: str
+    shape: Shape
+    dtype: str
+
+
+class Launch(Struct):
+    name: str
+    source: Member  # LLVM IR or OpenCL C
+    code: Member  # an object file, or the driver's binary
+    slots: list[str]
+    sizes: list[tuple[int, str]]  # each with its dtype
+    scratch: list[tuple[Count, Literal["scratch", "local"]]]  # in bytes
+    grid: list[tuple[Count, Count | None]]  # each axis's extent, and its work-group's
+
+
+class Plan(Struct):
+    inputs: list[Slot]
+    outputs: Annotated[list[Slot], Meta(min_length=1)]
+    temporaries: list[Slot]
+    constants: dict[str, Member]
+    launches: list[Launch]
+    sequel: "Plan | None"
+
+
+class Stage(Struct):
+    plan: Plan
+    reads: list[Count]  # values, of which the arguments are the first
+    writes: list[Count]
+
+
+class Tensor(Struct):
+    name: str
+    value: Count
+    shape: Shape
+    dtype: str  # as a .npy file's header writes it
+
+
+class Kernel(Struct):
+    """For people."""
+
+    name: str
+    description: str
+    config: dict[str, int | str | bool]
+    origin: str
+    seconds: float | None
+    notes: list[str]
+    source: Member
+
+
+class Cpu(Struct, tag="cpu"):
+    triple: str
+    features: list[str]
+    runtime: Member  # the thread pool and the entry from Python
+    runtime_digest: str  # of their source; a release with another builds its own
+
+
+class OpenCl(Struct, tag="opencl"):
+    model: str
+    driver: str
+
+
+class Manifest(Header):
+    machine: Cpu | OpenCl
+    device: str  # for people
+    arguments: list[Tensor]
+    results: Annotated[list[Tensor], Meta(min_length=1)]
+    returns_tuple: bool
+    narrowed: list[tuple[Count, str]]
+    pinned: dict[Count, Member]
+    constants: dict[Count, Member]
+    stages: list[Stage]
+    kernels: list[Kernel]
