@@ -23,6 +23,13 @@ def user_folder(find: Callable[[str], str]) -> str:
     return os.path.join(os.devnull, "no home folder")
 
 
+def can_write_user_cache() -> bool:
+    folder = Path(user_folder(platformdirs.user_cache_dir)).parent
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns. `recipe` must hold everything that the result depends on."""
     key = hashlib.sha256(recipe.encode()).hexdigest()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tuner.backends.builder import Builder
-from tuner.backends.expressions import convert, count, maximum, minimum, select
+from tuner.backends.expressions import convert, count, maximum, minimum, select, shuffle
 from tuner.backends.ir import I64, U16, Const, Expr, Index, Type
 from tuner.backends.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
@@ -117,14 +117,14 @@ def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
         start, stop, found = _stretch(k, mask, knobs, item)
         first, end = k.load_index(OFFSETS, chunk), k.load_index(OFFSETS, chunk + 1)
         row = k.variable(first + _running_total(k, found, member, knobs.group) - found, "row")
-        places = k.allocate("places", U16, length, "local") if knobs.staged else None
-        with k.when(found > 0), k.loop("x", start, stop) as x, k.when(mask.read(k, x, 1) & (row < end)):
-            if places:
-                k.store(places, row - first, convert(x - chunk * length, U16))
-            else:
-                mask.write(k, row, x)
-            k.assign(row, row + 1)
-        if places:
+        if knobs.staged:
+            places = k.allocate("places", U16, length, "local")
+            for x, lanes in vectors_then_scalars(k, start, stop, knobs.lanes):
+                truths = k.let(mask.read(k, x, lanes))
+                for lane in range(lanes):
+                    with k.when(shuffle([truths], [lane]) & (row < end)):
+                        k.store(places, row - first, convert(x + lane - chunk * length, U16))
+                        k.assign(row, row + 1)
             k.barrier()
             # If the mask has changed since it was counted, some places hold anything.
             with k.loop("row", first + member, end, knobs.group) as own:
@@ -132,6 +132,9 @@ def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
                     k, own, k.let(minimum(chunk * length + k.load_index(places, own - first), mask.elements - 1))
                 )
         else:
+            with k.when(found > 0), k.loop("x", start, stop) as x, k.when(mask.read(k, x, 1) & (row < end)):
+                mask.write(k, row, x)
+                k.assign(row, row + 1)
             with k.when(member.eq(knobs.group - 1)):
                 mask.fill(k, row, end)
     return k

@@ -1,0 +1,60 @@
+"""A few programs of every schedule family, at sizes that no tile divides."""
+
+import numpy as np
+
+from support import noise
+from tuner import ops
+from tuner.backends.runner import Runner
+from tuner.frontends.programs import trace_inputs
+from tuner.measure.answers import check_for
+from tuner.templates.families import schedule_for
+
+_MEAN = np.array([104, 117, 123], np.float32)
+
+
+def _camera(frame):
+    small = ops.resize(frame, (14, 22), axes=(0, 1), mode="linear")
+    return ops.transpose(ops.cast(ops.pad(small[..., ::-1], ((2, 3), (0, 0), (0, 0))), "float32") - _MEAN, (2, 0, 1))
+
+
+def _resize(sizes, axes, mode, **options):
+    return lambda x: ops.resize(x, sizes, axes=axes, mode=mode, **options)
+
+
+_PICKS = np.array([[3, -1, 0], [7, 7, 2]])
+
+FAMILIES = {
+    "where": (ops.where, [noise((5, 1, 67), "bool"), noise((5, 3, 67)), noise((3, 1))]),
+    "halves": (lambda x: ops.cast(ops.cast(x, "float16") * 2, "int16"), [noise((301,)) * 99]),
+    "functions": (lambda x: ops.tanh(x) + ops.exp(x), [noise((7, 45))]),
+    "pad": (lambda x: ops.pad(x[:, ::-2], ((1, 2), (3, 17)), "reflect"), [noise((6, 70), "uint8")]),
+    "take": (lambda x, picks: ops.take(x, picks, 0), [noise((9, 37), "int16"), _PICKS]),
+    "transpose": (lambda x: ops.transpose(x, (0, 2, 1)), [noise((2, 37, 41))]),
+    "planes": (_resize((29, 43), (1, 2), "linear"), [noise((2, 17, 23))]),
+    "pixels": (_resize((19, 37), (0, 1), "cubic"), [noise((31, 45, 3), "uint8")]),
+    "thumbnail": (_resize((9, 11), (0, 1), "linear", antialias=True), [noise((41, 53, 4), "uint8")]),
+    "nearest": (_resize((26, 66), (1, 2), "nearest"), [noise((3, 13, 33), "int16")]),
+    "camera": (_camera, [noise((33, 47, 3), "uint8")]),
+    "argwhere": (ops.argwhere, [noise((23, 59), "bool")]),
+    "nonzero": (lambda x: ops.nonzero(x > 0.8), [noise((3, 7, 71))]),
+    "cumsum": (lambda x: ops.cumsum(x, 1), [noise((11, 53), "int32")]),
+    "cumsum down": (lambda x: ops.cumsum(x, 0), [noise((11, 53))]),
+    "scatter": (ops.scatter_nd, [noise((9, 37)), _PICKS.reshape(6, 1), noise((6, 37), seed=1)]),
+}
+
+
+def checks_of(name):
+    """The workload of a program that is one kernel, and its right answers."""
+    program, inputs = FAMILIES[name]
+    (step,) = (traced := trace_inputs(program, inputs)).steps
+    values = {**dict(enumerate(inputs)), **traced.constants}
+    return step.workload, check_for(step.workload, [values[number] for number in step.reads])
+
+
+def check_sampled(name, backend, seeds):
+    """Seed 0 is the default config."""
+    workload, check = checks_of(name)
+    for seed in seeds:
+        schedule = schedule_for(workload, backend.device, general=seed % 3 == 2)
+        config = schedule.space.sample(seed) if seed else schedule.space.default
+        assert check.fault(Runner(backend, schedule.plan(config), trial=True)) == "", (name, config)
