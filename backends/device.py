@@ -47,6 +47,7 @@ class Device:
     has_fma: bool = True
     has_float64: bool = True
     groups: GroupLimits | None = None  # None where work is shared between threads, not work-groups
+    vector_registers: int = 16
 
     @property
     def is_host(self) -> bool:

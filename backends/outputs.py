@@ -79,6 +79,12 @@ class _Lease:
         self.pool.give_back(self.block)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """On a cache line, and apart from the pool."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> Callable[[], Array]:
     """A function that returns an uninitialised array."""
     dtype = np.dtype(dtype)

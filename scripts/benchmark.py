@@ -1,7 +1,6 @@
-"""Times each row of a workload file, and three programs, beside other libraries whose answers agree.
+"""Times each row of a workload file beside other libraries whose answers agree.
 
-python scripts/benchmark.py scripts/workloads.toml --chart docs/performance.png
-
+Without a file it times scripts/workloads.toml, and three programs.
 With --target opencl, data stays on the device, and the peers are those that run there.
 """
 
@@ -33,11 +32,12 @@ from tuner.measure.answers import check_for, random_array
 from tuner.templates.evaluation import evaluate
 from tuner.templates.resize.meaning import Resize
 
+_SUITE = pathlib.Path(__file__).with_name("workloads.toml")
 _PAUSE = 0.05
 """Long enough for the last contender's threads to stop spinning."""
 _WARM_UP = 0.02
 _BURST = 0.05
-_RIVALS = (*LIBRARIES, "PyOpenCL")
+_RIVALS = (*LIBRARIES, "PyOpenCL", "CLBlast")
 _COLUMNS = ("Tuned", "Default", *_RIVALS, "Halide", "Floor", "Copy", "Transfer")
 
 
@@ -132,10 +132,18 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str
             {**LIBRARIES, "Halide": halide_paths},
             0 if op.copies_bits else 1e-3 if expected.dtype.kind == "f" else 2,
         )
-    row = Row(call.op, arrays, expected, op if isinstance(op, Resize) else None, where[1], tolerance)
+    row = Row(
+        call.op,
+        arrays,
+        expected,
+        op if isinstance(op, Resize) else None,
+        where[1],
+        tolerance,
+        getattr(call, "arguments", {}),
+    )
     if where[0].startswith("cpu"):
         paths = {"Tuned": [Path(lambda: tuned(*arrays))], "Default": [Path(lambda: default(*arrays))]}
-        paths["Floor"] = list(floor_paths(row, where[0]))
+        paths["Floor"] = [] if call.op in ("matmul", "conv") else list(floor_paths(row, where[0]))
     else:
         queue = device_peers.queue_of(where[0])
         peers = {name: partial(peer, queue=queue) for name, peer in device_peers.LIBRARIES.items()}
@@ -208,9 +216,7 @@ def draw_chart(rows: list[Timed], device: str, path: pathlib.Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "workloads", type=pathlib.Path, nargs="*", default=[pathlib.Path(__file__).with_name("workloads.toml")]
-    )
+    parser.add_argument("workloads", type=pathlib.Path, nargs="*", default=[_SUITE])
     parser.add_argument("--seconds", type=float, default=30, help="of tuning for each row; 0 reuses --db")
     parser.add_argument("--db", help="where to keep the records (default: a temporary file)")
     parser.add_argument("--target")
@@ -237,7 +243,7 @@ def main() -> None:
             rows.append(time_row(call, options, where, options.db or f"{folder}/tuning.db"))
         programs = []
         for program in PROGRAMS:
-            if not options.only or program.name in options.only:
+            if program.name in options.only if options.only else options.workloads == [_SUITE]:
                 log(program.name)
                 programs.append(time_row(program, options, where, options.db or f"{folder}/tuning.db"))
     print(f"{device}\n")

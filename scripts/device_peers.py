@@ -1,5 +1,7 @@
 """The benchmark's contenders on an OpenCL device. Their data is already there, and their results stay there."""
 
+import ctypes
+import ctypes.util
 import os
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -84,6 +86,25 @@ def opencv_paths(row: Row, queue: cl.CommandQueue) -> Iterator[Path]:
         )
 
 
+def clblast_paths(row: Row, queue: cl.CommandQueue) -> Iterator[Path]:
+    """Through its C interface. Two-dimensional and batched products of float32."""
+    if row.op != "matmul":
+        return
+    a, b, c = (cla.to_device(queue, array) for array in (*row.arrays, np.zeros_like(row.expected)))
+    (m, k), n, size = a.shape[-2:], b.shape[-1], ctypes.c_size_t
+    library, commands = ctypes.CDLL(ctypes.util.find_library("clblast")), ctypes.c_void_p(queue.int_ptr)
+    batches, row_major, as_it_is = c.size // (m * n), 101, 111
+
+    def matrix(array: Any) -> list[Any]:
+        apart = [size(array.size // batches * (array.ndim > 2))] * (batches > 1)
+        return [ctypes.c_void_p(array.data.int_ptr), size(0), size(array.shape[-1]), *apart]
+
+    given = [row_major, as_it_is, as_it_is, size(m), size(n), size(k), ctypes.c_float(1), *matrix(a), *matrix(b)]
+    given += [ctypes.c_float(0), *matrix(c), *[size(batches)] * (batches > 1), ctypes.byref(commands), None]
+    function = library.CLBlastSgemmStridedBatched if batches > 1 else library.CLBlastSgemm
+    yield Path(lambda held=(a, b): function(*given), lambda _: c.get(), queue.finish)
+
+
 def cuda_paths(row: Row, queue: cl.CommandQueue) -> Iterator[Path]:
     import torch
 
@@ -94,4 +115,4 @@ def cuda_paths(row: Row, queue: cl.CommandQueue) -> Iterator[Path]:
             yield Path(path.run, lambda y, path=path: path.answer(y.cpu()), torch.cuda.synchronize)
 
 
-LIBRARIES = {"OpenCV": opencv_paths, "PyOpenCL": pyopencl_paths, "PyTorch": cuda_paths}
+LIBRARIES = {"OpenCV": opencv_paths, "PyOpenCL": pyopencl_paths, "CLBlast": clblast_paths, "PyTorch": cuda_paths}

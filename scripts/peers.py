@@ -1,11 +1,11 @@
 """Each library's ways to compute a row of the benchmark.
 
 A peer yields every path that might be its best: with a preallocated output, and with the data already laid out
-channels-last. The benchmark checks each path's answer and reports the fastest that agrees.
+channels-last. ONNX Runtime and OpenVINO may also take the second operand of a product as constant weights. The benchmark checks each path's answer and reports the fastest that agrees.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Row:
     resize: Resize | None
     threads: int
     tolerance: float  # for a peer's answer
+    arguments: Mapping[str, Any]
 
     def channels_first(self) -> tuple[np.ndarray, Callable[[Any], np.ndarray]]:
         """The input as (batch, channels, resized axes...), and the way back for a result."""
@@ -52,6 +53,9 @@ def numpy_paths(row: Row) -> Iterator[Path]:
     if row.op in ("where", "argwhere"):
         function = getattr(np, row.op)
         yield Path(lambda: function(*row.arrays))
+    if row.op == "matmul":
+        product = np.empty_like(row.expected)
+        yield Path(lambda: np.matmul(*row.arrays, out=product))
     if row.op == "argwhere":
         yield Path(lambda: np.nonzero(row.arrays[0]), np.transpose)
     if row.resize and row.resize.mode == "nearest":
@@ -72,9 +76,15 @@ def torch_paths(row: Row, device: str = "cpu") -> Iterator[Path]:
 
     torch.set_num_threads(row.threads)
     tensors = [torch.from_numpy(array).to(device) for array in row.arrays]
-    if row.op == "where":
-        out = torch.from_numpy(np.empty_like(row.expected)).to(device)
-        yield Path(lambda: torch.where(*tensors, out=out))
+    if row.op in ("where", "matmul"):
+        out, function = torch.from_numpy(np.empty_like(row.expected)).to(device), getattr(torch, row.op)
+        yield Path(lambda: function(*tensors, out=out))
+    if row.op == "conv" and tensors[0].ndim == 4:
+        given = {"strides": 1, "pads": [0] * 4, "dilations": 1, "group": 1, **row.arguments}
+        settings = {"stride": given["strides"], "padding": given["pads"][:2], "dilation": given["dilations"]}
+        for layout in (torch.contiguous_format, torch.channels_last):
+            held = [each.contiguous(memory_format=layout) if each.ndim == 4 else each for each in tensors]
+            yield Path(lambda held=held: torch.conv2d(*held, **settings, groups=given["group"]))
     if row.op == "argwhere":
         yield Path(lambda: torch.nonzero(tensors[0]))
     if not (op := row.resize):
@@ -139,13 +149,13 @@ def pillow_paths(row: Row) -> Iterator[Path]:
 def _onnx_models(row: Row) -> Iterator[tuple[bytes, dict[str, np.ndarray], Callable[[Any], np.ndarray]]]:
     from onnx import helper, numpy_helper
 
-    def model(op: str, feed: dict[str, np.ndarray], *constants: np.ndarray, **attributes: Any) -> bytes:
-        names = [*feed, *(["", "", "sizes"] if constants else [])]
+    def model(op: str, feed: dict[str, np.ndarray], *constants: np.ndarray | None, **attributes: Any) -> bytes:
+        names = [*feed, *("" if constant is None else f"c{n}" for n, constant in enumerate(constants))]
         inputs = [
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()
         ]
         result = helper.make_tensor_value_info("y", helper.np_dtype_to_tensor_dtype(row.expected.dtype), None)
-        tables = [numpy_helper.from_array(constant, "sizes") for constant in constants]
+        tables = [numpy_helper.from_array(each, f"c{n}") for n, each in enumerate(constants) if each is not None]
         graph = helper.make_graph([helper.make_node(op, names, ["y"], **attributes)], op, inputs, [result], tables)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9).SerializeToString()
 
@@ -154,6 +164,9 @@ def _onnx_models(row: Row) -> Iterator[tuple[bytes, dict[str, np.ndarray], Calla
         yield model("Where", feed), feed, np.asarray
     if row.op == "argwhere":
         yield model("NonZero", feed), feed, np.transpose
+    if name := {"matmul": "MatMul", "conv": "Conv"}.get(row.op):
+        yield model(name, feed, **row.arguments), feed, np.asarray
+        yield model(name, first := {"x0": row.arrays[0]}, *row.arrays[1:], **row.arguments), first, np.asarray
     if op := row.resize:
         names = ("mode", "coordinate_transformation_mode", "nearest_mode", "cubic_coeff_a", "exclude_outside")
         attributes = {name: getattr(op, name) for name in names} | ({"antialias": 1} if op.antialias else {})
@@ -163,7 +176,7 @@ def _onnx_models(row: Row) -> Iterator[tuple[bytes, dict[str, np.ndarray], Calla
             (np.ascontiguousarray(images), [batch, channels, *op.sizes], back),
             (channels_last(images), [batch, *op.sizes, channels], lambda y: back(np.moveaxis(y, -1, 1))),
         ):
-            yield model("Resize", {"x": x}, np.array(sizes), **attributes), {"x": x}, restore
+            yield model("Resize", {"x": x}, None, None, np.array(sizes), **attributes), {"x": x}, restore
 
 
 def onnxruntime_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_models) -> Iterator[Path]:

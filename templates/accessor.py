@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from tuner.backends.builder import Builder
@@ -12,7 +12,7 @@ from tuner.backends.ir import U8, Buffer, Expr, Index, Type, splat, type_of
 from tuner.templates.formula import Anchored, Applied, Choice, Formula, Lookup, Strided, Term
 from tuner.templates.injective.elementwise import Where, truth
 from tuner.templates.injective.indexed import checked_index
-from tuner.templates.reads import Along, Read, branches, is_vector
+from tuner.templates.reads import Along, Read, Run, branches, is_vector
 from tuner.templates.schedule import Binder
 
 Spread = Mapping[int, Sequence[int]]
@@ -75,6 +75,31 @@ class Accessor:
         reader = _Reader(self, k, where, lanes, anchor, ahead)
         return splat(reader.value(len(self.terms) - 1, dict(loaded or {})), lanes)
 
+    def along(self, k: Builder, at: Sequence[Index], axis: int, lanes: int, ahead: int = 0) -> Expr:
+        """`lanes` neighbours along an axis, counted from the end."""
+        return self.read(k, at, lanes, spread={axis: range(lanes)}, ahead=ahead)
+
+    @property
+    def plain(self) -> Read | None:
+        """Its one read, if it is no more than that."""
+        first = self.terms[0]
+        return first if len(self.terms) == 1 and isinstance(first, Read) and first.buffer else None
+
+    @cached_property
+    def _positions(self) -> list[Read]:
+        held = (
+            t.coordinate if isinstance(t, _Choice) else t.start if isinstance(t, _Lookup) else t for t in self.terms
+        )
+        return [each for each in held if isinstance(each, Read)]
+
+    def stride(self, axis: int) -> int:
+        """Of the read that moves along the most axes."""
+        return max(self._positions, key=lambda read: sum(map(bool, read.axes))).stride(axis)
+
+    def is_straight(self, axis: int) -> bool:
+        """Whether every position moves evenly along the whole axis."""
+        return all(len(read.axes[axis]) <= 1 for read in self._positions)
+
 
 @dataclass(frozen=True)
 class Writer:
@@ -89,9 +114,14 @@ class Writer:
         target = Read.bind(None, formula.target, formula, groups, binder)
         return cls(Accessor.bind(formula, groups, binder), output, target)
 
-    def write(self, k: Builder, at: Sequence[Index], value: Expr) -> None:
-        """The lanes are neighbours along the last axis."""
-        k.store(self.output, self.target.position(at), self.after.read(k, at, value.type.lanes, anchor=value))
+    def is_contiguous(self, axis: int) -> bool:
+        return self.target.axes[axis] == (Run(None, 1),)
+
+    def write(self, k: Builder, at: Sequence[Index], value: Expr, axis: int = -1) -> None:
+        """The lanes are neighbours along an axis, counted from the end, and in the output."""
+        lanes = value.type.lanes
+        result = self.after.read(k, at, lanes, anchor=value, spread={axis: range(lanes)})
+        k.store(self.output, self.target.position(at), result)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from tuner.backends.device import Device
 from tuner.templates.compaction.cpu import CpuCompaction
 from tuner.templates.compaction.gpu import GpuCompaction
 from tuner.templates.compaction.meaning import Positions
+from tuner.templates.contraction.cpu import CpuContraction
+from tuner.templates.contraction.gpu import GpuContraction
+from tuner.templates.contraction.meaning import Conv, Matmul
 from tuner.templates.custom import CustomSchedule, CustomTemplate
 from tuner.templates.formula import inline
 from tuner.templates.injective.cast import Cast
@@ -16,6 +19,11 @@ from tuner.templates.injective.indexed import Concatenate, Gather, Iota
 from tuner.templates.injective.schedules import injective_schedule
 from tuner.templates.injective.ufuncs import Ufunc
 from tuner.templates.injective.views import Reshape, Slice, Transpose
+from tuner.templates.pooling.cpu import CpuPooling
+from tuner.templates.pooling.gpu import GpuPooling
+from tuner.templates.pooling.meaning import Pool
+from tuner.templates.reduction.meaning import Normalise, Reduce
+from tuner.templates.reduction.schedule import Reduction
 from tuner.templates.resize.cpu import CpuResize
 from tuner.templates.resize.gpu import GpuResize
 from tuner.templates.resize.meaning import Resize
@@ -30,6 +38,11 @@ _FAMILIES: dict[type[Operator], tuple[type[Schedule[Any]], type[Schedule[Any]]]]
     Positions: (CpuCompaction, GpuCompaction),
     Cumsum: (CumsumSchedule, CumsumSchedule),
     Scatter: (ScatterSchedule, ScatterSchedule),
+    Matmul: (CpuContraction, GpuContraction),
+    Conv: (CpuContraction, GpuContraction),
+    Pool: (CpuPooling, GpuPooling),
+    Reduce: (Reduction, Reduction),
+    Normalise: (Reduction, Reduction),
     CustomTemplate: (CustomSchedule, CustomSchedule),
 }
 _INLINED = (Input, Cast, Concatenate, Gather, Iota, Reshape, Slice, Transpose, Ufunc, Where)

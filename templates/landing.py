@@ -64,10 +64,10 @@ def joins(workload: Workload) -> bool:
     landing = land(workload, {})
     if landing is None:
         return False
-    if anchor.op.fuses_after == "in order":
-        in_order = landing.order == sorted(landing.order) and landing.ranges == list(map(range, anchor.shape))
-        return in_order and not landing.border
-    return landing.is_contiguous(anchor.op.row_axis(landing.order))
+    if anchor.op.fuses_after == "in rows":
+        return landing.is_contiguous(anchor.op.row_axis(landing.order))
+    is_whole = landing.ranges == list(map(range, anchor.shape)) and not landing.border
+    return is_whole and (anchor.op.fuses_after == "in any order" or landing.order == sorted(landing.order))
 
 
 def operand_formula(workload: Workload, strides: Strides, order: list[int], ranges: list[range]) -> Formula:

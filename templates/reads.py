@@ -78,6 +78,12 @@ class Read:
     def type(self) -> Type:
         return self.buffer.type if self.buffer else I64
 
+    def stride(self, axis: int) -> int:
+        """Of the innermost run, in a kernel whose sizes are constants."""
+        stride = self.axes[axis][0].stride if self.axes[axis] else 0
+        assert isinstance(stride, int)
+        return stride
+
     def position(self, at: Sequence[Index]) -> Index:
         total = self.offset
         for position, runs in zip(at, self.axes, strict=True):

@@ -15,6 +15,8 @@ Shape = tuple[int, ...]
 
 EXTENT = {"extent": True}
 """Metadata of an operator's field that changes with the shape, and so is no part of the structure."""
+LAYOUT = "layout"
+"""The label of a transpose that the compiler added. It is left out of a kernel's name."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Operator:
 
     is_anchor: ClassVar[bool] = False
     """An anchor has a schedule family of its own. Other operators are inlined into its loads and stores."""
-    fuses_after: ClassVar[Literal["nothing", "in order", "in rows"]] = "nothing"
-    """What may follow an anchor in its kernel: what keeps every element's place, or whatever keeps rows whole."""
+    fuses_after: ClassVar[Literal["nothing", "in order", "in any order", "in rows"]] = "nothing"
+    """What may follow an anchor in its kernel: what keeps each element's place, each element, or whole rows."""
     copies_bits: ClassVar[bool] = False
 
     @property
@@ -113,7 +115,7 @@ class Workload:
     @cached_property
     def name(self) -> str:
         from_last = dict.fromkeys(node.label or node.op.name for node in reversed(self.nodes[len(self.inputs) :]))
-        return "+".join(reversed(from_last))
+        return "+".join(name for name in reversed(from_last) if name != LAYOUT)
 
     @property
     def symbol(self) -> str:

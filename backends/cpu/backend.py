@@ -51,6 +51,7 @@ class CpuBackend:
             vector_bytes=cpu.vector_bytes,
             cache_bytes=COMMON_CACHES if self.refusal else host_caches(),
             has_fma=cpu.is_arm or "fma" in cpu.features,
+            vector_registers=32 if cpu.is_arm or "avx512f" in cpu.features else 16,
         )
         self._loaded: WeakKeyDictionary[Kernel, Library] = WeakKeyDictionary()
 

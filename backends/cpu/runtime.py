@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
 from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.expressions import evaluate
-from tuner.backends.outputs import ALIGNMENT, allocator
+from tuner.backends.outputs import ALIGNMENT, Array, aligned_empty, allocator
 from tuner.backends.plan import Launch, Plan, Slot
 
 _METH_FASTCALL = 0x80
@@ -107,16 +106,13 @@ def scratch_of(launch: Launch, plan: Plan) -> tuple[list[int], int]:
     return lay_out([evaluate(length, sizes) * buffer.type.itemsize for buffer, length in launch.kernel.scratch])
 
 
-def _pack_constants(plan: Plan) -> tuple[Any, dict[str, int]]:
-    """The plan's tables in one block, and their addresses."""
-    offsets, total = lay_out([table.nbytes for table in plan.constants.values()])
-    block = np.empty(total + ALIGNMENT, np.uint8)
-    start = block.__array_interface__["data"][0]
-    first, addresses = -start % ALIGNMENT, {}
-    for (name, table), offset in zip(plan.constants.items(), offsets, strict=True):
-        np.ndarray(table.shape, table.dtype, block, first + offset)[...] = table
-        addresses[name] = start + first + offset
-    return block, addresses
+def _placed(table: Array) -> Array:
+    """Contiguous and on a cache line. Packed weights already are, so they are not held twice."""
+    if table.flags.c_contiguous and table.ctypes.data % ALIGNMENT == 0:
+        return table
+    copy = aligned_empty(table.shape, table.dtype)
+    copy[...] = table
+    return copy
 
 
 def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[..., bool]:
@@ -126,9 +122,9 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
     arrays = (*plan.inputs, *plan.written, *pooled)
     dtypes = [np.dtype(slot.dtype) for slot in arrays]
     workspace, zero = len(arrays) - len(pooled), len(arrays) + 1
-    constants, addresses = _pack_constants(plan) if plan.constants else (None, {})
+    constants = {name: _placed(table) for name, table in plan.constants.items()}
     places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
-    places |= {name: (zero, address) for name, address in addresses.items()}
+    places |= {name: (zero, table.ctypes.data) for name, table in constants.items()}
     places |= {slot.name: (workspace, offset) for slot, offset in zip(plan.temporaries, offsets, strict=True)}
     scratch_at = 0 if pooled else workspace_bytes
 

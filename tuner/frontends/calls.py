@@ -15,7 +15,7 @@ from tuner.errors import ArgumentError, not_one_of
 from tuner.graph.spec import NUMBERS, Spec
 
 _SHORT_KINDS = {"f": "float", "fp": "float", "i": "int", "u": "uint"}
-_TENSORS = ("condition", "x", "y", "indices", "updates", "arrays")
+_TENSORS = ("condition", "x", "y", "indices", "updates", "arrays", "w", "scale", "bias")
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class Call:
         parameters = inspect.signature(getattr(ops, self.op)).parameters
         tensors = [name for name in parameters if name in _TENSORS]
         keywords = [name for name in parameters if name not in tensors]
-        if len(self.inputs) != len(tensors) and not (tensors == ["arrays"] and self.inputs):
+        least = sum(parameters[name].default is inspect.Parameter.empty for name in tensors)
+        if not least <= len(self.inputs) <= len(tensors) and not (tensors == ["arrays"] and self.inputs):
             raise ArgumentError(
-                f"{self.op} takes {len(tensors)} input{'s' * (len(tensors) != 1)} ({', '.join(tensors)}), "
+                f"{self.op} takes {f'{least} to ' * (least < len(tensors))}{len(tensors)} input{'s' * (len(tensors) != 1)} ({', '.join(tensors)}), "
                 f"not {len(self.inputs)}; write each as DTYPE:SHAPE, such as float32:1x3x224x224"
             )
         for name in self.arguments:

@@ -53,8 +53,7 @@ class _Sweep:
     def run(self, results: Sequence[int]) -> list[int]:
         old, new, numbers = self.old, self.new, dict[int, int]()
         narrowed = self.narrowed(results)
-        arguments = [n for n, node in enumerate(old) if isinstance(node.op, Input) and n not in old.constants]
-        for number in old.sources([*arguments, *results]):
+        for number in old.sources([*old.arguments, *results]):
             node = old[number]
             operands = [numbers[operand] for operand in node.operands]
             if number in old.constants:

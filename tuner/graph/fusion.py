@@ -1,7 +1,7 @@
 """Cuts a graph into workloads. Nodes that no result needs are dropped."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -70,7 +70,11 @@ def _groups(nodes: Nodes, live: Sequence[int], apart: Collection[int]) -> list[_
             return False
         if node.op.is_anchor:
             return group.anchor is None and joins(_step(nodes, group.root, {*group.members, number}).workload)
-        return group.anchor is None or number not in epilogues
+        if number not in epilogues:
+            return True
+        # A layer's epilogue stays with it, where this kernel would repeat it for each element that it broadcasts to.
+        is_smaller = math.prod(node.shape) < math.prod(nodes[group.root].shape)
+        return group.anchor is None and not (is_smaller and epilogues[number] == "in any order")
 
     for number in reversed(live):
         node, used = nodes[number], uses.pop(number, {})
@@ -95,21 +99,25 @@ def _groups(nodes: Nodes, live: Sequence[int], apart: Collection[int]) -> list[_
     return groups[::-1]
 
 
-def _epilogues(nodes: Nodes, live: Sequence[int]) -> set[int]:
-    """Arithmetic that can be done as an anchor's result is stored. That beats doing it in the next one's loads."""
-    readers = Counter(operand for number in live for operand in set(nodes[number].operands))
-    fresh: set[int] = set()
+def _epilogues(nodes: Nodes, live: Sequence[int]) -> dict[int, str]:
+    """Arithmetic that can be done as an anchor's result is stored, with how that anchor fuses.
+
+    That beats doing it in the next one's loads. It ends at a value that anything but arithmetic also reads.
+    """
+    readers = defaultdict(list)
+    for number in live:
+        for operand in set(nodes[number].operands):
+            readers[operand].append(nodes[number].op)
+    fresh: dict[int, str] = {}
     for number in live:
         node = nodes[number]
-        if node.op.fuses_after != "nothing" or (
-            isinstance(node.op, Elementwise)
-            and not is_widening(nodes, node)
-            and any(
-                each in fresh and readers[each] == 1 and math.prod(nodes[each].shape) == math.prod(node.shape)
-                for each in node.operands
-            )
-        ):
-            fresh.add(number)
+        if node.op.fuses_after != "nothing":
+            fresh[number] = node.op.fuses_after
+        elif isinstance(node.op, Elementwise) and not is_widening(nodes, node):
+            for each in filter(fresh.__contains__, node.operands):
+                in_place = math.prod(nodes[each].shape) == math.prod(node.shape)
+                if in_place and all(isinstance(op, Elementwise) for op in readers[each]):
+                    fresh[number] = fresh[each]
     return fresh
 
 

@@ -28,6 +28,10 @@ class Nodes(list[Node]):
         self.append(Node(Input(len(self)), (), shape, dtype))
         return len(self) - 1
 
+    @property
+    def arguments(self) -> list[int]:
+        return [n for n, node in enumerate(self) if isinstance(node.op, Input) and n not in self.constants]
+
     def constant(self, array: Array) -> int:
         """The array must not change afterwards."""
         array = np.asarray(array, order="C")

@@ -13,8 +13,10 @@ from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentTypeError, TunerError, not_one_of
 from tuner.graph.casts import flood_fill
 from tuner.graph.fusion import Step, fuse
+from tuner.graph.layouts import channels_last
 from tuner.graph.nodes import Nodes
 from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, spec_of
+from tuner.graph.streaming import stream_resizes
 from tuner.graph.tensor import Deferred, Graph, Held, Tensor, stand_in_length
 from tuner.templates.injective.views import Transpose
 from tuner.templates.workload import Input, Shape, Workload
@@ -139,8 +141,9 @@ def trace(
     carried = [number for number in held if number not in traced.constants]
     now = [x.number for x in results if x.number not in calls]
     nodes, numbers = flood_fill(traced, now + carried) if casts == "flood_fill" else (traced, now + carried)
+    nodes, numbers = stream_resizes(nodes, numbers)
     own, reads = _own_arrays(nodes, numbers[: len(now)]), numbers[len(now) :]
-    steps = fuse(nodes, own + reads)
+    steps = channels_last(fuse(nodes, own + reads), {*own, *reads})
 
     later = [x.number for x in results if x.number in calls]
     writes, rest = range(len(nodes), len(nodes) + len(later)), None

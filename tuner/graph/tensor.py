@@ -12,7 +12,7 @@ import numpy as np
 from tuner.backends.device import Array
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph import arithmetic, views
+from tuner.graph import arithmetic, products, reductions, views
 from tuner.graph.arguments import as_axes, whole_numbers
 from tuner.graph.nodes import Nodes
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size
@@ -60,6 +60,10 @@ class Graph:
         shape, dtype = spec.in_words()
         copy = np.array(array, spec.dtype, order="C").reshape(-1).view(dtype).reshape(shape)
         return Tensor(self, self.nodes.constant(copy), spec.dtype)
+
+    def adopt(self, array: Array) -> Tensor:
+        """An array of numbers as a constant, with no copy. It must not change afterwards."""
+        return Tensor(self, self.nodes.constant(array), array.dtype)
 
     def add(
         self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any], note: str = ""
@@ -109,6 +113,18 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
         return self.graph.apply(name, arithmetic.ufunc, name, *(operands[::-1] if swapped else operands))
 
     return method
+
+
+def _total(kind: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        settings = reductions.settings(kind, self.ndim, axis, dtype, keepdims)
+        return self.graph.apply(kind, reductions.reduce, self, *settings)
+
+    return method
+
+
+def _extreme(kind: str) -> Callable[..., Tensor]:
+    return lambda self, axis=None, keepdims=False: _total(kind)(self, axis, None, keepdims)
 
 
 def _missing(symbol: str) -> Callable[..., NoReturn]:
@@ -219,6 +235,12 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
+    def __matmul__(self, other: object) -> Tensor:
+        return self.graph.apply("matmul", products.matmul, self, self.graph.tensor(other, "an operand"))
+
+    def __rmatmul__(self, other: object) -> Tensor:
+        return self.graph.tensor(other, "an operand") @ self
+
     def __pos__(self) -> Tensor:
         return self
 
@@ -238,6 +260,6 @@ class Tensor:
     __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("absolute"), _operator("invert")
-    sum = mean = min = max = _missing("reductions")
-    __matmul__ = __rmatmul__ = _missing("@")
+    min, max, argmin, argmax = map(_extreme, ("min", "max", "argmin", "argmax"))
+    sum, mean = _total("sum"), _total("mean")
     __setitem__ = _missing("assignment to elements (use ops.where or ops.scatter_nd)")

@@ -29,6 +29,7 @@ from tuner.ops.arithmetic import (
     subtract,
     tanh,
 )
+from tuner.ops.contracting import conv, conv_transpose, matmul
 from tuner.ops.counting import arange, cumsum, full, one_hot, tril, triu
 from tuner.ops.indexing import gather_nd, scatter_nd, take, take_along_axis
 from tuner.ops.joining import concatenate, pad, repeat, stack, tile
@@ -52,6 +53,8 @@ from tuner.ops.logic import (
     not_equal,
     right_shift,
 )
+from tuner.ops.pooling import average_pool, max_pool
+from tuner.ops.reducing import argmax, argmin, layer_norm, log_softmax, max, mean, min, softmax, sum
 from tuner.ops.resizing import resize
 from tuner.ops.selecting import argwhere, nonzero, select, where
 from tuner.ops.transforming import broadcast_to, cast, expand_dims, flip, reshape, split, squeeze, transpose
@@ -61,7 +64,10 @@ __all__ = [
     "absolute",
     "add",
     "arange",
+    "argmax",
+    "argmin",
     "argwhere",
+    "average_pool",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -70,6 +76,8 @@ __all__ = [
     "ceil",
     "clip",
     "concatenate",
+    "conv",
+    "conv_transpose",
     "cumsum",
     "divide",
     "equal",
@@ -87,15 +95,22 @@ __all__ = [
     "invert",
     "isinf",
     "isnan",
+    "layer_norm",
     "left_shift",
     "less",
     "less_equal",
     "log",
+    "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "matmul",
+    "max",
+    "max_pool",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "mod",
     "multiply",
@@ -117,11 +132,13 @@ __all__ = [
     "select",
     "sigmoid",
     "sign",
+    "softmax",
     "split",
     "sqrt",
     "squeeze",
     "stack",
     "subtract",
+    "sum",
     "take",
     "take_along_axis",
     "tanh",

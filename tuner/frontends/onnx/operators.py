@@ -13,6 +13,7 @@ import numpy as np
 
 from tuner import ops
 from tuner.errors import ModelError
+from tuner.frontends.onnx.layers import LAYERS
 from tuner.frontends.onnx.tensors import dtype_of
 from tuner.graph.arguments import as_axes, as_axis, broadcast, known, whole_numbers
 from tuner.graph.tensor import Tensor
@@ -199,6 +200,7 @@ _SAME = {
 
 OPERATORS: dict[str, Any] = {
     **_SAME,
+    **LAYERS,
     "BitShift": lambda x, y, direction: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[direction](x, y),
     # These two attributes concern only 8-bit floats.
     "Cast": lambda x, to, saturate=1, round_mode="up": x.astype(dtype_of(to)),

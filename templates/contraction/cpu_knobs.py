@@ -1,0 +1,160 @@
+"""The knobs of a contraction on a CPU, and their defaults."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from tuner.backends.device import Device
+from tuner.templates.band import can_lie_in_place
+from tuner.templates.contraction.family import Product
+from tuner.templates.knobs import pick_tasks
+from tuner.templates.loops import ceil_div, round_up
+from tuner.templates.space import Pick
+
+Stores = Literal["registers", "tile", "block"]
+"""Where sums are taken from for what is fused after them: as they are, or from scratch after each tile or block."""
+
+_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14)
+_VECTORS = (1, 2, 3, 4, 5, 6, 8)
+_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+_DEPTHS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_MOST_FUSED = 20
+"""With more terms after the product, a copy of their code for each register takes long to compile."""
+_MOST_POINTERS = 8
+"""Rows that are not evenly spaced each need a general register."""
+
+
+@dataclass(frozen=True)
+class Knobs:
+    product: Product
+    lanes: int
+    rows: int  # of a tile, which is held in registers
+    vectors: int  # of a panel, which is a tile's columns
+    row_blocks: int
+    column_blocks: int
+    depth_blocks: int
+    columns_outside: bool  # of the loops over blocks
+    panels_outside: bool  # of the loops within a block
+    stages_left: bool
+    stages_right: bool
+    unroll: int
+    stores: Stores
+    prefetches: bool
+    tasks: int
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.product.rows, self.rows)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.product.columns, self.width)
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        """The most tiles, panels and channels in one."""
+        tiles, panels = ceil_div(self.tiles, self.row_blocks), ceil_div(self.panels, self.column_blocks)
+        return tiles, panels, ceil_div(self.product.depth, self.depth_blocks)
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """Of one step of a tile: bound by multiplying, by loading, by the second-level cache or by a sum's latency."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, 2 * vectors, 4) + 0.25 * vectors + 0.1 * rows
+
+
+@lru_cache(maxsize=1024)
+def _tile_shapes(rows: int, line: int, vectors: int, registers: int) -> list[tuple[int, int]]:
+    """Those that fit in the registers, with the most promising first. Rows are evenly spaced within a `line`."""
+    spare = 1 + registers // 16  # with fewer, LLVM spills a sum
+    shapes = [
+        (m, n)
+        for m in _ROWS
+        for n in _VECTORS
+        if m <= rows and n <= vectors and m * n + n + spare <= registers
+        if m <= _MOST_POINTERS or line == rows or line % m == 0
+    ]
+    shapes.sort(key=lambda shape: ceil_div(rows, shape[0]) * ceil_div(vectors, shape[1]) * step_cycles(*shape))
+    return [(m, n) for m, n in shapes if 4 * m * n > shapes[0][0] * shapes[0][1]]
+
+
+def _fitting(sizes: tuple[int, ...], each: float, room: float) -> int:
+    return max((n for n in sizes if n * each <= room), default=sizes[0])
+
+
+def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fused: int) -> Knobs:
+    """`fused` is the number of operators that come after the product."""
+    window, depth, level2 = product.window, product.depth, device.cache_bytes[1]
+    widest = min(product.most_lanes, device.vector_bytes // itemsize)
+    lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
+    registers = device.vector_registers - (not device.has_fma)
+    shapes = _tile_shapes(product.rows, window.results[-1], ceil_div(product.columns, lanes), registers)
+    vectors = pick("tile_vectors", _VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
+    wanted = next(m for m, n in shapes if n == vectors)
+    rows = pick("tile_rows", _ROWS, wanted, lambda m: (m, vectors) in shapes)
+    tiles, panels = ceil_div(product.rows, rows), ceil_div(product.columns, lanes * vectors)
+
+    can_left = can_lie_in_place(product.left, window)
+    # Channels that lie far apart are read a cache line each, so they are worth gathering if they are read again.
+    scattered = abs(product.left.stride(-1)) * itemsize > 256 and panels > 1
+    stages_left = pick("pack_left", (False, True), scattered or not can_left, lambda s: s or can_left)
+    plain = product.right.plain
+    can_right = product.packed or bool(plain and plain.stride(-1) == 1 and max(map(len, plain.axes[1:])) == 1)
+    compact = product.packed or tiles < 4 or product.steps * product.columns * itemsize <= device.cache_bytes[0] // 2
+    stages_right = pick(
+        "pack_right", (False, True), not (can_right and compact), lambda s: not product.packed if s else can_right
+    )
+
+    panel_bytes = window.taps * lanes * vectors * itemsize  # for each channel
+    channels = pick(
+        "block_depth", _DEPTHS, _fitting(_DEPTHS, panel_bytes, level2 / 3), lambda n: n == 16 or n < 2 * depth
+    )
+    depth_blocks, channels = ceil_div(depth, channels), min(channels, depth)
+    # The larger operand is read once, and the other is kept in the second-level cache.
+    right_is_larger = window.taps * product.columns > product.rows
+    wanted = _fitting(_COUNTS, panel_bytes * channels, level2 / 2)
+    wide = pick("block_panels", _COUNTS, wanted, lambda n: n < 2 * panels)
+    held = channels + (depth_blocks > 1 or not product.result.is_contiguous(-1)) * min(wide, panels) * lanes * vectors
+    wanted = _fitting(_COUNTS, rows * held * itemsize, level2 / (2 if right_is_larger else 8))
+    tall = pick("block_tiles", _COUNTS, wanted, lambda n: n < 2 * tiles)
+    columns_outside = pick("columns_outside", (False, True), stages_right or not stages_left or right_is_larger)
+    panels_outside = pick("panels_outside", (False, True), right_is_larger)
+
+    unroll = pick("unroll", (1, 2, 4), 1 if rows * vectors > 12 else 2, lambda n: n == 1 or 4 * n <= channels)
+    direct = product.result.is_contiguous(-1)
+    stores: Stores = "block" if not direct else "registers" if fused <= _MOST_FUSED else "tile"
+    stores = pick("stores", ("registers", "tile", "block"), stores, lambda s: s == "block" or direct)
+    output_bytes = product.batches * product.groups * product.rows * product.columns * itemsize
+    prefetches = pick("prefetch_output", (False, True), output_bytes > level2, lambda p: stores != "block" or not p)
+
+    outer, work = product.batches * product.groups, output_bytes * (2 + product.steps // 8)
+    counts = _even_counts(
+        outer, (tiles, panels), (ceil_div(tiles, tall), ceil_div(panels, wide)), right_is_larger, device
+    )
+    # A task packs for itself, so where it would only repeat another's packing there are few.
+    repeats = (stages_right and counts[1] * outer < 2 * device.threads) or (stages_left and right_is_larger)
+    tasks = pick_tasks(pick, device, work, outer * counts[0] * counts[1], device.threads if repeats else None)
+    return Knobs(
+        *(product, lanes, rows, vectors, *counts, depth_blocks),
+        *(columns_outside, panels_outside, stages_left, stages_right, unroll, stores, prefetches, tasks),
+    )
+
+
+def _even_counts(
+    outer: int, units: tuple[int, int], least: tuple[int, int], by_columns: bool, device: Device
+) -> tuple[int, int]:
+    """Blocks along the rows and the columns: at least so many, and more where that gives threads even shares."""
+    threads = device.threads
+    options = [(n, min(most, round_up(n, threads))) for n, most in zip(least, units, strict=True)]
+
+    def span(counts: tuple[int, int]) -> float:
+        pieces = outer * counts[0] * counts[1]
+        each = units[0] / counts[0] * units[1] / counts[1]
+        if pieces <= 2 * threads:
+            each = ceil_div(units[0], counts[0]) * ceil_div(units[1], counts[1])
+        return ceil_div(pieces, threads) * each * (1.05 if counts[not by_columns] > least[not by_columns] else 1)
+
+    return min(((m, n) for m in options[0] for n in options[1]), key=span)

@@ -1,0 +1,102 @@
+"""Every contraction as one kind of product, which is all that the schedules see.
+
+    result[batch, row, group * columns + column] = the sum over taps and channels of
+        left[batch, what the tap sees for the row, group * depth + channel]
+        * right[batch, tap, channel, group * columns + column]
+
+Vectors lie along the columns, and the left operand is read an element at a time.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from tuner.backends.builder import Builder
+from tuner.backends.ir import Expr, Index
+from tuner.templates.accessor import Accessor, Writer
+from tuner.templates.anchored import AnchoredSchedule
+from tuner.templates.contraction.meaning import Contraction, Conv
+from tuner.templates.contraction.packing import packed_position, panel_width
+from tuner.templates.loops import ceil_div
+from tuner.templates.space import Knobs, Pick
+from tuner.templates.window import Window
+
+
+class Product(NamedTuple):
+    left: Accessor
+    right: Accessor  # of one axis, if it is packed
+    result: Writer
+    window: Window
+    batches: int
+    groups: int
+    depth: int
+    columns: int
+    packed: bool
+
+    @property
+    def rows(self) -> int:
+        return self.window.pixels
+
+    @property
+    def steps(self) -> int:
+        """The products in one element."""
+        return self.window.taps * self.depth
+
+    @property
+    def most_lanes(self) -> int:
+        return panel_width(self.columns)
+
+    def start(self, k: Builder, group: Index, column: Expr) -> Expr:
+        """What `read_right` takes for a vector of columns."""
+        if not self.packed:
+            return k.let(column + group * self.columns)
+        width = panel_width(self.columns)
+        whole = ceil_div(self.columns, width) * self.steps * width
+        return k.let(packed_position(column, self.columns, self.steps) + group * whole)
+
+    def read_right(self, k: Builder, batch: Index, tap: Index, channel: Index, start: Expr, lanes: int) -> Expr:
+        if self.packed:
+            return self.right.read(k, [start + (tap * self.depth + channel) * panel_width(self.columns)], lanes)
+        return self.right.read(k, [batch, tap, channel, start], lanes)
+
+
+class ContractionSchedule(AnchoredSchedule[Knobs]):
+    @cached_property
+    def products(self) -> list[Product]:
+        """As it is written; then, where that can be done, with the operands exchanged and the result transposed."""
+        op, (x, w), rank = self.node.op, self.operands, len(self.node.shape)
+        assert isinstance(op, Contraction)
+        left: list[Sequence[int]]
+        right: list[Sequence[int]]
+        if isinstance(op, Conv):
+            window, spatial, groups = op.window(x.shape), range(2, rank), op.groups
+            left, right = [[0], *([axis] for axis in spatial), [1]], [[], spatial, [1], [0]]
+            result, depth, columns = [[0], spatial, [1]], x.shape[1] // groups, self.node.shape[1] // groups
+            if window.taps == 1 and window.results == window.lengths and not window.is_padded:
+                window, left = Window.pointwise(window.pixels), result
+        else:
+            shared = bool(op.packed) or len(w.shape) == 2
+            batch, rows = ([], [*range(rank - 1)]) if shared else ([*range(rank - 2)], [rank - 2])
+            left = result = [batch, rows, [rank - 1]]
+            right = [batch, [], [len(w.shape) - 2], [len(w.shape) - 1]]
+            window = Window.pointwise(math.prod(x.shape[axis] for axis in rows))
+            groups, depth, columns = 1, x.shape[-1], self.node.shape[-1]
+        batches = math.prod(x.shape[axis] for axis in left[0])
+        operands = self.reader(0, left), self.reader(1, [range(len(w.shape))] if op.packed else right)
+        products = [Product(*operands, self.writer(result), window, batches, groups, depth, columns, bool(op.packed))]
+        if groups == 1 and not op.packed and window == Window.pointwise(window.pixels):
+            operands = self.reader(1, [right[0], right[3], right[2]]), self.reader(0, [left[0], [], left[2], left[1]])
+            transposed = self.writer([result[0], result[2], result[1]])
+            products.append(
+                Product(*operands, transposed, Window.pointwise(columns), batches, 1, depth, window.pixels, False)
+            )
+        return products
+
+    def pick_product(self, pick: Pick) -> Product:
+        def merit(product: Product) -> int:
+            return min(product.most_lanes, self.native_lanes) * (1 + product.result.is_contiguous(-1))
+
+        products = self.products
+        better = merit(products[-1]) > merit(products[0])
+        return products[pick("exchanged", (False, True), better, lambda e: e < len(products))]

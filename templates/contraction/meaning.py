@@ -1,0 +1,61 @@
+"""What contractions compute, and how far an answer may lie from that."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.templates.contraction.packing import unpack
+from tuner.templates.rounding import around, widened
+from tuner.templates.window import Windowed
+from tuner.templates.workload import EXTENT, Operator
+
+
+@dataclass(frozen=True)
+class Contraction(Operator):
+    packed: int = field(metadata=EXTENT)  # if the second operand is in panels, the columns of each group; else 0
+    is_anchor = True
+    fuses_after = "in any order"
+
+    def _products(self, x: Array, w: Array) -> tuple[Array, int]:
+        """The result, and how many products make an element."""
+        raise NotImplementedError
+
+    def reference(self, *operands: Array) -> Array:
+        return self._products(*map(widened, operands))[0].astype(operands[0].dtype)
+
+    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
+        if operands[0].dtype.kind != "f":
+            return None
+        x, w = map(widened, operands)
+        exact, count = self._products(x, w)
+        return around(exact, self._products(abs(x), abs(w))[0], count + 2, operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class Matmul(Contraction):
+    """The second operand is one matrix, or has the batch axes of the first."""
+
+    def _products(self, x: Array, w: Array) -> tuple[Array, int]:
+        return x @ (unpack(w, self.packed)[0] if self.packed else w), x.shape[-1]
+
+
+@dataclass(frozen=True)
+class Conv(Contraction, Windowed):
+    """Packed weights have the taps before the channels in their depth."""
+
+    groups: int
+
+    def arguments(self) -> str:
+        return super().arguments() + f" group={self.groups}" * (self.groups > 1)
+
+    def _products(self, x: Array, w: Array) -> tuple[Array, int]:
+        groups, depth, window = self.groups, x.shape[1] // self.groups, self.window(x.shape)
+        if self.packed:
+            w = np.moveaxis(unpack(w, self.packed).reshape(groups, *self.kernel, depth, -1), (-1, -2), (1, 2))
+        w = w.reshape(groups, -1, depth, *self.kernel)
+        total = np.zeros((len(x), groups, w.shape[1], window.pixels), x.dtype)
+        for tap, seen in self.seen(x, 0):
+            total += np.ascontiguousarray(w[(..., *tap)]) @ seen.reshape(len(x), groups, depth, window.pixels)
+        return total.reshape(len(x), -1, *window.results), depth * math.prod(self.kernel)

@@ -1,0 +1,1 @@
+"""Windows that slide over each channel apart: pooling, and depthwise convolution."""

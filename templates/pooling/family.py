@@ -1,0 +1,105 @@
+"""What the pooling schedules share. Operand and result are seen as (batch, spatial axes, channel)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from tuner.backends.builder import Builder
+from tuner.backends.ir import Expr, Index
+from tuner.templates.accessor import Accessor, Writer
+from tuner.templates.anchored import AnchoredSchedule
+from tuner.templates.loops import flatten, repeat
+from tuner.templates.pooling.meaning import Pool
+from tuner.templates.space import Knobs
+from tuner.templates.window import Window
+
+_MOST_UNROLLED = 7
+
+
+class PoolingSchedule(AnchoredSchedule[Knobs]):
+    @cached_property
+    def op(self) -> Pool:
+        assert isinstance(self.node.op, Pool)
+        return self.node.op
+
+    @cached_property
+    def window(self) -> Window:
+        return self.op.window(self.operands[0].shape)
+
+    @cached_property
+    def _groups(self) -> list[list[int]]:
+        return [[axis] for axis in (0, *range(2, len(self.node.shape)), 1)]
+
+    @cached_property
+    def extents(self) -> list[int]:
+        return [self.node.shape[axis] for (axis,) in self._groups]
+
+    @cached_property
+    def source(self) -> Accessor:
+        return self.reader(0, self._groups)
+
+    @cached_property
+    def result(self) -> Writer:
+        return self.writer(self._groups)
+
+    @cached_property
+    def weights(self) -> Accessor | None:
+        rank = len(self.op.kernel)
+        return self.reader(1, [range(rank), [rank]]) if len(self.operands) > 1 else None
+
+    @cached_property
+    def vector_axis(self) -> int:
+        """The channels, or the last spatial axis; counted from the end, as `tile_axis` is."""
+        return -2 if self.result.is_contiguous(-2) else -1
+
+    @property
+    def most_lanes(self) -> int:
+        return self.extents[self.vector_axis] if self.result.is_contiguous(self.vector_axis) else 1
+
+    @property
+    def tile_axis(self) -> int:
+        """Neighbours along it share loads. It is the batch, which has no tiles, if no spatial axis is left."""
+        return self.vector_axis - 1
+
+    @property
+    def most_tile(self) -> int:
+        return self.extents[self.tile_axis] if -self.tile_axis < len(self.extents) else 1
+
+    def tile(
+        self,
+        k: Builder,
+        at: Sequence[Index],
+        lanes: int,
+        count: int,
+        unrolled: bool,
+        load: Callable[[int, Sequence[Index]], Expr],
+    ) -> None:
+        """Writes `count` vectors along the tile axis. `load` takes one's number, and a tap."""
+        window, op, axis = self.window, self.op, len(at) + self.tile_axis - 1
+        totals = [k.variable(op.start(self.element.times(lanes)), "total") for _ in range(count)]
+        others = [each for each in range(len(window.kernel)) if each != axis]
+        for tap in self._taps(k, others, unrolled):
+            loaded: dict[Index, Expr] = {}
+            for own in self._taps(k, [axis] if axis >= 0 else [], True):
+                whole = [(tap | own)[each] for each in range(len(window.kernel))]
+                weight = self.weights and self.weights.read(
+                    k, [flatten(whole, window.kernel), at[-1]], lanes if self.vector_axis == -1 else 1
+                )
+                for number, total in enumerate(totals):
+                    place = number * window.strides[axis] + whole[axis] * window.dilations[axis]
+                    if place not in loaded:
+                        loaded[place] = load(number, whole)
+                    k.assign(total, op.step(total, loaded[place], weight, self.device.has_fma))
+        for number, total in enumerate(totals):
+            self.result.write(k, self.moved(at, number), k.let(total), self.vector_axis)
+
+    def moved(self, at: Sequence[Index], steps: int) -> list[Index]:
+        return [each + steps if axis == self.tile_axis else each for axis, each in enumerate(at, -len(at))]
+
+    def _taps(self, k: Builder, axes: Sequence[int], unrolled: bool) -> Iterator[dict[int, Index]]:
+        if not axes:
+            yield {}
+            return
+        size = self.window.kernel[axes[0]]
+        for tap in repeat(k, "tap", size, size == 1 or (unrolled and size <= _MOST_UNROLLED)):
+            for rest in self._taps(k, axes[1:], unrolled):
+                yield {axes[0]: tap, **rest}

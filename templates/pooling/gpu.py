@@ -1,0 +1,72 @@
+"""Pooling on work-groups. A work-item makes a short tile of vectors, whose windows share what they load."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import lane_values, minimum
+from tuner.backends.ir import Expr, Index
+from tuner.backends.plan import Plan
+from tuner.templates.knobs import pick_group
+from tuner.templates.loops import ceil_div, unflatten
+from tuner.templates.nest import Nest
+from tuner.templates.pooling.family import PoolingSchedule
+from tuner.templates.space import Pick
+
+
+@dataclass(frozen=True)
+class Knobs:
+    lanes: int
+    tile: int
+    unrolled: bool
+    group: tuple[int, int]
+
+
+class GpuPooling(PoolingSchedule[Knobs]):
+    template = "pooling.gpu"
+    version = 1
+
+    def _counts(self, lanes: int, tile: int) -> dict[int, int]:
+        """Work-items along each axis, counted from the end. The vector's axis comes last."""
+        steps, axes = {self.vector_axis: lanes, self.tile_axis: tile}, range(-len(self.extents), 0)
+        order = sorted(axes, key=lambda axis: (axis == self.vector_axis, axis > -len(self.extents), axis != -1))
+        return {axis: ceil_div(self.extents[axis], steps.get(axis, 1)) for axis in order}
+
+    def knobs(self, pick: Pick) -> Knobs:
+        wanted = min(self.native_lanes, 16)
+        if not self.device.is_host:  # along pixels a vector is gathered, and its neighbour's lies apart
+            wanted = math.gcd(wanted, self.most_lanes) if self.vector_axis == -1 else 1
+        lanes = pick("lanes", (1, 2, 4, 8, 16), wanted, lambda n: n <= self.most_lanes)
+        tile = pick("tile", (1, 2, 4, 8), 4 if self.window.taps <= 25 else 1, lambda n: n <= self.most_tile)
+        unrolled = pick("unrolled", (False, True), False, lambda u: self.window.taps <= 25 or not u)
+        *outer, columns = self._counts(lanes, tile).values()
+        return Knobs(lanes, tile, unrolled, pick_group(pick, self.device, columns, math.prod(outer)))
+
+    def nest(self, knobs: Knobs) -> Nest:
+        items = math.prod(self._counts(knobs.lanes, knobs.tile).values())
+        return Nest(
+            operations=items * self.window.taps * (knobs.tile + 6),
+            vector_bytes=knobs.lanes * self.element.itemsize,
+            inner_turns=self.window.taps,
+            tasks=ceil_div(items, math.prod(knobs.group)),
+            group=math.prod(knobs.group),
+            sums=knobs.tile,
+        )
+
+    def lower(self, knobs: Knobs) -> Plan:
+        binder, lanes, counts = self.binder(), knobs.lanes, self._counts(knobs.lanes, knobs.tile)
+        k, (*outer, columns) = Builder(self.workload.symbol, binder.index_type), counts.values()
+        with k.grid((columns, math.prod(outer)), knobs.group) as (column, row):
+            at = [each for _, each in sorted(zip(counts, [*unflatten(k, row, outer), column], strict=True))]
+            for axis, step in ((self.vector_axis, lanes), (self.tile_axis, knobs.tile)):
+                at[axis] = k.let(minimum(at[axis] * step, self.extents[axis] - step))
+
+            def load(number: int, tap: Sequence[Index]) -> Expr:
+                place = self.moved(at, number)
+                if self.vector_axis == -2:
+                    place[-2] += lane_values(k.index_type, range(lanes))
+                return self.window.read(k, self.source, place, tap, self.op.start(self.element), lanes)
+
+            self.tile(k, at, lanes, knobs.tile, knobs.unrolled, load)
+        return self.finish(binder, [k.finish()])

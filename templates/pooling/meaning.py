@@ -1,0 +1,47 @@
+"""What pooling computes, and how far an answer may lie from that."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.backends.ir import Expr, Type
+from tuner.templates.contraction.arithmetic import multiply_add
+from tuner.templates.reduction.folds import combined, neutral, nothing
+from tuner.templates.rounding import around, widened
+from tuner.templates.window import Windowed
+
+
+@dataclass(frozen=True)
+class Pool(Windowed):
+    """A sum may have weights, (kernel axes, channels), as its second operand. Padding changes no result."""
+
+    kind: Literal["max", "sum"]
+
+    def reference(self, *operands: Array) -> Array:
+        x = operands[0]
+        if self.kind == "sum":
+            return self._sum(*operands).astype(x.dtype)
+        return reduce(np.maximum, (seen for _, seen in self.seen(x, neutral("max", x.dtype))))
+
+    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
+        x = operands[0]
+        if self.kind != "sum" or x.dtype.kind != "f":
+            return None
+        return around(self._sum(*operands), self._sum(*map(abs, operands)), self.window(x.shape).taps + 2, x.dtype)
+
+    def _sum(self, x: Array, weights: Array | None = None) -> Array:
+        by_channel = (-1, *[1] * len(self.kernel))
+        terms = (
+            seen if weights is None else seen * weights[tap].reshape(by_channel)
+            for tap, seen in self.seen(widened(x), 0)
+        )
+        return reduce(np.add, terms)
+
+    def start(self, of: Type) -> Expr:
+        return nothing(self.kind, of)
+
+    def step(self, total: Expr, value: Expr, weight: Expr | None, has_fma: bool) -> Expr:
+        return combined(self.kind, total, value) if weight is None else multiply_add(value, weight, total, has_fma)

@@ -1,0 +1,1 @@
+"""Sums, extremes and normalisations along axes."""

@@ -1,0 +1,194 @@
+"""Reductions on either kind of device. The operand is seen as (outer, reduced, inner), whatever its layout.
+
+An item takes a part of the reduced elements for one result, or for a few vectors of results along the inner axis.
+If there are several parts, a second launch reduces their results.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import minimum
+from tuner.backends.ir import Buffer, Expr, Index, Kernel
+from tuner.backends.plan import Plan, Slot
+from tuner.templates.accessor import Accessor, Writer
+from tuner.templates.anchored import AnchoredSchedule
+from tuner.templates.formula import Anchored, Formula
+from tuner.templates.grid import Grid, pick_grid
+from tuner.templates.loops import ceil_div, power_above, power_below, share
+from tuner.templates.nest import Nest
+from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce
+from tuner.templates.reduction.sweep import Manner, Spot, Sweep
+from tuner.templates.space import Pick
+
+
+class Extents(NamedTuple):
+    outer: int
+    length: int
+    inner: int
+
+
+@dataclass(frozen=True)
+class Knobs:
+    manner: Manner
+    parts: int
+    ahead: int
+    grid: Grid
+
+
+class Reduction(AnchoredSchedule[Knobs]):
+    version = 1
+
+    @property
+    def template(self) -> str:  # type: ignore[override]
+        return "reduction.gpu" if self.device.groups else "reduction.cpu"
+
+    @cached_property
+    def op(self) -> OverAxes:
+        assert isinstance(self.node.op, OverAxes)
+        return self.node.op
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The inner axes are the last of the output, as far as every read runs straight through them."""
+        shape, axes = self.operands[0].shape, self.op.axes
+        order = [axis for axis in self.landing.order if shape[axis] > 1]
+        kept, reduced = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
+        if isinstance(self.op, Reduce):
+            reduced.sort(key=lambda axis: -abs(self.reader(0, [[each] for each in range(len(shape))]).stride(axis)))
+        inner: list[int] = []
+        while kept and (result := self.writer([wider := [kept[-1], *inner]])).is_contiguous(0):
+            if inner and not (self.reader(0, [wider]).is_straight(0) and result.after.is_straight(0)):
+                break
+            kept, inner = kept[:-1], wider
+        return [kept, reduced, inner]
+
+    @cached_property
+    def extents(self) -> Extents:
+        return Extents(*(math.prod(self.operands[0].shape[axis] for axis in group) for group in self.groups))
+
+    @cached_property
+    def source(self) -> Accessor:
+        return self.reader(0, self.groups)
+
+    @cached_property
+    def result(self) -> Writer:
+        return self.writer(self.groups)
+
+    def knobs(self, pick: Pick) -> Knobs:
+        (outer, length, inner), device, limits = self.extents, self.device, self.device.groups
+        normalises, nbytes = isinstance(self.op, Normalise), math.prod(self.extents) * self.element.itemsize
+        suits = inner == 1 or (self.source.stride(1) == 1 and length >= 8)
+        along = pick("along", (False, True), suits, lambda a: a == (inner == 1) or (inner > 1 and not normalises))
+        room = inner if not along else 1 if normalises and not self.result.is_contiguous(1) else length
+        native = min(self.native_lanes, 16) if limits else self.native_lanes
+        wanted = native if device.is_host else math.gcd(native, room)
+        widest = min(room, 16 if limits else 2 * native)
+        lanes = pick("lanes", (1, 2, 4, 8, 16, 32, 64), wanted, lambda n: min(widest, native // 4) // 2 < n <= widest)
+        team = 1
+        if limits:
+            most = min(limits.items, limits.items_by_axis[0], limits.local_bytes // 32, power_above(length // lanes))
+            wanted = 1 if device.is_host else min(256, length // lanes // 4) if length >= 16 * lanes else 1
+            team = pick("team", (1, 8, 32, 64, 128, 256), wanted, lambda n: n == 1 or (along and n <= most))
+        vectors = ceil_div(room, lanes * team)
+        wanted = (
+            1 if not device.is_host else min(4, vectors // 2) if along else math.gcd(vectors, 4) + 1 * (vectors > 8)
+        )
+        copies = pick("vectors", (1, 2, 4, 8), wanted, lambda n: n <= vectors)
+        held = length * (1 if along else lanes * copies) * self.element.itemsize
+        can_keep = normalises and not limits and held <= device.cache_bytes[1] // 2
+        keeps = pick("keep", (False, True), can_keep, lambda keep: can_keep or not keep)
+        manner = Manner(along, lanes, copies, team, keeps)
+
+        columns, rounds = inner if along else ceil_div(inner, lanes * copies), length // manner.stride
+        # Parts give idle threads work. Across wide rows they also keep to as many streams as a cache can follow.
+        items = device.threads * (8 if device.is_host else 2048)
+        wanted = min(items // (outer * columns * team), nbytes >> 17 if device.is_host else rounds // 16)
+        if device.is_host and not along and columns > 1 and nbytes > device.cache_bytes[1]:
+            wanted = max(wanted, min(length // 32, length * inner * self.element.itemsize >> 16))
+        splits = isinstance(self.op, Reduce) and not self.op.kind.startswith("arg")
+        parts = pick("parts", (1, 2, 4, 8, 16, 64, 256, 1024), wanted, lambda n: n == 1 or (splits and 4 * n <= rounds))
+        uncached = not limits and nbytes > device.cache_bytes[1]
+        ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
+        # A team is a work-group, which leaves no choice of one.
+        grid = pick_grid(
+            pick, device, *((1, 1) if team > 1 else (outer * parts, columns)), nbytes * (1 + 3 * normalises)
+        )
+        return Knobs(manner, parts, ahead, replace(grid, rows=outer * parts, columns=columns))
+
+    def nest(self, knobs: Knobs) -> Nest:
+        manner, (outer, length, inner), grid = knobs.manner, self.extents, knobs.grid
+        registers, items = ceil_div(manner.lanes, self.native_lanes), outer * inner * knobs.parts
+        each = len(self.workload.nodes) * (4 if isinstance(self.op, Normalise) else 1) * registers + 2 / manner.copies
+        assert isinstance(grid.tasks, int)
+        return Nest(
+            operations=items * (length / knobs.parts / manner.lanes * each + 20 * manner.along * manner.team),
+            vector_bytes=manner.lanes * self.element.itemsize,
+            inner_turns=length / knobs.parts / manner.stride,
+            tasks=items if grid.group else grid.tasks,
+            group=manner.team * math.prod(grid.group or ()),
+            working_bytes=manner.keeps * length * self.element.itemsize,
+            temporary_bytes=(knobs.parts > 1) * items * self.element.itemsize,
+            sums=registers * manner.copies,
+        )
+
+    def lower(self, knobs: Knobs) -> Plan:
+        binder, (outer, _, inner), parts = self.binder(), self.extents, knobs.parts
+        if parts == 1:
+            return self.finish(binder, [self._kernel(self.source, self.result, self.extents, knobs)])
+        slot, axes = Slot("parts", (outer, parts, inner), self.node.dtype), [[0], [1], [2]]
+        buffer = Buffer(slot.name, self.element)
+        held = Formula.of_buffer(buffer, slot.shape)
+        to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), buffer, axes, binder)
+        lanes = min(knobs.manner.lanes, power_below(inner if inner > 1 else parts))
+        columns = ceil_div(inner, lanes)
+        grid = Grid(outer, columns, min(outer * columns, self.device.threads), knobs.grid.group)
+        last = Knobs(Manner(inner == 1, lanes, 1), 1, 0, grid)
+        kernels = [
+            self._kernel(self.source, to_parts, self.extents, knobs),
+            self._kernel(Accessor.bind(held, axes, binder), self.result, Extents(*slot.shape), last),
+        ]
+        return self.finish(binder, kernels, [slot])
+
+    def _kernel(self, source: Accessor, result: Writer, extents: Extents, knobs: Knobs) -> Kernel:
+        k, op, manner = Builder(self.workload.symbol, self.binder().index_type), self.op, knobs.manner
+        (_, length, inner), lanes, axis = extents, manner.lanes, -2 if manner.along else -1
+        with _items(k, knobs.grid, manner.team) as (row, column, member):
+            outer, part = k.let(row // knobs.parts), k.let(row % knobs.parts)
+            start, stop = (each * manner.stride for each in share(k, part, knobs.parts, length // manner.stride))
+            is_last = part.eq(knobs.parts - 1) if knobs.parts > 1 else None
+            sweep = Sweep(k, manner, self.element, length, start, stop, is_last, member)
+            columns = [
+                column if manner.along else k.let(minimum((column * manner.copies + copy) * lanes, inner - lanes))
+                for copy in range(manner.copies)
+            ]
+
+            def read(spot: Spot) -> Expr:
+                return source.along(k, [outer, spot.position, columns[spot.copy]], axis, lanes, knobs.ahead)
+
+            if isinstance(op, Normalise):
+                values = op.values(sweep, read if source.plain else sweep.keep(read))
+                for spot in sweep.spots():
+                    result.write(k, [outer, spot.position, columns[spot.copy]], k.let(values(spot)), axis)
+            else:
+                assert isinstance(op, Reduce)
+                totals = sweep.fold(op.kind, read)
+                with k.when(k.index(member).eq(0)):
+                    for at, total in dict(zip(columns, totals, strict=True)).items():
+                        result.write(k, [outer, part, at], k.let(total))
+        return k.finish()
+
+
+@contextmanager
+def _items(k: Builder, grid: Grid, team: int) -> Iterator[tuple[Expr, Expr, Index]]:
+    """The row, the column, and the member of the team."""
+    if team == 1:
+        with grid.items(k) as (row, column):
+            yield row, column, 0
+    else:
+        with k.grid((team, grid.rows * grid.columns), (team, 1)) as (member, item):
+            yield k.let(item // grid.columns), k.let(item % grid.columns), member

@@ -1,0 +1,108 @@
+"""A window that slides over an image, as in convolution and pooling."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
+from typing import NamedTuple
+
+import numpy as np
+
+from tuner.backends.builder import Builder
+from tuner.backends.device import Array
+from tuner.backends.expressions import maximum, minimum, select
+from tuner.backends.ir import Expr, Index
+from tuner.templates.accessor import Accessor
+from tuner.templates.workload import Operator, Shape
+
+
+class Window(NamedTuple):
+    """Each field has an entry for each spatial axis."""
+
+    lengths: Shape  # of the input
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    before: Shape  # padding
+    results: Shape
+
+    @classmethod
+    def pointwise(cls, length: int) -> "Window":
+        return cls((length,), (1,), (1,), (1,), (0,), (length,))
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.results)
+
+    def reach(self, axis: int, results: Index | None = None) -> Index:
+        """The length of padded input that so many results read; by default, all of them."""
+        count = self.results[axis] if results is None else results
+        return (count - 1) * self.strides[axis] + ((self.kernel[axis] - 1) * self.dilations[axis] + 1)
+
+    def pads(self, axis: int) -> bool:
+        return bool(self.before[axis] or self.reach(axis) > self.lengths[axis])
+
+    @property
+    def is_padded(self) -> bool:
+        return any(map(self.pads, range(len(self.kernel))))
+
+    def inside(self, coordinates: Sequence[Expr]) -> Expr | None:
+        """Whether these coordinates on the first axes lie in the input. None if they always do."""
+        tests = [(at >= 0) & (at < self.lengths[axis]) for axis, at in enumerate(coordinates) if self.pads(axis)]
+        return reduce(and_, tests) if tests else None
+
+    def read(
+        self, k: Builder, source: Accessor, at: Sequence[Index], tap: Sequence[Index], fill: Expr, lanes: int = 1
+    ) -> Expr:
+        """What a tap sees for the result `at` (batch, spatial axes, channel), with no branch."""
+        batch, *pixel, channel = at
+        steps = zip(pixel, tap, self.strides, self.dilations, self.before, strict=True)
+        places = [k.let(x * stride + t * dilation - before) for x, t, stride, dilation, before in steps]
+        held = [
+            k.let(minimum(maximum(x, 0), self.lengths[axis] - 1)) if self.pads(axis) else x
+            for axis, x in enumerate(places)
+        ]
+        value, inside = source.read(k, [batch, *held, channel], lanes), self.inside(places)
+        return value if inside is None else k.let(select(inside, value, fill))
+
+
+@dataclass(frozen=True)
+class Windowed(Operator):
+    """Its first operand is (batch, channels, spatial axes)."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Shape  # before each axis, then after each
+    is_anchor = True
+    fuses_after = "in any order"
+
+    def arguments(self) -> str:
+        usual = {"kernel": {None}, "strides": {1}, "dilations": {1}, "pads": {0}}
+        changed = (name for name, values in usual.items() if set(getattr(self, name)) != values)
+        return " ".join(f"{name}={','.join(map(str, getattr(self, name)))}" for name in changed)
+
+    def window(self, shape: Shape) -> Window:
+        rank = len(self.kernel)
+        results = tuple(
+            (length + before + after - (size - 1) * dilation - 1) // stride + 1
+            for length, size, stride, dilation, before, after in zip(
+                shape[2:], self.kernel, self.strides, self.dilations, self.pads[:rank], self.pads[rank:], strict=True
+            )
+        )
+        return Window(shape[2:], self.kernel, self.strides, self.dilations, self.pads[:rank], results)
+
+    def seen(self, x: Array, fill: object) -> Iterator[tuple[Shape, Array]]:
+        """Each tap, and what it sees for all results."""
+        rank, results = len(self.kernel), self.window(x.shape).results
+        widths = [(0, 0), (0, 0), *zip(self.pads[:rank], self.pads[rank:], strict=True)]
+        padded = np.pad(x, widths, constant_values=np.array(fill, x.dtype))
+        for tap in itertools.product(*map(range, self.kernel)):
+            steps = zip(tap, self.dilations, self.strides, results, strict=True)
+            yield tap, padded[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps))]

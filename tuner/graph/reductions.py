@@ -1,0 +1,59 @@
+"""Adds the nodes that reduce axes, with NumPy's result types."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner.errors import ArgumentError
+from tuner.graph import views
+from tuner.graph.arguments import as_axes, as_axis, require_numbers
+from tuner.graph.spec import as_dtype
+from tuner.templates.reduction.meaning import Reduce
+
+if TYPE_CHECKING:
+    from tuner.graph.tensor import Tensor
+
+Settings = tuple[str, tuple[int, ...] | None, np.dtype[Any] | None, bool]
+
+
+def settings(kind: str, rank: int, axis: Any, dtype: Any, keepdims: object) -> Settings:
+    """The arguments of `reduce`, checked."""
+    if axis is not None:
+        axis = (as_axis(axis, rank),) if kind.startswith("arg") else tuple(sorted(as_axes(axis, rank)))
+    return kind, axis, None if dtype is None else require_numbers(as_dtype(dtype), "the result"), bool(keepdims)
+
+
+def computable(x: Tensor) -> Tensor:
+    """In a dtype that kernels do arithmetic on, and that holds its values."""
+    return x.astype({"bool": "uint8", "float16": "float32"}.get(require_numbers(x.dtype, "x").name, x.dtype))
+
+
+def reduce(x: Tensor, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[Any] | None, keepdims: bool) -> Tensor:
+    over = tuple(range(x.ndim)) if axes is None else axes
+    shape = [1 if axis in over else n for axis, n in enumerate(x.shape) if keepdims or axis not in over]
+    count, is_float = math.prod(x.shape[axis] for axis in over), require_numbers(x.dtype, "x").kind == "f"
+    if kind in ("sum", "mean"):
+        wide = np.float64 if kind == "mean" else np.uint64 if x.dtype.kind == "u" else np.int64
+        to = dtype or (x.dtype if is_float else np.dtype(wide))
+        terms = x.astype(to).astype(np.int64) if to.kind == "b" else computable(x.astype(to))
+        total = (
+            _reduced(terms, "sum", over)
+            if count
+            else views.broadcast_to(x.graph.tensor(terms.dtype.type(0)), tuple(shape))
+        )
+        return (total / count if kind == "mean" else total).astype(to).reshape(shape)
+    if not count:
+        raise ArgumentError(f"x of shape {x.shape} has no elements along axes {over}, so they have no {kind}")
+    if kind in ("max", "min"):
+        return _reduced(computable(x), kind, over).astype(x.dtype).reshape(shape)
+    return _reduced(computable(x.ravel() if axes is None else x), kind, axes or (0,)).reshape(shape)
+
+
+def _reduced(x: Tensor, kind: Any, axes: tuple[int, ...]) -> Tensor:
+    if "arg" not in kind and all(x.shape[axis] == 1 for axis in axes):
+        return x
+    shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    return x.graph.add(Reduce(axes, kind), [x], shape, np.dtype(np.int64) if "arg" in kind else x.dtype)

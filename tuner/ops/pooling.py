@@ -1,0 +1,92 @@
+"""Pooling, with ONNX's attributes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tuner.graph.reductions import computable
+from tuner.graph.tensor import Tensor
+from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.windows import Sliding, per_axis, spatial_rank
+from tuner.templates.pooling.meaning import Pool
+from tuner.templates.workload import Shape
+
+
+def max_pool(
+    x: Any,
+    kernel_shape: Any,
+    *,
+    strides: Any = None,
+    pads: Any = None,
+    dilations: Any = None,
+    ceil_mode: bool = False,
+    auto_pad: str = "NOTSET",
+) -> Any:
+    """ONNX's MaxPool, on (batch, channels, spatial axes). Strides are 1 unless they are given.
+
+    >>> max_pool([[[1, 4, 2, 3, 0]]], 2, strides=2, ceil_mode=True).tolist()
+    [[[4, 3, 0]]]
+    """
+    x = as_operand(x, "x")
+    sliding = Sliding.of(rank := spatial_rank(x.shape), strides, dilations, pads, auto_pad)
+    kernel = per_axis(kernel_shape, "kernel_shape", rank, 1)
+    return dispatch("max_pool", _max_pool, {"x": x}, kernel, sliding, bool(ceil_mode))
+
+
+def average_pool(
+    x: Any,
+    kernel_shape: Any,
+    *,
+    strides: Any = None,
+    pads: Any = None,
+    dilations: Any = None,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    auto_pad: str = "NOTSET",
+) -> Any:
+    """ONNX's AveragePool, on (batch, channels, spatial axes). Strides are 1 unless they are given.
+
+    >>> average_pool([[[1.0, 4.0, 2.0]]], 2, pads=(1, 0)).tolist()
+    [[[1.0, 2.5, 3.0]]]
+    """
+    x = as_operand(x, "x")
+    sliding = Sliding.of(rank := spatial_rank(x.shape), strides, dilations, pads, auto_pad)
+    kernel = per_axis(kernel_shape, "kernel_shape", rank, 1)
+    return dispatch("average_pool", _average_pool, {"x": x}, kernel, sliding, bool(ceil_mode), bool(count_include_pad))
+
+
+def pool_of(kind: Any, lengths: Shape, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Pool:
+    """With `ceil_mode` the pads grow to hold one more window, if that starts within the input."""
+    rank, spans = len(kernel), sliding.spans(kernel)
+    if not ceil_mode or sliding.auto_pad != "NOTSET":
+        return Pool(kernel, sliding.strides, sliding.dilations, sliding.padding(lengths, kernel), kind)
+    pads = list(sliding.pads)
+    for axis, (n, span, stride) in enumerate(zip(lengths, spans, sliding.strides, strict=True)):
+        last = -(-(n + pads[axis] + pads[rank + axis] - span) // stride) * stride
+        last -= stride * (last >= n + pads[axis])
+        pads[rank + axis] = max(0, max(last, 0) + span - n - pads[axis])
+    return pool_of(kind, lengths, kernel, sliding._replace(pads=tuple(pads)), False)
+
+
+def pooled(op: Pool, x: Tensor, *weights: Tensor) -> Tensor:
+    return x.graph.add(op, [x, *weights], (*x.shape[:2], *op.window(x.shape).results), x.dtype)
+
+
+def _max_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Tensor:
+    return pooled(pool_of("max", x.shape[2:], kernel, sliding, ceil_mode), computable(x)).astype(x.dtype)
+
+
+def _average_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool, counts_pads: bool) -> Tensor:
+    x = x if x.dtype.kind == "f" else computable(x).astype(np.float64)
+    op, rank = pool_of("sum", x.shape[2:], kernel, sliding, ceil_mode), len(kernel)
+    window, counts = op.window(x.shape), []
+    given = sliding.pads if sliding.auto_pad == "NOTSET" else op.pads
+    for axis, length in enumerate(window.lengths):
+        starts = np.arange(window.results[axis]) * op.strides[axis] - op.pads[axis]
+        seen = starts[:, None] + np.arange(kernel[axis]) * op.dilations[axis]
+        inside = seen < length + given[rank + axis] if counts_pads else (seen >= 0) & (seen < length)
+        count = np.maximum(inside.sum(1), 1)
+        counts.append((count[:1] if (count == count[0]).all() else count).reshape(-1, *[1] * (rank - 1 - axis)))
+    total = pooled(op, computable(x))
+    return (total / np.asarray(math.prod(counts), total.dtype)).astype(x.dtype)

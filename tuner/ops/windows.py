@@ -1,0 +1,65 @@
+"""ONNX's attributes of a sliding window, checked."""
+
+from typing import Any, NamedTuple
+
+from tuner.errors import ArgumentError, not_one_of
+from tuner.graph.arguments import whole_numbers
+from tuner.templates.workload import Shape
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def spatial_rank(shape: Shape) -> int:
+    if len(shape) < 3:
+        raise ArgumentError(f"x has shape {shape}; pass (batch, channels, spatial axes), such as 1x3x224x224")
+    return len(shape) - 2
+
+
+def per_axis(values: Any, name: str, count: int, least: int) -> Shape:
+    """One number stands for all, and None for the least."""
+    numbers = (least,) if values is None else whole_numbers(values, name)
+    numbers *= count if len(numbers) == 1 else 1
+    if len(numbers) != count or min(numbers) < least:
+        each = (
+            "for the start of each spatial axis, then for each end" if name == "pads" else "one for each spatial axis"
+        )
+        raise ArgumentError(f"{name} is {values!r:.60}; pass {count} numbers from {least} up, {each}")
+    return numbers
+
+
+class Sliding(NamedTuple):
+    strides: Shape
+    dilations: Shape
+    pads: Shape
+    auto_pad: str
+
+    @classmethod
+    def of(cls, rank: int, strides: Any, dilations: Any, pads: Any, auto_pad: str) -> "Sliding":
+        if auto_pad not in _AUTO_PADS:
+            raise not_one_of("auto_pad", auto_pad, _AUTO_PADS)
+        widths = per_axis(pads, "pads", 2 * rank, 0)
+        if any(widths) and auto_pad != "NOTSET":
+            raise ArgumentError(f"pads and auto_pad={auto_pad!r} were both given; keep one")
+        return cls(per_axis(strides, "strides", rank, 1), per_axis(dilations, "dilations", rank, 1), widths, auto_pad)
+
+    def spans(self, kernel: Shape) -> list[int]:
+        return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations, strict=True)]
+
+    def halved(self, totals: list[int]) -> Shape:
+        """Pads of these widths in all. An odd one goes at the end for SAME_UPPER, and else at the start."""
+        before = [total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
+        return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
+
+    def padding(self, lengths: Shape, kernel: Shape) -> Shape:
+        """For an input with these spatial lengths."""
+        pads, spans = self.pads, self.spans(kernel)
+        if self.auto_pad.startswith("SAME"):
+            axes = zip(lengths, spans, self.strides, strict=True)
+            pads = self.halved([max(0, (-(-n // stride) - 1) * stride + span - n) for n, span, stride in axes])
+        padded = tuple(n + pads[axis] + pads[axis + len(kernel)] for axis, n in enumerate(lengths))
+        if 0 in lengths or 0 in kernel or any(n < span for n, span in zip(padded, spans, strict=True)):
+            raise ArgumentError(
+                f"a window of {tuple(spans)} does not fit in spatial axes of {lengths}, or {padded} with the pads; "
+                "pad more, or use a smaller kernel"
+            )
+        return pads
