@@ -24,7 +24,7 @@ from program_rows import PROGRAMS, Program
 import tuner
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.compiled import format_seconds
+from tuner.explanation import format_seconds
 from tuner.frontends.calls import Call
 from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_rows
@@ -171,12 +171,13 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str
     return Timed(call.name or call.op, seconds)
 
 
-def print_tables(rows: list[Timed]) -> None:
-    def table(head: list[str], lines: list[list[str]]) -> None:
-        for cells in (head, ["---", *["--:"] * (len(head) - 1)], *lines):
-            print(f"| {' | '.join(cells)} |")
-        print()
+def table(head: list[str], lines: list[list[str]]) -> None:
+    for cells in (head, ["---", *["--:"] * (len(head) - 1)], *lines):
+        print(f"| {' | '.join(cells)} |")
+    print()
 
+
+def print_tables(rows: list[Timed]) -> None:
     columns = [column for column in _COLUMNS if any(column in row.seconds for row in rows)]
     table(["Row", *columns], [[r.name, *(format_seconds(r.seconds.get(c)) for c in columns)] for r in rows])
     ratios = {

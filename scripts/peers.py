@@ -1,7 +1,8 @@
 """Each library's ways to compute a row of the benchmark.
 
 A peer yields every path that might be its best: with a preallocated output, and with the data already laid out
-channels-last. ONNX Runtime and OpenVINO may also take the second operand of a product as constant weights. The benchmark checks each path's answer and reports the fastest that agrees.
+channels-last. ONNX Runtime and OpenVINO may also take the second operand of a product as constant weights.
+The benchmark checks each path's answer and reports the fastest that agrees.
 """
 
 import sys

@@ -105,4 +105,4 @@ class Windowed(Operator):
         padded = np.pad(x, widths, constant_values=np.array(fill, x.dtype))
         for tap in itertools.product(*map(range, self.kernel)):
             steps = zip(tap, self.dilations, self.strides, results, strict=True)
-            yield tap, padded[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps))]
+            yield tap, padded[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps)]

@@ -21,6 +21,15 @@ def _resize(sizes, axes, mode, **options):
     return lambda x: ops.resize(x, sizes, axes=axes, mode=mode, **options)
 
 
+def _layer(x):
+    y = ops.conv(x.transpose(0, 3, 1, 2), noise((20, 9, 3, 3)), noise((20,)), pads=1)
+    return ops.relu(y).transpose(0, 2, 3, 1)
+
+
+def _pool(x):
+    return ops.max_pool(x.transpose(0, 3, 1, 2), 3, strides=2, pads=1).transpose(0, 2, 3, 1)
+
+
 _PICKS = np.array([[3, -1, 0], [7, 7, 2]])
 
 FAMILIES = {
@@ -39,6 +48,17 @@ FAMILIES = {
     "nonzero": (lambda x: ops.nonzero(x > 0.8), [noise((3, 7, 71))]),
     "cumsum": (lambda x: ops.cumsum(x, 1), [noise((11, 53), "int32")]),
     "cumsum down": (lambda x: ops.cumsum(x, 0), [noise((11, 53))]),
+    "matmul": (lambda a, b: ops.relu(a @ b), [noise((2, 19, 37)), noise((37, 41), seed=1)]),
+    "linear": (lambda a: a @ noise((21, 35), "int32") + 1, [noise((13, 21), "int32")]),
+    "conv": (lambda x, w: ops.conv(x, w, pads=1, strides=(1, 2), group=2), [noise((1, 6, 7, 9)), noise((10, 3, 3, 2))]),
+    "layer": (_layer, [noise((1, 6, 7, 9))]),
+    "depthwise": (lambda x, w: ops.conv(x, w, pads=1, group=3), [noise((1, 3, 9, 21)), noise((3, 1, 3, 3))]),
+    "max_pool": (_pool, [noise((1, 9, 8, 19), "uint8")]),
+    "sum": (lambda x: x.sum(1), [noise((3, 1301))]),
+    "mean": (lambda x: x.mean(0), [noise((71, 37))]),
+    "argmax": (lambda x: x.argmax(1), [noise((5, 301), "int8")]),
+    "softmax": (ops.softmax, [noise((5, 203))]),
+    "layer_norm": (lambda x: ops.layer_norm(x.T, noise((23,))).T, [noise((23, 19))]),
     "scatter": (ops.scatter_nd, [noise((9, 37)), _PICKS.reshape(6, 1), noise((6, 37), seed=1)]),
 }
 

@@ -1,6 +1,5 @@
 """A compiled program, and the checks on what it is called with."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +10,12 @@ from tuner.backends.device import Array, Backend
 from tuner.backends.memory import HOST, Memory, is_on_device
 from tuner.backends.targets import backend_for
 from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
+from tuner.explanation import explain
 from tuner.graph.program import Program
 from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, number_as
 from tuner.kernel import Kernel
 from tuner.open_sizes import OpenSizes
 from tuner.pipeline import Pipeline
-
-
-def format_seconds(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.{1 if seconds * scale >= 100 else 2}f} {unit}"
 
 
 class Compiled:
@@ -69,36 +62,22 @@ class Compiled:
         return self._call_checked(arrays, out)
 
     def explain(self) -> str:
-        """Each kernel's operators and schedule, where that came from, its recorded time, and what is worth knowing."""
-        lines = [f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)} on {self._where}"]
-        for number, kernel in enumerate(self.kernels, 1):
-            recorded = "" if kernel.seconds is None else f", recorded at {format_seconds(kernel.seconds)}"
-            notes = list(kernel.notes)
-            if self._program.rest and number > len(self._program.steps):
-                notes.append(f"it takes any size; {self._program.rest.stand_in} stands for an open length")
-            lines += [
-                f"{number}. {kernel.description}",
-                f"   {kernel.origin}{recorded}: {json.dumps(kernel.config)}",
-                *(f"   {note}" for note in notes),
-            ]
+        """Each kernel's operators, its schedule and where that came from, then each one's share of the time."""
         stages = self._pipeline.stages if self._pipeline else ()
-        if blocks := [block for stage in stages for block in stage.plan.temporaries]:
-            total = sum(block.nbytes for block in blocks)
-            lines.append(
-                f"Intermediate results share {len(blocks)} buffer{'s' * (len(blocks) > 1)}, of {total:,} bytes"
-            )
-        return "\n".join(lines)
+        blocks = [block for stage in stages for block in stage.plan.temporaries]
+        return explain(self._program, self.kernels, blocks, self._where)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes its code and constants as one file, for `tuner.load`."""
+        from tuner.shipping.archive import zipped
         from tuner.shipping.saving import as_path, write_whole
 
-        write_whole(as_path(path), self._archive())
+        write_whole(as_path(path), zipped(self._members()))
 
-    def _archive(self) -> bytes:
-        from tuner.shipping.saving import archive_of
+    def _members(self) -> dict[str, bytes | Array]:
+        from tuner.shipping.saving import members_of
 
-        return archive_of(self._program, self.kernels, self._backend)
+        return members_of(self._program, self.kernels, self._backend)
 
     def _takes(self, arrays: Sequence[Array]) -> bool:
         """Whether it was compiled for their shapes, and for the values of those that set a shape."""

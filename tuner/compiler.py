@@ -50,14 +50,16 @@ def compile(
                 (workload, steady): _choose(lookup, schedule_for(workload, device), strict, steady)
                 for workload, steady in dict.fromkeys(zip(workloads, is_open, strict=True))
             }
-        choices = [found[each] for each in zip(workloads, is_open, strict=True)]
+        # A network repeats its layers, and equal ones share their code.
+        shared = {each: Kernel(each[0], where, choice, steady=each[1]) for each, choice in found.items()}
+        kernels = [shared[each] for each in zip(workloads, is_open, strict=True)]
     elif not isinstance(configs, list | tuple) or len(configs) != len(workloads):
         raise ArgumentError(f"configs must be a list of {len(workloads)}, one config for each kernel")
     else:
+        kernels = []
         for workload, steady, config in zip(workloads, is_open, configs, strict=True):
             schedule_for(workload, device, steady=steady).space.read(config)
-        choices = [Choice("given", dict(config)) for config in configs]
-    kernels = [Kernel(w, where, choice, steady=s) for w, choice, s in zip(workloads, choices, is_open, strict=True)]
+            kernels.append(Kernel(workload, where, Choice("given", dict(config)), steady=steady))
     return Compiled(traced, kernels, where)
 
 

@@ -61,6 +61,13 @@ class Kernel:
         return (*self._choice.notes, *dict.fromkeys(node.note for node in self.workload.nodes if node.note))
 
     @cached_property
+    def estimated_seconds(self) -> float:
+        """From its loop nest, at a common core's rates. It is good only for ranking a program's kernels."""
+        schedule = self._schedule()
+        operations = schedule.nest(schedule.space.read(self.config)).operations
+        return round(1e-6 + (operations / 4e9 + schedule.bytes_moved / 4e10) / self.backend.device.threads, 9)
+
+    @cached_property
     def space(self) -> Space[Any]:
         return self._schedule().space
 

@@ -138,8 +138,21 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     repeats = (stages_right and counts[1] * outer < 2 * device.threads) or (stages_left and right_is_larger)
     tasks = pick_tasks(pick, device, work, outer * counts[0] * counts[1], device.threads if repeats else None)
     return Knobs(
-        *(product, lanes, rows, vectors, *counts, depth_blocks),
-        *(columns_outside, panels_outside, stages_left, stages_right, unroll, stores, prefetches, tasks),
+        product=product,
+        lanes=lanes,
+        rows=rows,
+        vectors=vectors,
+        row_blocks=counts[0],
+        column_blocks=counts[1],
+        depth_blocks=depth_blocks,
+        columns_outside=columns_outside,
+        panels_outside=panels_outside,
+        stages_left=stages_left,
+        stages_right=stages_right,
+        unroll=unroll,
+        stores=stores,
+        prefetches=prefetches,
+        tasks=tasks,
     )
 
 

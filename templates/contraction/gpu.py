@@ -194,8 +194,8 @@ class _Kernel:
             k.allocate("sums", self.element, len(flat) * lanes),
             lanes if product.result.is_contiguous(-1) else 1,
         )
-        for number, total in enumerate(flat):
-            k.store(held, number * lanes, total)
+        for position, total in enumerate(flat):
+            k.store(held, position * lanes, total)
         with k.loop("number", 0, len(flat) * lanes, width, 1 if len(flat) * lanes > 16 * width else 16) as number:
             row = k.let(first_row + number // (lanes * knobs.vectors) * knobs.down + self.top)
             vector = k.let(first_vector + number // lanes % knobs.vectors * knobs.across)

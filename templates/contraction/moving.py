@@ -1,6 +1,6 @@
 """How a contraction on a CPU moves data: its right operand into panels, and its sums out of scratch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import BLOCK_BYTES, concatenate, minimum
@@ -12,9 +12,8 @@ from tuner.templates.injective.tiled import transposed
 from tuner.templates.loops import flatten, power_below, vectors
 
 
-def _turned(k: Builder, piece: Callable[[int], Expr], lanes: int) -> Sequence[Expr]:
-    """From a short vector for each lane, to a vector of so many lanes for each of their elements."""
-    pieces = [piece(lane) for lane in range(lanes)]
+def _turned(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:
+    """From a short vector for each lane, to a long one for each of their elements."""
     side = pieces[0].type.lanes
     return transposed(k, [concatenate(pieces[first::side]) for first in range(side)])
 
@@ -37,12 +36,8 @@ def pack_panels(
         with k.loop("vector", panels[0] * knobs.vectors, panels[1] * knobs.vectors) as vector:
             first = column(vector)
             for channel in vectors(k, *channels, side):
-                turned = _turned(
-                    k,
-                    lambda lane, c=channel: product.right.along(k, [batch, 0, c, first + lane], -2, side),
-                    lanes,  # type: ignore[misc]
-                )
-                for step, value in enumerate(turned):
+                pieces = [product.right.along(k, [batch, 0, channel, first + n], -2, side) for n in range(lanes)]
+                for step, value in enumerate(_turned(k, pieces)):
                     store(vector, 0, channel + step, value)
     elif product.right.stride(-1) == 1:
         with k.loop("tap", 0, taps) as tap, k.loop("channel", *channels) as channel, k.loop("panel", *panels) as panel:
@@ -82,6 +77,5 @@ class Drain:
         side = min(BLOCK_BYTES // self.buffer.type.itemsize, self.lanes, lanes)
         for column in vectors(k, *columns, side):
             for top in vectors(k, *rows, lanes):
-                turned = _turned(k, lambda lane, y=top, x=column: load(y + lane, x, side), lanes)  # type: ignore[misc]
-                for step, value in enumerate(turned):
+                for step, value in enumerate(_turned(k, [load(top + n, column, side) for n in range(lanes)])):
                     result.write(k, [batch, top, first + column + step], k.let(value), -2)

@@ -81,9 +81,9 @@ class PoolingSchedule(AnchoredSchedule[Knobs]):
             loaded: dict[Index, Expr] = {}
             for own in self._taps(k, [axis] if axis >= 0 else [], True):
                 whole = [(tap | own)[each] for each in range(len(window.kernel))]
-                weight = self.weights and self.weights.read(
-                    k, [flatten(whole, window.kernel), at[-1]], lanes if self.vector_axis == -1 else 1
-                )
+                weight, place_of_weight = None, [flatten(whole, window.kernel), at[-1]]
+                if self.weights:
+                    weight = self.weights.read(k, place_of_weight, lanes if self.vector_axis == -1 else 1)
                 for number, total in enumerate(totals):
                     place = number * window.strides[axis] + whole[axis] * window.dilations[axis]
                     if place not in loaded:

@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from tuner.backends.device import Array
 from tuner.backends.builder import Builder
+from tuner.backends.device import Array
 from tuner.backends.expressions import convert, select, sqrt
 from tuner.backends.ir import Expr
 from tuner.templates.injective import functions

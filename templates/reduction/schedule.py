@@ -95,10 +95,8 @@ class Reduction(AnchoredSchedule[Knobs]):
             wanted = 1 if device.is_host else min(256, length // lanes // 4) if length >= 16 * lanes else 1
             team = pick("team", (1, 8, 32, 64, 128, 256), wanted, lambda n: n == 1 or (along and n <= most))
         vectors = ceil_div(room, lanes * team)
-        wanted = (
-            1 if not device.is_host else min(4, vectors // 2) if along else math.gcd(vectors, 4) + 1 * (vectors > 8)
-        )
-        copies = pick("vectors", (1, 2, 4, 8), wanted, lambda n: n <= vectors)
+        wanted = min(4, vectors // 2) if along else 4 if vectors > 8 else math.gcd(vectors, 4)
+        copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= vectors)
         held = length * (1 if along else lanes * copies) * self.element.itemsize
         can_keep = normalises and not limits and held <= device.cache_bytes[1] // 2
         keeps = pick("keep", (False, True), can_keep, lambda keep: can_keep or not keep)
@@ -109,7 +107,7 @@ class Reduction(AnchoredSchedule[Knobs]):
         items = device.threads * (8 if device.is_host else 2048)
         wanted = min(items // (outer * columns * team), nbytes >> 17 if device.is_host else rounds // 16)
         if device.is_host and not along and columns > 1 and nbytes > device.cache_bytes[1]:
-            wanted = max(wanted, min(length // 32, length * inner * self.element.itemsize >> 16))
+            wanted = max(wanted, min(length // 16, length * inner * self.element.itemsize >> 16))
         splits = isinstance(self.op, Reduce) and not self.op.kind.startswith("arg")
         parts = pick("parts", (1, 2, 4, 8, 16, 64, 256, 1024), wanted, lambda n: n == 1 or (splits and 4 * n <= rounds))
         uncached = not limits and nbytes > device.cache_bytes[1]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def under_oclgrind(code):
         env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
     )
     assert result.returncode == 0, result.stderr
-    return result.stderr
+    return re.sub(r"\d+ warnings? generated.\n", "", result.stderr)  # its compiler counts the ones that -w hides
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -167,6 +168,11 @@ PLANE, MASK, PHOTO = ((1024, 1024), "float32"), ((1024, 1024), "bool"), ((720, 1
         (ops.argwhere, [MASK]),
         (lambda x: ops.cumsum(x, 0), [PLANE]),
         (lambda x: ops.cumsum(x, 1), [PLANE]),
+        (lambda x: x.sum(0), [PLANE]),
+        (lambda x: x.sum(1), [PLANE]),
+        (ops.softmax, [PLANE]),
+        (ops.matmul, [PLANE, PLANE]),
+        (lambda x: ops.max_pool(x[None, None], 3, pads=1), [PLANE]),
     ],
 )
 def test_by_default_neighbours_touch_neighbours(program, shapes):

@@ -35,8 +35,9 @@ class Call:
         keywords = [name for name in parameters if name not in tensors]
         least = sum(parameters[name].default is inspect.Parameter.empty for name in tensors)
         if not least <= len(self.inputs) <= len(tensors) and not (tensors == ["arrays"] and self.inputs):
+            counts = f"{least} to " * (least < len(tensors)) + str(len(tensors))
             raise ArgumentError(
-                f"{self.op} takes {f'{least} to ' * (least < len(tensors))}{len(tensors)} input{'s' * (len(tensors) != 1)} ({', '.join(tensors)}), "
+                f"{self.op} takes {counts} input{'s' * (len(tensors) != 1)} ({', '.join(tensors)}), "
                 f"not {len(self.inputs)}; write each as DTYPE:SHAPE, such as float32:1x3x224x224"
             )
         for name in self.arguments:

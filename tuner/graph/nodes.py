@@ -22,6 +22,7 @@ class Nodes(list[Node]):
         self.folds = folds
         self.constants: dict[int, Array] = {}
         self.fixed: set[int] = set()  # the nodes that depend on no argument
+        self._read, self._released = set[int](), set[int]()
         self._numbers: dict[object, int] = {}
 
     def argument(self, shape: Shape, dtype: str) -> int:
@@ -37,24 +38,33 @@ class Nodes(list[Node]):
         array = np.asarray(array, order="C")
         data = array.reshape(-1).view(np.uint8)
         key = array.shape, array.dtype.name, zlib.crc32(data.data)
-        number = self._numbers.get(key)
-        if number is None or not np.array_equal(self.constants[number].reshape(-1).view(np.uint8), data):
+        number = self._numbers.get(key, -1)
+        is_gone = number < 0 or number in self._released
+        if is_gone or not np.array_equal(self.constants[number].reshape(-1).view(np.uint8), data):
             number = self._numbers[key] = self.argument(array.shape, array.dtype.name)
             self.constants[number] = array
             self.fixed.add(number)
         return number
 
+    def release(self, number: int) -> None:
+        """No tensor stands for this constant any more. If no node reads it either, its memory is given back."""
+        if number in self.constants and number not in self._read:
+            array = self.constants[number]
+            self._released.add(number)
+            self.constants[number] = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
     def add(
         self, op: Operator, operands: Sequence[int], shape: Shape, dtype: str, label: str = "", note: str = ""
     ) -> int:
         node = Node(op, tuple(operands), shape, dtype, label, note)
-        if (key := node[:4]) not in self._numbers:
+        if (key := node[:4]) not in self._numbers or self._numbers[key] in self._released:
             is_fixed = self.fixed.issuperset(operands)
             if is_fixed and self._worth_folding(node):
                 self._numbers[key] = self.constant(evaluate_node(node, [self.value(each) for each in operands]))
             else:
                 self._numbers[key] = len(self)
                 self.fixed.update([len(self)] * is_fixed)
+                self._read.update(operands)
                 self.append(node)
         return self._numbers[key]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.backends.outputs import aligned_empty
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import arithmetic, products, reductions, views
@@ -58,8 +59,9 @@ class Graph:
         array = as_array(value, name)
         spec = Spec(array.shape, array.dtype)
         shape, dtype = spec.in_words()
-        copy = np.array(array, spec.dtype, order="C").reshape(-1).view(dtype).reshape(shape)
-        return Tensor(self, self.nodes.constant(copy), spec.dtype)
+        copy = aligned_empty(array.shape, spec.dtype)
+        copy[...] = array
+        return Tensor(self, self.nodes.constant(copy.reshape(-1).view(dtype).reshape(shape)), spec.dtype)
 
     def adopt(self, array: Array) -> Tensor:
         """An array of numbers as a constant, with no copy. It must not change afterwards."""

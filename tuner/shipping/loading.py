@@ -1,12 +1,14 @@
 """Reads a saved program. Its code is loaded as it is, with no database, template or compiler."""
 
 import ast
-import io
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import msgspec
@@ -24,20 +26,42 @@ from tuner.graph.program import Program
 from tuner.graph.spec import Spec
 from tuner.pipeline import Pipeline, Stage
 from tuner.shipping import manifest
+from tuner.shipping.archive import unzipped
 from tuner.shipping.saving import as_path
 from tuner.templates.space import Config
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    TokenError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
     """Reads what `Compiled.save` wrote. The file is code: load only one that you would trust as a library."""
-    file = as_path(path)
+    file, threads = as_path(path), resolve("cpu", threads)[1]
+    with _blaming(file):
+        members = unzipped(file)
+    return Loaded(members, file, threads)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        content = file.read_bytes()
+        yield
+    except DeviceError as error:
+        raise DeviceError(f"cannot load {path}: {error}") from None
     except OSError as error:
-        raise ModelError(f"cannot read {file}: {error.strerror}") from None
-    return Loaded(content, file, resolve("cpu", threads)[1])
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except _DAMAGE as error:
+        cause = error if isinstance(error, TunerError) else f"it is damaged, or is no saved program ({error})"
+        raise ModelError(f"cannot load {path}: {cause}") from None
 
 
 @dataclass(frozen=True)
@@ -49,52 +73,42 @@ class LoadedKernel:
     config: Config = field(repr=False)
     origin: str
     seconds: float | None = field(repr=False)
+    estimated_seconds: float = field(repr=False)
     notes: tuple[str, ...] = field(repr=False)
     source: str = field(repr=False)
 
 
 class Loaded(Compiled):
-    def __init__(self, content: bytes, path: Path, threads: int) -> None:
+    def __init__(self, members: manifest.Members, path: Path, threads: int) -> None:
         """The path is for messages."""
-        self._origin = content, path, threads
-        try:
-            archive = _Archive(content)
+        self._origin, archive = (members, path, threads), _Archive(members)
+        with _blaming(path):
             described = archive.description()
             backend = archive.backend(described.machine, threads)
             program, stages = archive.program(described), archive.stages(described)
-            kernels = [
-                LoadedKernel(
-                    k.name, k.description, k.config, k.origin, k.seconds, tuple(k.notes), archive.text(k.source)
-                )
-                for k in described.kernels
-            ]
+            kernels = list(map(archive.described, described.kernels))
             self._start(program, kernels, backend, Pipeline(program, stages, backend))
-        except DeviceError as error:
-            raise DeviceError(f"cannot load {path}: {error}") from None
-        except _DAMAGE as error:
-            cause = error if isinstance(error, TunerError) else f"it is damaged, or is no saved program ({error})"
-            raise ModelError(f"cannot load {path}: {cause}") from None
         self._where = f"{backend.device}, loaded from a file that was built for {described.device}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loaded, self._origin
 
-    def _archive(self) -> bytes:
+    def _members(self) -> manifest.Members:
         return self._origin[0]
 
 
-class _Archive(zipfile.ZipFile):
-    """Reading a member checks its checksum."""
+class _Archive:
+    def __init__(self, members: manifest.Members) -> None:
+        self._members, self._has_binaries = members, True
 
-    def __init__(self, content: bytes) -> None:
-        super().__init__(io.BytesIO(content))
-        self._has_binaries = True
+    def read(self, member: str) -> bytes:
+        return bytes(self._members[member])
 
     def text(self, member: str) -> str:
         return self.read(member).decode()
 
     def array(self, member: str) -> Array:
-        return np.lib.format.read_array(io.BytesIO(self.read(member)), allow_pickle=False)
+        return np.asarray(self._members[member])
 
     def description(self) -> manifest.Manifest:
         text = self.read("program.json")
@@ -133,6 +147,10 @@ class _Archive(zipfile.ZipFile):
             pinned={position: self.array(member) for position, member in described.pinned.items()},
             rest=None,
         )
+
+    def described(self, k: manifest.Kernel) -> LoadedKernel:
+        times = k.seconds, k.estimated_seconds
+        return LoadedKernel(k.name, k.description, k.config, k.origin, *times, tuple(k.notes), self.text(k.source))
 
     def stages(self, described: manifest.Manifest) -> list[Stage]:
         return [Stage(self.plan(each.plan), tuple(each.reads), tuple(each.writes)) for each in described.stages]

@@ -3,9 +3,10 @@
 Nothing here refers to an operator, a template or a knob: a file keeps working when those change.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 FORMAT = "tensor-tuner program"
 VERSION = 1
@@ -14,6 +15,7 @@ Count = Annotated[int, Meta(ge=0)]
 Shape = tuple[Annotated[int, Meta(ge=-1)], ...]  # -1 is the length of an argwhere's result
 Member = str
 """The name of another file in the archive."""
+Members = dict[Member, bytes | NDArray[Any]]
 
 
 class Header(Struct):
@@ -67,6 +69,7 @@ class Kernel(Struct):
     config: dict[str, int | str | bool]
     origin: str
     seconds: float | None
+    estimated_seconds: Annotated[float, Meta(gt=0)]
     notes: list[str]
     source: Member
 

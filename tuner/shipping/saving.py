@@ -1,12 +1,9 @@
-"""Writes a compiled program as a ZIP archive of a manifest, code and `.npy` constants."""
+"""Describes a compiled program as the members of an archive."""
 
-import io
 import os
 import uuid
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -51,32 +48,25 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
-def archive_of(program: Program, kernels: Sequence[Kernel], backend: Backend) -> bytes:
+def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) -> manifest.Members:
     require_fixed(program, "saved")
-    stages, file = stages_of(program, kernels), io.BytesIO()
-    with _Archive(file, backend) as archive:
-        read = {number for stage in stages for number in stage.reads}
-        described = manifest.Manifest(
-            format=manifest.FORMAT,
-            version=manifest.VERSION,
-            machine=archive.machine(),
-            device=str(backend.device),
-            arguments=list(map(_tensor, program.names, range(len(program.names)), program.arguments)),
-            results=[_tensor("", number, spec) for number, spec in program.results],
-            returns_tuple=program.returns_tuple,
-            narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
-            pinned={position: archive.array(value) for position, value in program.pinned.items()},
-            constants={number: archive.array(value) for number, value in program.constants.items() if number in read},
-            stages=[manifest.Stage(archive.plan(plan), list(reads), list(writes)) for plan, reads, writes in stages],
-            kernels=[
-                manifest.Kernel(
-                    k.name, k.description, k.config, k.origin, k.seconds, list(k.notes), archive.text(k.source)
-                )
-                for k in kernels
-            ],
-        )
-        archive.writestr(zipfile.ZipInfo("program.json"), msgspec.json.format(msgspec.json.encode(described)))
-    return file.getvalue()
+    stages, archive = stages_of(program, kernels), _Archive(backend)
+    read = {number for stage in stages for number in stage.reads}
+    described = manifest.Manifest(
+        format=manifest.FORMAT,
+        version=manifest.VERSION,
+        machine=archive.machine(),
+        device=str(backend.device),
+        arguments=list(map(_tensor, program.names, range(len(program.names)), program.arguments)),
+        results=[_tensor("", number, spec) for number, spec in program.results],
+        returns_tuple=program.returns_tuple,
+        narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
+        pinned={position: archive.array(value) for position, value in program.pinned.items()},
+        constants={number: archive.array(value) for number, value in program.constants.items() if number in read},
+        stages=[manifest.Stage(archive.plan(plan), list(reads), list(writes)) for plan, reads, writes in stages],
+        kernels=list(map(archive.kernel, kernels)),
+    )
+    return {"program.json": msgspec.json.format(msgspec.json.encode(described)), **archive.members}
 
 
 def _tensor(name: str, value: int, spec: Spec) -> manifest.Tensor:
@@ -88,26 +78,23 @@ def _slots(slots: Sequence[Slot]) -> list[manifest.Slot]:
     return [manifest.Slot(*slot) for slot in slots]
 
 
-class _Archive(zipfile.ZipFile):
-    """Members have no date, so equal programs give equal files."""
-
-    def __init__(self, file: BinaryIO, backend: Backend) -> None:
-        super().__init__(file, "w")
+class _Archive:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._members: dict[bytes, str] = {}
+        self.members: manifest.Members = {}
+        self._names: dict[bytes | int, str] = {}
 
-    def member(self, folder: str, suffix: str, content: bytes) -> str:
-        if content not in self._members:
-            self._members[content] = name = f"{folder}/{len(self._members)}{suffix}"
-            self.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED if suffix == ".txt" else None)
-        return self._members[content]
+    def member(self, folder: str, suffix: str, content: bytes | Array) -> str:
+        key = content if isinstance(content, bytes) else id(content)
+        name = self._names.setdefault(key, f"{folder}/{len(self._names)}{suffix}")
+        self.members[name] = content
+        return name
 
     def text(self, source: str) -> str:
         return self.member("source", ".txt", source.encode())
 
     def array(self, array: Array) -> str:
-        np.save(file := io.BytesIO(), array, allow_pickle=False)
-        return self.member("constants", ".npy", file.getvalue())
+        return self.member("constants", ".npy", array)
 
     def machine(self) -> manifest.Cpu | manifest.OpenCl:
         backend = self._backend
@@ -115,6 +102,10 @@ class _Archive(zipfile.ZipFile):
             return manifest.OpenCl(backend.device.model, backend.device.driver)
         digest, code = runtime_object(backend.cpu)
         return manifest.Cpu(backend.cpu.triple, sorted(backend.cpu.features), self.member("code", ".bin", code), digest)
+
+    def kernel(self, k: Kernel) -> manifest.Kernel:
+        times = k.seconds, k.estimated_seconds
+        return manifest.Kernel(k.name, k.description, k.config, k.origin, *times, list(k.notes), self.text(k.source))
 
     def plan(self, plan: Plan) -> manifest.Plan:
         return manifest.Plan(

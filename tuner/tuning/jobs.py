@@ -1,6 +1,7 @@
 """What a tuning run is asked to do, and what it reports."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -75,31 +76,48 @@ def jobs_for(program: Source, inputs: Sequence[Any], name: str | None = None) ->
     inputs = [value.get() if is_on_device(value) else value for value in inputs]
     traced = trace_inputs(program, inputs)
     has_data = bool(traced.constants) or not all(isinstance(value, Spec) for value in inputs)
+    values = _Values(traced, inputs)
     return [
-        Job(workload, name, partial(_step_inputs, traced, inputs, n) if has_data and n < len(traced.steps) else None)
+        Job(workload, name, partial(values.read_by, n) if has_data and n < len(traced.steps) else None)
         for n, workload in enumerate(traced.workloads())
         if 0 not in workload.output.shape
     ]
 
 
-def _step_inputs(program: Program, inputs: Sequence[Any], step: int, rng: np.random.Generator) -> list[Array]:
-    """What a kernel reads when the program runs on the user's data."""
-    needed, earlier_steps, limits = set(program.steps[step].reads), [], dict[int, int]()
-    for earlier in reversed(program.steps):
-        for position, limit in index_limits(earlier.workload, limits.get(earlier.writes)).items():
-            limits[earlier.reads[position]] = min(limit, limits.get(earlier.reads[position], limit))
-        if earlier.writes in needed:
-            needed.update(earlier.reads)
-            earlier_steps.append(earlier)
-    values = dict(program.constants)
-    for number, (spec, name) in enumerate(zip(program.arguments, program.names, strict=True)):
-        if number in needed:
-            (shape, dtype), given = spec.in_words(), inputs[number] if inputs else spec
-            made_up = isinstance(given, Spec)
-            data = (
-                random_array(shape, dtype, rng, limits.get(number)) if made_up else checked_argument(given, spec, name)
-            )
-            values[number] = np.asarray(data, dtype)
-    for earlier in reversed(earlier_steps):
-        values[earlier.writes] = evaluate(earlier.workload, [values[number] for number in earlier.reads])[-1]
-    return [values[number] for number in program.steps[step].reads]
+class _Values:
+    """What the kernels read when the program runs on the user's data.
+
+    The program is walked once, forwards, and a value is kept only while a later kernel reads it.
+    """
+
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self._program, self._inputs, self._done = program, inputs, len(program.steps)
+        self._last_read = {value: number for number, step in enumerate(program.steps) for value in step.reads}
+        self._held: dict[int, Array] = {}
+        self._lock = threading.Lock()  # the benches of a cluster share it
+
+    def read_by(self, step: int, rng: np.random.Generator) -> list[Array]:
+        steps = self._program.steps
+        with self._lock:
+            if step < self._done:
+                self._held, self._done = self._given(rng), 0
+            for number, (workload, reads, writes) in enumerate(steps[self._done : step], self._done):
+                self._held[writes] = evaluate(workload, [self._held[value] for value in reads])[-1]
+                self._held = {n: array for n, array in self._held.items() if self._last_read.get(n, 0) > number}
+                self._done = number + 1
+            return [self._held[value] for value in steps[step].reads]
+
+    def _given(self, rng: np.random.Generator) -> dict[int, Array]:
+        program, limits = self._program, dict[int, int]()
+        for workload, reads, writes in reversed(program.steps):
+            for position, limit in index_limits(workload, limits.get(writes)).items():
+                limits[reads[position]] = min(limit, limits.get(reads[position], limit))
+        values = dict(program.constants)
+        for number, (spec, name) in enumerate(zip(program.arguments, program.names, strict=True)):
+            if number in self._last_read:
+                (shape, dtype), given = spec.in_words(), self._inputs[number] if self._inputs else spec
+                if isinstance(given, Spec):
+                    values[number] = random_array(shape, dtype, rng, limits.get(number))
+                else:
+                    values[number] = np.asarray(checked_argument(given, spec, name), dtype)
+        return values

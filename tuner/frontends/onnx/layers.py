@@ -33,7 +33,7 @@ def _max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **window: Any)
 def _average_pool(x: Tensor, kernel_shape: Any, **window: Any) -> Any:
     """PyTorch's divisor leaves out what `ceil_mode` adds. It has no dilated form, and ONNX's test of that counts it."""
     if max(window.get("dilations", [1])) > 1 and window.get("count_include_pad") and window.pop("ceil_mode", 0):
-        steps = (window.get(name) for name in ("strides", "dilations", "pads"))
+        steps = window.get("strides"), window["dilations"], window.get("pads")
         sliding = Sliding.of(x.ndim - 2, *steps, window.pop("auto_pad", "NOTSET"))
         window["pads"] = pool_of("sum", x.shape[2:], tuple(kernel_shape), sliding, True).pads
     return ops.average_pool(x, kernel_shape, **window)

@@ -1,6 +1,7 @@
 """Reads an ONNX model, and walks its nodes."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -90,13 +91,21 @@ class _Build:
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         graph, stored = tracing.get(), {tensor.name: tensor for tensor in self.graph.initializer}
         assert graph
-        values = dict(zip(self.inputs, tensors, strict=True))
+        values, first = dict(zip(self.inputs, tensors, strict=True)), len(graph.nodes)
+        unread = Counter(
+            [*(name for node in self.graph.node for name in node.input), *(y.name for y in self.graph.output)]
+        )
+        uses = Counter[int]()  # that each of our nodes has yet to come
+
+        def define(name: str, tensor: Tensor) -> None:
+            values[name] = tensor
+            uses[tensor.number] += unread[name]
 
         def value(name: str) -> Tensor:
             if name not in values:
                 if name not in stored:
                     raise ModelError(f"{name!r} is not an input, an initializer or an earlier node's output")
-                values[name] = graph.tensor(array_of(stored[name]))
+                define(name, graph.tensor(array_of(stored[name])))
             return values[name]
 
         for node in self.graph.node:
@@ -107,6 +116,13 @@ class _Build:
                 with np.errstate(all="ignore"):
                     results = convert(*(value(name) if name else None for name in node.input), **keywords)
                 results = results if isinstance(results, list) else [results]
-                values |= {name: graph.tensor(results[n]) for n, name in enumerate(node.output) if name}
+                spent = [values[name].number for name in node.input if name]
+                for position, name in enumerate(node.output):
+                    if name:
+                        define(name, graph.tensor(results[position]))
+            uses.subtract(spent)
+            for number in spent:  # weights that have been packed are not held twice
+                if number >= first and not uses[number]:
+                    graph.nodes.release(number)
         with blaming(self.source, "its outputs"):
             return [value(output.name) for output in self.graph.output]
