@@ -18,7 +18,7 @@ from tuner.frontends.workload_file import read_workloads
 from tuner.tuning import open_run
 from tuner.tuning.jobs import Budget, jobs_for
 
-FILES = [Path(__file__).with_name(name) for name in ("workloads.toml", "model_shapes.toml")]
+FILES = [Path(__file__).with_name(name) for name in ("workloads.toml", "dense.toml", "model_shapes.toml")]
 
 
 def main() -> None:

@@ -23,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tuner")
+# PoCL would compile each kernel a second time at its first launch, which doubles the time of the OpenCL tests.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
 @pytest.fixture(scope="session", autouse=True)

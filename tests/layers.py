@@ -7,6 +7,7 @@ import numpy as np
 from support import noise
 from tuner import ops
 
+KINDS = ("matmul", "conv", "pool", "reduction")
 LENGTHS = [1, 2, 3, 5, 7, 8, 16, 17, 24, 33, 48, 70]
 
 
@@ -58,7 +59,7 @@ def draw_reduction(rng):
 
 def random_layer(draw, seed):
     """A program of one kernel, and its inputs."""
-    rng = random.Random(seed)
+    rng = random.Random(seed := int(seed))
     layer, shapes, dtype = draw(rng)
     orders = [rng.choice([range(len(s)), range(len(s)), rng.sample(range(len(s)), len(s))]) for s in shapes]
     arrays = [

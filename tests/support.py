@@ -1,7 +1,5 @@
 """What many tests need."""
 
-import ctypes
-import mmap
 import os
 import sqlite3
 import subprocess
@@ -17,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 
 import tuner
+from fences import Fenced
 from tuner.backends.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import locate
@@ -62,18 +61,6 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
-def fenced(array, at_end):
-    """A copy that touches an unreadable page, so that any access past that end is a crash."""
-    page = mmap.PAGESIZE
-    room = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    for offset in (0, page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0) == 0
-    copy = np.ndarray(array.shape, array.dtype, memory, page + (room - array.nbytes) * at_end)
-    copy[...] = array
-    return copy
-
-
 def sampled(program, *inputs, seed, **options):
     """Compiled with a config drawn for each kernel."""
     kernels = tuner.compile(program, *inputs, **options).kernels
@@ -87,10 +74,10 @@ def check_config(program, inputs, target, seed, *, general=False, device=None):
     values = {**dict(enumerate(inputs)), **traced.constants}
     schedule = schedule_for(step.workload, device or backend.device, general)
     config = schedule.space.sample(seed) if seed else schedule.space.default
-    runner = Runner(backend, schedule.plan(config), trial=True)
-    check = check_for(step.workload, [fenced(values[number], seed % 2) for number in step.reads])
-    assert check.fault(runner) == "", config
-    runner(check.inputs, fenced(check.low, seed % 2))
+    check, plan = check_for(step.workload, [values[number] for number in step.reads]), schedule.plan(config)
+    # One case in four goes through the thread pool instead, where tasks could race.
+    is_fenced = target.startswith("cpu") and seed % 4 != 1
+    assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
 
 
 def for_examples(target, on_cpu, *strategies):

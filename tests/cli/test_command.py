@@ -97,7 +97,7 @@ def is_running(pid):
     return False
 
 
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_keeps_its_measurements_and_leaves_no_worker(db, how, status):
     with subprocess.Popen(
         [*TUNE, "run", *WHERE, "--seconds", "200", "--db", db],

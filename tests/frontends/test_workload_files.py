@@ -17,6 +17,7 @@ def read(tmp_path, content):
 
 def test_the_projects_suite_is_the_shared_one():
     assert read_workloads(ROOT / "scripts" / "workloads.toml") == read_workloads(shared("workloads.toml"))
+    assert read_workloads(ROOT / "scripts" / "dense.toml") == read_workloads(shared("workloads_dense.toml"))
 
 
 @pytest.mark.parametrize(

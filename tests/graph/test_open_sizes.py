@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tuner
-from support import assert_same_bits, fenced, noise
+from fences import fenced
+from support import assert_same_bits, noise
 from tuner import ops
 from tuner.backends.cpu import backend as cpu
 from tuner.backends.opencl import queues as opencl

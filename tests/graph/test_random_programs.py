@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tuner
+from fences import fenced
 from programs import NUMPY, random_program
-from support import fenced, for_examples, sampled
+from support import for_examples, sampled
 from tuner import ops
 
 SEEDS = st.integers(0, 1 << 30)

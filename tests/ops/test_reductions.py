@@ -16,7 +16,11 @@ def test_values_and_dtypes_are_numpys(name, dtype):
     for options in ({}, {"axis": -2, "keepdims": True}):
         actual, expected = getattr(ops, name)(x, **options), np.asarray(getattr(np, name)(x, **options))
         if expected.dtype.kind == "f":
-            slack = 2 * np.finfo(expected.dtype).eps * getattr(np, name if name == "sum" else "max")(abs(x.astype(float)), **options).max()
+            slack = (
+                2
+                * np.finfo(expected.dtype).eps
+                * getattr(np, name if name == "sum" else "max")(abs(x.astype(float)), **options).max()
+            )
             np.testing.assert_allclose(actual, expected, rtol=0, atol=slack, strict=True)
         else:
             assert_same_bits(actual, expected)

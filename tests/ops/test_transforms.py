@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import tuner
-from support import assert_same_bits, check_config, fenced, noise, sampled
+from fences import fenced
+from support import assert_same_bits, check_config, noise, sampled
 from tuner import ops
 
 X = noise((3, 4, 5))

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import tuner
-from support import any_bits, assert_same_bits, fenced, noise, sampled
+from fences import fenced
+from support import any_bits, assert_same_bits, noise, sampled
 from tuner import ops
 from tuner.frontends.programs import trace_inputs
 from tuner.templates.evaluation import evaluate

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tuner
-from support import DTYPES, any_bits, assert_same_bits, fenced, noise, sampled
+from fences import fenced
+from support import DTYPES, any_bits, assert_same_bits, noise, sampled
 from tuner import ops
 from tuner.backends.cpu.host import host_cpu
 from tuner.templates.injective.cast import Cast

@@ -22,5 +22,5 @@ def code_of(record: Record, as_ir: bool = False) -> str:
     try:
         plan = schedule.plan(record.config)
         return backend.source(plan) if backend and not as_ir else "\n\n".join(map(format_kernel, plan.kernels))
-    except TunerError as error:
+    except Exception as error:  # records are data: any field of the workload may be nonsense
         return f"No code: {error}"

@@ -15,6 +15,9 @@ from tuner.graph.program import tracing
 from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
 
+MAX_MODEL_NODES = 100_000
+"""Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""
+
 
 class Declared(NamedTuple):
     name: str
@@ -82,6 +85,11 @@ def _output(build: Callable[..., list[Tensor]], number: int, *tensors: Tensor) -
         return build(*tensors)[number]
     finally:
         tracing.reset(outer)
+
+
+def refuse_huge(source: str, nodes: int) -> None:
+    if nodes > MAX_MODEL_NODES:
+        raise ModelError(f"{source} has {nodes:,} nodes, and the limit is {MAX_MODEL_NODES:,}")
 
 
 def refuse_unsupported(source: str, operators: Iterable[str]) -> None:

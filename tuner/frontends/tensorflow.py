@@ -14,7 +14,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tuner import ops
 from tuner.errors import ModelError
-from tuner.frontends.model import Declared, Model, blaming, refuse_unsupported
+from tuner.frontends.model import Declared, Model, blaming, refuse_huge, refuse_unsupported
 from tuner.graph.arguments import whole_number, whole_numbers
 from tuner.graph.program import tracing
 from tuner.graph.spec import NUMBERS
@@ -31,6 +31,7 @@ def read_graph(path: Path) -> Model:
     except (OSError, DecodeError) as error:
         cause = getattr(error, "strerror", f"{error}; a SavedModel must be frozen first")
         raise ModelError(f"cannot read {path} as a frozen TensorFlow graph: {cause}") from None
+    refuse_huge(str(path), len(nodes))
     read = {_producer(name) for node in nodes for name in node.input}
     outputs = tuple(node.name for node in nodes if node.name not in read and node.op != "NoOp")
     if not outputs or not all(node.op for node in nodes):

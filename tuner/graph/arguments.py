@@ -1,11 +1,12 @@
 """Checks on the arguments of operators that are not tensors."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.spec import NUMBERS
 
 
@@ -24,6 +25,17 @@ def known(value: Any, name: str) -> Any:
     except ArgumentTypeError:
         mend = "pass a model's input as an array, not a Spec, or use a constant"
         raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; {mend}") from None
+
+
+def as_flag(value: object, name: str) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ArgumentTypeError(f"{name} is {value!r:.60}; pass True or False")
+    return bool(value)
+
+
+def require_one_of(value: object, name: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise not_one_of(name, value, choices)
 
 
 def whole_numbers(values: Any, name: str) -> tuple[int, ...]:

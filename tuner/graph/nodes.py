@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.errors import ArgumentError
 from tuner.templates.evaluation import evaluate_node
 from tuner.templates.injective.views import View
 from tuner.templates.workload import Input, Node, Operator, Shape
 
+MAX_NODES = 20_000
 _FOLDED_ELEMENTS = 1 << 16
 """A constant may grow to this by folding. A larger one is cheaper to compute than to load."""
 
@@ -62,6 +64,8 @@ class Nodes(list[Node]):
             if is_fixed and self._worth_folding(node):
                 self._numbers[key] = self.constant(evaluate_node(node, [self.value(each) for each in operands]))
             else:
+                if len(self) - len(self.constants) >= MAX_NODES:
+                    raise ArgumentError(f"the program has over {MAX_NODES:,} operations, which is the limit; split it")
                 self._numbers[key] = len(self)
                 self.fixed.update([len(self)] * is_fixed)
                 self._read.update(operands)

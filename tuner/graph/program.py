@@ -10,7 +10,8 @@ import numpy as np
 
 from tuner.backends.device import Array
 from tuner.backends.plan import OPEN
-from tuner.errors import ArgumentTypeError, TunerError, not_one_of
+from tuner.errors import ArgumentTypeError, TunerError
+from tuner.graph.arguments import require_one_of
 from tuner.graph.casts import flood_fill
 from tuner.graph.fusion import Step, fuse
 from tuner.graph.layouts import channels_last
@@ -115,8 +116,7 @@ def trace(
     pins: bool = False,
 ) -> Program:
     """`inputs` are specs, arrays or Python numbers. With `pins`, the function may use the values of those arrays."""
-    if casts not in _CASTS:
-        raise not_one_of("casts", casts, _CASTS)
+    require_one_of(casts, "casts", _CASTS)
     graph, specs = Graph(folds), [spec_of(value, name) for value, name in zip(inputs, names, strict=True)]
     arguments = [graph.input(spec) for spec in specs]
     for tensor, value in zip(arguments, inputs, strict=True):

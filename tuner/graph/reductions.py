@@ -9,7 +9,7 @@ import numpy as np
 
 from tuner.errors import ArgumentError
 from tuner.graph import views
-from tuner.graph.arguments import as_axes, as_axis, require_numbers
+from tuner.graph.arguments import as_axes, as_axis, as_flag, require_numbers
 from tuner.graph.spec import as_dtype
 from tuner.templates.reduction.meaning import Reduce
 
@@ -23,7 +23,12 @@ def settings(kind: str, rank: int, axis: Any, dtype: Any, keepdims: object) -> S
     """The arguments of `reduce`, checked."""
     if axis is not None:
         axis = (as_axis(axis, rank),) if kind.startswith("arg") else tuple(sorted(as_axes(axis, rank)))
-    return kind, axis, None if dtype is None else require_numbers(as_dtype(dtype), "the result"), bool(keepdims)
+    return (
+        kind,
+        axis,
+        None if dtype is None else require_numbers(as_dtype(dtype), "the result"),
+        as_flag(keepdims, "keepdims"),
+    )
 
 
 def computable(x: Tensor) -> Tensor:

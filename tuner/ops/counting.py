@@ -11,7 +11,7 @@ from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import views
 from tuner.graph.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
 from tuner.graph.program import tracing
-from tuner.graph.spec import as_dtype, check_size, is_python_number, number_as
+from tuner.graph.spec import as_array, as_dtype, check_size, is_python_number, number_as
 from tuner.graph.tensor import Graph, Tensor
 from tuner.ops.dispatch import as_operand, dispatch
 from tuner.ops.indexing import as_indices
@@ -30,7 +30,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     ([0, 1, 2, 3], [1.0, 0.75, 0.5, 0.25])
     """
     named = {"start": 0 if stop is None else start, "stop": start if stop is None else stop, "step": step}
-    given = [np.asarray(known(value, name)) for name, value in named.items()]
+    given = [as_array(known(value, name), name) for name, value in named.items()]
     if any(n.ndim or n.dtype.kind not in "biuf" or not np.isfinite(n) for n in given) or not given[2]:
         raise ArgumentError(f"arange was given {named}; pass finite numbers, and a step that is not 0")
     start, stop, step = (n.item() for n in given)

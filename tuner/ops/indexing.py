@@ -6,9 +6,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError, not_one_of
+from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph import views
-from tuner.graph.arguments import as_axis, broadcast, require_numbers, whole_number
+from tuner.graph.arguments import as_axis, broadcast, require_numbers, require_one_of, whole_number
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
 from tuner.templates.injective.indexed import Gather
@@ -58,8 +58,7 @@ def scatter_nd(x: Any, indices: Any, updates: Any, reduction: Reduction = "none"
     >>> scatter_nd([0, 0, 0], [[2], [0], [2]], [1, 2, 3], reduction="add").tolist()
     [2, 0, 4]
     """
-    if reduction not in get_args(Reduction):
-        raise not_one_of("reduction", reduction, get_args(Reduction))
+    require_one_of(reduction, "reduction", get_args(Reduction))
     operands = {"x": as_operand(x, "x"), "indices": as_indices(indices), "updates": as_operand(updates, "updates")}
     return dispatch("scatter_nd", _scatter_nd, operands, reduction)
 

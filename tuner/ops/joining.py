@@ -5,9 +5,9 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
+from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import views
-from tuner.graph.arguments import as_axis, known, whole_numbers
+from tuner.graph.arguments import as_axis, known, require_one_of, whole_numbers
 from tuner.graph.arithmetic import promoted
 from tuner.graph.spec import check_size, number_as
 from tuner.graph.tensor import Tensor
@@ -71,8 +71,7 @@ def pad(x: Any, pad_width: Any, mode: PadMode = "constant", *, constant_values: 
     ([9, 1, 2, 3, 9, 9], [3, 2, 1, 2, 3, 2, 1])
     """
     x = as_operand(x, "x")
-    if mode not in get_args(PadMode):
-        raise not_one_of("mode", mode, get_args(PadMode))
+    require_one_of(mode, "mode", get_args(PadMode))
     try:
         pairs = np.broadcast_to(known(pad_width, "pad_width"), (x.ndim, 2))
     except ValueError:

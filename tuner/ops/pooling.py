@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tuner.graph.arguments import as_flag
 from tuner.graph.reductions import computable
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import as_operand, dispatch
@@ -31,7 +32,7 @@ def max_pool(
     x = as_operand(x, "x")
     sliding = Sliding.of(rank := spatial_rank(x.shape), strides, dilations, pads, auto_pad)
     kernel = per_axis(kernel_shape, "kernel_shape", rank, 1)
-    return dispatch("max_pool", _max_pool, {"x": x}, kernel, sliding, bool(ceil_mode))
+    return dispatch("max_pool", _max_pool, {"x": x}, kernel, sliding, as_flag(ceil_mode, "ceil_mode"))
 
 
 def average_pool(
@@ -53,7 +54,8 @@ def average_pool(
     x = as_operand(x, "x")
     sliding = Sliding.of(rank := spatial_rank(x.shape), strides, dilations, pads, auto_pad)
     kernel = per_axis(kernel_shape, "kernel_shape", rank, 1)
-    return dispatch("average_pool", _average_pool, {"x": x}, kernel, sliding, bool(ceil_mode), bool(count_include_pad))
+    flags = as_flag(ceil_mode, "ceil_mode"), as_flag(count_include_pad, "count_include_pad")
+    return dispatch("average_pool", _average_pool, {"x": x}, kernel, sliding, *flags)
 
 
 def pool_of(kind: Any, lengths: Shape, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Pool:
@@ -80,13 +82,12 @@ def _max_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Te
 def _average_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool, counts_pads: bool) -> Tensor:
     x = x if x.dtype.kind == "f" else computable(x).astype(np.float64)
     op, rank = pool_of("sum", x.shape[2:], kernel, sliding, ceil_mode), len(kernel)
-    window, counts = op.window(x.shape), []
+    total, window, counts = pooled(op, computable(x)), op.window(x.shape), []
     given = sliding.pads if sliding.auto_pad == "NOTSET" else op.pads
     for axis, length in enumerate(window.lengths):
         starts = np.arange(window.results[axis]) * op.strides[axis] - op.pads[axis]
-        seen = starts[:, None] + np.arange(kernel[axis]) * op.dilations[axis]
-        inside = seen < length + given[rank + axis] if counts_pads else (seen >= 0) & (seen < length)
-        count = np.maximum(inside.sum(1), 1)
+        ends = (-op.pads[axis], length + given[rank + axis]) if counts_pads else (0, length)
+        first, end = (np.clip(-((starts - each) // op.dilations[axis]), 0, kernel[axis]) for each in ends)
+        count = np.maximum(end - first, 1)
         counts.append((count[:1] if (count == count[0]).all() else count).reshape(-1, *[1] * (rank - 1 - axis)))
-    total = pooled(op, computable(x))
     return (total / np.asarray(math.prod(counts), total.dtype)).astype(x.dtype)

@@ -6,7 +6,8 @@ from typing import Any, ParamSpec, get_args
 
 import numpy as np
 
-from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.arguments import as_flag, require_one_of
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import as_operand, dispatch
@@ -35,11 +36,12 @@ def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
 
     @functools.wraps(function)
     def call(*args: P.args, **given: P.kwargs) -> Any:
+        like, mode = str(given.get("like")), str(given.get("mode", "nearest"))
         selectors = (
-            "antialias" in given and np.asarray(given["antialias"]).any(),
-            given.get("coordinate_transformation_mode"),
+            as_flag(given.get("antialias", False), "antialias"),
+            str(given.get("coordinate_transformation_mode")),
         )
-        keywords: Any = {**preset(given.get("like"), given.get("mode", "nearest"), *selectors), **given}
+        keywords: Any = {**preset(like, mode, *selectors), **given}
         return function(*args, **keywords)
 
     return call
@@ -72,13 +74,16 @@ def resize(
     array([0., 1., 3., 4.])
     """
     x = as_operand(x, "x")
-    named = mode, coordinate_transformation_mode, nearest_mode, keep_aspect_ratio_policy, like or "torch"
+    named = (
+        mode,
+        coordinate_transformation_mode,
+        nearest_mode,
+        keep_aspect_ratio_policy,
+        "torch" if like is None else like,
+    )
     for (name, choices), value in zip(_CHOICES.items(), named, strict=True):
-        if not isinstance(value, str) or value not in choices:
-            raise not_one_of(name, value, choices)
-    for name, flag in (("exclude_outside", exclude_outside), ("antialias", antialias)):
-        if not isinstance(flag, (int, np.integer, np.bool_)) or flag not in (0, 1):
-            raise ArgumentTypeError(f"{name} is {flag!r}; pass True or False")
+        require_one_of(value, name, choices)
+    exclude_outside, antialias = as_flag(exclude_outside, "exclude_outside"), as_flag(antialias, "antialias")
     if not isinstance(cubic_coeff_a, REAL) or not -4 <= float(cubic_coeff_a) <= 4:
         raise ArgumentError(f"cubic_coeff_a is {cubic_coeff_a!r}; pass a number from -4 to 4, usually -0.75 or -0.5")
     if not isinstance(extrapolation_value, REAL) or (

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from tuner.errors import ArgumentError, not_one_of
-from tuner.graph.arguments import whole_numbers
+from tuner.errors import ArgumentError
+from tuner.graph.arguments import require_one_of, whole_numbers
 from tuner.templates.workload import Shape
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -35,8 +35,7 @@ class Sliding(NamedTuple):
 
     @classmethod
     def of(cls, rank: int, strides: Any, dilations: Any, pads: Any, auto_pad: str) -> "Sliding":
-        if auto_pad not in _AUTO_PADS:
-            raise not_one_of("auto_pad", auto_pad, _AUTO_PADS)
+        require_one_of(auto_pad, "auto_pad", _AUTO_PADS)
         widths = per_axis(pads, "pads", 2 * rank, 0)
         if any(widths) and auto_pad != "NOTSET":
             raise ArgumentError(f"pads and auto_pad={auto_pad!r} were both given; keep one")

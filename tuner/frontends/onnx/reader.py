@@ -14,7 +14,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from tuner.errors import ModelError
-from tuner.frontends.model import Declared, Model, blaming, refuse_unsupported
+from tuner.frontends.model import Declared, Model, blaming, refuse_huge, refuse_unsupported
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.frontends.onnx.tensors import array_of, dtype_of
 from tuner.graph.program import tracing
@@ -34,6 +34,7 @@ def read_onnx(given: Path | onnx.ModelProto) -> Model:
     graph, last = model.graph, onnx.defs.onnx_opset_version()
     if not graph.output:
         raise ModelError(f"{source} has no outputs; is it an ONNX model, and is it whole?")
+    refuse_huge(source, len(graph.node))
     names = [node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}" for node in graph.node]
     refuse_unsupported(source, (name for name in names if name not in OPERATORS))
     opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), None)
@@ -109,7 +110,7 @@ class _Build:
             return values[name]
 
         for node in self.graph.node:
-            with blaming(self.source, f"{node.op_type} node {node.name or ', '.join(node.output)!r}"):
+            with blaming(self.source, f"{node.op_type} node {node.name or ', '.join(map(str, node.output))!r}"):
                 convert, keywords = OPERATORS[node.op_type], {each.name: _attribute(each) for each in node.attribute}
                 context = {"opset": self.opset, "outputs": len(node.output)}
                 keywords |= {name: each for name, each in context.items() if name in _parameters(convert)}

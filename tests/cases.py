@@ -1,0 +1,120 @@
+"""Random programs of one kernel, each drawn from a seed, with their inputs."""
+
+from functools import partial
+from typing import get_args
+
+import numpy as np
+
+import layers
+from support import DTYPES, any_bits, noise
+from tuner import ops
+from tuner.templates.resize.options import Coordinates, Library, Mode, NearestMode
+
+INTERPOLATED = ["float32", "uint8"] * 3 + ["float16", "float64", "int8", "int16", "uint16", "int32"]
+SHORT = [1, 1, 2, 3, 3, 4, 5, 7, 8, 13]
+LONG = [*SHORT, 16, 17, 31, 32, 37, 64, 67, 96, 101, 128, 211, 331]
+
+
+def one_of(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def draw_shape(rng, least_rank=1, most=60_000):
+    while True:
+        shape = tuple(one_of(rng, LONG if rng.random() < 0.6 else SHORT) for _ in range(rng.integers(least_rank, 6)))
+        if np.prod(shape) <= most:
+            return shape
+
+
+def draw_resize(seed):
+    rng = np.random.default_rng(seed)
+    shape = draw_shape(rng)
+    axes = rng.permutation(len(shape))[: one_of(rng, [1, 2, 2, 2, 3])].tolist()
+    if rng.random() < 0.3:
+        shape, axes = (one_of(rng, LONG), one_of(rng, LONG), one_of(rng, [1, 2, 3, 3, 4])), [0, 1]
+    sizes = [one_of(rng, [*LONG, *[shape[a] * 2, shape[a] * 3 // 2, shape[a] // 2 + 1] * 4]) for a in axes]
+    lengths = [shape[a] for a in axes]
+    if sizes == lengths or np.prod(shape) * np.prod(sizes) / np.prod(lengths) > 300_000:
+        return draw_resize(rng.integers(2**32))
+    mode = one_of(rng, [*get_args(Mode), "linear", "cubic"])
+    options = {"axes": axes, "mode": mode}
+    if rng.random() < 0.4:
+        options["like"] = one_of(rng, get_args(Library))
+    elif mode != "area":
+        options |= {
+            "coordinate_transformation_mode": one_of(rng, get_args(Coordinates)),
+            "nearest_mode": one_of(rng, get_args(NearestMode)),
+            "exclude_outside": bool(rng.integers(2)),
+            "antialias": bool(rng.integers(2)),
+        }
+    if options.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        options |= {"roi": rng.uniform(-0.2, 1.2, 2 * len(axes)).round(2).tolist(), "extrapolation_value": 7}
+    x = any_bits(shape, one_of(rng, DTYPES), seed) if mode == "nearest" else noise(shape, one_of(rng, INTERPOLATED))
+    if x.dtype.kind == "f" and rng.random() < 0.3:
+        x.flat[rng.integers(x.size, size=2)] = [np.nan, np.inf]
+
+    order, form = rng.permutation(len(shape)).tolist(), rng.integers(8)
+
+    def program(x):
+        y = ops.resize(x[..., ::-1] if form == 0 else x, sizes, **options)
+        return ops.transpose(ops.cast(y, "float32"), order) if form == 1 else y
+
+    return program, [x]
+
+
+def draw_where(seed):
+    rng = np.random.default_rng(seed)
+    shape, dtype = draw_shape(rng, least_rank=0), one_of(rng, DTYPES)
+
+    def operand(dtype):
+        own = tuple(1 if rng.random() < 0.25 else n for n in shape)
+        return any_bits(own[rng.integers(len(shape) + 1) :] if rng.random() < 0.3 else own, dtype, rng.integers(99))
+
+    condition = operand("bool")
+    if rng.random() < 0.3:
+        condition = np.asarray(np.where(condition, any_bits(condition.shape, one_of(rng, DTYPES)), False))
+    flips = rng.random() < 0.2
+    return (lambda c, x, y: ops.where(c, x, y).T if flips else ops.where(c, x, y)), [
+        condition,
+        operand(dtype),
+        operand(dtype),
+    ]
+
+
+def draw_positions(seed):
+    rng = np.random.default_rng(seed)
+    shape = draw_shape(rng, least_rank=0)
+    mask = np.where(rng.random(shape) < one_of(rng, [0, 0.02, 0.5, 1]), any_bits(shape, one_of(rng, DTYPES)), False)
+    return one_of(rng, [ops.argwhere, ops.nonzero]), [mask]
+
+
+def draw_move(seed):
+    """One operator of the injective and the serial families."""
+    rng = np.random.default_rng(seed)
+    x = noise(draw_shape(rng, most=20_000), one_of(rng, DTYPES), seed)
+    axis, order = int(rng.integers(x.ndim)), rng.permutation(x.ndim).tolist()
+    picks = rng.integers(-x.shape[0], x.shape[0], (one_of(rng, LONG[:16]), 1))
+    widths, step = [(1, 2) if each != axis else (0, 19) for each in range(x.ndim)], one_of(rng, [-3, -1, 2, 5])
+    mode, name = one_of(rng, ["constant", "edge", "reflect", "wrap"]), one_of(rng, ["add", "minimum", "less", "fmod"])
+    dtype, function = one_of(rng, DTYPES), one_of(rng, [ops.exp, ops.tanh, ops.sqrt, ops.abs])
+    programs = [
+        *[lambda x: ops.transpose(x, order)] * 2,
+        lambda x: ops.cast(x[..., ::step], dtype),
+        lambda x: ops.pad(x, widths, mode),
+        lambda x: ops.concatenate([x, ops.flip(x, axis)], axis),
+        lambda x: ops.take(x, picks, 0),
+        lambda x: ops.cumsum(x, axis),
+        lambda x: ops.scatter_nd(x, picks, noise((len(picks), *x.shape[1:]), x.dtype)),
+        lambda x: getattr(ops, name)(x, noise(x.shape[axis:], x.dtype)),
+        function,
+    ]
+    return one_of(rng, programs), [x]
+
+
+DRAWS = {
+    "resize": draw_resize,
+    "where": draw_where,
+    "positions": draw_positions,
+    "move": draw_move,
+    **{name: partial(layers.random_layer, getattr(layers, f"draw_{name}")) for name in layers.KINDS},
+}
