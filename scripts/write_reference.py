@@ -20,6 +20,9 @@ _SECTIONS = {
     "joining": "Joining and repeating",
     "indexing": "Indices",
     "counting": "Ranges, triangles and running sums",
+    "reducing": "Reductions",
+    "contracting": "Products and convolutions",
+    "pooling": "Pooling",
 }
 _HEAD = """# Operator reference
 

@@ -24,6 +24,7 @@ from tuner.database.records import Record, RunId, Task
 from tuner.database.store import Store
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for, random_array
+from tuner.templates.evaluation import evaluate
 from tuner.templates.families import schedule_for
 
 ROOT = Path(__file__).parents[1]
@@ -68,16 +69,20 @@ def sampled(program, *inputs, seed, **options):
 
 
 def check_config(program, inputs, target, seed, *, general=False, device=None):
-    """Runs a drawn config of a one-kernel program against the reference. Seed 0 is the default config."""
-    backend = backend_for(target, 3)
-    (step,) = (traced := trace_inputs(program, inputs)).steps
+    """Runs a drawn config of each of a program's kernels against the reference. Seed 0 is the default config."""
+    backend, traced = backend_for(target, 3), trace_inputs(program, inputs)
     values = {**dict(enumerate(inputs)), **traced.constants}
-    schedule = schedule_for(step.workload, device or backend.device, general)
-    config = schedule.space.sample(seed) if seed else schedule.space.default
-    check, plan = check_for(step.workload, [values[number] for number in step.reads]), schedule.plan(config)
-    # One case in four goes through the thread pool instead, where tasks could race.
-    is_fenced = target.startswith("cpu") and seed % 4 != 1
-    assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
+    assert traced.steps
+    for step in traced.steps:
+        schedule = schedule_for(step.workload, device or backend.device, general)
+        config = schedule.space.sample(seed) if seed else schedule.space.default
+        operands = [values[number] for number in step.reads]
+        check, plan = check_for(step.workload, operands), schedule.plan(config)
+        # One case in four goes through the thread pool instead, where tasks could race.
+        is_fenced = target.startswith("cpu") and seed % 4 != 1
+        assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
+        if step is not traced.steps[-1]:
+            values[step.writes] = np.ascontiguousarray(evaluate(step.workload, operands)[-1])
 
 
 def for_examples(target, on_cpu, *strategies):

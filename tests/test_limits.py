@@ -39,6 +39,7 @@ def test_a_deep_chain_overflows_no_stack():
         (lambda x: ops.resize(x, [1 << 28]), (1,), "2\\*\\*27|134217728|134,217,728"),
         (lambda x: ops.average_pool(x, 2, pads=1 << 39), (1, 1, 4), "limit"),
         (lambda x: ops.conv_transpose(x, x, strides=1 << 39), (1, 1, 4), "limit"),
+        (lambda x: ops.split(x, 1 << 70), (0,), "1 to 20,000 parts"),
         (lambda x: ops.tile(x, 1 << 50), (2,), "limit"),
         (lambda x: ops.pad(x, 1 << 50, "reflect"), (2,), "limit"),
     ],

@@ -140,3 +140,5 @@ def number_as(value: Any, dtype: np.dtype[Any], name: str) -> Array:
             return np.asarray(value, dtype)
     except OverflowError:
         raise ArgumentError(f"{name} {value!r:.40} does not fit in {dtype}; cast to a wider dtype first") from None
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{name} {value!r:.40} cannot be read as {dtype}") from None

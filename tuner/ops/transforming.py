@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tuner.errors import ArgumentError
 from tuner.graph import arithmetic, views
 from tuner.graph.arguments import as_axes, as_axis, known, whole_number, whole_numbers
+from tuner.graph.nodes import MAX_NODES
 from tuner.graph.spec import as_dtype
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import as_operand, dispatch
@@ -95,8 +96,10 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     if np.iterable(cuts):
         ends = pairwise([0, *whole_numbers(cuts, "indices_or_sections"), None])
         return [dispatch("split", _part, {"x": x}, axis, start, stop) for start, stop in ends]
-    if (sections := whole_number(cuts, "indices_or_sections")) < 1:
-        raise ArgumentError(f"indices_or_sections is {sections}; pass a number of parts from 1, or their positions")
+    if not 1 <= (sections := whole_number(cuts, "indices_or_sections")) <= MAX_NODES:
+        raise ArgumentError(
+            f"indices_or_sections is {sections}; pass from 1 to {MAX_NODES:,} parts, or their positions"
+        )
     return [dispatch("split", _section, {"x": x}, axis, number, sections) for number in range(sections)]
 
 
