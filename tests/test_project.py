@@ -12,14 +12,17 @@ import subprocess
 import sys
 import zipfile
 
+import onnx.parser
 import pytest
 
-from support import ROOT, TUNE
+from support import ROOT, TUNE, unavailable
 from tuner import ops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = ["tuner", "tuner.compiler", "tuner.graph.spec", "tuner.onnx_backend", "tuner.search.listed"]
 WITH_EXAMPLES += sorted({getattr(ops, name).__module__ for name in ops.__all__})
+MODEL = """<ir_version: 9, opset_import: ["" : 18]> g (float[1, 3, 224, 224] x) => (float[1, 2, 1, 1] y)
+<float[2, 3, 1, 1] w = {1, 2, 3, 4, 5, 6}> {a = Conv(x, w)  y = GlobalAveragePool(a)}"""
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
@@ -35,19 +38,35 @@ def test_the_operator_reference_is_up_to_date():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)
 def test_examples_on_a_page(page, tmp_path, request):
-    """Python blocks run as one script, then each `tune` line runs. Budgets are cut to a second."""
+    """Python blocks run as one script, then each `tune` and `cc` line runs. Budgets are cut to a second."""
     if "import pyopencl" in page.read_text():
         request.getfixturevalue("opencl")
     text = re.sub(r"seconds([= ])\d+", r"seconds\g<1>1", page.read_text())
-    for block in re.findall(r"```toml\n(.*?)```", text, re.DOTALL):
-        (tmp_path / "workloads.toml").write_text(block)
+    if "```c\n" in text and not shutil.which("cc"):
+        unavailable("there is no C compiler")
+    for language, block in re.findall(r"```(toml|c)\n(.*?)```", text, re.DOTALL):
+        (tmp_path / {"toml": "workloads.toml", "c": "main.c"}[language]).write_text(block)
+    (tmp_path / "model.onnx").write_bytes(onnx.parser.parse_model(MODEL).SerializeToString())
     commands = [[sys.executable, "-c", "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))]]
-    for line in re.findall(r"^tune (.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE):
-        commands.append([*TUNE, *shlex.split(line, comments=True)])
+    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
+        if line.startswith("tune "):
+            commands.append([*TUNE, *shlex.split(line, comments=True)[1:]])
+        elif line.startswith("cc "):
+            commands.append(["sh", "-c", line])
     for command in commands:
         environment = {**os.environ, "TUNER_DB": str(tmp_path / "docs.db")}
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert result.returncode == 0 or "no OpenCL device" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        linked = page.parent / file if file else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -36,6 +36,8 @@ Trials = Annotated[int | None, typer.Option(help="Stop after so many in all, but
 Target = Annotated[str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")]
 Seed = Annotated[int | None, typer.Option(help="Seeds the search and the random data.")]
+Sampler = Annotated[str, typer.Option(help="model, or one of the baselines: random and tpe.")]
+Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -49,8 +51,8 @@ def run(
     threads: Threads = None,
     db: Db = None,
     seed: Seed = None,
-    sampler: Annotated[str, typer.Option(help="model, or one of the baselines: random and tpe.")] = "model",
-    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")] = None,
+    sampler: Sampler = "model",
+    cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
     """Tune an operator, a workload file, a model or a function.
@@ -84,6 +86,8 @@ def build(
     threads: Threads = None,
     db: Db = None,
     seed: Seed = None,
+    sampler: Sampler = "model",
+    cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
     """Compile what `run` takes, with the best recorded schedules, into files that need no tuner.
@@ -99,7 +103,7 @@ def build(
         from tuner.cli.search import search
         from tuner.tuning.jobs import Budget
 
-        with search(what, words or [], Budget(trials, seconds, seed), target, threads, db):
+        with search(what, words or [], Budget(trials, seconds, seed, sampler), target, threads, db, cluster):
             pass
     built = build.build(what, words or [], output, save, target=target, threads=threads, db=db)
     for line in [json.dumps(built)] if as_json else map(display.printable, built["files"]):
