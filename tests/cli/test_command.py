@@ -49,7 +49,7 @@ def test_a_workload_file_with_json_output(tune, tmp_path):
         (["run", "resize", "float33:4", "sizes=8"], "did you mean 'float32'"),
         (["run", "resize", "float32:4x4", "sizes=8"], "sizes has 1 entries"),
         (["run", "resize", "absent.npy", "sizes=8"], "cannot read absent.npy"),
-        (["run", "where", "bool:4"], "where takes 3 inputs"),
+        (["run", "where", "bool:4"], "x or y is missing"),
         (["run", "cast", "bool:4"], "needs the argument dtype"),
         (["run", "cast", "bool:0x8", "dtype=int8"], "nothing to tune"),
         (["list", "--db", "."], "cannot use"),

@@ -129,13 +129,6 @@ def _extreme(kind: str) -> Callable[..., Tensor]:
     return lambda self, axis=None, keepdims=False: _total(kind)(self, axis, None, keepdims)
 
 
-def _missing(symbol: str) -> Callable[..., NoReturn]:
-    def method(*_: object, **__: object) -> NoReturn:
-        raise ArgumentTypeError(f"traced tensors do not have {symbol}; see docs/operators.md for what they have")
-
-    return method
-
-
 class Tensor:
     __array_priority__ = 1000  # so that `array + tensor` comes here
 
@@ -264,4 +257,6 @@ class Tensor:
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("absolute"), _operator("invert")
     min, max, argmin, argmax = map(_extreme, ("min", "max", "argmin", "argmax"))
     sum, mean = _total("sum"), _total("mean")
-    __setitem__ = _missing("assignment to elements (use ops.where or ops.scatter_nd)")
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise ArgumentTypeError("a traced tensor's elements cannot be assigned to; use ops.where or ops.scatter_nd")

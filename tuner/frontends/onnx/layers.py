@@ -103,6 +103,11 @@ def _layer_norm(
     return [y, mean, 1 / ops.sqrt(((x.astype(np.float32) - mean) ** 2).mean(axes, keepdims=True) + epsilon)]
 
 
+def _rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
+    squares = (computable(x) ** 2).mean(range(as_axis(axis, x.ndim), x.ndim), keepdims=True)
+    return (x / ops.sqrt(squares + epsilon)).astype(scale.dtype) * scale
+
+
 def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Any:
     return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), 2, epsilon)
 
@@ -187,6 +192,7 @@ LAYERS: dict[str, Any] = {
     "LogSoftmax": _softmax(ops.log_softmax),
     "MatMul": ops.matmul,
     "MaxPool": _max_pool,
+    "RMSNormalization": _rms_norm,
     "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),
     "ReduceL2": _reduction(lambda x, axes: ops.sqrt(_sum(x * x, axes))),
     "ReduceLogSum": _reduction(lambda x, axes: ops.log(_sum(x, axes))),

@@ -13,6 +13,7 @@ import numpy as np
 
 from tuner import ops
 from tuner.errors import ModelError
+from tuner.frontends.onnx.activations import ACTIVATIONS
 from tuner.frontends.onnx.layers import LAYERS
 from tuner.frontends.onnx.tensors import dtype_of
 from tuner.graph.arguments import as_axes, as_axis, broadcast, known, whole_numbers
@@ -39,12 +40,6 @@ def _power(x: Tensor, y: Tensor) -> Any:
     if x.dtype.kind != "f" and y.dtype.kind == "f":
         return (x.astype(np.float64) ** y.astype(np.float64)).astype(x.dtype)
     return x ** y.astype(x.dtype)
-
-
-def _gelu(x: Tensor, approximate: str = "none") -> Any:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
 
 
 def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Any:
@@ -200,6 +195,7 @@ _SAME = {
 
 OPERATORS: dict[str, Any] = {
     **_SAME,
+    **ACTIVATIONS,
     **LAYERS,
     "BitShift": lambda x, y, direction: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[direction](x, y),
     # These two attributes concern only 8-bit floats.
@@ -218,12 +214,8 @@ OPERATORS: dict[str, Any] = {
     "Flatten": _flatten,
     "Gather": lambda x, indices, axis=0: ops.take(x, indices, axis),
     "GatherElements": _gather_elements,
-    "Gelu": _gelu,
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: ops.clip(x * alpha + beta, 0, 1),
-    "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
     "Identity": lambda x: x,
     "IsInf": _is_inf,
-    "LeakyRelu": lambda x, alpha=0.01: ops.where(x < 0, x * alpha, x),
     "Max": lambda *each: reduce(ops.maximum, each),
     "Mean": lambda *each: reduce(ops.add, each) / len(each),
     "Min": lambda *each: reduce(ops.minimum, each),
@@ -231,7 +223,6 @@ OPERATORS: dict[str, Any] = {
     "OneHot": lambda x, depth, values, axis=-1: ops.one_hot(
         x.astype("int64"), int(_scalar(depth, "depth")), values, axis
     ),
-    "PRelu": lambda x, slope: ops.where(x < 0, x * slope, x),
     "Pad": _pad,
     "Pow": _power,
     "Range": _range,
