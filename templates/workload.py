@@ -53,6 +53,10 @@ class Operator:
         """For operands of these shapes: each that holds indices, and the length of the axis that they pick from."""
         return {}
 
+    def admissible(self, position: int, data: Array) -> Array:
+        """Arbitrary data, changed as far as it must be to stand as the operand in this position."""
+        return data
+
     def row_axis(self, order: Sequence[int]) -> int:
         """Where it fuses "in rows": the outermost axis of a row, when the axes are looped over in this order."""
         raise NotImplementedError

@@ -23,7 +23,7 @@ from tuner.database.reader import Reader
 from tuner.database.records import Record, RunId, Task
 from tuner.database.store import Store
 from tuner.frontends.programs import trace_inputs
-from tuner.measure.answers import check_for, random_array
+from tuner.measure.answers import check_for, random_array, random_inputs
 from tuner.templates.evaluation import evaluate
 from tuner.templates.families import schedule_for
 
@@ -81,6 +81,9 @@ def check_config(program, inputs, target, seed, *, general=False, device=None):
         # One case in four goes through the thread pool instead, where tasks could race.
         is_fenced = target.startswith("cpu") and seed % 4 != 1
         assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
+        if seed % 3 == 0:  # tuning also checks each candidate on data of its own
+            check = check_for(step.workload, random_inputs(step.workload, np.random.default_rng(seed)))
+            assert check.fault(Runner(backend, plan, trial=True)) == "", config
         if step is not traced.steps[-1]:
             values[step.writes] = np.ascontiguousarray(evaluate(step.workload, operands)[-1])
 

@@ -7,7 +7,7 @@ import typer
 
 import tuner
 from tuner import extend, onnx_backend, ops
-from tuner.cli.main import app
+from tuner.cli.commands import app
 
 
 def signature(name, value):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tuner.backends.device import Array
-from tuner.templates.contraction.packing import unpack
+from tuner.templates.contraction.packing import pack, unpack
 from tuner.templates.rounding import around, widened
 from tuner.templates.window import Windowed
 from tuner.templates.workload import EXTENT, Operator
@@ -20,6 +20,10 @@ class Contraction(Operator):
     def _products(self, x: Array, w: Array) -> tuple[Array, int]:
         """The result, and how many products make an element."""
         raise NotImplementedError
+
+    def admissible(self, position: int, data: Array) -> Array:
+        """Where two panels overlap, they hold the same weights."""
+        return pack(unpack(data, self.packed)) if self.packed and position == 1 else data
 
     def reference(self, *operands: Array) -> Array:
         return self._products(*map(widened, operands))[0].astype(operands[0].dtype)

@@ -97,6 +97,12 @@ def is_running(pid):
     return False
 
 
+def test_ctrl_c_during_the_imports(tmp_path):
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    result = subprocess.run([*TUNE, "list"], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (130, "Interrupted.\n")
+
+
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_keeps_its_measurements_and_leaves_no_worker(db, how, status):
     with subprocess.Popen(

@@ -36,6 +36,11 @@ def test_a_network_agrees_with_its_layers_one_by_one(target):
         np.testing.assert_allclose(actual, expected, atol=2e-5, strict=True)
 
 
+def test_a_network_is_tuned_from_end_to_end(target, db):
+    assert not any(k.failed for k in tuner.tune(network, IMAGES, target=target, db=db, trials=1).kernels)
+    assert {k.origin for k in tuner.compile(network, IMAGES, target=target, db=db).kernels} == {"tuned"}
+
+
 def test_layers_keep_their_epilogues_and_their_channels_last():
     kernels = tuner.compile(network, IMAGES).kernels
     assert [(k.name, k.workload.output.shape) for k in kernels[:4]] == [

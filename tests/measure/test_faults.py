@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import subprocess
 
 import pytest
 
@@ -78,3 +79,17 @@ def test_a_run_with_no_right_candidate_says_so(db, monkeypatch):
     with pytest.raises(tuner.TunerError, match=r"no config of absolute .* ran correctly"):
         tuner.tune(abs, X, db=db, trials=2)
     assert tuner.compile(abs, X, db=db).kernels[0].origin == "default"
+
+
+def test_a_worker_killed_while_it_starts_is_replaced(db, monkeypatch):
+    popen, started = subprocess.Popen, []
+
+    def start(*args, **options):
+        started.append(popen(*args, **options))
+        if len(started) == 1:
+            started[0].kill()
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    (kernel,) = tuner.tune(abs, X, db=db, trials=2).kernels
+    assert (kernel.trials, kernel.failed, len(started)) == (2, 0, 2)

@@ -1,206 +1,51 @@
-"""The commands, and the exit status for each way that they can end."""
+"""The entry point, and the exit status for each way that a command can end."""
 
-import dataclasses
 import io
-import json
 import logging
 import sys
-import time
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from tuner.cli import display, records, upkeep
 from tuner.errors import TunerError
 
-app = typer.Typer(
-    help="Find the fastest way to run tensor operators on this machine, and record it.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-Db = Annotated[
-    str | None,
-    typer.Option(help="A SQLite file, a PostgreSQL URL or a .jsonl log. Default: TUNER_DB, or your own file."),
-]
-What = Annotated[
-    str, typer.Argument(metavar="WHAT", help="An operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION.")
-]
-Words = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[INPUT]... [NAME=VALUE]...", help="An input is DTYPE:SHAPE or a .npy file."),
-]
-Trials = Annotated[int | None, typer.Option(help="Stop after so many in all, but one a kernel at least.")]
-Target = Annotated[str | None, typer.Option(help="cpu, cpu:NAME, opencl or opencl:N; see `tune devices`.")]
-Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: all that may be used.")]
-Seed = Annotated[int | None, typer.Option(help="Seeds the search and the random data.")]
-Sampler = Annotated[str, typer.Option(help="model, or one of the baselines: random and tpe.")]
-Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-
-
-@app.command()
-def run(
-    what: What,
-    words: Words = None,
-    trials: Trials = None,
-    seconds: Annotated[float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")] = None,
-    target: Target = None,
-    threads: Threads = None,
-    db: Db = None,
-    seed: Seed = None,
-    sampler: Sampler = "model",
-    cluster: Cluster = None,
-    as_json: Json = False,
-) -> None:
-    """Tune an operator, a workload file, a model or a function.
-
-    Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
-    """
-    started = time.monotonic()
-    from tuner.cli.search import search
-    from tuner.tuning.jobs import Budget
-
-    with search(
-        what, words or [], Budget(trials, seconds, seed, sampler, started), target, threads, db, cluster
-    ) as result:
-        if as_json:
-            print(json.dumps(dataclasses.asdict(result)))
-        else:
-            display.results(result)
-
-
-@app.command()
-def build(
-    what: What,
-    words: Words = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write an object file and a C header here.")
-    ] = None,
-    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a program for tuner.load.")] = None,
-    trials: Annotated[int | None, typer.Option(help="Tune first, for so many trials.")] = None,
-    seconds: Annotated[float | None, typer.Option(help="Tune first, for so long.")] = None,
-    target: Target = None,
-    threads: Threads = None,
-    db: Db = None,
-    seed: Seed = None,
-    sampler: Sampler = "model",
-    cluster: Cluster = None,
-    as_json: Json = False,
-) -> None:
-    """Compile what `run` takes, with the best recorded schedules, into files that need no tuner.
-
-    With neither -o nor --save, it only shows the kernels.
-
-    Example: tune build resize uint8:720x1280x3 sizes=360,640 axes=0,1 mode=linear -o build
-    """
-    from tuner.cli import build
-
-    build.check(what, output, save, target)
-    if trials is not None or seconds is not None:
-        from tuner.cli.search import search
-        from tuner.tuning.jobs import Budget
-
-        with search(what, words or [], Budget(trials, seconds, seed, sampler), target, threads, db, cluster):
-            pass
-    built = build.build(what, words or [], output, save, target=target, threads=threads, db=db)
-    for line in [json.dumps(built)] if as_json else map(display.printable, built["files"]):
-        print(line)
-
-
-@app.command("list")
-def list_workloads(db: Db = None) -> None:
-    """List the recorded workloads, with their best times."""
-    records.list_workloads(db)
-
-
-@app.command()
-def show(
-    workload: Annotated[str, typer.Argument(help="An id or a name from `tune list`. Default: the newest.")] = "",
-    db: Db = None,
-    ir: Annotated[bool, typer.Option("--ir", help="Print the kernel IR, not LLVM IR or OpenCL C.")] = False,
-) -> None:
-    """Show a workload's best config and its generated code."""
-    records.show(workload, db, ir)
-
-
-@app.command()
-def report(
-    file: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("report.html"),
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The same as FILE.")] = None,
-    db: Db = None,
-) -> None:
-    """Write the records as one HTML file, with charts."""
-    upkeep.report(output or file, db)
-
-
-@app.command()
-def export(
-    file: Annotated[Path, typer.Argument(help="The log to write: NAME.jsonl, NAME.jsonl.gz, or - for the output.")],
-    best: Annotated[bool, typer.Option("--best", help="Only what `compile` would use: a line a workload.")] = False,
-    db: Db = None,
-) -> None:
-    """Write the records as JSON Lines."""
-    upkeep.export(file, db, best)
-
-
-@app.command("import")
-def import_logs(files: Annotated[list[Path], typer.Argument(help="Logs from `tune export`.")], db: Db = None) -> None:
-    """Add the records of logs that the database lacks: all of them, or none if a line is bad."""
-    upkeep.import_logs(files, db)
-
-
-@app.command()
-def prune(
-    keep: Annotated[int, typer.Option(min=1, max=10_000, help="Measurements to keep for each workload.")] = 1,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove them without asking.")] = False,
-    db: Db = None,
-) -> None:
-    """Show the records that `compile` would never use, and remove them."""
-    upkeep.prune(db, keep, yes)
-
-
-@app.command()
-def migrate(db: Db = None) -> None:
-    """Create a database's tables, or bring them to this release's schema."""
-    upkeep.migrate(db)
-
-
-@app.command()
-def devices() -> None:
-    """List the targets that this machine has."""
-    display.devices()
+_INTERRUPTED = 130
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot write
+    try:
+        status = _run(sys.argv[1:] or ["--help"])
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    if status == _INTERRUPTED:  # which is also Typer's answer to Ctrl-C
+        kept = " What was measured is recorded, and the next run goes on from there."
+        print("Interrupted." + kept * (sys.argv[1:2] == ["run"]), file=sys.stderr)
+    sys.exit(status)
+
+
+def _run(words: list[str]) -> int | None:
+    # These take half a second, in which Ctrl-C may come.
+    import typer
+
+    from tuner.cli import commands, display
+
     logging.getLogger("tuner").handlers = [display.NoteHandler()]
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="tune", standalone_mode=False)
-        if status == 130:  # Typer's answer to Ctrl-C
-            raise KeyboardInterrupt
-    except KeyboardInterrupt:
-        kept = " What was measured is recorded, and the next run goes on from there."
-        display.note("Interrupted." + kept * (sys.argv[1:2] == ["run"]))
-        status = 130
+        status: int | None = commands.app(words, prog_name="tune", standalone_mode=False)
+        return status
     except TunerError as error:
         display.error(str(error))
-        status = 2 if isinstance(error, ValueError | TypeError) else 1
+        return 2 if isinstance(error, ValueError | TypeError) else 1
     except OSError as error:
         display.error(str(error))
-        status = 1
+        return 1
     except MemoryError:
         display.error("out of memory; try smaller inputs")
-        status = 1
+        return 1
     except typer.Abort:
-        status = 130
+        return _INTERRUPTED
     except Exception as error:
         # Typer's usage errors come from a copy of Click that it does not export.
         if not hasattr(error, "format_message"):
             raise
         display.error(f"{error.format_message()} (see tune --help)")
-        status = 2
-    sys.exit(status)
+        return 2

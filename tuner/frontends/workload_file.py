@@ -1,5 +1,6 @@
 """Reads a workload file: TOML with one `[[workload]]` table for each call."""
 
+import difflib
 import tomllib
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from tuner.frontends.calls import Call, parse_input
 from tuner.frontends.programs import trace_inputs
 
 MAX_BYTES = 4 << 20
+_KEYS = ("name", "op", "inputs")
 
 
 def read_workloads(path: Path) -> list[Call]:
@@ -45,7 +47,10 @@ def read_rows(path: Path) -> list[tuple[str, Callable[[], Call]]]:
 
 
 def _call(table: dict[str, object], folder: Path) -> Call:
-    name, op, inputs = (table.pop(key, None) for key in ("name", "op", "inputs"))
+    for key in table:
+        if key not in _KEYS and difflib.get_close_matches(key.lower(), _KEYS, cutoff=0.7):
+            raise not_one_of("the key", key, _KEYS)
+    name, op, inputs = (table.pop(key, None) for key in _KEYS)
     others = f"; its other keys are {', '.join(map(repr, table))}" if table else ""
     if not isinstance(op, str):
         raise ArgumentError(f'it needs a line such as op = "resize"{others}')

@@ -35,7 +35,12 @@ def index_limits(workload: Workload, of_result: int | None = None) -> dict[int, 
 
 def random_inputs(workload: Workload, rng: np.random.Generator) -> list[Array]:
     limits = index_limits(workload)
-    return [random_array(slot.shape, slot.dtype, rng, limits.get(n)) for n, slot in enumerate(workload.inputs)]
+    inputs = [random_array(slot.shape, slot.dtype, rng, limits.get(n)) for n, slot in enumerate(workload.inputs)]
+    for node in workload.nodes:
+        for position, operand in enumerate(node.operands):
+            if operand < len(inputs):
+                inputs[operand] = node.op.admissible(position, inputs[operand])
+    return inputs
 
 
 def check_for(workload: Workload, inputs: Sequence[Array]) -> Check:

@@ -18,6 +18,7 @@ from tuner.measure.timing import Heat
 from tuner.measure.worker import Enter, Measure, Outcome, PlayOff, Setup
 
 _START_TIMEOUT = 300.0
+_STARTS = 3
 _TRIALS_A_WORKER = 200
 """LLVM's memory grows with each module that it has seen."""
 
@@ -37,8 +38,7 @@ class Supervisor:
 
     def device(self) -> Device:
         """Starts the worker, unless it is running."""
-        if self._worker is None:
-            self._start()
+        self._prepare(None)
         return self._device
 
     def measure(self, setup: Setup, request: Measure, timeout: float) -> Outcome:
@@ -65,15 +65,18 @@ class Supervisor:
                 return Played(failures, heats)
         return Played(failures, [])
 
-    def _prepare(self, setup: Setup) -> None:
-        self.device()
-        if setup.token != self._token:
-            ready = self._ask(setup, _START_TIMEOUT)
-            if ready.status != "ok":
-                raise TunerError(f"the measuring process could not take the data: {ready.message}")
-            self._token = setup.token
+    def _prepare(self, setup: Setup | None) -> None:
+        """A worker that dies before it is ready was not killed by a candidate, so another takes its place."""
+        for _ in range(_STARTS):
+            ready, task = Outcome("ok") if self._worker else self._start(), "start"
+            if ready.status == "ok" and setup and setup.token != self._token:
+                ready, task, self._token = self._ask(setup, _START_TIMEOUT), "take the data", setup.token
+            if ready.status != "crashed":
+                break
+        if ready.status != "ok":
+            raise DeviceError(f"the measuring process could not {task}: {ready.message}")
 
-    def _start(self) -> None:
+    def _start(self) -> Outcome:
         ours, theirs = multiprocessing.Pipe()
         self._resources.enter_context(ours)
         self._errors = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -103,8 +106,9 @@ class Supervisor:
         self._worker, self._served, self._token = (process, ours), 0, ""
         answer = self._ask(self._target, _START_TIMEOUT)
         if isinstance(answer, Outcome):
-            raise DeviceError(f"the measuring process did not start: {answer.message}")
+            return answer
         self._device: Device = answer
+        return Outcome("ok")
 
     def stop(self) -> None:
         self._worker = None
