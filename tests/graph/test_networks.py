@@ -41,6 +41,14 @@ def test_a_network_is_tuned_from_end_to_end(target, db):
     assert {k.origin for k in tuner.compile(network, IMAGES, target=target, db=db).kernels} == {"tuned"}
 
 
+def test_rounding_that_is_not_monotonic_after_a_layer_is_no_fault(db):
+    def program(x):
+        y = ops.conv(x, weights(16, 1, 3, 3), group=16)
+        return y / 7 * 7 - y
+
+    assert not tuner.tune(program, noise((1, 16, 50, 50)), db=db, trials=1).kernels[0].failed
+
+
 def test_layers_keep_their_epilogues_and_their_channels_last():
     kernels = tuner.compile(network, IMAGES).kernels
     assert [(k.name, k.workload.output.shape) for k in kernels[:4]] == [

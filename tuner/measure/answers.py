@@ -1,6 +1,8 @@
 """Data to tune on, and the answers that a candidate must give for it."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,9 @@ from tuner.backends.device import Array
 from tuner.measure.worker import Check
 from tuner.templates.evaluation import evaluate
 from tuner.templates.workload import Shape, Workload
+
+_MOST_CORNERED = 3
+"""Only a concatenation has more operands, and it moves each element alone."""
 
 
 def random_array(shape: Shape, dtype: np.dtype[Any] | str, rng: np.random.Generator, limit: int | None = None) -> Array:
@@ -55,22 +60,33 @@ def check_for(workload: Workload, inputs: Sequence[Array]) -> Check:
         if bounds is None:
             # Arithmetic may give any NaN for a NaN, so it is compared by value.
             return Check(inputs, expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)
-        sides = (0, 1) if any(node.op.approximates(node.dtype) for node in workload.nodes) else (0,)
-        ends = [expected, *(_after_anchor(workload, values, bound, side) for bound in bounds for side in sides)]
-        low, high = np.fmin.reduce(ends), np.fmax.reduce(ends)
+        low, high = _carried(workload, values, bounds)
         if expected.dtype.kind == "f" and workload.anchor != len(workload.nodes) - 1:
-            # What follows the anchor need not be monotonic between the points that were tried.
+            # An operator such as abs is not monotonic between the ends that were tried.
             width = np.nan_to_num(high - low, nan=0, posinf=0)
             low, high = low - width, high + width
     return Check(inputs, np.asarray(low, order="C"), np.asarray(high, order="C"))
 
 
-def _after_anchor(workload: Workload, values: Sequence[Array], anchor: Array, side: int) -> Array:
-    """The result if the anchor had this value, and each approximation after it were at its lower or upper bound."""
-    changed = {workload.anchor: anchor}
+def _carried(workload: Workload, values: Sequence[Array], bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The range of the result, from the anchor's, by interval arithmetic.
+
+    Each node is tried at every corner of its operands' ranges. Trying only the anchor's two ends would not do: where
+    a formula is flat they may give equal results, while the roundings of a value between them do not.
+    """
+    assert workload.anchor is not None
+    ranges = {workload.anchor: _spanning([values[workload.anchor], *bounds])}
     for number, node in enumerate(workload.nodes):
-        if not changed.keys().isdisjoint(node.operands):
-            operands = [changed.get(operand, values[operand]) for operand in node.operands]
-            bounds = node.op.bounds(*operands)
-            changed[number] = bounds[side] if bounds else np.asarray(node.op.reference(*operands))
-    return changed[len(workload.nodes) - 1]
+        if varying := sorted(ranges.keys() & node.operands):
+            few = len(varying) <= _MOST_CORNERED
+            found = [values[number]]
+            for ends in product((0, 1), repeat=len(varying)) if few else ([end] * len(varying) for end in (0, 1)):
+                corner = {operand: ranges[operand][end] for operand, end in zip(varying, ends, strict=True)}
+                operands = [corner.get(operand, values[operand]) for operand in node.operands]
+                found += node.op.bounds(*operands) or [np.asarray(node.op.reference(*operands))]
+            ranges[number] = _spanning(found)
+    return ranges[len(workload.nodes) - 1]
+
+
+def _spanning(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    return np.asarray(reduce(np.fmin, arrays)), np.asarray(reduce(np.fmax, arrays))
