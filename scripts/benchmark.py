@@ -33,8 +33,7 @@ from tuner.templates.evaluation import evaluate
 from tuner.templates.resize.meaning import Resize
 
 _SUITE = pathlib.Path(__file__).with_name("workloads.toml")
-_PAUSE = 0.05
-"""Long enough for the last contender's threads to stop spinning."""
+_PAUSE = 0.02
 _WARM_UP = 0.02
 _BURST = 0.05
 _RIVALS = (*LIBRARIES, "PyOpenCL", "CLBlast")
@@ -87,9 +86,18 @@ def agreeing_paths(name: str, paths: Iterator[Path], row: Row) -> Iterator[Path]
         log(f"  {name}: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
 
 
+def settle() -> None:
+    """Waits for the last contender's threads to stop spinning, for two seconds at most."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - before < _PAUSE / 10:
+            return
+
+
 def burst(path: Path) -> float:
     """The median time of a call, in a loop of `y = f(x)`."""
-    time.sleep(_PAUSE)
+    settle()
     run, finish = path.run, path.finish or (lambda: None)
     calls, start = 0, time.perf_counter()
     while calls < 2 or time.perf_counter() - start < _WARM_UP:
