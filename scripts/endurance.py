@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def calls(count: int) -> str:
 
 
 def shapes(count: int) -> str:
+    warnings.simplefilter("ignore")  # that it keeps recompiling
     jitted = tuner.jit(lambda x: ops.resize(x, (8, 8), mode="linear").sum(0))
     return quarters(count, lambda n: (jitted(x := np.ones((9 + n % 50, 9 + n // 50), "float32")), ops.abs(x)))
 
@@ -60,10 +62,10 @@ def shapes(count: int) -> str:
 def trials(count: int) -> str:
     """Several kernels, since the search of one would converge first."""
     jobs = [job for n in range(24) for job in jobs_for(ops.matmul, [tuner.Spec((40 + n, 40 + n), "float32")] * 2)]
-    marks: dict[int, int] = {}
+    marks = []  # one for each trial
     with open_run(None, None, None, Budget(count, None, 0)) as run:
-        run.tune(jobs, lambda progress: marks.update({progress.trials: held()}))
-    return f"{[marks[n] for n in marks if n % (count // 4) == 0]} MiB"
+        done = sum(kernel.trials for kernel in run.tune(jobs, lambda _: marks.append(held())).kernels)
+    return f"{[marks[len(marks) * n // 4 - 1] for n in (1, 2, 3, 4)]} MiB, over {done:,} trials"
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import itertools
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tuner.backends.cache import cached
 from tuner.backends.cpu.host import Cpu, host_cpu
@@ -17,6 +18,8 @@ from tuner.backends.cpu.host import Cpu, host_cpu
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _libraries = itertools.count()
+_LIBRARIES_A_LINKER = 128
+"""A linker keeps 9 KB of each library that it has unloaded, until it goes itself. Its trackers keep it alive."""
 
 
 Effort = Literal["none", "quick", "full"]
@@ -45,6 +48,9 @@ def _optimise(module: Any, machine: Any, effort: Effort) -> None:
         passes.add_simplify_cfg_pass()
         passes.add_loop_rotate_pass()
     passes.run(module, builder)
+    # llvmlite never frees a pass manager, since one base class hides the other's disposal: 90 KB a module.
+    NewPassManager._dispose(passes)
+    passes.detach()
 
 
 def build_object(source: str, cpu: Cpu, effort: Effort = "full") -> bytes:
@@ -73,8 +79,8 @@ def cached_object(source: str, cpu: Cpu, effort: Effort) -> bytes:
     return cached(recipe, lambda: build_object(source, cpu, effort))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(_machine(host_cpu()))
 
 
@@ -88,7 +94,8 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with _lock:
-            self._tracker = builder.link(_linker(), f"library{next(_libraries)}")
+            number = next(_libraries)
+            self._tracker = builder.link(_linker(number // _LIBRARIES_A_LINKER), f"library{number}")
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])

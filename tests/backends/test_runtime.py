@@ -1,6 +1,7 @@
 """The thread pool, the pool of results and the code cache."""
 
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -141,3 +142,21 @@ def test_cache_is_optional(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TUNER_CACHE", str(tmp_path / "file" / "cache"))
     assert cache.cached("recipe", lambda: b"code") == b"code"
+
+
+def test_code_outlives_its_linkers_turn_and_memory_stays_flat():
+    code = """
+        import resource, numpy as np, tuner
+        from tuner.backends.cpu import host, jit
+        x = np.float32([-1, 2])
+        early = tuner.compile(abs, x)
+        def held_after(count):
+            for _ in range(count):
+                jit.Library(jit.build_object("define void @f() { ret void }", host.host_cpu()), ["f"])
+            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+        before = held_after(300)
+        print(held_after(1000) - before < 5 << 20, early(x).tolist())
+    """
+    if sys.platform != "linux":
+        pytest.skip("it reads /proc")
+    assert run_python(code, MALLOC_PERTURB_=170) == "True [1.0, 2.0]"
