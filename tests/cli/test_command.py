@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import subprocess
 from contextlib import suppress
@@ -95,6 +96,24 @@ def is_running(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[0] != "Z"
     return False
+
+
+@pytest.mark.parametrize("room", [0, 3000])
+def test_with_a_full_disk_compiling_works_and_tuning_says_why_not(tmp_path, room):
+    def run(*words):
+        return subprocess.run(
+            [*TUNE, *words, *WHERE, "--db", "new.db"],
+            cwd=tmp_path,
+            env={**os.environ, "TUNER_CACHE": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"},
+            capture_output=True,
+            text=True,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        )
+
+    assert run("build").returncode == 0  # which only compiles
+    result = run("run", "--trials", "12")
+    assert result.returncode == 1, result.stderr
+    assert result.stderr.splitlines()[-1].startswith("error: ")
 
 
 def test_ctrl_c_during_the_imports(tmp_path):
