@@ -32,7 +32,7 @@ def test_a_file_as_people_save_it(tmp_path, text):
     [
         (CLEAN.replace("sizes", "size"), "workload up: the resize argument 'size' is unknown .did you mean 'sizes'"),
         (CLEAN.replace("inputs", "input"), "'input' is unknown .did you mean 'inputs'"),
-        (CLEAN.replace("name", "nmae"), "did you mean 'name'"),
+        (CLEAN.replace("name", "names"), "did you mean 'name'"),
         (CLEAN.replace("inputs", "tensors"), "needs a line such as inputs = .* 'tensors'"),
         (CLEAN.replace("workload", "workloads"), "did you mean 'workload'"),
         (CLEAN.replace("[1, 3, 16]", "[16]"), "sizes has 1 entries"),
