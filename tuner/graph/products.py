@@ -24,10 +24,6 @@ def factors(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, np.dtype[Any]]:
     return x.astype(working), y.astype(working), x.dtype
 
 
-def zeros(like: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
-    return views.broadcast_to(like.graph.tensor(np.zeros((), dtype)), shape)
-
-
 def matmul(x: Tensor, y: Tensor) -> Tensor:
     shapes = x.shape, y.shape
     if not all(shapes) or shapes[0][-1] != shapes[1][-2:][0]:
@@ -40,7 +36,7 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
     a, b, dtype = factors(x, y)
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     if not (a.size and b.size):
-        return zeros(a, shape, dtype)
+        return views.zeros(a, shape, dtype)
     return _product(views.broadcast_to(a, (*batch, *a.shape[-2:])), b).reshape(shape).astype(dtype)
 
 

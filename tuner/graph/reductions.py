@@ -44,11 +44,7 @@ def reduce(x: Tensor, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[A
         wide = np.float64 if kind == "mean" else np.uint64 if x.dtype.kind == "u" else np.int64
         to = dtype or (x.dtype if is_float else np.dtype(wide))
         terms = x.astype(to).astype(np.int64) if to.kind == "b" else computable(x.astype(to))
-        total = (
-            _reduced(terms, "sum", over)
-            if count
-            else views.broadcast_to(x.graph.tensor(terms.dtype.type(0)), tuple(shape))
-        )
+        total = _reduced(terms, "sum", over) if count else views.zeros(x, tuple(shape), terms.dtype)
         return (total / count if kind == "mean" else total).astype(to).reshape(shape)
     if not count:
         raise ArgumentError(f"x of shape {x.shape} has no elements along axes {over}, so they have no {kind}")

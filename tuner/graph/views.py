@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph.arguments import as_axes, require_numbers
 from tuner.templates.injective.views import Reshape, Slice, Transpose, View
@@ -110,3 +112,7 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
         )
     sources = [None] * added + [(axis, 1) if n == shape[added + axis] else None for axis, n in enumerate(x.shape)]
     return x if shape == x.shape else view(x, Slice(tuple(sources), (0,) * x.ndim, shape), shape)
+
+
+def zeros(like: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    return broadcast_to(like.graph.tensor(np.zeros((), dtype)), shape)

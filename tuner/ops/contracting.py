@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError
-from tuner.graph import products
+from tuner.graph import products, views
 from tuner.graph.arguments import whole_number, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
@@ -120,7 +120,7 @@ def _convolved(x: Tensor, w: Tensor, geometry: tuple[Shape, Shape, Shape, Shape]
     outputs, depth, *kernel = w.shape
     shape = (x.shape[0], outputs, *Pool(*geometry, "sum").window(x.shape).results)
     if not (x.size and w.size):
-        return products.zeros(x, shape, x.dtype)
+        return views.zeros(x, shape, x.dtype)
     if depth == 1 and outputs == group:
         return pooled(Pool(*geometry, "sum"), x, w.reshape(group, *kernel).transpose(*range(1, w.ndim - 1), 0))
     packed = 0
