@@ -17,8 +17,9 @@ __all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "load",
 
 if TYPE_CHECKING:
     from tuner import extend, ops
+    from tuner.api.jit import jit
     from tuner.compiled import Compiled
-    from tuner.compiler import compile, jit
+    from tuner.compiler import compile
     from tuner.graph.spec import Spec
     from tuner.search.listed import minimize
     from tuner.shipping.loading import load
@@ -28,7 +29,7 @@ else:
         "Compiled": "compiled",
         "Spec": "graph.spec",
         "compile": "compiler",
-        "jit": "compiler",
+        "jit": "api.jit",
         "load": "shipping.loading",
         "minimize": "search.listed",
         "tune": "tuning",

@@ -13,9 +13,10 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
+from tuner.api.jit import JIT_CACHE_SIZE
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import Compiled
-from tuner.compiler import JIT_CACHE_SIZE, compile
+from tuner.compiler import compile
 from tuner.errors import ArgumentError, ModelError, TunerError
 from tuner.frontends.onnx.reader import read_onnx
 

@@ -8,7 +8,8 @@ import pytest
 
 import tuner
 from support import assert_same_bits, noise, query, run_python
-from tuner import compiler, ops
+from tuner import ops
+from tuner.api import jit
 from tuner.ops import dispatch
 
 X = noise((3, 40, 50))
@@ -120,7 +121,7 @@ def test_ops_on_arrays_use_records_and_do_not_query_for_each_call(db, monkeypatc
 
 
 def test_jit_compiles_once_for_each_signature_and_forgets_the_oldest(monkeypatch):
-    monkeypatch.setattr(compiler, "JIT_CACHE_SIZE", 2)
+    monkeypatch.setattr(jit, "JIT_CACHE_SIZE", 2)
     traced = []
 
     @tuner.jit

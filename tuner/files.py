@@ -1,0 +1,67 @@
+"""The one way that the package writes a file."""
+
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def atomic_write(path: Path, mode: int = 0o666, sync: bool = True) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` when the block ends. After an error or a crash, the old file is whole.
+
+    A symbolic link is followed, and an existing file keeps its mode and its owner; a new one gets `mode`, less the
+    umask. A pipe or a device is written in place. Only data that can be made again should go without `sync`.
+    """
+    try:
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    if old and not os.access(path, os.W_OK):  # a rename would need only the folder's permission
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+    final = path.resolve()
+    draft = final.with_name(f".tuner-{secrets.token_hex(8)}")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode)
+    try:
+        with open(descriptor, "wb") as file:
+            if old:
+                _copy_permissions(old, descriptor)
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(descriptor)
+        draft.replace(final)
+    finally:
+        draft.unlink(missing_ok=True)
+    if sync:
+        _sync_folder(final.parent)
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    mode = stat.S_IMODE(old.st_mode)
+    with suppress(OSError):  # only root may give a file away
+        os.fchown(descriptor, old.st_uid, -1)
+    try:
+        os.fchown(descriptor, -1, old.st_gid)
+    except OSError:
+        mode &= ~stat.S_IRWXG  # these rights were another group's
+    os.fchmod(descriptor, mode)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename durable, on file systems that can sync a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
