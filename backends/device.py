@@ -23,6 +23,7 @@ class GroupLimits:
     local_bytes: int
     lockstep: bool  # neighbouring work-items run as one and share memory transactions, as on a GPU
     allocation_bytes: int = 1 << 40  # of one buffer
+    private_bytes: int = 512 << 10  # of all its work-items together; a CPU's driver keeps them on one thread's stack
 
     def excess(self, kernel: Kernel) -> str:
         """The limit that a kernel breaks, or nothing."""

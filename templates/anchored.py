@@ -10,6 +10,7 @@ from tuner.templates.formula import Formula, inline
 from tuner.templates.landing import Landing, land
 from tuner.templates.schedule import Binder, Schedule
 from tuner.templates.space import Knobs
+from tuner.templates.window import Windowed
 from tuner.templates.workload import Node
 
 Groups = Sequence[Sequence[int]]
@@ -20,6 +21,8 @@ class AnchoredSchedule(Schedule[Knobs]):
     """Its tiles hang on its sizes, so each shape has code of its own, even where a general kernel is asked for."""
 
     def binder(self, *others: Slot) -> Binder:
+        if isinstance(op := self.node.op, Windowed):  # a window's coordinates run through the padding too
+            others += (Slot("padding", (sum(op.pads + op.strides + op.dilations),), self.node.dtype),)
         return Binder(False, super().binder(*others).index_type)
 
     @cached_property

@@ -43,8 +43,9 @@ class Grid:
                     yield row, column
 
 
-def pick_grid(pick: Pick, device: Device, rows: int, columns: int, work: int) -> Grid:
-    """Adds the knobs that share out so many items, which move about `work` bytes in all."""
-    if device.groups:
-        return Grid(rows, columns, 1, pick_group(pick, device, columns, rows))
+def pick_grid(pick: Pick, device: Device, rows: int, columns: int, work: int, scratch: int = 0) -> Grid:
+    """Adds the knobs that share out so many items. They move about `work` bytes in all, and each holds `scratch`."""
+    if limits := device.groups:
+        group = pick_group(pick, device, columns, rows, fits=lambda x, y: x * y * scratch <= limits.private_bytes)
+        return Grid(rows, columns, 1, group)
     return Grid(rows, columns, pick_tasks(pick, device, work, rows * columns), None)

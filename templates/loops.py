@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar, cast
 
 from tuner.backends.builder import Builder
-from tuner.backends.expressions import maximum, minimum
-from tuner.backends.ir import Expr, Index
+from tuner.backends.expressions import convert, maximum, minimum
+from tuner.backends.ir import I64, Expr, Index
 
 N = TypeVar("N", bound=Index)
 
@@ -30,7 +30,9 @@ def power_above(n: int) -> int:
 
 def share(k: Builder, task: Expr, tasks: Index, pieces: Index) -> tuple[Expr, Expr]:
     """The range of pieces that falls to a task."""
-    return k.let(task * pieces // tasks, "first"), k.let((task + 1) * pieces // tasks, "end")
+    number = convert(task, I64)  # its product with `pieces` can overflow 32 bits, though each of them fits
+    tasks, pieces = (n if isinstance(n, int) else convert(n, I64) for n in (tasks, pieces))
+    return k.let(k.index(number * pieces // tasks), "first"), k.let(k.index((number + 1) * pieces // tasks), "end")
 
 
 def unflatten(k: Builder, flat: Expr, extents: Sequence[Index]) -> list[Index]:

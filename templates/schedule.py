@@ -127,7 +127,9 @@ class Schedule(ABC, Generic[Knobs]):
 
     def binder(self, *others: Slot) -> Binder:
         # 64-bit arithmetic is slow on GPUs. Half the range is left for the overshoot of a work-group.
-        small = all(math.prod(slot.shape) < 1 << 30 for slot in (*self.inputs, self.workload.output, *others))
+        # A fused node counts too: a broadcast can be far larger than any array in memory.
+        shapes = [slot.shape for slot in (*self.inputs, *others)] + [node.shape for node in self.workload.nodes]
+        small = all(math.prod(shape) < 1 << 30 for shape in shapes)
         return Binder(self.general, ir.I32 if self.device.groups and small else ir.I64)
 
     def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:

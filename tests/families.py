@@ -4,11 +4,18 @@ import numpy as np
 
 from support import noise
 from tuner import ops
+from tuner.backends.device import Device, GroupLimits
 from tuner.backends.runner import Runner
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for
 from tuner.templates.families import schedule_for
 
+GPU = Device(
+    *("opencl", "a GPU", "OpenCL C 1.2", 64, "1"),
+    vector_bytes=16,
+    cache_bytes=(48 << 10, 4 << 20, 4 << 20),
+    groups=GroupLimits(1024, (1024, 1024), 48 << 10, lockstep=True),
+)
 _MEAN = np.array([104, 117, 123], np.float32)
 
 

@@ -73,9 +73,8 @@ class GpuContraction(ContractionSchedule[Knobs]):
             min(tall, power_above(ceil_div(product.rows, rows))),
         )
         across = pick("group_columns", _SIDES, 1 if host else 16 if direct else 8, lambda n: n <= wide)
-        down = pick(
-            "group_rows", _SIDES, 1 if host else 256 // across, lambda n: n <= min(tall, limits.items // across)
-        )
+        items = min(limits.items, limits.private_bytes // (rows * vectors * lanes * itemsize))
+        down = pick("group_rows", _SIDES, 1 if host else 256 // across, lambda n: n <= min(tall, items // across))
         each = (rows * down + 1 + lanes * vectors * across) * itemsize
         slab = pick(
             "local_tile",

@@ -81,7 +81,9 @@ class CumsumSchedule(Schedule[Knobs]):
             return Knobs(
                 lanes, rows, Grid(ceil_div(planes, rows), 1, 1, pick_group(pick, self.device, tile // rows, rows)), tile
             )
-        return Knobs(lanes, block, pick_grid(pick, self.device, planes, ceil_div(width, block), self.bytes_moved), 0)
+        totals = block * type_of(self.node.dtype).itemsize
+        grid = pick_grid(pick, self.device, planes, ceil_div(width, block), self.bytes_moved, totals)
+        return Knobs(lanes, block, grid, 0)
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, landing = self.binder(), land(self.workload, self.strides)

@@ -13,22 +13,16 @@ import numpy as np
 import pytest
 
 import tuner
-from families import FAMILIES, checks_of
+from families import FAMILIES, GPU, checks_of
 from support import ROOT, unavailable
 from tuner import Spec, ops
 from tuner.backends import ir
-from tuner.backends.device import Device, GroupLimits
+from tuner.backends.device import GroupLimits
 from tuner.backends.opencl.translate import translate
 from tuner.backends.targets import backend_for
 from tuner.frontends.programs import trace_inputs
 from tuner.templates.families import schedule_for
 
-GPU = Device(
-    *("opencl", "a GPU", "OpenCL C 1.2", 64, "1"),
-    vector_bytes=16,
-    cache_bytes=(48 << 10, 4 << 20, 4 << 20),
-    groups=GroupLimits(1024, (1024, 1024), 48 << 10, lockstep=True),
-)
 SMALL_GPU = replace(GPU, has_float64=False, groups=GroupLimits(64, (64, 16), 2048, True, 1 << 20))
 
 
