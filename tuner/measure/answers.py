@@ -48,6 +48,15 @@ def random_inputs(workload: Workload, rng: np.random.Generator) -> list[Array]:
     return inputs
 
 
+def checks_for(workload: Workload, given: Sequence[Array] | None, rng: np.random.Generator) -> list[Check]:
+    """All that a candidate must pass. The first check's inputs are timed.
+
+    The user's data comes first, but may be too bland to show a fault, so random data is checked too.
+    """
+    data = [] if given is None else [given]
+    return [check_for(workload, inputs) for inputs in (*data, random_inputs(workload, rng))]
+
+
 def check_for(workload: Workload, inputs: Sequence[Array]) -> Check:
     """From the NumPy reference. The anchor's tolerance is carried through whatever is fused after it."""
     inputs = [np.asarray(array, order="C") for array in inputs]

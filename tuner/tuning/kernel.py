@@ -16,7 +16,7 @@ from tuner.database.lookup import Lookup
 from tuner.database.reader import Reader
 from tuner.database.records import Phase, Task
 from tuner.errors import InvalidKernelError, TunerError
-from tuner.measure.answers import check_for, random_inputs
+from tuner.measure.answers import checks_for
 from tuner.measure.bench import Bench
 from tuner.measure.worker import Measure, Outcome, Setup
 from tuner.search.domains import SpaceDomain
@@ -160,12 +160,10 @@ class KernelTuning:
         return self.schedule.plan(self._default)
 
     def _data(self) -> Setup:
-        """The user's data is timed, but may be too bland to show a fault, so random data is checked too."""
         if self._setup is None:
-            workload, rng = self._job.workload, np.random.default_rng(self._means.budget.seed)
-            data = [self._job.data(rng)] if self._job.data else []
-            data.append(random_inputs(workload, rng))
-            self._setup = Setup(uuid.uuid4().hex, [check_for(workload, inputs) for inputs in data])
+            rng = np.random.default_rng(self._means.budget.seed)
+            given = self._job.data(rng) if self._job.data else None
+            self._setup = Setup(uuid.uuid4().hex, checks_for(self._job.workload, given, rng))
         return self._setup
 
     def _plan(self, config: Config) -> Plan | Outcome:
