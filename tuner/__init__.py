@@ -9,8 +9,15 @@ array([0., 0., 2.], dtype=float32)
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
+if sys.platform == "win32":
+    raise ImportError(
+        "tensor-tuner does not run on Windows itself; install it under WSL (https://learn.microsoft.com/windows/wsl)"
+    )
+
+from tuner import forks  # noqa: F401 (its hooks must be in place before any name below is loaded)
 from tuner.errors import TunerError
 
 __all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "load", "minimize", "ops", "tune"]

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
-from tuner.backends.cpu.jit import Effort, Library, build_object, cached_object
+from tuner.backends.cpu.jit import Effort, Library, build_object, cached_object, load_kernel
 from tuner.backends.cpu.runtime import bind
 from tuner.backends.cpu.translate import translate
 from tuner.backends.device import Array, Device
@@ -68,8 +68,8 @@ class CpuBackend:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
 
     def code(self, kernel: Kernel) -> tuple[str, bytes]:
-        source = translate(kernel, self.cpu)
-        return source, cached_object(source, self.cpu, "full")
+        source, library = translate(kernel, self.cpu), self._loaded.get(kernel)
+        return source, library.code if library else cached_object(source, self.cpu, "full")
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         return HOST
@@ -91,5 +91,5 @@ class CpuBackend:
         if library is None:
             build = build_object if trial else cached_object
             code = kernel.code if isinstance(kernel, Prebuilt) else build(translate(kernel, self.cpu), self.cpu, effort)
-            library = self._loaded[kernel] = Library(code, ["kernel"])
+            library = self._loaded[kernel] = load_kernel(code)
         return library

@@ -1,11 +1,10 @@
 """LLVM IR to object code, and object code into this process."""
 
 import itertools
-import os
-import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -13,10 +12,10 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tuner.backends.cache import cached
 from tuner.backends.cpu.host import Cpu, host_cpu
+from tuner.forks import hold_across_forks
 
-# Held across a fork, so that no child inherits LLVM in the middle of another thread's work.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# llvmlite's own lock, since the garbage collector also calls LLVM, in any thread, to unload a library.
+_lock = hold_across_forks(llvm.ffi.lib._lock._lock)
 _libraries = itertools.count()
 _LIBRARIES_A_LINKER = 128
 """A linker keeps 9 KB of each library that it has unloaded, until it goes itself. Its trackers keep it alive."""
@@ -81,13 +80,16 @@ def cached_object(source: str, cpu: Cpu, effort: Effort) -> bytes:
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    return llvm.create_lljit_compiler(_machine(host_cpu()))
+    # JITLink puts all sections of an object in one mapping, and reaches other libraries through stubs. The default
+    # linker maps each section wherever there is room, and aborts if two land over 2 GB apart.
+    return llvm.create_lljit_compiler(_machine(host_cpu()), use_jit_link=True)
 
 
 class Library:
     """Object code in memory. It is unloaded when this object goes."""
 
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+        self.code = code
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
@@ -99,3 +101,14 @@ class Library:
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
+
+
+_kernels: WeakValueDictionary[bytes, Library] = WeakValueDictionary()
+
+
+def load_kernel(code: bytes) -> Library:
+    """Equal code is loaded once: each library takes two of the 65,530 mappings that Linux allows a process."""
+    library = _kernels.get(code)
+    if library is None:
+        library = _kernels[code] = Library(code, ["kernel"])
+    return library
