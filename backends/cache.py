@@ -1,13 +1,18 @@
-"""Generated code on disk. The cache is an optimisation: when it fails, code is generated again."""
+"""Generated code on disk. The cache is an optimisation: when it fails, code is generated again.
+
+It holds machine code, so it uses only folders and entries that no other user owns or can write.
+"""
 
 import hashlib
 import os
-import tempfile
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from tuner.files import atomic_write
 
 MAX_BYTES = 128 << 20
 _SHARDS = 16
@@ -33,37 +38,66 @@ def can_write_user_cache() -> bool:
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns. `recipe` must hold everything that the result depends on."""
     key = hashlib.sha256(recipe.encode()).hexdigest()
-    folder = os.environ.get("TUNER_CACHE") or user_folder(platformdirs.user_cache_dir)
-    path = Path(folder, key[0], key + _SUFFIX)
-    with suppress(OSError):
-        stored = path.read_bytes()
-        code = stored[_CHECKSUM_BYTES:]
-        if stored[:_CHECKSUM_BYTES] == _checksum(key, code):
-            with suppress(OSError):
-                path.touch()
-            return code
-    code = build()
-    with suppress(OSError):
-        _write(path, _checksum(key, code) + code)
-        _trim(path.parent)
+    try:
+        path = _shard(key) / (key + _SUFFIX)
+    except OSError:
+        path = None
+    code = _read(path, key) if path else None
+    if code is None:
+        code = build()
+        if path:
+            _write(path, _checksum(key, code) + code)
     return code
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _shard(key: str) -> Path:
+    """The folder for an entry. In a cache that others can write, each user keeps a private one."""
+    folder = Path(os.environ.get("TUNER_CACHE") or user_folder(platformdirs.user_cache_dir))
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for name in [key[0]] if _is_private(folder.stat()) else [f"user-{os.geteuid()}", key[0]]:
+        folder /= name
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.is_symlink() or not _is_private(folder.stat()):
+            raise PermissionError(f"others can write {folder}")
+    return folder
 
 
 def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
+def _read(path: Path, key: str) -> bytes | None:
+    with suppress(OSError), open(path, "rb", opener=_open_entry) as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and _is_private(status):
+            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(key, code):
+                with suppress(OSError):
+                    os.utime(file.fileno())
+                return code
+    return None
+
+
+def _open_entry(path: str, flags: int) -> int:
+    """Follows no link, and waits for no pipe."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
 def _write(path: Path, content: bytes) -> None:
-    """Readers and other writers see the whole file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_SUFFIX, delete=False) as file:
-        file.write(content)
-    os.replace(file.name, path)
+    with suppress(OSError):
+        path.unlink(missing_ok=True)  # or a rejected entry would pass on its owner and its mode
+        with atomic_write(path, 0o600, sync=False) as file:
+            file.write(content)
+        _trim(path.parent)
 
 
 def _trim(shard: Path) -> None:
     """Removes the files used longest ago. Each shard has its own bound, so a write lists few files."""
-    files = [(path.stat(), path) for path in shard.glob("*" + _SUFFIX)]
+    files = [(path.lstat(), path) for path in shard.glob("*.tuner-*")]  # with the drafts of killed writers
     room = MAX_BYTES // _SHARDS
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
         room -= status.st_size

@@ -4,10 +4,13 @@ import errno
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+_ACL = "system.posix_acl_access"
 
 
 @contextmanager
@@ -21,20 +24,23 @@ def atomic_write(path: Path, mode: int = 0o666, sync: bool = True) -> Iterator[I
         old = path.stat()
     except FileNotFoundError:
         old = None
-    if old and not stat.S_ISREG(old.st_mode):
+    final = path.resolve()
+    if old and not (stat.S_ISREG(old.st_mode) and final.exists()):  # /dev/fd/N may be a file that has no name
         with path.open("wb") as stream:
             yield stream
         return
     if old and not os.access(path, os.W_OK):  # a rename would need only the folder's permission
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
-    final = path.resolve()
     draft = final.with_name(f".tuner-{secrets.token_hex(8)}")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode)
+    try:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         with open(descriptor, "wb") as file:
             if old:
-                _copy_permissions(old, descriptor)
+                _copy_permissions(final, old, descriptor)
             yield file
             file.flush()
             if sync:
@@ -46,15 +52,21 @@ def atomic_write(path: Path, mode: int = 0o666, sync: bool = True) -> Iterator[I
         _sync_folder(final.parent)
 
 
-def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
+    """Where the file system or the user's rights forbid a step, the new file is left the more private."""
+    for owner, group in ((old.st_uid, -1), (-1, old.st_gid)):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    if sys.platform == "linux":  # with an access list, the mode's group bits are not the group's rights
+        with suppress(OSError):
+            os.removexattr(descriptor, _ACL)  # the folder's default
+        with suppress(OSError):
+            os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
     mode = stat.S_IMODE(old.st_mode)
-    with suppress(OSError):  # only root may give a file away
-        os.fchown(descriptor, old.st_uid, -1)
-    try:
-        os.fchown(descriptor, -1, old.st_gid)
-    except OSError:
+    if os.fstat(descriptor).st_gid != old.st_gid:
         mode &= ~stat.S_IRWXG  # these rights were another group's
-    os.fchmod(descriptor, mode)
+    with suppress(OSError):
+        os.fchmod(descriptor, mode)
 
 
 def _sync_folder(folder: Path) -> None:

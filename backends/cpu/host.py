@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -87,7 +88,7 @@ def refusal(cpu: Cpu) -> str:
 
 def _read(path: str | Path) -> str:
     try:
-        return Path(path).read_text().strip()
+        return os.fsdecode(Path(path).read_bytes()).strip()
     except OSError:
         return ""
 
@@ -121,12 +122,35 @@ def host_caches() -> tuple[int, int, int]:
     return sizes[1], sizes[2], sizes[3]
 
 
+def _cgroup_mounts() -> Iterator[tuple[bool, str, str]]:
+    """For each mount that may hold CPU quotas: whether it is of version 2, the cgroup at its top, and its folder."""
+    yield from ((True, "/", "/sys/fs/cgroup"), (False, "/", "/sys/fs/cgroup/cpu"))
+    pattern = r"^(?:\S+ ){3}(\S+) (\S+) .* - cgroup(2?) \S* (\S+)$"
+    for *paths, is_v2, options in re.findall(pattern, _read("/proc/self/mountinfo"), re.MULTILINE):
+        if is_v2 or "cpu" in options.split(","):
+            top, folder = (re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path) for path in paths)
+            yield bool(is_v2), top, folder
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """Those of this process's cgroups and of all their ancestors, since each one's quota applies."""
+    listed = re.findall(r"^\d+:((?:[^:\n]*,)?cpu(?:,[^:\n]*)?|):(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
+    groups = {not controllers: Path(path) for controllers, path in listed}
+    for is_v2, top, folder in _cgroup_mounts():
+        own = groups.get(is_v2, Path(top))
+        below = own.relative_to(top) if own.is_relative_to(top) and ".." not in own.parts else Path()
+        yield from (folder / each for each in (below, *below.parents))
+
+
 @cache
 def _quota() -> int:
-    """The cores that the container may use, from cgroups of version 2 or 1."""
-    root = "/sys/fs/cgroup"
-    limit = _read(f"{root}/cpu.max").split() or [_read(f"{root}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
-    return math.ceil(int(limit[0]) / int(limit[1])) if limit[0].isdecimal() else MAX_THREADS
+    """The cores that cgroups, of version 2 or 1, let this process use."""
+    cores = MAX_THREADS
+    for folder in set(_cgroup_folders()):
+        limit = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(map(str.isdecimal, limit)):
+            cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
+    return cores
 
 
 def default_threads() -> int:

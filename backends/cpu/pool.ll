@@ -2,32 +2,37 @@
 ;
 ; Each thread owns an equal range of the tasks, so that repeated calls find their data in the same cache,
 ; and takes from the others' ranges when its own is done. The caller therefore never waits for a worker
-; that has not woken up. A caller that finds the pool busy runs its tasks alone.
+; that has not woken up. A caller that finds the pool busy runs its tasks alone. Workers take on the caller's
+; floating-point mode, so a result does not depend on which thread ran a task.
 ;
 ; Counters are alone on their cache lines. $pause is the instruction that a spinning thread repeats.
 
 %job = type { ptr, ptr, i64, i64, ptr, i64 } ; kernel, arguments, tasks, threads, scratch, bytes a thread
 
 @job = internal global %job zeroinitializer, align 64
+@float_mode = internal global i64 0, align 8
 @next = internal global [$max_threads x [8 x i64]] zeroinitializer, align 64 ; the next task of each range
-@busy = internal global i64 0, align 64     ; a caller holds the pool
+@busy = internal global i64 1, align 64     ; a caller holds the pool, or it is not in service
 @open = internal global i64 0, align 64     ; workers may join the job
 @epoch = internal global i64 0, align 64    ; counts jobs; idle workers watch it
 @active = internal global i64 0, align 64   ; workers that may be reading the job
 @sleepers = internal global i64 0, align 64
+@dismissed = internal global i64 0, align 64 ; workers must end
 @workers = internal global i64 0, align 64
+@threads = internal global [$max_threads x ptr] zeroinitializer
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wake = internal global [128 x i8] zeroinitializer, align 64
 
 ; Called once after loading, and in the child of a fork, which inherits none of the workers.
 define void @reset_pool() {
-  store i64 0, ptr @busy
   store i64 0, ptr @open
+  store i64 0, ptr @dismissed
   store i64 0, ptr @active
   store i64 0, ptr @sleepers
   store i64 0, ptr @workers
   call i32 @pthread_mutex_init(ptr @mutex, ptr null)
   call i32 @pthread_cond_init(ptr @wake, ptr null)
+  store atomic i64 0, ptr @busy release, align 8
   ret void
 }
 
@@ -119,12 +124,20 @@ entry:
 idle:
   %seen = phi i64 [ -1, %entry ], [ %epoch, %leave ]
   %epoch = call i64 @await_job(i64 %seen)
+  %dismissed = load atomic i64, ptr @dismissed seq_cst, align 8
+  %stays = icmp eq i64 %dismissed, 0
+  br i1 %stays, label %enter, label %end
+end:
+  ret ptr null
+enter:
   ; Announce first and look second. The caller closes first and counts second, so one sees the other.
   atomicrmw add ptr @active, i64 1 seq_cst
   %open = load atomic i64, ptr @open seq_cst, align 8
   %joined = icmp ne i64 %open, 0
   br i1 %joined, label %help, label %leave
 help:
+  %mode = load i64, ptr @float_mode
+  call void @set_float_mode(i64 %mode)
   call void @work(i64 %me)
   br label %leave
 leave:
@@ -135,7 +148,6 @@ leave:
 ; Starts workers until there are enough. If the system refuses one, the other threads take its range.
 define internal void @hire(i64 %threads) {
 entry:
-  %thread = alloca ptr
   br label %count
 count:
   %workers = load i64, ptr @workers
@@ -144,12 +156,29 @@ count:
   br i1 %short, label %start, label %done
 start:
   %number = inttoptr i64 %me to ptr
+  %thread = getelementptr ptr, ptr @threads, i64 %workers
   %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %number)
   %started = icmp eq i32 %error, 0
   br i1 %started, label %hired, label %done
 hired:
   store i64 %me, ptr @workers
   br label %count
+done:
+  ret void
+}
+
+; Begins an epoch, and wakes the workers that sleep.
+define internal void @announce() {
+entry:
+  atomicrmw add ptr @epoch, i64 1 seq_cst
+  %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
+  %awake = icmp eq i64 %sleepers, 0
+  br i1 %awake, label %done, label %rouse
+rouse:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call i32 @pthread_cond_broadcast(ptr @wake)
+  br label %done
 done:
   ret void
 }
@@ -178,6 +207,8 @@ one:
 post:
   call void @hire(i64 %threads)
   store %job %job, ptr @job
+  %mode = call i64 @get_float_mode()
+  store i64 %mode, ptr @float_mode
   br label %deal
 deal:
   %owner = phi i64 [ 0, %post ], [ %after, %deal ]
@@ -187,19 +218,10 @@ deal:
   store i64 %first, ptr %counter
   %after = add i64 %owner, 1
   %dealt = icmp eq i64 %after, %threads
-  br i1 %dealt, label %announce, label %deal
-announce:
-  store atomic i64 1, ptr @open seq_cst, align 8
-  atomicrmw add ptr @epoch, i64 1 seq_cst
-  %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
-  %awake = icmp eq i64 %sleepers, 0
-  br i1 %awake, label %share, label %rouse
-rouse:
-  call i32 @pthread_mutex_lock(ptr @mutex)
-  call i32 @pthread_mutex_unlock(ptr @mutex)
-  call i32 @pthread_cond_broadcast(ptr @wake)
-  br label %share
+  br i1 %dealt, label %share, label %deal
 share:
+  store atomic i64 1, ptr @open seq_cst, align 8
+  call void @announce()
   call void @work(i64 0)
   store atomic i64 0, ptr @open seq_cst, align 8
   br label %drain

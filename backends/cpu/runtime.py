@@ -57,7 +57,7 @@ def _source(name: str, cpu: Cpu) -> str:
 
 
 def pool_source(cpu: Cpu) -> str:
-    return _source("pool.ll", cpu)
+    return _source("pool.ll", cpu) + _source("float_mode_arm.ll" if cpu.is_arm else "float_mode_x86.ll", cpu)
 
 
 def runtime_source(cpu: Cpu) -> str:

@@ -1,13 +1,17 @@
 """Plans as C functions in one object file, which needs only the C library and its threads.
 
 Each function takes pointers to its arrays, then a number of threads. All other symbols are internal, so that any
-number of such files link into one program.
+number of such files link into one program. Only the kernels use the instructions of the target's level, and a function
+checks the CPU before it runs them.
 """
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
+from tuner.backends.cpu.cpu_check import baseline, check_source
 from tuner.backends.cpu.emitter import Emitter
 from tuner.backends.cpu.host import MAX_THREADS, Cpu
 from tuner.backends.cpu.jit import build_linked
@@ -16,19 +20,6 @@ from tuner.backends.cpu.translate import translate
 from tuner.backends.expressions import evaluate
 from tuner.backends.plan import FAULT, Launch, Plan
 
-_START_UP = """
-@llvm.global_ctors = appending global [1 x { i32, ptr, ptr }] [{ i32, ptr, ptr } { i32 65535, ptr @start, ptr null }]
-define internal void @start() {
-  call void @reset_pool()
-  call i32 @pthread_atfork(ptr null, ptr null, ptr @reset_pool)
-  ret void
-}
-declare i32 @pthread_atfork(ptr, ptr, ptr)
-declare i32 @posix_memalign(ptr, i64, i64)
-declare void @free(ptr)
-declare i64 @llvm.umin.i64(i64, i64)
-"""
-
 
 class Status(IntEnum):
     """What a function returns."""
@@ -36,6 +27,7 @@ class Status(IntEnum):
     OK = 0
     OUT_OF_MEMORY = 1
     INDEX_OUT_OF_RANGE = 2
+    UNSUPPORTED_CPU = 3
 
 
 class Function(NamedTuple):
@@ -50,15 +42,21 @@ def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> b
     module = _Module(cpu, threads)
     entries = [module.entry(function) for function in functions]
     declared = [f"declare void @{symbol}(ptr, i64, ptr)" for symbol in module.kernels.values()]
-    main = "\n".join([pool_source(cpu), _START_UP, *module.constants, *declared, *entries])
-    kernels = [source.replace("@kernel(", f"@{symbol}(", 1) for source, symbol in module.kernels.items()]
-    return build_linked([main, *kernels], cpu, [function.name for function in functions])
+    start_up = Path(__file__).with_name("standalone.ll").read_text()
+    main = "\n".join([pool_source(cpu), start_up, check_source(cpu), *module.constants, *declared, *entries])
+    level = f'attributes #0 = {{ "target-cpu"="{cpu.name}" "target-features"="{cpu.feature_string}"'
+    kernels = [
+        source.replace("@kernel(", f"@{symbol}(", 1).replace("attributes #0 = {", level, 1)
+        for source, symbol in module.kernels.items()
+    ]
+    return build_linked([main, *kernels], baseline(cpu), [function.name for function in functions])
 
 
 class _Module:
     def __init__(self, cpu: Cpu, threads: int) -> None:
         self.cpu, self.threads = cpu, threads
         self.kernels: dict[str, str] = {}  # the symbol for each one's source
+        self.source = cache(partial(translate, cpu=cpu))
         self.constants: list[str] = []
 
     def constant(self, content: bytes) -> str:
@@ -80,6 +78,10 @@ class _Module:
 
         out.do(f"%arguments = alloca i64, i64 {words}")
         out.do("%memory = alloca ptr")
+        out.do(f"br i1 {out.named('call i1 @start()')}, label %allocate, label %unsupported")
+        out.label("unsupported")
+        out.do(f"ret i32 {Status.UNSUPPORTED_CPU}")
+        out.label("allocate")
         wanted = out.named(f"select i1 {out.named('icmp sgt i32 %asked, 0')}, i32 %asked, i32 {self.threads}")
         out.do(f"%threads = call i64 @llvm.umin.i64(i64 {out.named(f'zext i32 {wanted} to i64')}, i64 {MAX_THREADS})")
         nbytes = out.named(f"add i64 {out.named(f'mul i64 %threads, {stride}')}, {scratch_at}")
@@ -113,7 +115,7 @@ class _Module:
         ]
         for position, argument in enumerate(arguments):
             out.do(f"store {argument}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}")
-        symbol = self.kernels.setdefault(translate(launch.kernel, self.cpu), f"kernel.{len(self.kernels)}")
+        symbol = self.kernels.setdefault(self.source(launch.kernel), f"kernel.{len(self.kernels)}")
         tasks = evaluate(launch.kernel.grid[0].extent, sizes)
         sharing = out.named(f"call i64 @llvm.umin.i64(i64 %threads, i64 {tasks})")
         job = "poison"

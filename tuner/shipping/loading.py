@@ -27,7 +27,7 @@ from tuner.graph.spec import Spec
 from tuner.pipeline import Pipeline, Stage
 from tuner.shipping import manifest
 from tuner.shipping.archive import unzipped
-from tuner.shipping.saving import as_path
+from tuner.shipping.saving import as_path, encoded
 from tuner.templates.space import Config
 
 _DAMAGE = (
@@ -94,18 +94,22 @@ class Loaded(Compiled):
         return Loaded, self._origin
 
     def _members(self) -> manifest.Members:
-        return self._origin[0]
+        members = self._origin[0]
+        return members | {"program.json": encoded(_Archive(members).description())}
 
 
 class _Archive:
     def __init__(self, members: manifest.Members) -> None:
         self._members, self._has_binaries = members, True
+        self._texts: dict[str, str] = {}  # equal kernels share their source
 
     def read(self, member: str) -> bytes:
         return bytes(self._members[member])
 
     def text(self, member: str) -> str:
-        return self.read(member).decode()
+        if member not in self._texts:
+            self._texts[member] = self.read(member).decode()
+        return self._texts[member]
 
     def array(self, member: str) -> Array:
         return np.asarray(self._members[member])

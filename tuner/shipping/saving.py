@@ -1,9 +1,11 @@
 """Describes a compiled program as the members of an archive."""
 
 import os
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import IO
 
 import msgspec
 import numpy as np
@@ -14,6 +16,7 @@ from tuner.backends.device import Array, Backend
 from tuner.backends.expressions import evaluate
 from tuner.backends.plan import OPEN, Launch, Plan, Slot
 from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.files import atomic_write
 from tuner.graph.program import Program
 from tuner.graph.spec import Spec
 from tuner.kernel import Kernel
@@ -32,20 +35,31 @@ def require_fixed(program: Program, what: str) -> None:
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path is a {type(path).__name__}; pass the name of a file")
+    if "\0" in str(path):
+        raise ArgumentError(f"path is {path!r}, with a null character; pass the name of a file")
     return Path(path)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """What the path held stays until all of the new content is written."""
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """`atomic_write`, with an error for users."""
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        with atomic_write(path) as file:
+            yield file
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+def encoded(described: manifest.Manifest) -> bytes:
+    """The text of `program.json`. Why the records could not be read is left out, since it tells where they are."""
+    for kernel in described.kernels:
+        kernel.notes = [note for note in kernel.notes if not note.startswith("cannot read records")]
+    return msgspec.json.format(msgspec.json.encode(described))
 
 
 def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) -> manifest.Members:
@@ -64,9 +78,9 @@ def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) ->
         pinned={position: archive.array(value) for position, value in program.pinned.items()},
         constants={number: archive.array(value) for number, value in program.constants.items() if number in read},
         stages=[manifest.Stage(archive.plan(plan), list(reads), list(writes)) for plan, reads, writes in stages],
-        kernels=list(map(archive.kernel, kernels)),
+        kernels=list(map(cache(archive.kernel), kernels)),
     )
-    return {"program.json": msgspec.json.format(msgspec.json.encode(described)), **archive.members}
+    return {"program.json": encoded(described), **archive.members}
 
 
 def _tensor(name: str, value: int, spec: Spec) -> manifest.Tensor:
@@ -81,6 +95,7 @@ def _slots(slots: Sequence[Slot]) -> list[manifest.Slot]:
 class _Archive:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._code = cache(backend.code)  # a network repeats its layers
         self.members: manifest.Members = {}
         self._names: dict[bytes | int, str] = {}
 
@@ -105,7 +120,8 @@ class _Archive:
 
     def kernel(self, k: Kernel) -> manifest.Kernel:
         times = k.seconds, k.estimated_seconds
-        return manifest.Kernel(k.name, k.description, k.config, k.origin, *times, list(k.notes), self.text(k.source))
+        source = self.text("\n".join(self._code(kernel)[0] for kernel in k.plan.kernels))
+        return manifest.Kernel(k.name, k.description, k.config, k.origin, *times, list(k.notes), source)
 
     def plan(self, plan: Plan) -> manifest.Plan:
         return manifest.Plan(
@@ -119,7 +135,7 @@ class _Archive:
 
     def launch(self, launch: Launch, plan: Plan) -> manifest.Launch:
         kernel, sizes = launch.kernel, launch.sizes(plan)
-        source, code = self._backend.code(kernel)
+        source, code = self._code(kernel)
         return manifest.Launch(
             name=kernel.name,
             source=self.text(source),
