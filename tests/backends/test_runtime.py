@@ -1,4 +1,4 @@
-"""The thread pool, the pool of results and the code cache."""
+"""The thread pool and the pool of results."""
 
 import pickle
 import sys
@@ -11,7 +11,7 @@ import pytest
 import tuner
 from support import assert_same_bits, noise, run_python
 from tuner import ops
-from tuner.backends import cache, outputs
+from tuner.backends import outputs
 from tuner.backends.cpu.host import default_threads
 
 SHAPE = (4, 200, 200)
@@ -115,33 +115,18 @@ def test_idle_workers_go_to_sleep():
     )
 
 
-def test_cache_builds_once_and_rebuilds_what_is_damaged(tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNER_CACHE", str(tmp_path))
-    assert cache.cached("recipe", lambda: b"first") == b"first"
-    assert cache.cached("recipe", lambda: b"second") == b"first"
-    (file,) = tmp_path.glob("*/*")
-    file.write_bytes(file.read_bytes()[:-1])
-    assert cache.cached("recipe", lambda: b"third") == b"third"
-
-
-def test_cache_is_bounded_under_concurrent_writers(tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNER_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "MAX_BYTES", 64_000)
-
-    def use(turn):
-        code = bytes([turn % 200]) * 1000
-        return cache.cached(str(turn % 200), lambda: code) == code
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(use, range(800)))
-    assert all(map(use, range(200)))
-    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 64_000
-
-
-def test_cache_is_optional(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("TUNER_CACHE", str(tmp_path / "file" / "cache"))
-    assert cache.cached("recipe", lambda: b"code") == b"code"
+def test_every_thread_takes_the_callers_float_mode():
+    code = """
+        import ctypes, ctypes.util, platform, numpy as np, tuner
+        libm = ctypes.CDLL(ctypes.util.find_library("m"))
+        downward = 0x400 if platform.machine() == "x86_64" else 0x800000
+        x = np.ones(1 << 22, "float32")
+        third = tuner.compile(lambda x: x / 3, x, threads=4)
+        for mode in (downward, 0, downward):
+            libm.fesetround(mode)
+            print(*{f"{bits:x}" for _ in range(5) for bits in np.unique(third(x).view("uint32"))})
+    """
+    assert run_python(code).split() == ["3eaaaaaa", "3eaaaaab", "3eaaaaaa"]
 
 
 def test_code_outlives_its_linkers_turn_and_memory_stays_flat():

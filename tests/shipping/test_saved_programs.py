@@ -8,8 +8,9 @@ import pytest
 
 import tuner
 from families import FAMILIES
-from support import assert_same_bits, noise, run_python, sampled
+from support import ROOT, assert_same_bits, noise, run_python, sampled
 from tuner import Spec, ops
+from tuner.backends.cpu import backend, jit
 from tuner.backends.cpu.host import host_cpu
 
 WEIGHTS = noise((30, 44), seed=5)
@@ -128,6 +129,38 @@ def test_another_driver_builds_from_the_source(opencl, tmp_path):
     compiled.save(tmp_path / "saved")
     loaded = tuner.load(edited(tmp_path / "saved", lambda manifest: manifest["machine"].update(driver="0")))
     assert_same_bits(loaded(*INPUTS)[0], compiled(*INPUTS)[0])
+
+
+@pytest.mark.parametrize("db", ["{}/secret.db", "{}/secret.jsonl", "secret://someone@/secret"])
+def test_a_file_does_not_tell_where_the_database_is(db, tmp_path):
+    (tmp_path / "secret.db").write_text("no database")
+    with pytest.warns(UserWarning, match="secret"):
+        compiled = tuner.compile(several, *INPUTS, db=db.format(tmp_path))
+    assert "secret" in compiled.explain()
+    compiled.save(saved := tmp_path / "saved")
+    with zipfile.ZipFile(saved) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    assert [text for text in ("secret", str(tmp_path), str(ROOT)) if text.encode() in content] == []
+
+    edited(saved, lambda manifest: manifest["kernels"][0].update(notes=compiled.kernels[0].notes))
+    tuner.load(saved).save(saved)
+    assert "secret" not in tuner.load(saved).explain()
+
+
+def test_equal_kernels_are_translated_and_loaded_once(tmp_path, monkeypatch):
+    def chain(x):
+        for _ in range(50):
+            x = x @ np.eye(8, dtype="float32")
+        return x
+
+    x, translated, loaded = noise((8, 8)), [], []
+    compiled = tuner.compile(chain, x)
+    translate, library = backend.translate, jit.Library
+    monkeypatch.setattr(backend, "translate", lambda kernel, cpu: translated.append(kernel) or translate(kernel, cpu))
+    monkeypatch.setattr(jit, "Library", lambda *given: loaded.append(given) or library(*given))
+    compiled.save(tmp_path / "saved")
+    assert_same_bits(tuner.load(tmp_path / "saved")(x), x)
+    assert (len(compiled.kernels), len(translated), loaded) == (50, len(compiled.kernels[0].plan.kernels), [])
 
 
 def test_a_newer_format_is_refused(saved):

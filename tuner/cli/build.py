@@ -1,15 +1,17 @@
 """`tune build`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tuner.backends.targets import resolve
 from tuner.cli import display
-from tuner.cli.programs import for_each
+from tuner.cli.outputs import check_output
+from tuner.cli.programs import files_read, for_each
 from tuner.compiler import compile
 from tuner.errors import ArgumentError
-from tuner.shipping.c_library import write_library
+from tuner.shipping.c_library import library_files, write_library
 
 
 def check(what: str, folder: Path | None, saved: Path | None, target: str | None) -> None:
@@ -22,13 +24,19 @@ def check(what: str, folder: Path | None, saved: Path | None, target: str | None
 
 def build(what: str, words: Sequence[str], folder: Path | None, saved: Path | None, **options: Any) -> dict[str, Any]:
     """`options` are those of `compile`. Returns what `--json` prints."""
-    programs = for_each(what, words, lambda given: (given.name, compile(given.program, *given.inputs, **options)))
-    files = []
+    with files_read() as inputs:
+        programs = for_each(what, words, lambda given: (given.name, compile(given.program, *given.inputs, **options)))
+    name = Path(what).stem if what.lower().endswith(".toml") else programs[0][0]
+    files = [*(library_files(folder, name) if folder else ()), *([saved] if saved else ())]
+    for file in files:
+        check_output(file, options["db"], inputs)
+    if len({os.path.realpath(each) for each in [*files, folder] if each}) < len(files) + bool(folder):
+        raise ArgumentError(f"two of the outputs are one file: {', '.join(map(str, files))}; give each its own name")
     if folder:
-        files += write_library(folder, Path(what).stem if what.lower().endswith(".toml") else programs[0][0], programs)
+        check_output(folder, options["db"])
+        write_library(folder, name, programs)
     if saved:
         programs[0][1].save(saved)
-        files.append(saved)
     for _, compiled in programs:
         for line in compiled.explain().splitlines():
             display.note(line)

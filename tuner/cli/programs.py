@@ -1,7 +1,10 @@
 """What `tune run` and `tune build` are given to work on."""
 
+import os
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,3 +42,22 @@ def for_each(what: str, words: Sequence[str], work: Callable[[Given], T]) -> lis
         )
     call = parse_words(what, words)
     return [work(Given(call, call.inputs, call.op))]
+
+
+@contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """Collects what the block reads. Only its `open` calls tell which weights a model or a function takes."""
+    paths, is_open = set[Path](), True
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if is_open and event == "open" and not isinstance(arguments[0], int) and not arguments[2] & os.O_WRONLY:
+            paths.add(Path(os.fsdecode(arguments[0])).absolute())
+
+    known = set(sys.modules)
+    sys.addaudithook(note)
+    try:
+        yield paths
+    finally:
+        is_open = False  # a hook cannot be removed
+    imported = (getattr(sys.modules[name], "__file__", None) for name in sys.modules.keys() - known)
+    paths.update(Path(file) for file in imported if isinstance(file, str))  # of which Python may open only the .pyc

@@ -71,8 +71,8 @@ def library_files(folder: Path, name: str) -> tuple[Path, Path]:
     return code, header
 
 
-def write_library(folder: Path, name: str, programs: Sequence[tuple[str, Compiled]]) -> list[Path]:
-    """Writes a function for each of the named programs, which share a target. Returns the files' paths."""
+def write_library(folder: Path, name: str, programs: Sequence[tuple[str, Compiled]]) -> None:
+    """Writes a function for each of the named programs, which share a target."""
     backend, (code_path, header_path) = programs[0][1]._backend, library_files(folder, name)
     assert isinstance(backend, CpuBackend)
     functions: dict[str, Function] = {}
@@ -106,7 +106,6 @@ def write_library(folder: Path, name: str, programs: Sequence[tuple[str, Compile
         header_file.flush()
         with writing(code_path) as code_file:
             code_file.write(code)
-    return [code_path, header_path]
 
 
 def _digest(text: str) -> str:
