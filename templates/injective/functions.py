@@ -1,12 +1,12 @@
-"""exp, log, tanh, sigmoid, erf and pow on vectors of f32 or f64.
+"""exp, expm1, log, log1p, tanh, sigmoid, erf, the normal distribution and pow on vectors of f32 or f64.
 
 They use only the four basic operations, each with its own rounding, so every lane on every device gets the same bits.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +30,12 @@ class _Format(NamedTuple):
     log_terms: int
     erf_terms: int
     tail_terms: int
+    normal_terms: int
 
 
 _FORMATS = {
-    32: _Format(23, 127, 15, -104.0, 89.0, 4.0, 6, 4, 11, 8),
-    64: _Format(52, 1023, 40, -746.0, 710.0, 6.0, 12, 10, 19, 25),
+    32: _Format(23, 127, 15, -104.0, 89.0, 4.0, 6, 4, 11, 8, 10),
+    64: _Format(52, 1023, 40, -746.0, 710.0, 6.0, 12, 10, 19, 25, 23),
 }
 
 
@@ -90,16 +91,32 @@ def exp(k: Builder, x: Expr) -> Expr:
     return (p + 1.0) * first * second
 
 
-def tanh(k: Builder, x: Expr) -> Expr:
-    p, first, second = _exp_parts(k, k.let(_at_most(k.let(magnitude(x)), 4 * _format(x).saturated) * 2.0))
+def _minus_one(k: Builder, p: Expr, first: Expr, second: Expr) -> Expr:
+    """exp(x) - 1 from the parts of exp(x), without the cancellation. `first * second` must be finite."""
     scale = k.let(first * second)
-    growth = k.let(p * scale + (scale - 1.0))  # exp(2x) - 1, without the cancellation
+    return k.let(p * scale + (scale - 1.0))
+
+
+def expm1(k: Builder, x: Expr) -> Expr:
+    far = 8 * _format(x).saturated  # beyond this, the smaller of exp(x) and 1 is lost in rounding
+    p, first, second = _exp_parts(k, k.let(select(x < -far, -far, _at_most(x, _format(x).overflow))))
+    return select(x > far, (p + 1.0) * first * second, select(x.eq(0.0), x, _minus_one(k, p, first, second)))
+
+
+def tanh(k: Builder, x: Expr) -> Expr:
+    growth = _minus_one(k, *_exp_parts(k, k.let(_at_most(k.let(magnitude(x)), 4 * _format(x).saturated) * 2.0)))
     return with_sign_of(magnitude(growth / (growth + 2.0)), x)
 
 
 def sigmoid(k: Builder, x: Expr) -> Expr:
     small = k.let(exp(k, k.let(0.0 - magnitude(x))))
     return select(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+def _fitted(function: Callable[[Array], Any], terms: int) -> list[float]:
+    """The polynomial that meets a function at Chebyshev's points between -1 and 1."""
+    chebyshev = np.polynomial.chebyshev
+    return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(function, terms - 1))))
 
 
 @cache
@@ -109,8 +126,7 @@ def _erf_tail(end: float, terms: int) -> list[float]:
     def smooth(points: Array) -> Any:
         return np.array([math.log(math.erfc(x) * math.exp(x * x)) for x in 1 + (points + 1) * (end - 1) / 2])
 
-    chebyshev = np.polynomial.chebyshev
-    return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(smooth, terms - 1))))
+    return _fitted(smooth, terms)
 
 
 def erf(k: Builder, x: Expr) -> Expr:
@@ -141,17 +157,65 @@ def _log_series(k: Builder, s: Expr, terms: int) -> Expr:
     return square * _polynomial(k, square, [2 / (2 * n + 3) for n in range(terms)])
 
 
-def log(k: Builder, x: Expr) -> Expr:
-    (high, low), (e, f) = _ln2(x), _octave(k, x)
-    s = k.let(f / (f + 2.0))
-    result = e * high + (f + (e * low - s * (f - _log_series(k, s, _format(x).log_terms))))
+def _log_of_octave(k: Builder, x: Expr, e: Expr, f: Expr, correction: Expr | None = None) -> Expr:
+    """log(x) plus a small correction, where x = 2 ** e * (1 + f)."""
+    (high, low), s = _ln2(x), k.let(f / (f + 2.0))
+    small = e * low if correction is None else e * low + correction
+    result = e * high + (f + (small - s * (f - _log_series(k, s, _format(x).log_terms))))
     special = select(x.eq(0.0), -math.inf, select(x < 0.0, math.nan, x))
     return select((x > 0.0) & (x < math.inf), result, special)
+
+
+def log(k: Builder, x: Expr) -> Expr:
+    return _log_of_octave(k, x, *_octave(k, x))
+
+
+def log1p(k: Builder, x: Expr) -> Expr:
+    rounded = k.let(x + 1.0)
+    e, f = _octave(k, rounded)
+    # In the octave around 1, x is itself the fraction. Elsewhere, what the sum lost is put back to first order.
+    lost = select(e.eq(0.0), 0.0, (x - (rounded - 1.0)) / rounded)
+    return select(x.eq(0.0), x, _log_of_octave(k, rounded, e, k.let(select(e.eq(0.0), x, f)), lost))
 
 
 def _upper_half(k: Builder, x: Expr) -> Expr:
     """With half of its bits, so that the product of two is exact."""
     return k.let(bitcast(bits_of(x) & 2 * sign_bit(x) - (1 << _format(x).fraction_bits // 2 + 1), x.type))
+
+
+def _scaled_normal_tail(x: float) -> float:
+    """normal_cdf(-x) * exp(x * x / 2). Far out, where both factors leave float64's range, by a continued fraction."""
+    if x < 1:
+        return math.erfc(x * math.sqrt(0.5)) * math.exp(x * x / 2) / 2
+    return 1 / (reduce(lambda rest, n: x + n / rest, range(500, 0, -1), x) * math.sqrt(2 * math.pi))
+
+
+@cache
+def _normal_tail(terms: int) -> list[float]:
+    """A polynomial in (x - 4) / (x + 4) for (x + 4) times the scaled tail."""
+
+    def smooth(points: Array) -> Any:
+        return np.array([(x + 4) * _scaled_normal_tail(x) for x in 4 * (1 + points) / (1 - points)])
+
+    # Fitting the residual too removes the first fit's rounding errors.
+    rough = _fitted(smooth, terms)
+    residual = _fitted(lambda points: smooth(points) - np.polynomial.polynomial.polyval(points, rough), terms)
+    return [a + b for a, b in zip(rough, residual, strict=True)]
+
+
+def normal_cdf(k: Builder, x: Expr) -> Expr:
+    """(1 + erf(x / sqrt(2))) / 2, without the cancellation below 0."""
+    form, (high, low) = _format(x), _ln2(x)
+    size = k.let(_at_most(k.let(magnitude(x)), math.sqrt(-2 * form.underflow)))
+    # The square is kept in two parts, since exp would magnify its rounding error.
+    upper = _upper_half(k, size)
+    most, rest = k.let(upper * upper * -0.5), (upper - size) * (upper + size) * 0.5
+    n, first, second = _halvings(k, most)
+    r = k.let(most - n * high + (rest - n * low))
+    inverse = k.let(1.0 / (size + 4.0))
+    scaled = k.let(_polynomial(k, k.let((size - 4.0) * inverse), _normal_tail(form.normal_terms)) * inverse)
+    tail = k.let((scaled + scaled * (r + _exp_beyond_linear(k, r))) * first * second)
+    return select(x < 0.0, tail, 1.0 - tail)
 
 
 def _long_log(k: Builder, x: Expr) -> tuple[Expr, Expr]:

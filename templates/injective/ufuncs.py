@@ -146,6 +146,15 @@ def _sigmoid_reference(x: Array) -> Any:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _normal_cdf_reference(x: Array) -> Any:
+    """SciPy's `ndtr` rounds x * x before its exp, and so is hundreds of ulp off in the tail."""
+    size = np.minimum(abs(x), 40)
+    upper = size.astype(np.float32).astype(x.dtype)
+    scaled = _special("erfcx")(size * np.sqrt(0.5)) / 2 * np.exp((upper - size) * (upper + size) / 2)
+    tail = scaled * np.exp(upper * upper / -2)
+    return np.where(x < 0, tail, 1 - tail)
+
+
 DEFINITIONS = {
     "add": Definition(_wrapping("add")),
     "subtract": Definition(_wrapping("sub")),
@@ -166,9 +175,12 @@ DEFINITIONS = {
     "power": Definition(_power, (6, 40), _power_reference),
     "exp": Definition(functions.exp, (1.5, 1.5)),
     "log": Definition(functions.log, (1.5, 1.5)),
+    "expm1": Definition(functions.expm1, (2.5, 2.5)),
+    "log1p": Definition(functions.log1p, (1.5, 1.5)),
     "tanh": Definition(functions.tanh, (3, 3)),
     "sigmoid": Definition(functions.sigmoid, (3, 3), _sigmoid_reference),
     "erf": Definition(functions.erf, (2, 8), _special("erf")),
+    "normal_cdf": Definition(functions.normal_cdf, (8, 12), _normal_cdf_reference),
     "equal": Definition(_simply(Expr.eq)),
     "not_equal": Definition(_simply(Expr.ne)),
     "less": Definition(_simply(operator.lt)),

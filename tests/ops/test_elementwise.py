@@ -6,7 +6,8 @@ import pytest
 import tuner
 from support import DTYPES, FLOATS, any_bits, noise
 from tuner import ops
-from tuner.templates.injective.ufuncs import DEFINITIONS
+from tuner.ops.dispatch import elementwise
+from tuner.templates.injective.ufuncs import DEFINITIONS, Ufunc
 
 BINARY = [
     "add",
@@ -88,7 +89,20 @@ def long_erf(x):
     return total * np.exp(-x * x) * 2 / np.sqrt(np.arccos(np.longdouble(-1)))
 
 
-EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "erf": long_erf}
+def long_normal_cdf(x):
+    """In the tails by Laplace's continued fraction."""
+    rest = size = np.clip(abs(x), 1, 50)
+    for n in range(700, 0, -1):
+        rest = size + n / rest
+    tail = np.exp(-size * size / 2) / rest / np.sqrt(2 * np.arccos(np.longdouble(-1)))
+    return np.where(abs(x) < 1, (1 + long_erf(x / np.sqrt(np.longdouble(2)))) / 2, np.where(x < 0, tail, 1 - tail))
+
+
+EXACT = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": long_erf,
+}
 
 
 def assert_within_its_bound(name, actual, exact):
@@ -120,9 +134,19 @@ def test_approximations_keep_their_stated_bounds(dtype, target):
     assert_within_its_bound("power", tuner.compile(ops.pow, a, b, target=target)(a, b), a.astype(np.longdouble) ** b)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@np.errstate(all="ignore")
+def test_the_normal_distribution_keeps_its_bound_in_the_tail(dtype, target):
+    x = np.concatenate([corners(dtype), *(noise([3000], dtype) * reach for reach in (1, 6, 15, 40))])
+    actual = tuner.compile(lambda x: elementwise("normal_cdf", x), x, target=target)(x)
+    assert_within_its_bound("normal_cdf", actual, long_normal_cdf(x.astype(np.longdouble)))
+    low, high = Ufunc("normal_cdf").bounds(x)
+    assert ((low <= actual) & (actual <= high))[~np.isnan(x)].all()
+
+
 def test_an_approximation_has_the_same_bits_on_both_targets_fused_or_not(opencl):
     def program(x):
-        return ops.erf(ops.tanh(x) * 3) + ops.log(ops.sigmoid(x)) * ops.pow(ops.exp(x), x)
+        return ops.erf(ops.tanh(x) * 3) + ops.log(ops.sigmoid(x)) * ops.pow(ops.exp(x), x) + ops.log1p(ops.expm1(x))
 
     x = noise([1001]) * 4
     assert {tuner.compile(program, x, target=t)(x).tobytes() for t in ("cpu", opencl)} == {program(x).tobytes()}

@@ -174,6 +174,24 @@ def log(x: Any) -> Any:
     return elementwise("log", x)
 
 
+def expm1(x: Any) -> Any:
+    """`exp(x) - 1`, which keeps its digits where `x` is near 0.
+
+    >>> expm1([0.0, 1e-20]).tolist()
+    [0.0, 1e-20]
+    """
+    return elementwise("expm1", x)
+
+
+def log1p(x: Any) -> Any:
+    """`log(1 + x)`, which keeps its digits where `x` is near 0.
+
+    >>> log1p([-1.0, 1e-20]).tolist()
+    [-inf, 1e-20]
+    """
+    return elementwise("log1p", x)
+
+
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent.
 
