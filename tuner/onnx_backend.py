@@ -29,20 +29,24 @@ class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
         self._model, self._options = read_onnx(model), options
         self._outputs = namedtupledict("Outputs", [output.name for output in model.graph.output])
-        self._compiled: list[Compiled] = []
+        self._compiled: list[tuple[list[str], Compiled]] = []  # each with the names of its inputs
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """`inputs` is a sequence, a dict by name, or one array."""
         if isinstance(inputs, Mapping):
-            names = [each.name for each in self._model.inputs]
-            if set(inputs) != set(names):
-                raise ArgumentError(f"the inputs given are {list(inputs)}; the model takes {names}")
-            inputs = [inputs[name] for name in names]
-        arrays = self._model.bind(inputs if isinstance(inputs, Sequence) else [inputs])
-        compiled = next((each for each in self._compiled if each._takes(arrays)), None)
+            model = self._model.overriding(inputs)
+            if set(inputs) != {each.name for each in model.inputs}:
+                listed = [each.name + " (optional)" * each.has_default for each in self._model.declared]
+                raise ArgumentError(f"the inputs given are {list(inputs)}; the model takes {listed}")
+            inputs = [inputs[each.name] for each in model.inputs]
+        else:
+            inputs = inputs if isinstance(inputs, Sequence) else [inputs]
+            model = self._model.taking(len(inputs))
+        arrays, names = model.bind(inputs), [each.name for each in model.inputs]
+        compiled = next((each for taken, each in self._compiled if taken == names and each._takes(arrays)), None)
         if compiled is None:
-            compiled = compile(self._model, *arrays, **self._options)
-            self._compiled = [compiled, *self._compiled[: JIT_CACHE_SIZE - 1]]
+            compiled = compile(model, *arrays, **self._options)
+            self._compiled = [(names, compiled), *self._compiled[: JIT_CACHE_SIZE - 1]]
         results = compiled(*arrays)
         return self._outputs(*(results if isinstance(results, tuple) else [results]))
 

@@ -261,6 +261,39 @@ def test_a_tensorflow_resize_to_a_computed_size(flags, expected, tmp_path):
     np.testing.assert_allclose(tuner.compile(path, x)(x).ravel(), expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("op", "dtype", "inputs", "expected"),
+    [
+        ("FloorDiv", "float32", [[1, -1, np.inf], [0.1, np.inf, 2]], [10, -0.0, np.inf]),
+        ("FloorDiv", "float64", [[1], [0.1]], [10]),
+        ("FloorDiv", "int64", [[-7, 2**62 + 1], [2, 1]], [-4, 2**62 + 1]),
+        ("FloorMod", "float32", [[-7, 7, -4], [2, -2, 2]], [1, -1, -0.0]),
+        ("FloorMod", "uint8", [[255], [2]], [1]),
+        ("AddN", "float16", [[60000, 2048], [60000, 1], [-60000, 1]], [60000, 2050]),
+        ("SquaredDifference", "float16", [[100], [0.03]], [(100 - 0.03) ** 2]),
+        ("Rsqrt", "float16", [np.arange(1, 99)], np.arange(1, 99) ** -0.5),
+        ("LeakyRelu", "float16", [-np.arange(1, 99)], -np.arange(1, 99) * 0.2),
+        ("ClipByValue", "float32", [[0, 9], [5], [3]], [5, 5]),
+        ("Reciprocal", "int32", [[1, -1, -2]], [1, -1, 0]),
+        ("Log1p", "float32", [[1e-20]], [1e-20]),
+        ("Expm1", "float32", [[1e-20]], [1e-20]),
+    ],
+)
+def test_tensorflows_arithmetic(op, dtype, inputs, expected, tmp_path):
+    arrays = {f"x{n}": np.array(each, dtype) for n, each in enumerate(inputs)}
+    placeholders = ((name, tuner.Spec(x.shape, dtype)) for name, x in arrays.items())
+    path = frozen(tmp_path / "g.pb", *placeholders, ("y", op, " ".join(arrays)))
+    assert_same_bits(tuner.compile(path)(*arrays.values()), np.array(expected, dtype))
+
+
+@pytest.mark.parametrize(("axis", "batch_dims"), [(1, 1), (2, 1), (-1, -2)])
+def test_a_tensorflow_gather_in_batches(axis, batch_dims, tmp_path):
+    x, indices = noise((2, 3, 4, 5)), np.arange(12).reshape(2, 3, 2) % 5 % 3
+    nodes = ("x", tuner.Spec(x.shape, x.dtype)), ("i", indices), ("axis", np.array(axis))
+    path = frozen(tmp_path / "g.pb", *nodes, ("y", "GatherV2", "x i axis", {"batch_dims": batch_dims}))
+    assert_same_bits(tuner.compile(path)(x), [np.take(x[n], indices[n], axis % 4 - 1) for n in range(2)])
+
+
 def test_one_error_lists_every_unsupported_tensorflow_operator(tmp_path):
     path = frozen(tmp_path / "g.pb", ("x", tuner.Spec((2,), "float32")), ("a", "FFT", "x"), ("b", "TopKV2", "a"))
     with pytest.raises(tuner.TunerError, match=r"'FFT' \(1 node\), 'TopKV2' \(1 node\)"):

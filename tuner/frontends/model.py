@@ -1,10 +1,10 @@
 """A model that has been read from a file, and how the inputs that it declares are bound."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,11 +18,15 @@ from tuner.graph.tensor import Tensor
 MAX_MODEL_NODES = 100_000
 """Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""
 
+Build: TypeAlias = Callable[[Mapping[str, Tensor]], list[Tensor]]
+"""From the inputs, by name, to a tensor for each output."""
+
 
 class Declared(NamedTuple):
     name: str
     shape: tuple[int | str | None, ...] | None  # a name stands for one length throughout the model; None for any
     dtype: np.dtype[Any]
+    has_default: bool = False  # an initializer, which is a constant unless the input is given
 
     def __str__(self) -> str:
         lengths = ["..."] if self.shape is None else ["?" if n is None else str(n) for n in self.shape]
@@ -32,16 +36,33 @@ class Declared(NamedTuple):
 @dataclass(frozen=True)
 class Model:
     source: str  # for messages
-    inputs: tuple[Declared, ...]
-    build: Callable[..., list[Tensor]]  # from a tensor for each input to one for each output
+    declared: tuple[Declared, ...]
+    build: Build
     outputs: int
     reads_shapes: bool
 
+    @property
+    def inputs(self) -> tuple[Declared, ...]:
+        """Those that must be given."""
+        return tuple(each for each in self.declared if not each.has_default)
+
+    def overriding(self, names: Collection[str]) -> "Model":
+        """The same model, in which these inputs must be given even if they have defaults."""
+        declared = (each._replace(has_default=False) if each.name in names else each for each in self.declared)
+        return replace(self, declared=tuple(declared))
+
+    def taking(self, count: int) -> "Model":
+        """For so many inputs by position. Those beyond the required number override the first defaults."""
+        optional = [each.name for each in self.declared if each.has_default]
+        return self.overriding(optional[: max(0, count - len(self.inputs))])
+
     def __call__(self, *tensors: Tensor) -> Any:
+        names = tuple(each.name for each in self.inputs)
         if self.reads_shapes and any(x.is_open for x in tensors):  # its shape arithmetic waits for the lengths too
-            results = [tensors[0].graph.apply("", _output, self.build, n, *tensors) for n in range(self.outputs)]
+            graph = tensors[0].graph
+            results = [graph.apply("", _output, self.build, n, names, *tensors) for n in range(self.outputs)]
         else:
-            results = self.build(*tensors)
+            results = self.build(dict(zip(names, tensors, strict=True)))
         return results[0] if self.outputs == 1 else tuple(results)
 
     def bind(self, given: Sequence[Any]) -> list[Any]:
@@ -79,10 +100,10 @@ class Model:
         return bound
 
 
-def _output(build: Callable[..., list[Tensor]], number: int, *tensors: Tensor) -> Tensor:
+def _output(build: Build, number: int, names: Sequence[str], *tensors: Tensor) -> Tensor:
     outer = tracing.set(tensors[0].graph)
     try:
-        return build(*tensors)[number]
+        return build(dict(zip(names, tensors, strict=True)))[number]
     finally:
         tracing.reset(outer)
 
@@ -104,6 +125,6 @@ def blaming(source: str, part: str) -> Iterator[None]:
     """Names a part of a model in whatever goes wrong with it. A malformed one may raise nearly anything."""
     try:
         yield
-    except (TunerError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (TunerError, ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
         cause = error if isinstance(error, TunerError) else f"it is malformed ({type(error).__name__}: {error})"
         raise ModelError(f"{source}, {part}: {cause}") from error

@@ -1,9 +1,10 @@
 """Reads a frozen TensorFlow graph. Its inputs are the placeholders, and its outputs the nodes that nothing reads."""
 
 import graphlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tuner import ops
 from tuner.errors import ModelError
+from tuner.frontends.arithmetic import add_all, divide, power, rounded_once, widened
 from tuner.frontends.model import Declared, Model, blaming, refuse_huge, refuse_unsupported
-from tuner.graph.arguments import whole_number, whole_numbers
+from tuner.graph.arguments import as_axis, whole_number, whole_numbers
 from tuner.graph.program import tracing
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
@@ -69,10 +71,10 @@ class _Build:
     data: bytes
     outputs: tuple[str, ...]
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         graph, nodes = tracing.get(), {node.name: node for node in graph_pb2.GraphDef.FromString(self.data).node}
         assert graph
-        values = dict(zip((name for name, node in nodes.items() if node.op == "Placeholder"), tensors, strict=True))
+        values = dict(inputs)
         # A name that starts with a caret only orders nodes.
         reads = {
             name: [_producer(each) for each in node.input if not each.startswith("^")] for name, node in nodes.items()
@@ -83,7 +85,7 @@ class _Build:
             if name not in nodes:
                 raise ModelError(f"{self.source} reads {name!r}, which is not one of its nodes")
             if (node := nodes[name]).op in OPERATORS:
-                with blaming(self.source, f"{node.op} node {name!r}"):
+                with blaming(self.source, f"{node.op} node {name!r}"), np.errstate(all="ignore"):
                     values[name] = graph.tensor(OPERATORS[node.op](node.attr, *(values[each] for each in reads[name])))
         return [values[name] for name in self.outputs]
 
@@ -141,17 +143,35 @@ def _strided_slice(attr: Any, x: Tensor, *limits: Tensor) -> Any:
 
 
 def _gather(attr: Any, x: Tensor, indices: Tensor, axis: Tensor) -> Any:
-    if attr["batch_dims"].i:
-        raise ModelError("batch_dims is not supported")
-    return ops.take(x, indices, whole_number(axis, "axis"))
+    along, batch = as_axis(whole_number(axis, "axis"), x.ndim), attr["batch_dims"].i
+    if not batch:
+        return ops.take(x, indices, along)
+    batch += indices.ndim * (batch < 0)
+    if not 0 <= batch <= min(along, indices.ndim) or x.shape[:batch] != indices.shape[:batch]:
+        raise ModelError(f"batch_dims is {batch}, but shapes {x.shape} and {indices.shape} do not share so many axes")
+    own, after = indices.shape[batch:], x.shape[along + 1 :]
+    spread = indices.reshape(*x.shape[:batch], *[1] * (along - batch), math.prod(own), *[1] * len(after))
+    return ops.take_along_axis(x, spread, along).reshape((*x.shape[:along], *own, *after))
 
 
 def _bias_add(attr: Any, x: Tensor, bias: Tensor) -> Any:
     return x + bias[(slice(None), *[None] * (x.ndim - 2) * (attr["data_format"].s == b"NCHW"))]
 
 
-def _divide(a: Tensor, b: Tensor) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - ops.fmod(a, b)) // b
+def _floor_divide(a: Tensor, b: Tensor) -> Any:
+    """TensorFlow floors the quotient as it is rounded in the dtype, so 1 over 0.1 is 10, where NumPy's is 9."""
+    return ops.floor(a / b) if a.dtype.kind == "f" else a // b
+
+
+def _floor_mod(a: Tensor, b: Tensor) -> Any:
+    """A remainder of zero keeps the sign of a, where NumPy's takes that of b."""
+    rest = ops.fmod(a, b)
+    return ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _leaky_relu(attr: Any, x: Tensor) -> Any:
+    alpha = attr["alpha"].f if "alpha" in attr else float(np.float32(0.2))
+    return ops.where(x > 0, x, (widened(x) * alpha).astype(x.dtype))
 
 
 def _without_attributes(function: Callable[..., Any], attr: Any, *inputs: Sequence[Tensor]) -> Any:
@@ -160,30 +180,30 @@ def _without_attributes(function: Callable[..., Any], attr: Any, *inputs: Sequen
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "Abs": ops.abs, "Add": ops.add, "AddV2": ops.add, "BitwiseAnd": ops.bitwise_and, "BitwiseOr": ops.bitwise_or,
-    "BitwiseXor": ops.bitwise_xor, "BroadcastTo": ops.broadcast_to, "Ceil": ops.ceil, "ClipByValue": ops.clip,
-    "Div": _divide, "Equal": ops.equal, "Erf": ops.erf, "Exp": ops.exp, "ExpandDims": ops.expand_dims, "Fill": ops.full,
-    "Floor": ops.floor, "FloorDiv": ops.floor_divide, "FloorMod": ops.remainder, "GatherNd": ops.gather_nd,
+    "BitwiseXor": ops.bitwise_xor, "BroadcastTo": ops.broadcast_to, "Ceil": ops.ceil, "Div": divide, "Equal": ops.equal,
+    "Erf": ops.erf, "Exp": ops.exp, "ExpandDims": ops.expand_dims, "Expm1": ops.expm1, "Fill": ops.full,
+    "Floor": ops.floor, "FloorDiv": _floor_divide, "FloorMod": _floor_mod, "GatherNd": ops.gather_nd,
     "Greater": ops.greater, "GreaterEqual": ops.greater_equal, "Invert": ops.invert, "IsInf": ops.isinf,
-    "IsNan": ops.isnan, "Less": ops.less, "LessEqual": ops.less_equal, "Log": ops.log, "LogicalAnd": ops.logical_and,
-    "LogicalNot": ops.logical_not, "LogicalOr": ops.logical_or, "Maximum": ops.maximum, "Minimum": ops.minimum,
-    "Mod": ops.fmod, "Mul": ops.multiply, "Neg": ops.negative, "NotEqual": ops.not_equal, "Pad": ops.pad,
-    "Pow": ops.pow, "RealDiv": _divide,
-    "Relu": ops.relu, "Reshape": ops.reshape, "ReverseV2": ops.flip, "Rint": ops.round,
-    "Round": ops.round, "Select": ops.select, "SelectV2": ops.where, "Sigmoid": ops.sigmoid, "Sign": ops.sign,
-    "Sqrt": ops.sqrt, "Sub": ops.subtract, "Tanh": ops.tanh, "Tile": ops.tile, "Transpose": ops.transpose,
-    "Where": ops.argwhere,
-    "AddN": lambda *each: reduce(ops.add, each),
+    "IsNan": ops.isnan, "Less": ops.less, "LessEqual": ops.less_equal, "Log": ops.log, "Log1p": ops.log1p,
+    "LogicalAnd": ops.logical_and, "LogicalNot": ops.logical_not, "LogicalOr": ops.logical_or, "Maximum": ops.maximum,
+    "Minimum": ops.minimum, "Mod": ops.fmod, "Mul": ops.multiply, "Neg": ops.negative, "NotEqual": ops.not_equal,
+    "Pad": ops.pad, "Pow": power, "RealDiv": divide, "Relu": ops.relu, "Reshape": ops.reshape, "ReverseV2": ops.flip,
+    "Rint": ops.round, "Round": ops.round, "Select": ops.select, "SelectV2": ops.where, "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign, "Sqrt": ops.sqrt, "Sub": ops.subtract, "Tanh": ops.tanh, "Tile": ops.tile,
+    "Transpose": ops.transpose, "Where": ops.argwhere,
+    "AddN": rounded_once(add_all),
+    "ClipByValue": lambda x, low, high: ops.maximum(ops.minimum(x, high), low),  # if they cross, the low bound wins
     "ConcatV2": lambda *each: ops.concatenate(each[:-1], each[-1]),
     "DivNoNan": lambda a, b: ops.where(b == 0, 0, a / b),
     "Identity": lambda x: x,
     "IsFinite": lambda x: abs(x) < np.inf,
     "OnesLike": lambda x: ops.where(x, np.ones((), x.dtype), 1),
     "PadV2": lambda x, widths, fill: ops.pad(x, widths, constant_values=fill),
-    "Reciprocal": lambda x: 1 / x,
+    "Reciprocal": lambda x: divide(1, x),
     "Relu6": lambda x: ops.clip(x, 0, 6),
-    "Rsqrt": lambda x: 1 / ops.sqrt(x),
+    "Rsqrt": rounded_once(lambda x: 1 / ops.sqrt(x)),
     "Square": lambda x: x * x,
-    "SquaredDifference": lambda a, b: (a - b) * (a - b),
+    "SquaredDifference": rounded_once(lambda a, b: (a - b) * (a - b)),
     "StopGradient": lambda x: x,
     "ZerosLike": lambda x: ops.where(x, np.zeros((), x.dtype), 0),
 }  # fmt: skip
@@ -194,7 +214,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": _cast,
     "Const": _constant,
     "GatherV2": _gather,
-    "LeakyRelu": lambda attr, x: ops.where(x > 0, x, x * (attr["alpha"].f if "alpha" in attr else 0.2)),
+    "LeakyRelu": _leaky_relu,
     "Pack": lambda attr, *parts: ops.stack(parts, attr["axis"].i),
     "ResizeBicubic": partial(_resize, "cubic"),
     "ResizeBilinear": partial(_resize, "linear"),

@@ -24,6 +24,10 @@ REAL = (int, float, Real)  # the first two are far quicker to test for
 _WHOLE = (Fraction(0), Fraction(1))
 
 
+class ModelScale(float):
+    """A float32 scale of an ONNX model. It places pixels as any other, but the length is ONNX's shape inference's."""
+
+
 @dataclass(frozen=True)
 class Request:
     """What does not depend on the input's lengths. `sizes`, `scales` and `regions` have an entry for each axis."""
@@ -32,6 +36,7 @@ class Request:
     axes: tuple[int, ...]
     sizes: Shape | None
     scales: tuple[Fraction, ...]
+    factors: tuple[Fraction | float, ...]  # the scales as they multiply lengths: a library does that in float64
     regions: tuple[tuple[Fraction, Fraction], ...]
     policy: str
     open_axes: tuple[int, ...]  # these stay in the operator even if they keep their length, so that one kernel serves
@@ -51,7 +56,7 @@ class Request:
             hints = {4: "axes=(2, 3) for NCHW or axes=(1, 2) for NHWC", 3: "axes=(0, 1) for HWC or axes=(1, 2) for CHW"}
             mend = f"x has {rank} axes; pass {hints.get(rank, 'axes= to say which are resized')}"
 
-        ratios = []
+        ratios, factors = [], []
         if sizes is not None:
             sizes = _numbers(sizes, "sizes", len(chosen), mend)
             # An empty axis, such as a batch of none, may be named as long as it stays empty.
@@ -63,6 +68,7 @@ class Request:
             if min(scales, default=1) <= 0 or max(scales, default=1) > MAX_LENGTH:
                 raise ArgumentError(f"scales is {tuple(map(float, scales))}; pass numbers above 0, up to {MAX_LENGTH}")
             ratios = [_fraction(float(scale) if options.like else scale) for scale in scales]
+            factors = [float(n) if options.like or isinstance(n, ModelScale) else _fraction(n) for n in scales]
 
         regions = [_WHOLE] * len(chosen)
         if roi is not None:
@@ -74,7 +80,7 @@ class Request:
         ]
         open_axes = tuple(changing) if any(shape[axis] is None for axis in changing) else ()
         open_axes = tuple(axis for axis in open_axes if shape[axis] is None or policy != "stretch")
-        return cls(options, chosen, sizes, tuple(ratios), tuple(regions), policy, open_axes)
+        return cls(options, chosen, sizes, tuple(ratios), tuple(factors), tuple(regions), policy, open_axes)
 
     def operator(self, shape: Shape, dtype: np.dtype[Any]) -> Resize:
         options, changed = self.options, self._changed_axes(shape)
@@ -105,10 +111,9 @@ class Request:
         """In order."""
         lengths, like = [shape[axis] for axis in self.axes], self.options.like
         if self.sizes is None:
-            # A library works out the length in float64.
             rounding: Any = round if like == "opencv" else math.floor
             ratios = list(self.scales)
-            sizes = [rounding((float(r) if like else r) * length) for r, length in zip(ratios, lengths, strict=True)]
+            sizes = [rounding(factor * length) for factor, length in zip(self.factors, lengths, strict=True)]
         else:
             sizes = list(self.sizes)
             if any(n and not length for n, length in zip(sizes, lengths, strict=True)):
@@ -151,4 +156,4 @@ def _numbers(values: Any, name: str, count: int, mend: str) -> list[Any]:
 def _fraction(number: Any) -> Fraction:
     if isinstance(number, Rational):
         return Fraction(int(number.numerator), int(number.denominator))
-    return simplest_fraction(number)
+    return simplest_fraction(np.float32(number) if isinstance(number, ModelScale) else number)

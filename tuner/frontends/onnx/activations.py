@@ -4,36 +4,45 @@ import math
 from typing import Any
 
 from tuner import ops
+from tuner.frontends.arithmetic import rounded_once
+from tuner.graph.arguments import require_one_of
 from tuner.graph.tensor import Tensor
+from tuner.ops.dispatch import elementwise
 
 
-def _elu(x: Tensor, alpha: float = 1.0) -> Any:
-    return ops.where(x < 0, alpha * (ops.exp(x) - 1), x)
+def _elu(x: Tensor, alpha: float) -> Any:
+    return ops.where(x < 0, alpha * ops.expm1(x), x)
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Any:
+    """Below zero, 1 + erf and 1 + tanh would cancel."""
+    require_one_of(approximate, "approximate", ("none", "tanh"))
     if approximate == "tanh":
-        return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+        return x * ops.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return x * elementwise("normal_cdf", x)
 
 
-def _softplus(x: Tensor) -> Any:
-    """In a form that cannot overflow."""
-    return ops.relu(x) + ops.log(1 + ops.exp(-abs(x)))
+def _mish(x: Tensor) -> Any:
+    """With e = exp(x), tanh(softplus(x)) is n / (n + 2) for n = e * (e + 2). It rounds to 1 from x = 20 on."""
+    growth = ops.exp(ops.minimum(x, 20))
+    n = growth * (growth + 2)
+    return x * (n / (n + 2))
 
 
-ACTIVATIONS: dict[str, Any] = {
-    "Celu": lambda x, alpha=1.0: ops.where(x < 0, alpha * (ops.exp(x / alpha) - 1), x),
+_FORMULAS: dict[str, Any] = {
+    "Celu": lambda x, alpha: ops.where(x < 0, alpha * ops.expm1(x / alpha), x),
     "Elu": _elu,
     "Gelu": _gelu,
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: ops.clip(x * alpha + beta, 0, 1),
-    "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
-    "LeakyRelu": lambda x, alpha=0.01: ops.where(x < 0, x * alpha, x),
-    "Mish": lambda x: x * ops.tanh(_softplus(x)),
+    "HardSigmoid": lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x: x * ops.clip((x + 3) * (1 / 6), 0, 1),
+    "LeakyRelu": lambda x, alpha: ops.where(x < 0, x * alpha, x),
+    "Mish": _mish,
     "PRelu": lambda x, slope: ops.where(x < 0, x * slope, x),
-    "Selu": lambda x, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * _elu(x, alpha),
-    "Softplus": _softplus,
+    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
+    "Softplus": lambda x: ops.relu(x) + ops.log1p(ops.exp(-abs(x))),
     "Softsign": lambda x: x / (1 + abs(x)),
-    "Swish": lambda x, alpha=1.0: x * ops.sigmoid(alpha * x),
-    "ThresholdedRelu": lambda x, alpha=1.0: ops.where(x > alpha, x, 0),
+    "Swish": lambda x, alpha: x * ops.sigmoid(alpha * x),
+    "ThresholdedRelu": lambda x, alpha: ops.where(x > alpha, x, 0),
 }
+
+ACTIVATIONS = {name: rounded_once(formula) for name, formula in _FORMULAS.items()}

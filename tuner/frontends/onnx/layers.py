@@ -1,4 +1,4 @@
-"""ONNX's contractions, poolings, reductions and normalisations. See `operators.py` for the form of each."""
+"""ONNX's contractions, poolings and normalisations. See `operators.py` for the form of each."""
 
 import itertools
 import math
@@ -6,23 +6,31 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 
 from tuner import ops
 from tuner.errors import ModelError
-from tuner.graph.arguments import as_axis, whole_numbers
-from tuner.graph.reductions import computable
+from tuner.frontends.arithmetic import rounded_once, widened
+from tuner.frontends.onnx.tensors import dtype_of
+from tuner.graph.arguments import as_axis
 from tuner.graph.tensor import Tensor
 from tuner.ops.pooling import pool_of
 from tuner.ops.windows import Sliding
-from tuner.templates.reduction.folds import neutral
+
+_FOLDED_MEAN = 16
+"""In deviations. Up to this, a batch normalisation's mean joins its bias, and the cancellation costs at most 4 bits."""
 
 
-def _gemm(
-    a: Tensor, b: Tensor, c: Any = None, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
-) -> Any:
+@rounded_once
+def _gemm(a: Tensor, b: Tensor, c: Any = None, *, alpha: Any, beta: Any, transA: int = 0, transB: int = 0) -> Any:
+    if a.dtype.kind != "f":
+        if alpha.is_integer() and beta.is_integer():
+            alpha, beta = (np.uint64(int(each) % 2**64).astype(a.dtype) for each in (alpha, beta))
+        else:
+            a = a.astype(np.float64)
     y = (a.transpose(*range(a.ndim - 2), -1, -2) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else y * alpha
-    return (y if c is None or not beta else y + (c if beta == 1 else c * beta)).astype(a.dtype)
+    return y if c is None or not beta else y + (c if beta == 1 else c * beta)
 
 
 def _max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **window: Any) -> Any:
@@ -69,61 +77,71 @@ def _batch_norm(
     variance: Tensor,
     *,
     outputs: int,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
+    epsilon: float,
+    momentum: float,
     training_mode: int = 0,
     spatial: int = 1,
 ) -> Any:
     if not spatial or (outputs > 1 and not training_mode):
         raise ModelError("it has statistics for each element, or is in training mode; export the model for inference")
-    running = []
+    dtype, stored, running = x.dtype, mean.dtype, []
+    working = np.result_type(np.float32, x.dtype, scale.dtype, stored)
+    x, scale, bias, mean, variance = (each.astype(working) for each in (x, scale, bias, mean, variance))
     if training_mode:
         axes = (0, *range(2, x.ndim))
         own = x.mean(axes), ((x - x.mean(axes, keepdims=True)) ** 2).mean(axes)
         running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)]
         mean, variance = own
-    factor = computable(scale) / ops.sqrt(computable(variance) + epsilon)
-    return [(x * _by_channel(factor, x) + _by_channel(bias - mean * factor, x)).astype(x.dtype), *running]
+    deviation = ops.sqrt(variance + epsilon)
+    factor, is_near = scale / deviation, (abs(mean) <= _FOLDED_MEAN * deviation).constant
+    if is_near is not None and is_near.all():
+        y = x * _by_channel(factor, x) + _by_channel(bias - mean * factor, x)
+    else:
+        y = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+    return [y.astype(dtype), *(each.astype(stored) for each in running)]
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """In the precision that the node asks for, but no lower than its own or float32."""
+    return x.astype(np.float64) if stash_type == onnx.TensorProto.DOUBLE else widened(x)
 
 
 def _layer_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Any = None,
-    *,
-    outputs: int,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Tensor, scale: Tensor, bias: Any = None, *, outputs: int, epsilon: float, axis: int = -1, stash_type: int = 1
 ) -> Any:
-    y, axes = ops.layer_norm(x, scale, bias, axis, epsilon), tuple(range(as_axis(axis, x.ndim), x.ndim))
+    wide, axes = _stashed(x, stash_type), tuple(range(as_axis(axis, x.ndim), x.ndim))
+    y = ops.layer_norm(wide, scale, bias, axis, epsilon).astype(x.dtype)
     if outputs == 1:
         return y
-    mean = x.astype(np.float32).mean(axes, keepdims=True)
-    return [y, mean, 1 / ops.sqrt(((x.astype(np.float32) - mean) ** 2).mean(axes, keepdims=True) + epsilon)]
+    mean = wide.mean(axes, keepdims=True)
+    inverse = 1 / ops.sqrt(((wide - mean) ** 2).mean(axes, keepdims=True) + epsilon)
+    return [y, *(each.astype(dtype_of(stash_type)) for each in (mean, inverse))]
 
 
-def _rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
-    squares = (computable(x) ** 2).mean(range(as_axis(axis, x.ndim), x.ndim), keepdims=True)
-    return (x / ops.sqrt(squares + epsilon)).astype(scale.dtype) * scale
+def _rms_norm(x: Tensor, scale: Tensor, epsilon: float, axis: int = -1, stash_type: int = 1) -> Any:
+    x = _stashed(x.astype(np.promote_types(x.dtype, scale.dtype)), stash_type)
+    squares = (x**2).mean(range(as_axis(axis, x.ndim), x.ndim), keepdims=True)
+    return (x / ops.sqrt(squares + epsilon) * scale).astype(scale.dtype)
 
 
-def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Any:
+@rounded_once
+def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Any:
     return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), 2, epsilon)
 
 
-def _group_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
-) -> Any:
+@rounded_once
+def _group_norm(x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float, stash_type: int = 1) -> Any:
     """Before opset 21, a group's channels share a scale and a bias."""
-    y = ops.layer_norm(x.reshape(x.shape[0], num_groups, -1, math.prod(x.shape[2:])), axis=2, epsilon=epsilon)
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:]))
+    y = ops.layer_norm(_stashed(groups, stash_type), axis=2, epsilon=epsilon)
     return (y * scale.reshape(num_groups, -1, 1) + bias.reshape(num_groups, -1, 1)).reshape(x.shape)
 
 
-def _local_response(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
-    squares = (computable(x) ** 2).reshape(x.shape[0], 1, x.shape[1], -1)
+@rounded_once
+def _local_response(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Any:
+    squares = (x**2).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
     means = ops.average_pool(squares, (size, 1), pads=((size - 1) // 2, 0, size // 2, 0), count_include_pad=True)
-    return (x / (means.reshape(x.shape) * alpha + bias) ** beta).astype(x.dtype)
+    return x / (means.reshape(x.shape) * alpha + bias) ** beta
 
 
 def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -135,49 +153,7 @@ def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
     return convert
 
 
-def _reduction(function: Callable[[Tensor, Any], Any]) -> Callable[..., Any]:
-    """`function` takes x and the axes, and keeps them."""
-
-    def convert(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        given = () if axes is None else whole_numbers(axes, "axes")
-        over = given or (() if noop_with_empty_axes else tuple(range(x.ndim)))
-        y = function(computable(x) if x.dtype.kind == "f" else x, over).astype(x.dtype)
-        return y if keepdims else y.squeeze(over)
-
-    return convert
-
-
-def _sum(x: Tensor, axes: Any) -> Any:
-    return x.sum(axes, keepdims=True)
-
-
-def _extreme(kind: str) -> Callable[[Tensor, Any], Any]:
-    def extreme(x: Tensor, axes: Any) -> Any:
-        if all(x.shape[axis] != 0 for axis in axes):
-            return getattr(x, kind)(axes, keepdims=True)
-        return ops.full(_sum(x, axes).shape, kind == "min" if x.dtype == bool else neutral(kind, x.dtype), x.dtype)
-
-    return extreme
-
-
-def _log_sum_exp(x: Tensor, axes: Any) -> Any:
-    top = _extreme("max")(x, axes)
-    top = ops.where(ops.isinf(top), 0, top)
-    return ops.log(_sum(ops.exp(x - top), axes)) + top
-
-
-def _position(function: Callable[..., Any]) -> Callable[..., Any]:
-    def convert(x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
-        if select_last_index:
-            return x.shape[axis] - 1 - function(ops.flip(x, axis), axis, keepdims)
-        return function(x, axis, keepdims)
-
-    return convert
-
-
 LAYERS: dict[str, Any] = {
-    "ArgMax": _position(ops.argmax),
-    "ArgMin": _position(ops.argmin),
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "Conv": ops.conv,
@@ -193,14 +169,5 @@ LAYERS: dict[str, Any] = {
     "MatMul": ops.matmul,
     "MaxPool": _max_pool,
     "RMSNormalization": _rms_norm,
-    "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),
-    "ReduceL2": _reduction(lambda x, axes: ops.sqrt(_sum(x * x, axes))),
-    "ReduceLogSum": _reduction(lambda x, axes: ops.log(_sum(x, axes))),
-    "ReduceLogSumExp": _reduction(_log_sum_exp),
-    "ReduceMax": _reduction(_extreme("max")),
-    "ReduceMean": _reduction(lambda x, axes: x.mean(axes, keepdims=True)),
-    "ReduceMin": _reduction(_extreme("min")),
-    "ReduceSum": _reduction(_sum),
-    "ReduceSumSquare": _reduction(lambda x, axes: _sum(x * x, axes)),
     "Softmax": _softmax(ops.softmax),
 }

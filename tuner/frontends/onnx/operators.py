@@ -1,7 +1,8 @@
 """Each ONNX operator as a function: its inputs by position, and its attributes by name.
 
 One that has the parameter `opset` is given the model's, and one that has `outputs` how many its node has. What was
-an attribute in an old opset and is an input in a new one has one parameter, which takes either.
+an attribute in an old opset and is an input in a new one has one parameter, which takes either. A float
+attribute is always given, with the default of ONNX's schema if the node has none.
 """
 
 import math
@@ -13,8 +14,11 @@ import numpy as np
 
 from tuner import ops
 from tuner.errors import ModelError
+from tuner.frontends.arithmetic import add_all, divide, power, rounded_once, widened
 from tuner.frontends.onnx.activations import ACTIVATIONS
 from tuner.frontends.onnx.layers import LAYERS
+from tuner.frontends.onnx.reductions import REDUCTIONS
+from tuner.frontends.onnx.resizing import resize, upsample
 from tuner.frontends.onnx.tensors import dtype_of
 from tuner.graph.arguments import as_axes, as_axis, broadcast, known, whole_numbers
 from tuner.graph.tensor import Tensor
@@ -32,57 +36,38 @@ def _lengths(shape: tuple[int | None, ...]) -> list[int]:
     return [n or 0 for n in shape]
 
 
-def _divide(a: Tensor, b: Tensor) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - ops.fmod(a, b)) // b
-
-
-def _power(x: Tensor, y: Tensor) -> Any:
-    if x.dtype.kind != "f" and y.dtype.kind == "f":
-        return (x.astype(np.float64) ** y.astype(np.float64)).astype(x.dtype)
-    return x ** y.astype(x.dtype)
+def _clip(x: Tensor, min: Any = None, max: Any = None) -> Any:
+    """A bound that is left out is the dtype's last finite number."""
+    if x.dtype.kind != "f":
+        return ops.clip(x, min, max)
+    last = np.finfo(x.dtype).max
+    bounds = (end if given is None else given for given, end in ((min, -last), (max, last)))
+    return ops.clip(x, *(x.graph.tensor(bound).astype(x.dtype) for bound in bounds))
 
 
 def _is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Any:
     return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, seed: int = 0) -> Any:
+def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, seed: int = 0, *, opset: int) -> Any:
     if (
         training_mode is not None
         and _scalar(training_mode, "training_mode")
         and (ratio is None or _scalar(ratio, "ratio"))
     ):
         raise ModelError("it is in training mode; export the model for inference")
-    return [x, (x == x) | True]
+    return [x, ((x == x) | True).astype(bool if opset >= 10 else x.dtype)]
 
 
 def _constant(value: Any = None, **other: Any) -> Any:
     if value is not None:
         return value
     ((form, numbers),) = other.items()
+    if form == "sparse_value":
+        return numbers
     if not form.startswith(("value_float", "value_int")):
-        raise ModelError(f"it has a {form}, and only dense tensors of numbers are supported")
+        raise ModelError(f"it has a {form}, and only tensors of numbers are supported")
     return np.array(numbers, np.float32 if "float" in form else np.int64)
-
-
-def _upsample(x: Tensor, scales: Any = None, mode: str = "nearest") -> Any:
-    """Also Resize in opset 10. Its nearest rounds down along an axis that grows, and up along one that shrinks."""
-    scales = np.asarray(known(scales, "scales"), np.float32)
-    if mode != "nearest":
-        linear: Any = mode.removeprefix("bi")
-        return ops.resize(x, scales=scales, mode=linear, coordinate_transformation_mode="asymmetric")
-    x = ops.resize(x, scales=np.minimum(scales, 1), coordinate_transformation_mode="asymmetric", nearest_mode="ceil")
-    return ops.resize(
-        x, scales=np.maximum(scales, 1), coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-    )
-
-
-def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *, opset: int, **settings: Any) -> Any:
-    if opset < 11:
-        return _upsample(x, roi, **settings)
-    roi, scales, sizes = (None if each is None or not each.size else each for each in (roi, scales, sizes))
-    crops = settings.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    return ops.resize(x, sizes, scales=scales, roi=roi if crops else None, **settings)
 
 
 def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Any:
@@ -96,7 +81,7 @@ def _flatten(x: Tensor, axis: int = 1) -> Any:
 
 def _split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
     if split is None or not np.size(known(split, "split")):
-        split = [-(-_lengths((x.shape[axis],))[0] // outputs)] * outputs
+        split = [-(-_lengths((x.shape[axis],))[0] // (parts := num_outputs or outputs))] * parts
     return ops.split(x, list(accumulate(whole_numbers(split, "split")))[:-1], axis)
 
 
@@ -107,7 +92,13 @@ def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, st
         as_axes(range(len(starts)) if axes is None else axes, x.ndim), starts, ends, steps, strict=True
     ):
         key[axis] = slice(*part)
-    return x[tuple(key)]
+    return x.graph.apply("slice", _clamped_slice, x, tuple(key))
+
+
+def _clamped_slice(x: Tensor, key: tuple[slice, ...]) -> Tensor:
+    """A start before the first element is the first element, even going backwards, where Python selects nothing."""
+    starts = (part.start and max(part.start, -length) for part, length in zip(key, x.shape, strict=True))
+    return x[tuple(slice(start, part.stop, part.step) for start, part in zip(starts, key, strict=True))]
 
 
 def _pad(x: Tensor, pads: Any = None, value: Any = None, axes: Any = None, mode: Any = "constant") -> Any:
@@ -126,12 +117,28 @@ def _pad(x: Tensor, pads: Any = None, value: Any = None, axes: Any = None, mode:
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: Any = "none") -> Any:
-    if reduction != "mean":
+    if reduction in ("none", "max", "min"):
         return ops.scatter_nd(x, indices, updates, reduction)
+    if reduction != "mean":
+        return ops.scatter_nd(widened(x), indices, updates, reduction).astype(x.dtype)
     wide = np.promote_types(x.dtype, {"f": np.float32, "i": np.int64, "u": np.uint64}[x.dtype.kind])
-    total = ops.scatter_nd(x.astype(wide), indices, updates, "add")
     count = ops.scatter_nd(ops.full(_lengths(x.shape), 1, wide), indices, 1, "add")
-    return (total / count if wide.kind == "f" else total // count).astype(x.dtype)
+    if wide.kind == "f":
+        return (ops.scatter_nd(widened(x), indices, updates, "add") / count).astype(x.dtype)
+    # Quotients and remainders are summed apart, so that nothing overflows.
+    own = ops.gather_nd(count, indices)
+    quotients, remainders = (
+        ops.scatter_nd(part(x, count), indices, part(updates, own), "add") for part in (ops.floor_divide, ops.remainder)
+    )
+    return (quotients + remainders // count).astype(x.dtype)
+
+
+def _one_hot(x: Tensor, depth: Any, values: Tensor, axis: int = -1, *, opset: int) -> Any:
+    """Before opset 11, a negative index is out of range."""
+    indices, depth = x.astype(np.int64), int(_scalar(depth, "depth"))
+    if opset < 11 or x.dtype.kind == "u":
+        indices = ops.where(indices < 0, depth, indices)
+    return ops.one_hot(indices, depth, values, axis)
 
 
 def _expand(x: Tensor, shape: Tensor) -> Any:
@@ -145,6 +152,7 @@ def _gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Any:
     )
 
 
+@rounded_once
 def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
     axis = as_axis(_scalar(axis, "axis"), x.ndim)
     x = ops.flip(x, axis) if reverse else x
@@ -156,12 +164,11 @@ def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
 
 def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Any:
     first, end, step = (_scalar(each, "the range") for each in (start, limit, delta))
-    working = dtype_of(stash_type) if start.dtype == np.float16 else start.dtype
-    count = (
-        math.ceil((end.astype(working) - first) / step)
-        if working.kind == "f"
-        else -((int(first) - int(end)) // int(step))
-    )
+    working = np.promote_types(dtype_of(stash_type), np.float32) if start.dtype == np.float16 else start.dtype
+    if working.kind == "f":
+        count = math.ceil((float(end) - float(first)) / float(step))
+    else:
+        count = -((int(first) - int(end)) // int(step))
     return (ops.arange(count, dtype=working) * step + first).astype(start.dtype)
 
 
@@ -184,7 +191,7 @@ def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
 
 _SAME = {
     "Abs": ops.abs, "Add": ops.add, "And": ops.logical_and, "BitwiseAnd": ops.bitwise_and, "BitwiseNot": ops.invert,
-    "BitwiseOr": ops.bitwise_or, "BitwiseXor": ops.bitwise_xor, "Ceil": ops.ceil, "Clip": ops.clip, "Equal": ops.equal,
+    "BitwiseOr": ops.bitwise_or, "BitwiseXor": ops.bitwise_xor, "Ceil": ops.ceil, "Equal": ops.equal,
     "Exp": ops.exp, "Floor": ops.floor, "GatherND": ops.gather_nd, "Greater": ops.greater,
     "GreaterOrEqual": ops.greater_equal, "IsNaN": ops.isnan, "Less": ops.less, "LessOrEqual": ops.less_equal,
     "Log": ops.log, "Mul": ops.multiply, "Neg": ops.negative, "NonZero": ops.nonzero, "Not": ops.logical_not,
@@ -197,19 +204,21 @@ OPERATORS: dict[str, Any] = {
     **_SAME,
     **ACTIVATIONS,
     **LAYERS,
+    **REDUCTIONS,
     "BitShift": lambda x, y, direction: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[direction](x, y),
     # These two attributes concern only 8-bit floats.
     "Cast": lambda x, to, saturate=1, round_mode="up": x.astype(dtype_of(to)),
     "CastLike": lambda x, like, saturate=1, round_mode="up": x.astype(like.dtype),
+    "Clip": _clip,
     "Compress": lambda x, condition, axis=None: ops.take(x, ops.nonzero(condition)[0], axis),
     "Concat": lambda *parts, axis: ops.concatenate(parts, axis),
     "Constant": _constant,
     "ConstantOfShape": lambda shape, value=None: ops.full(shape, np.float32(0) if value is None else value.flat[0]),
     "CumSum": _cumsum,
     "DepthToSpace": _depth_to_space,
-    "Div": _divide,
+    "Div": divide,
     "Dropout": _dropout,
-    "Erf": lambda x: ops.erf(x).astype(x.dtype),
+    "Erf": lambda x: ops.erf(x if x.dtype.kind == "f" else x.astype(np.float64)).astype(x.dtype),
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda x, indices, axis=0: ops.take(x, indices, axis),
@@ -217,18 +226,16 @@ OPERATORS: dict[str, Any] = {
     "Identity": lambda x: x,
     "IsInf": _is_inf,
     "Max": lambda *each: reduce(ops.maximum, each),
-    "Mean": lambda *each: reduce(ops.add, each) / len(each),
+    "Mean": rounded_once(lambda *each: add_all(*each) / len(each)),
     "Min": lambda *each: reduce(ops.minimum, each),
     "Mod": lambda a, b, fmod=0: ops.fmod(a, b) if fmod else a % b,
-    "OneHot": lambda x, depth, values, axis=-1: ops.one_hot(
-        x.astype("int64"), int(_scalar(depth, "depth")), values, axis
-    ),
+    "OneHot": _one_hot,
     "Pad": _pad,
-    "Pow": _power,
+    "Pow": power,
     "Range": _range,
     "Reciprocal": lambda x: 1 / x,
     "Reshape": _reshape,
-    "Resize": _resize,
+    "Resize": resize,
     "ScatterND": _scatter_nd,
     "Shape": lambda x, start=0, end=None: np.array(_lengths(x.shape[start:end]), np.int64),
     "Size": lambda x: np.array(math.prod(_lengths(x.shape)), np.int64),
@@ -236,9 +243,9 @@ OPERATORS: dict[str, Any] = {
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": lambda x, axes=None: ops.squeeze(x, axes),
-    "Sum": lambda *each: reduce(ops.add, each),
+    "Sum": rounded_once(add_all),
     "Transpose": lambda x, perm=None: ops.transpose(x, perm),
     "Trilu": lambda x, k=None, upper=1: (ops.triu if upper else ops.tril)(x, 0 if k is None else _scalar(k, "k")),
     "Unsqueeze": lambda x, axes=None: ops.expand_dims(x, axes),
-    "Upsample": _upsample,
+    "Upsample": upsample,
 }

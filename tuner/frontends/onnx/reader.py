@@ -2,7 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,43 +11,58 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from tuner.errors import ModelError
-from tuner.frontends.model import Declared, Model, blaming, refuse_huge, refuse_unsupported
+from tuner.frontends.model import Declared, Model, blaming, refuse_unsupported
+from tuner.frontends.onnx.external_data import load_external_data
+from tuner.frontends.onnx.nodes import LAST_OPSET, Node, Value, nodes_of
 from tuner.frontends.onnx.operators import OPERATORS
-from tuner.frontends.onnx.tensors import array_of, dtype_of
+from tuner.frontends.onnx.tensors import Stored, array_of, dtype_of
 from tuner.graph.program import tracing
 from tuner.graph.tensor import Tensor
 
 FIRST_OPSET = 9
-_STANDARD = ("", "ai.onnx")
 
 
 def read_onnx(given: Path | onnx.ModelProto) -> Model:
     source = str(given) if isinstance(given, Path) else "the model"
     try:
-        model = onnx.load(given, "protobuf") if isinstance(given, Path) else given
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (OSError, DecodeError, RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        model = onnx.load(given, "protobuf", load_external_data=False) if isinstance(given, Path) else given
+    except (OSError, DecodeError, RuntimeError, ValueError) as error:
         raise ModelError(f"cannot read {source} as an ONNX model: {getattr(error, 'strerror', error)}") from None
-    graph, last = model.graph, onnx.defs.onnx_opset_version()
+    graph = model.graph
     if not graph.output:
         raise ModelError(f"{source} has no outputs; is it an ONNX model, and is it whole?")
-    refuse_huge(source, len(graph.node))
-    names = [node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}" for node in graph.node]
-    refuse_unsupported(source, (name for name in names if name not in OPERATORS))
-    opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), None)
-    # An older model will do if its operators have at most gained dtypes since, as they did from opset 7 on.
-    if not opset or opset > last or (opset < 7 and any(_has_changed(name, opset) for name in set(names))):
-        raise ModelError(
-            f"{source} has opset {opset}; convert it to one from {FIRST_OPSET} to {last} (onnx.version_converter)"
-        )
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = tuple(_declared(source, value) for value in graph.input if value.name not in stored)
-    build = _Build(source, graph, opset, tuple(each.name for each in inputs))
-    return Model(source, inputs, build, len(graph.output), reads_shapes=not {"Shape", "Size"}.isdisjoint(names))
+    nodes = nodes_of(source, model)
+    refuse_unsupported(source, (node.operator for node in nodes if node.operator not in OPERATORS))
+    for operator, opset in {(node.operator, node.opset) for node in nodes}:
+        # An older model will do if its operators have at most gained dtypes since, as they did from opset 7 on.
+        if not 0 < opset <= LAST_OPSET or (opset < 7 and _has_changed(operator, opset)):
+            raise ModelError(
+                f"{source} has opset {opset or None}; "
+                f"convert it to one from {FIRST_OPSET} to {LAST_OPSET} (onnx.version_converter)"
+            )
+    stored: dict[Value, Stored] = {Value(tensor.name): tensor for tensor in graph.initializer}
+    stored |= {Value(tensor.values.name): tensor for tensor in graph.sparse_initializer}
+    if isinstance(given, Path):
+        for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(stored, nodes)):
+            with blaming(source, f"tensor {tensor.name!r}"):
+                load_external_data(tensor, given)
+    inputs = []
+    for value in graph.input:
+        has_default = Value(value.name) in stored
+        with suppress(*[ModelError] * has_default):  # an input that no array can be given for keeps its default
+            inputs.append(_declared(source, value)._replace(has_default=has_default))
+    build = _Build(source, nodes, stored, tuple(Value(output.name) for output in graph.output))
+    reads_shapes = any(node.operator in ("Shape", "Size") for node in nodes)
+    return Model(source, tuple(inputs), build, len(graph.output), reads_shapes)
+
+
+def _tensors(stored: Mapping[Value, Stored], nodes: Sequence[Node]) -> Iterator[onnx.TensorProto]:
+    attributes = (each for node in nodes for each in node.attributes.values())
+    for tensor in (*stored.values(), *(tensor for each in attributes for tensor in (each.t, each.sparse_tensor))):
+        yield from (tensor.values, tensor.indices) if isinstance(tensor, onnx.SparseTensorProto) else (tensor,)
 
 
 def _has_changed(operator: str, opset: int) -> bool:
@@ -73,57 +89,54 @@ def _parameters(convert: Callable[..., Any]) -> Mapping[str, Any]:
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
-    return (
-        value.decode()
-        if isinstance(value, bytes)
-        else array_of(value)
-        if isinstance(value, onnx.TensorProto)
-        else value
-    )
+    return value.decode() if isinstance(value, bytes) else array_of(value) if isinstance(value, Stored) else value
+
+
+def _converted(node: Node, inputs: Sequence[Tensor | None]) -> list[Any]:
+    convert, keywords = OPERATORS[node.operator], {name: _attribute(each) for name, each in node.attributes.items()}
+    outputs = max((count for count, value in enumerate(node.outputs, 1) if value), default=1)
+    context = {"opset": node.opset, "outputs": outputs}
+    keywords |= {name: each for name, each in context.items() if name in _parameters(convert)}
+    with np.errstate(all="ignore"):
+        results = convert(*inputs, **keywords)
+    return results if isinstance(results, list) else [results]
 
 
 @dataclass(frozen=True)
 class _Build:
     source: str
-    graph: onnx.GraphProto
-    opset: int
-    inputs: tuple[str, ...]
+    nodes: Sequence[Node]
+    stored: Mapping[Value, Stored]
+    outputs: tuple[Value, ...]
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        graph, stored = tracing.get(), {tensor.name: tensor for tensor in self.graph.initializer}
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        graph = tracing.get()
         assert graph
-        values, first = dict(zip(self.inputs, tensors, strict=True)), len(graph.nodes)
-        unread = Counter(
-            [*(name for node in self.graph.node for name in node.input), *(y.name for y in self.graph.output)]
-        )
+        values, first = {Value(name): tensor for name, tensor in inputs.items()}, len(graph.nodes)
+        unread = Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
         uses = Counter[int]()  # that each of our nodes has yet to come
 
-        def define(name: str, tensor: Tensor) -> None:
-            values[name] = tensor
-            uses[tensor.number] += unread[name]
+        def define(value: Value, tensor: Tensor) -> None:
+            values[value] = tensor
+            uses[tensor.number] += unread[value]
 
-        def value(name: str) -> Tensor:
-            if name not in values:
-                if name not in stored:
-                    raise ModelError(f"{name!r} is not an input, an initializer or an earlier node's output")
-                define(name, graph.tensor(array_of(stored[name])))
-            return values[name]
+        def read(value: Value) -> Tensor:
+            if value not in values:
+                if value not in self.stored:
+                    raise ModelError(f"{value.name!r} is not an input, an initializer or a node's output")
+                define(value, graph.tensor(array_of(self.stored[value])))
+            return values[value]
 
-        for node in self.graph.node:
-            with blaming(self.source, f"{node.op_type} node {node.name or ', '.join(map(str, node.output))!r}"):
-                convert, keywords = OPERATORS[node.op_type], {each.name: _attribute(each) for each in node.attribute}
-                context = {"opset": self.opset, "outputs": len(node.output)}
-                keywords |= {name: each for name, each in context.items() if name in _parameters(convert)}
-                with np.errstate(all="ignore"):
-                    results = convert(*(value(name) if name else None for name in node.input), **keywords)
-                results = results if isinstance(results, list) else [results]
-                spent = [values[name].number for name in node.input if name]
-                for position, name in enumerate(node.output):
-                    if name:
-                        define(name, graph.tensor(results[position]))
+        for node in self.nodes:
+            with blaming(self.source, str(node)):
+                results = _converted(node, [read(value) if value else None for value in node.inputs])
+                spent = [values[value].number for value in node.inputs if value]
+                for position, value in enumerate(node.outputs):
+                    if value:
+                        define(value, graph.tensor(results[position]))
             uses.subtract(spent)
             for number in spent:  # weights that have been packed are not held twice
                 if number >= first and not uses[number]:
                     graph.nodes.release(number)
         with blaming(self.source, "its outputs"):
-            return [value(output.name) for output in self.graph.output]
+            return [read(output) for output in self.outputs]

@@ -1,13 +1,15 @@
 """ONNX's element types and stored tensors, as NumPy's."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 from tuner.backends.device import Array
 from tuner.errors import ModelError
-from tuner.graph.spec import NUMBERS
+from tuner.graph.spec import NUMBERS, check_size
+
+Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 _DTYPES: dict[int, np.dtype[Any]] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in NUMBERS}
 
@@ -19,8 +21,22 @@ def dtype_of(element_type: int) -> np.dtype[Any]:
     return _DTYPES[element_type]
 
 
-def array_of(tensor: onnx.TensorProto) -> Array:
+def array_of(tensor: Stored) -> Array:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _dense(tensor)
     dtype_of(tensor.data_type)
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ModelError(f"the data of {tensor.name!r} is in another file, and was not loaded; pass the model's path")
     return onnx.numpy_helper.to_array(tensor)
+
+
+def _dense(tensor: onnx.SparseTensorProto) -> Array:
+    """An index is a position in the flattened tensor, or a row of coordinates."""
+    values, shape = array_of(tensor.values), tuple(tensor.dims)
+    check_size(shape, values.dtype)
+    dense = np.zeros(shape, values.dtype)
+    if values.size:
+        indices = array_of(tensor.indices)
+        positions = np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), shape if indices.ndim == 2 else (dense.size,))
+        dense.reshape(-1)[positions] = values
+    return dense

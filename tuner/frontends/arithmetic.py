@@ -1,0 +1,67 @@
+"""Arithmetic as ONNX and TensorFlow define it, where that is not NumPy's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tuner import ops
+from tuner.graph.tensor import Tensor
+
+_EXPONENT_STEP = 4096
+"""Even, and so large that a float holds each of its multiples at which a power is still in range."""
+
+
+def rounded_once(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operator of several steps: float16 inputs become float32, and the result takes the first input's dtype."""
+
+    @functools.wraps(convert)
+    def call(*inputs: Any, **attributes: Any) -> Any:
+        return convert(*(x if x is None else widened(x) for x in inputs), **attributes).astype(inputs[0].dtype)
+
+    return call
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def add_all(*terms: Tensor) -> Any:
+    return functools.reduce(ops.add, terms)
+
+
+def divide(a: Any, b: Tensor) -> Any:
+    """Integers are truncated towards zero."""
+    return a / b if b.dtype.kind == "f" else (a - ops.fmod(a, b)) // b
+
+
+def power(x: Tensor, y: Tensor) -> Any:
+    """In the dtype of x. The exponent may have any other, and keeps its value."""
+    if x.dtype.kind == "f":
+        return _float_power(widened(x), y).astype(x.dtype)
+    if y.dtype.kind != "f":
+        return _integer_power(x, y)
+    # float64 cannot hold every int64, so whole powers that fit are worked out in integers.
+    near = _float_power(x.astype(np.float64), y)
+    is_exact = (y == ops.floor(y)) & (abs(near) < float(np.iinfo(x.dtype).max)) & (abs(y) < 2.0**15)
+    return ops.where(is_exact, _integer_power(x, y.astype(np.int64)), near.astype(x.dtype))
+
+
+def _float_power(x: Tensor, y: Tensor) -> Any:
+    exponent = y.constant
+    if exponent is not None and exponent.size == 1 and exponent.item() == exponent.astype(x.dtype).item():
+        result = x ** y.astype(x.dtype)
+        # NumPy takes a square root here, which differs from a power at -inf and -0.
+        return ops.where(x == -np.inf, np.inf, abs(result)) if exponent.item() == 0.5 else result
+    if y.dtype.kind == "f" or y.dtype.itemsize < x.dtype.itemsize:
+        return x**y
+    low = ops.fmod(y, _EXPONENT_STEP)
+    return x ** (y - low).astype(x.dtype) * x ** low.astype(x.dtype)
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Any:
+    """A negative power is truncated. Any other wraps, as a product does."""
+    wide = x.dtype if np.can_cast(y.dtype, x.dtype) else np.dtype(np.uint64)
+    result = x.astype(wide) ** ops.where(y < 0, y & 1, y).astype(wide)
+    return ops.where((y < 0) & (abs(x) != 1), 0, result.astype(x.dtype))

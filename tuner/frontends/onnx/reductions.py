@@ -1,0 +1,98 @@
+"""ONNX's reductions. See `operators.py` for the form of each."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tuner import ops
+from tuner.frontends.arithmetic import widened
+from tuner.graph.arguments import as_axis, whole_numbers
+from tuner.graph.tensor import Tensor
+from tuner.templates.reduction.folds import neutral
+
+
+def _reduction(function: Callable[[Tensor, Any], Any]) -> Callable[..., Any]:
+    """`function` takes x and the axes, and keeps them."""
+
+    def convert(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        given = () if axes is None else tuple({as_axis(axis, x.ndim) for axis in whole_numbers(axes, "axes")})
+        over = given or (() if noop_with_empty_axes else tuple(range(x.ndim)))
+        y = function(widened(x), over).astype(x.dtype)
+        return y if keepdims else y.squeeze(over)
+
+    return convert
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+def _sum(x: Tensor, axes: Any) -> Any:
+    return x.sum(axes, keepdims=True)
+
+
+def _mean(x: Tensor, axes: Any) -> Any:
+    return x.mean(axes, keepdims=True) if x.dtype.kind == "f" else x.graph.apply("mean", _integer_mean, x, axes)
+
+
+def _integer_mean(x: Tensor, axes: Any) -> Any:
+    """Truncated towards zero. Quotients and remainders are summed apart, so that nothing overflows."""
+    count, x = math.prod(x.shape[axis] for axis in axes), x.astype(f"{x.dtype.kind}8")
+    quotients, remainders = (_sum(x // count, axes), _sum(x % count, axes))
+    floor = quotients + remainders // count
+    return floor + ((floor < 0) & (remainders % count != 0))
+
+
+def _norm(x: Tensor, axes: Any) -> Any:
+    near = ops.sqrt(_sum(_real(x) * _real(x), axes))
+    if x.dtype.kind == "f":
+        return near
+    # float64's root may lie just below a whole one, so one step of Newton's method follows. The squares wrap, but
+    # their difference is small enough to come out exactly.
+    squares, root = _sum(x.astype(np.int64) ** 2, axes), near.astype(np.int64)
+    root = root + (squares - root * root) // (2 * root)
+    root = root - (squares - root * root < 0)
+    is_exact = near < min(np.iinfo(x.dtype).max, 2.0**53)
+    return ops.where(is_exact, root.astype(x.dtype), near.astype(x.dtype))
+
+
+def _extreme(kind: str) -> Callable[[Tensor, Any], Any]:
+    def extreme(x: Tensor, axes: Any) -> Any:
+        if all(x.shape[axis] != 0 for axis in axes):
+            return getattr(x, kind)(axes, keepdims=True)
+        return ops.full(_sum(x, axes).shape, kind == "min" if x.dtype == bool else neutral(kind, x.dtype), x.dtype)
+
+    return extreme
+
+
+def _log_sum_exp(x: Tensor, axes: Any) -> Any:
+    """The largest element's 1 is kept out of the sum, where it would swamp the digits of the small ones."""
+    top = _extreme("max")(x := _real(x), axes)
+    ties, small = _sum((x == top).astype(x.dtype), axes), _sum(ops.where(x == top, 0, ops.exp(x - top)), axes)
+    return top + ops.log1p(small + (ties - 1))
+
+
+def _position(function: Callable[..., Any]) -> Callable[..., Any]:
+    def convert(x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+        if select_last_index:
+            return x.shape[axis] - 1 - function(ops.flip(x, axis), axis, keepdims)
+        return function(x, axis, keepdims)
+
+    return convert
+
+
+REDUCTIONS: dict[str, Any] = {
+    "ArgMax": _position(ops.argmax),
+    "ArgMin": _position(ops.argmin),
+    "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),
+    "ReduceL2": _reduction(_norm),
+    "ReduceLogSum": _reduction(lambda x, axes: ops.log(_sum(_real(x), axes))),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceMax": _reduction(_extreme("max")),
+    "ReduceMean": _reduction(_mean),
+    "ReduceMin": _reduction(_extreme("min")),
+    "ReduceSum": _reduction(_sum),
+    "ReduceSumSquare": _reduction(lambda x, axes: _sum(x * x, axes)),
+}

@@ -1,0 +1,44 @@
+"""ONNX's Resize and Upsample. See `operators.py` for the form of each."""
+
+from typing import Any
+
+import numpy as np
+
+from tuner import ops
+from tuner.graph.arguments import as_axes, known, whole_numbers
+from tuner.graph.tensor import Tensor
+from tuner.ops.resize_lengths import ModelScale
+
+
+def _resized(x: Tensor, sizes: Any = None, scales: Any = None, **settings: Any) -> Any:
+    """Beyond `ops.resize`: ONNX's lengths, an empty result, and interpolation of the widest integers."""
+    axes = as_axes(settings.get("axes", range(x.ndim)), x.ndim)
+    if scales is not None:
+        scales = list(map(ModelScale, np.asarray(known(scales, "scales"), np.float32)))
+    if not x.is_open and settings.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+        if scales is None:
+            lengths = dict(zip(axes, whole_numbers(sizes, "sizes"), strict=False))
+        else:
+            lengths = {a: int(x.shape[a] * scale) for a, scale in zip(axes, scales, strict=False) if scale > 0}
+        if len(lengths) == len(axes) and 0 in lengths.values():
+            return ops.full([lengths.get(axis, n) for axis, n in enumerate(x.shape)], 0, x.dtype)
+    if settings.get("mode", "nearest") != "nearest" and x.dtype.name in ("uint32", "int64", "uint64"):
+        return ops.round(ops.resize(x.astype(np.float64), sizes, scales=scales, **settings)).astype(x.dtype)
+    return ops.resize(x, sizes, scales=scales, **settings)
+
+
+def upsample(x: Tensor, scales: Any = None, mode: str = "nearest") -> Any:
+    """Also Resize in opset 10. Its nearest rounds down along an axis that grows, and up along one that shrinks."""
+    scales, asymmetric = known(scales, "scales"), {"coordinate_transformation_mode": "asymmetric"}
+    if mode != "nearest":
+        return _resized(x, None, scales, mode=mode.removeprefix("bi"), **asymmetric)
+    x = _resized(x, None, np.minimum(scales, 1), nearest_mode="ceil", **asymmetric)
+    return _resized(x, None, np.maximum(scales, 1), nearest_mode="floor", **asymmetric)
+
+
+def resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *, opset: int, **settings: Any) -> Any:
+    if opset < 11:
+        return upsample(x, roi, **settings)
+    roi, scales, sizes = (None if each is None or not each.size else each for each in (roi, scales, sizes))
+    crops = settings.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return _resized(x, sizes, scales, roi=roi if crops else None, **settings)
