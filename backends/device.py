@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
 from tuner.backends.ir import Kernel
 from tuner.backends.memory import Memory
 from tuner.backends.plan import Plan
+from tuner.errors import DeviceError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -23,7 +24,7 @@ class GroupLimits:
     local_bytes: int
     lockstep: bool  # neighbouring work-items run as one and share memory transactions, as on a GPU
     allocation_bytes: int = 1 << 40  # of one buffer
-    private_bytes: int = 512 << 10  # of all its work-items together; a CPU's driver keeps them on one thread's stack
+    private_bytes: ClassVar[int] = 512 << 10  # of all its work-items; a CPU's driver keeps them on one thread's stack
 
     def excess(self, kernel: Kernel) -> str:
         """The limit that a kernel breaks, or nothing."""
@@ -32,6 +33,14 @@ class GroupLimits:
             return f"its work-group is {'x'.join(map(str, group))}, and the limit is {self.items} work-items"
         local = sum(n * b.type.itemsize for b, n in kernel.scratch if b.space == "local" and isinstance(n, int))
         return f"it needs {local} bytes of local memory, of {self.local_bytes}" if local > self.local_bytes else ""
+
+
+class GroupLimitError(DeviceError):
+    """A kernel's work-group is larger than the `limit` that the driver gives for that kernel."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 @dataclass(frozen=True)

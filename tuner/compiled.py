@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from tuner.backends.device import Array, Backend
+from tuner.backends.device import Array, Backend, GroupLimitError
 from tuner.backends.memory import HOST, Memory, is_on_device
 from tuner.backends.targets import backend_for
 from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
 from tuner.explanation import explain
 from tuner.graph.program import Program
 from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, number_as
+from tuner.group_limits import within_group_limits
 from tuner.kernel import Kernel
 from tuner.open_sizes import OpenSizes
 from tuner.pipeline import Pipeline
@@ -23,12 +25,13 @@ class Compiled:
 
     def __init__(self, program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> None:
         """After a kernel for each of the program's steps come those of its open part."""
-        self._target, backend, count, pipeline = target, backend_for(*target), len(program.steps), None
+        self._target, backend, pipeline = target, backend_for(*target), None
         if not backend.refusal:
-            later = OpenSizes(program.rest, kernels[count:], target) if program.rest else None
-            pipeline = Pipeline.of(program, kernels[:count], backend, later)
-            if later:
-                later.prepare()
+            try:
+                pipeline = _pipeline(program, kernels, target)
+            except GroupLimitError:
+                kernels = within_group_limits(kernels, len(program.steps), target)
+                pipeline = _pipeline(program, kernels, target)
         self._start(program, kernels, backend, pipeline)
 
     def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, pipeline: Pipeline | None) -> None:
@@ -52,7 +55,7 @@ class Compiled:
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """Returns an array, or a tuple of them. `out`, an array or a tuple likewise, receives the result.
 
-        On OpenCL, given any `pyopencl.array.Array`, it runs on that array's queue and leaves its results there.
+        On OpenCL, given any `pyopencl.array.Array`, it runs on the first one's queue and leaves its results there.
         """
         if out is None and self._allocate:
             result = self._allocate()
@@ -94,11 +97,16 @@ class Compiled:
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
         given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
         memory = self._backend.memory(given, pipeline.is_staged)
+        with memory:
+            return self._call_in(memory, pipeline, arrays, out)
+
+    def _call_in(self, memory: Memory, pipeline: Pipeline, arrays: Sequence[Any], out: Any) -> Any:
+        program = self._program
         inputs = [
             checked_argument(*each, memory) for each in zip(arrays, program.arguments, program.names, strict=True)
         ]
         targets = {} if out is None else self._targets(out, memory)
-        apart = {n: t for n, t in targets.items() if not any(memory.overlap(t, array) for array in inputs)}
+        apart = dict(compress(targets.items(), memory.apart([*targets.values()], inputs))) if targets else {}
         values = pipeline.run(inputs, apart, memory)
         results = {
             n: values[n] if spec.dtype in NUMBERS else memory.viewed(values[n], values[n].shape[:-1], spec.dtype)
@@ -114,7 +122,7 @@ class Compiled:
                 _check(target, Spec(results[number].shape, target.dtype), "out")
         # An `out` that overlaps an input is written only now that nothing more will be read.
         for number, target in targets.items():
-            if target is not results[number] and not memory.overlap(target, results[number]):
+            if target is not results[number] and not memory.any_shared([target, results[number]]):
                 memory.copy(target, results[number])
         return tuple(out) if program.returns_tuple else out
 
@@ -124,8 +132,9 @@ class Compiled:
         if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
             raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
         targets: dict[int, Any] = {}
+        sized_later = set(program.rest.writes if program.rest else ())
         for given, (number, spec) in zip(out if program.returns_tuple else [out], program.results, strict=True):
-            if None in spec.shape and not (program.rest and number in program.rest.writes):
+            if None in spec.shape and number not in sized_later:
                 raise ArgumentError("out cannot receive a result whose length depends on the data; leave it out")
             if memory is not HOST and is_on_device(given):
                 target = _on_device(given, spec, "out", memory)
@@ -135,10 +144,19 @@ class Compiled:
                     raise ArgumentError("out is read-only; pass an array that can be written to, or leave it out")
             else:
                 raise ArgumentTypeError(f"out is a {type(given).__name__}; pass an array that can be written to")
-            if any(memory.share(target, other) for other in targets.values()):
-                raise ArgumentError("two arrays of out overlap; give each result its own")
             targets[number] = target
+        if len(targets) > 1 and memory.any_shared([*targets.values()]):
+            raise ArgumentError("two arrays of out overlap; give each result its own")
         return targets
+
+
+def _pipeline(program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> Pipeline:
+    count = len(program.steps)
+    later = OpenSizes(program.rest, kernels[count:], target) if program.rest else None
+    pipeline = Pipeline.of(program, kernels[:count], backend_for(*target), later)
+    if later:
+        later.prepare()
+    return pipeline
 
 
 def _check(array: Array, spec: Spec, name: str) -> None:

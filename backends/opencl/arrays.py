@@ -1,7 +1,8 @@
 """`pyopencl.array.Array`s as the arrays of a call. Only `fetch`, and a copy to the host, wait for the device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,47 @@ import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
 from tuner.backends.device import Array
-from tuner.backends.memory import HOST, Memory
-from tuner.backends.opencl.queues import Queue
+from tuner.backends.memory import HOST, Memory, Span, clusters
+from tuner.backends.opencl.queues import Queue, region_of
 from tuner.backends.plan import Slot
 
 
 class DeviceMemory(Memory):
-    def __init__(self, queue: Queue, allocator: Callable[[int], Any] | None = None) -> None:
-        """Results come from the caller's `allocator`, such as a memory pool."""
-        self._queue, self._allocator = queue, allocator
+    def __init__(
+        self,
+        commands: cl.CommandQueue,
+        given: Sequence[DeviceArray] = (),
+        allocator: Callable[[int], Any] | None = None,
+    ) -> None:
+        """For a call on `commands` with the `given` arrays. Results come from `allocator`, such as a memory pool."""
+        self._commands, self._queue, self._allocator = commands, Queue.of(commands), allocator
+        self._given = given
+        self._others = {array.queue for array in given if array.queue and array.queue != commands}
+
+    def __enter__(self) -> None:
+        """The call comes after all that is on its arrays' other queues. Only a flushed queue can be waited for."""
+        with self._queue.driver:
+            markers = [cl.enqueue_marker(other) for other in self._others]
+            for event in (*markers, *(event for array in self._given for event in array.events)):
+                with suppress(cl.LogicError):  # its queue is gone, and releasing a queue flushes it
+                    if (other := event.command_queue) and other != self._commands:
+                        other.flush()
+            if markers:
+                cl.enqueue_barrier(self._commands, markers)
+
+    def __exit__(self, *error: object) -> None:
+        """What those queues are given next comes after the call."""
+        if self._others:
+            with self._queue.driver:
+                done = [cl.enqueue_marker(self._commands)]
+                self._commands.flush()
+                for other in self._others:
+                    cl.enqueue_barrier(other, done)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> DeviceArray:
-        with self._queue.driver():
+        with self._queue.driver:
             self._queue.check_allocation(math.prod(shape) * np.dtype(dtype).itemsize)
-            return DeviceArray(self._queue.commands, shape, dtype, allocator=self._allocator)
+            return DeviceArray(self._commands, shape, dtype, allocator=self._allocator)
 
     def fits(self, array: Any, slot: Slot) -> bool:
         return isinstance(array, DeviceArray) and array.shape == slot.shape and self._queue.can_address(array)
@@ -31,7 +59,7 @@ class DeviceMemory(Memory):
         if not isinstance(array, DeviceArray):
             return HOST.fitted(array, slot)
         if self._queue.can_address(array):
-            return array
+            return array if array.queue is self._commands else self.viewed(array, array.shape, array.dtype)
         aligned = self.empty(array.shape, array.dtype)
         self.copy(aligned, array)
         return aligned
@@ -40,42 +68,51 @@ class DeviceMemory(Memory):
         if not isinstance(array, DeviceArray):
             return HOST.viewed(array, shape, dtype)
         data, offset = array.base_data, array.offset
-        return DeviceArray(self._queue.commands, shape, dtype, data=data, offset=offset, events=array.events)
+        return DeviceArray(self._commands, shape, dtype, data=data, offset=offset, events=array.events)
+
+    def span(self, array: Any) -> Span:
+        """A kernel is handed the whole buffer of an array that starts it, and OpenCL counts all of that as used."""
+        if not (isinstance(array, DeviceArray) and array.size):
+            return HOST.span(array)
+        data: Any = array.base_data
+        span = _bytes_of(array)
+        return span if array.offset else span._replace(stop=span.start + data.size)
 
     def overlap(self, a: Any, b: Any) -> bool:
         if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
-            return bool(a.size and b.size) and _owner(a.base_data) == _owner(b.base_data)
+            return self.span(a).meets(self.span(b))
         return not (isinstance(a, DeviceArray) or isinstance(b, DeviceArray)) and HOST.overlap(a, b)
 
-    def share(self, a: Any, b: Any) -> bool:
-        if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
-            return self.overlap(a, b) and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
-        return self.overlap(a, b) and HOST.share(a, b)
+    def any_shared(self, arrays: Sequence[Any]) -> bool:
+        resident = [_bytes_of(array) for array in arrays if isinstance(array, DeviceArray) and array.size]
+        return bool(clusters(resident)) or HOST.any_shared([a for a in arrays if not isinstance(a, DeviceArray)])
 
     def copy(self, target: Any, source: Any) -> None:
+        queue = self._queue
         if isinstance(target, np.ndarray):
             HOST.copy(target, self.fetch(source))
         elif target.size:
-            with self._queue.driver():
-                target.events[:] = [
+            with queue.driver, queue.launching:
+                to, origin = region_of(target), region_of(source)
+                target.events[:] = queue.last = [
                     cl.enqueue_copy(
-                        self._queue.commands,
-                        target.base_data,
-                        source.base_data,
+                        queue.commands,
+                        to.owner,
+                        origin.owner,
                         byte_count=target.nbytes,
-                        src_offset=source.offset,
-                        dst_offset=target.offset,
-                        wait_for=source.events + target.events,
+                        src_offset=origin.start,
+                        dst_offset=to.start,
+                        wait_for=source.events + target.events + queue.last,
                     )
                 ]
 
     def fetch(self, array: Any) -> Array:
         if not isinstance(array, DeviceArray):
             return HOST.fetch(array)
-        with self._queue.driver():
-            return array.get(self._queue.commands)
+        with self._queue.driver:
+            return array.get(self._commands)
 
 
-def _owner(data: Any) -> int:
-    """The same for a buffer and its sub-buffers."""
-    return int((data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or data).int_ptr)
+def _bytes_of(array: DeviceArray) -> Span:
+    owner, start, stop = region_of(array)
+    return Span(owner.int_ptr, start, stop)

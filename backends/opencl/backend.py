@@ -1,48 +1,60 @@
 """An OpenCL device as a backend."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
+from tuner.backends import inherited_driver
 from tuner.backends.device import Array
 from tuner.backends.expressions import evaluate
 from tuner.backends.ir import Kernel
 from tuner.backends.memory import HOST, Memory
 from tuner.backends.opencl.arrays import DeviceMemory
-from tuner.backends.opencl.devices import choose_device, target_of
+from tuner.backends.opencl.devices import choose_device, describe, target_of
+from tuner.backends.opencl.lifetime import Driver
 from tuner.backends.opencl.queues import Queue
 from tuner.backends.opencl.translate import launch_shape
 from tuner.backends.plan import FAULT, Plan
-from tuner.errors import ArgumentError, DeviceError
-
-_callers_queue = lru_cache(maxsize=16)(Queue)
+from tuner.errors import ArgumentError
 
 
 class OpenClBackend:
+    """After a fork it builds nothing, and only a call raises: a pool hangs if unpickling a program does."""
+
     refusal = ""
 
     def __init__(self, device: cl.Device) -> None:
-        try:
-            commands = cl.CommandQueue(cl.Context([device]), properties=cl.command_queue_properties.PROFILING_ENABLE)
-        except cl.Error as error:
-            raise DeviceError(f"{device.name}: {error}") from error
-        self.queue = Queue(commands)
-        self.device = self.queue.device
+        self.device = describe(device)
+        if not inherited_driver.is_inherited:
+            with Driver(self.device.model):
+                profiling = cl.command_queue_properties.PROFILING_ENABLE
+                self._commands = cl.CommandQueue(cl.Context([device]), properties=profiling)
+
+    @property
+    def commands(self) -> cl.CommandQueue:
+        inherited_driver.refuse()
+        return self._commands
+
+    @property
+    def queue(self) -> Queue:
+        return Queue.of(self.commands)
 
     def source(self, plan: Plan) -> str:
-        return "\n".join(map(self.queue.source, plan.kernels))
+        return "\n".join(map(self.queue.programs.source, plan.kernels))
 
     def code(self, kernel: Kernel) -> tuple[str, bytes]:
-        with self.queue.driver():
-            return self.queue.source(kernel), self.queue.binary(kernel)
+        with self.queue.driver:
+            source = self.queue.programs.source(kernel)
+            return source, self.queue.programs.binary(source)
 
     def build(self, plan: Plan) -> None:
-        with self.queue.driver():
-            for launch in plan.launches:
-                self.queue.built(launch.kernel)
+        if not inherited_driver.is_inherited:
+            with self.queue.driver:
+                for launch in plan.launches:
+                    self.queue.programs.built(launch.kernel)
 
     def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
         return OpenClExecutable(self, plan, trial)
@@ -50,11 +62,11 @@ class OpenClBackend:
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
         if not resident:
-            return DeviceMemory(self.queue) if staged else HOST
+            return DeviceMemory(self.commands) if staged else HOST
         leader = next((array for array in resident if array.queue is not None), None)
-        if leader is None:
+        if leader is None or leader.queue is None:
             raise ArgumentError("none of the device arrays has a queue; give one of them one with .with_queue(queue)")
-        queue = self.queue_for(leader.queue)
+        queue = Queue.of(leader.queue)
         if any(array.context != queue.context for array in resident):
             raise ArgumentError("the device arrays are from different contexts; make them all in one")
         if any(isinstance(array.base_data, cl.SVMPointer) for array in resident):
@@ -64,10 +76,7 @@ class OpenClBackend:
                 f"the arrays are on {queue.device}, but the program was compiled for {self.device}; "
                 f"compile with target={target_of(queue.commands.device)!r}"
             )
-        return DeviceMemory(queue, leader.allocator)
-
-    def queue_for(self, commands: Any) -> Queue:
-        return self.queue if commands is self.queue.commands else _callers_queue(commands)
+        return DeviceMemory(leader.queue, resident, leader.allocator)
 
 
 class _Ready(NamedTuple):
@@ -76,16 +85,20 @@ class _Ready(NamedTuple):
     kernel: cl.Kernel
     slots: list[str]
     sizes: list[Any]
-    shape: tuple[tuple[int, ...], tuple[int, ...]]
+    shape: tuple[tuple[int, ...], tuple[int, ...] | None]
 
 
 class OpenClExecutable:
-    """It runs on the queue of its last array if that is a device array, and on the backend's own otherwise."""
+    """It runs on the queue of its last array if that is a device array, and on the backend's own otherwise.
+
+    `DeviceMemory` hands it every device array on the queue of the call.
+    """
 
     def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool) -> None:
         self._backend, self._plan, self._trial = backend, plan, trial
-        with backend.queue.driver():
-            self._loaded(backend.queue)
+        if not inherited_driver.is_inherited:
+            with backend.queue.driver:
+                self._loaded(backend.queue)
 
     def run(self, *arrays: Any) -> bool:
         plan = self._plan
@@ -99,8 +112,8 @@ class OpenClExecutable:
             return False
         if not plan.launches:
             return True
-        queue = self._backend.queue_for(arrays[-1].queue) if is_resident else self._backend.queue
-        with queue.driver():
+        queue = Queue.of(arrays[-1].queue) if is_resident else self._backend.queue
+        with queue.driver:
             buffers = self._buffers(queue, arrays)
             earlier = [event for array in arrays if isinstance(array, DeviceArray) for event in array.events]
             done = self._launch(queue, buffers, earlier)[-1:]
@@ -113,11 +126,11 @@ class OpenClExecutable:
 
     def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
         queue = self._backend.queue
-        with queue.driver():
+        with queue.driver:
             buffers = self._buffers(queue, [*inputs, outputs[0]])
 
         def seconds_a_run(runs: int) -> float:
-            with queue.driver():
+            with queue.driver:
                 events = [event for _ in range(runs) for event in self._launch(queue, buffers, [])]
                 queue.commands.finish()
                 return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9 / runs)
@@ -131,9 +144,10 @@ class OpenClExecutable:
             launches = []
             for launch in self._plan.launches:
                 kernel, sizes = launch.kernel, launch.sizes(self._plan)
-                shape = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
+                items, group = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
+                built, takes_any_group = queue.programs.built(kernel, self._trial)
                 typed = [size.type.dtype.type(sizes[size.name]) for size in kernel.sizes]
-                launches.append(_Ready(queue.built(kernel, self._trial), launch.slots, typed, shape))
+                launches.append(_Ready(built, launch.slots, typed, (items, None if takes_any_group else group)))
             queue.loaded[self] = launches, {name: queue.upload(table) for name, table in self._plan.constants.items()}
         loaded: tuple[list[_Ready], dict[str, cl.Buffer]] = queue.loaded[self]
         return loaded

@@ -2,7 +2,9 @@
 
 import pyopencl as cl
 
+from tuner.backends import inherited_driver
 from tuner.backends.device import Device, GroupLimits
+from tuner.backends.opencl.exact import Gap
 from tuner.errors import ArgumentError, DeviceError
 
 NO_DRIVER = (
@@ -13,6 +15,7 @@ NO_DRIVER = (
 
 def list_devices() -> list[cl.Device]:
     """Every device that can build kernels, in the order that `opencl:N` counts them."""
+    inherited_driver.is_started = True
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -43,6 +46,12 @@ def target_of(device: cl.Device) -> str:
     return f"opencl:{devices.index(device)}" if device in devices and device != choose_device(None) else "opencl"
 
 
+def float32_gaps(device: cl.Device) -> frozenset[Gap]:
+    flags = cl.device_fp_config
+    offered = {Gap.SUBNORMALS: flags.DENORM, Gap.DIVISION: flags.CORRECTLY_ROUNDED_DIVIDE_SQRT}
+    return frozenset(gap for gap, flag in offered.items() if not device.single_fp_config & flag)
+
+
 def describe(device: cl.Device) -> Device:
     is_cpu = bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)  # Oclgrind is both
     return Device(
@@ -53,7 +62,7 @@ def describe(device: cl.Device) -> Device:
         driver=device.driver_version.strip(),
         vector_bytes=max(16, 4 * device.native_vector_width_float),
         cache_bytes=(device.local_mem_size, device.global_mem_cache_size, device.global_mem_cache_size),
-        has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
+        has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA) and Gap.SUBNORMALS not in float32_gaps(device),
         has_float64="cl_khr_fp64" in device.extensions,
         groups=GroupLimits(
             items=device.max_work_group_size,

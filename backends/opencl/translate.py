@@ -5,15 +5,24 @@ A half is held as a ushort, because few drivers have cl_khr_fp16. A bool is an i
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tuner.backends import ir
 from tuner.backends.expressions import known_factor
 from tuner.backends.halves import convert_half
+from tuner.backends.opencl.exact import CONVERSIONS, FUNCTIONS, Gap, gaps_affecting
 from tuner.errors import InvalidKernelError
 
+PREAMBLE = """#pragma OPENCL FP_CONTRACT OFF
+#if defined(__FAST_RELAXED_MATH__) || __FINITE_MATH_ONLY__
+#error "the driver is set to build with fast math, which changes answers; take that option out of its settings"
+#endif
+"""
+_NEEDS = "// Needs float32 with "
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+_CONVERSIONS = {(ir.F32, ir.F64): "widen", (ir.F64, ir.F32): "narrow"}
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
     "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
@@ -36,6 +45,8 @@ def _literal(of: ir.Type, value: float) -> str:
     if of.kind == "f":
         if not math.isfinite(value):
             return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+        if of.bits == 32 and 0 < abs(value) < 2.0**-126:  # a compiler may flush the literal
+            return f"as_float({of.dtype.type(value).view('uint32')}U)"
         return float(of.dtype.type(value)).hex() + ("f" if of.bits == 32 else "")
     if of.kind == "b":
         return str(-int(value) if of.lanes > 1 else int(value))
@@ -55,24 +66,50 @@ def launch_shape(kernel: ir.Kernel, extents: Sequence[int]) -> tuple[tuple[int, 
     return (groups * group[0], *group[1:]), group
 
 
-def translate(kernel: ir.Kernel, aligned: bool = False) -> str:
-    """A program that defines a kernel of the same name.
+def group_items(kernel: ir.Kernel) -> int:
+    return math.prod(axis.group or 1 for axis in kernel.grid)
+
+
+def for_any_group(source: str) -> str | None:
+    """The program for the same global size in work-groups of any shape; or None, if its work-items cooperate."""
+    required = re.search(r"__attribute__\(\(reqd_work_group_size\((\d+),.*", source)
+    if not required or "barrier(" in source or "__local " in source:
+        return None
+    source = source.replace(required[0], "").replace("get_group_id(0)", f"(get_global_id(0) / {required[1]})")
+    source = source.replace("get_local_id(0)", f"(get_global_id(0) % {required[1]})")
+    return source.replace("get_local_id(", "get_global_id(")
+
+
+def needs_of(source: str) -> set[Gap]:
+    """What a program relies on the device for. One without the preamble does not say, so its text is searched."""
+    if source.startswith(PREAMBLE):
+        return {gap for gap in Gap if _NEEDS + gap.value in source}
+    if not re.search(r"\bfloat\d* ", source):
+        return set()
+    divides = re.search(r"^(?! *const (int|long) ).*( / |sqrt\()", source, re.MULTILINE)
+    return set(Gap) if divides else {Gap.SUBNORMALS}
+
+
+def translate(kernel: ir.Kernel, aligned: bool = False, gaps: frozenset[Gap] = frozenset()) -> str:
+    """A program that defines a kernel of the same name, and works round the device's `gaps`.
 
     With `aligned`, a vector that is known to lie on a multiple of its size is moved through a pointer to that type.
     `vloadn` promises only an element's alignment, so GPU compilers split it into one access for each lane.
     """
     if any(axis.group is None for axis in kernel.grid):
         raise InvalidKernelError(f"kernel {kernel.name} has a parallel loop, but OpenCL needs a grid")
-    return _Translator(aligned).program(kernel)
+    return _Translator(aligned, gaps).program(kernel)
 
 
 class _Translator:
-    def __init__(self, aligned: bool) -> None:
-        self.aligned = aligned
+    def __init__(self, aligned: bool, gaps: frozenset[Gap]) -> None:
+        self.aligned, self.gaps = aligned, gaps
+        self.needs: set[Gap] = set()
         self.factors: dict[str, int] = {}
         self.lines: list[str] = []
         self.depth = 1
         self.names = 0
+        self.emulates = False
         self.written: set[ir.Buffer] = set()
 
     def program(self, kernel: ir.Kernel) -> str:
@@ -95,8 +132,10 @@ class _Translator:
                 "}\n",
             ]
         )
+        needs = "".join(f"{_NEEDS}{gap.value}.\n" for gap in Gap if gap in self.needs)
         doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text)
-        return f"#pragma OPENCL FP_CONTRACT OFF\n{doubles}\n{text}"
+        functions = (FUNCTIONS + CONVERSIONS * bool(doubles)) * self.emulates
+        return f"{PREAMBLE}{needs}{doubles}{functions}\n{text}"
 
     def position(self, grid: Sequence[ir.GridAxis]) -> None:
         """Finds this work-item's place in the grid; see `launch_shape`."""
@@ -205,8 +244,23 @@ class _Translator:
             case ir.Op(of, "dot_pairs" | "permute" | "compress" | "count" as name, args):
                 return self.across_lanes(of, name, [self.lanes(arg) for arg in args])
             case ir.Op(of, name, args):
+                if emulated := self.emulated(of, name, args):
+                    return emulated
                 return self.operation(of, name, args[0].type, [self.expr(arg) for arg in args])
         raise TypeError(expr)
+
+    def emulated(self, of: ir.Type, name: ir.Opcode, args: Sequence[ir.Expr]) -> str | None:
+        """A float32 operation that the device would get wrong, lane by lane. Of any other, it notes the needs."""
+        first = args[0].type.scalar
+        operation = _CONVERSIONS.get((first, of.scalar), "") if name == "convert" else name if first == ir.F32 else ""
+        affecting = gaps_affecting(operation)
+        if name == "fma" or not affecting & self.gaps:
+            self.needs |= affecting
+            return None
+        self.emulates = True
+        sign = "-" * (of.kind == "b" and of.lanes > 1)
+        lanes = zip(*map(self.lanes, args), strict=True)
+        return _vector(of, [f"{sign}exact_{operation}({', '.join(operands)})" for operands in lanes])
 
     def operation(self, of: ir.Type, name: ir.Opcode, first: ir.Type, args: list[str]) -> str:
         result = _type(of)

@@ -83,6 +83,7 @@ def test_no_temporary_outgrows_an_allocation():
 def test_limits_are_reported(opencl, monkeypatch):
     queue = backend_for(opencl, 1).queue
     monkeypatch.setattr(queue, "device", replace(queue.device, has_float64=False, groups=SMALL_GPU.groups))
+    monkeypatch.setattr(queue.programs, "device", queue.device)
     with pytest.raises(tuner.TunerError, match="has no float64"):
         tuner.compile(lambda x: x * 3.25, Spec((5,), "float64"), target=opencl)
     with pytest.raises(tuner.TunerError, match="the limit is 64 work-items"):
