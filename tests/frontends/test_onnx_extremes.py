@@ -164,3 +164,20 @@ def test_outputs_beyond_the_first_have_their_own_dtypes():
 def test_a_usual_batch_normalisation_is_one_product_and_one_sum():
     model, _ = one_node("BatchNormalization", noise((1, 4, 3, 3)), *[(abs(noise([4])) + 1,)] * 4)
     assert [kernel.name for kernel in tuner.compile(model).kernels] == ["multiply+add"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "node"),
+    [
+        ("int64", ("Slice", [-9], [-99], [0], [-1])),
+        ("int64", ("ReduceMean",)),
+        ("int32", ("ReduceL2",)),
+        ("float16", ("ReduceLogSumExp",)),
+        ("float16", ("Pow", (i64(3),))),
+    ],
+)
+def test_an_open_length_gives_the_same_answers(dtype, node):
+    x = np.arange(-2, 3).astype(dtype)
+    model, _ = one_node(node[0], x, *node[1:])
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    assert_same_bits(tuner.compile(model, tuner.Spec((None,), dtype))(x), run_node(node[0], x, *node[1:]))
