@@ -38,15 +38,13 @@ def can_write_user_cache() -> bool:
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns. `recipe` must hold everything that the result depends on."""
     key = hashlib.sha256(recipe.encode()).hexdigest()
-    try:
-        path = _shard(key) / (key + _SUFFIX)
-    except OSError:
-        path = None
-    code = _read(path, key) if path else None
-    if code is None:
+    shard = _shard(key)
+    if shard is None:
+        return build()
+    path = shard / (key + _SUFFIX)
+    if (code := _read(path, key)) is None:
         code = build()
-        if path:
-            _write(path, _checksum(key, code) + code)
+        _write(path, _checksum(key, code) + code)
     return code
 
 
@@ -54,16 +52,22 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _shard(key: str) -> Path:
+def _has_private(folder: Path) -> bool:
+    """Makes the folder if it is missing."""
+    folder.mkdir(0o700, exist_ok=True)
+    return not folder.is_symlink() and _is_private(folder.stat())
+
+
+def _shard(key: str) -> Path | None:
     """The folder for an entry. In a cache that others can write, each user keeps a private one."""
-    folder = Path(os.environ.get("TUNER_CACHE") or user_folder(platformdirs.user_cache_dir))
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    for name in [key[0]] if _is_private(folder.stat()) else [f"user-{os.geteuid()}", key[0]]:
-        folder /= name
-        folder.mkdir(0o700, exist_ok=True)
-        if folder.is_symlink() or not _is_private(folder.stat()):
-            raise PermissionError(f"others can write {folder}")
-    return folder
+    root = Path(os.environ.get("TUNER_CACHE") or user_folder(platformdirs.user_cache_dir))
+    with suppress(OSError):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if _is_private(root.stat()) and _has_private(root / key[0]):
+            return root / key[0]
+        if _has_private(own := root / f"user-{os.geteuid()}") and _has_private(own / key[0]):
+            return own / key[0]
+    return None
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -97,7 +101,8 @@ def _write(path: Path, content: bytes) -> None:
 
 def _trim(shard: Path) -> None:
     """Removes the files used longest ago. Each shard has its own bound, so a write lists few files."""
-    files = [(path.lstat(), path) for path in shard.glob("*.tuner-*")]  # with the drafts of killed writers
+    drafts = shard.glob(".tuner-*")  # which a killed writer leaves
+    files = [(path.lstat(), path) for path in (*shard.glob("*" + _SUFFIX), *drafts)]
     room = MAX_BYTES // _SHARDS
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
         room -= status.st_size

@@ -34,10 +34,10 @@ def test_folders_that_others_can_only_read_are_used(folder):
 
 
 @pytest.mark.parametrize("mode", [0o720, 0o702])
-@pytest.mark.parametrize(("pattern", "later"), [("cache/*/*", b"second"), ("cache/*", b"third"), ("cache", b"second")])
-def test_what_others_can_write_is_ignored(folder, pattern, later, mode):
+@pytest.mark.parametrize("pattern", ["cache/*/*", "cache/*", "cache"])
+def test_what_others_can_write_is_ignored(folder, pattern, mode):
     next(folder.parent.glob(pattern)).chmod(mode)
-    assert twice() == [b"second", later]
+    assert twice() == [b"second", b"second"]
 
 
 def test_what_others_own_is_ignored(folder, monkeypatch):

@@ -67,7 +67,7 @@ def test_no_input_is_written_over(tune, tmp_path):
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(3, "float32"), "w"))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
-    for file in ("m.onnx",):
+    for file in ("m.onnx", "m.data"):
         assert_refused(tune, tmp_path, "build", "m.onnx", "--save", file)
 
     (tmp_path / "rows.toml").write_text(ROW.format('"row"'))
