@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Collection
 
+NO_PYTHON_ANSWER = 1 - 2**63
+"""The index that a kernel reports when its arithmetic on Python's integers would differ from Python's."""
+
 
 class TunerError(Exception):
     """Base of every error raised on purpose."""
@@ -20,7 +23,12 @@ class IndexRangeError(ArgumentError, IndexError):
     """An index lies outside its axis."""
 
     @classmethod
-    def of(cls, index: int, length: int) -> "IndexRangeError":
+    def of(cls, index: int, length: int) -> ArgumentError:
+        if index == NO_PYTHON_ANSWER:
+            return ArgumentError(
+                "arithmetic on an integer input has no answer in int64: it overflows, divides by zero, or has a "
+                "negative shift or exponent; pass a float, or use tuner.jit, which leaves integers to Python"
+            )
         allowed = f"use {-length} to {length - 1}" if length else "it has no elements to pick"
         return cls(f"index {index} is out of range for an axis of length {length}; {allowed}")
 

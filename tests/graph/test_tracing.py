@@ -90,11 +90,11 @@ def test_an_integer_passed_as_an_input_takes_the_dtype_beside_it_and_must_fit():
     def program(x, limit, fill):
         return ops.where((x < limit) & (x != -1), x + fill, fill)
 
-    x, jitted = noise([50], "uint8"), tuner.jit(program)
+    compiled = tuner.compile(program, x := noise([50], "uint8"), 0, 0)
     for numbers in ((99, 200), (300, 0)):
-        assert_same_bits(jitted(x, *numbers), program(x, *numbers))
+        assert_same_bits(compiled(x, *numbers), program(x, *numbers))
     with pytest.raises(ValueError, match="fill 256 does not fit in uint8"):
-        jitted(x, 1, 256)
+        compiled(x, 1, 256)
 
 
 def test_numpy_values_on_the_left_of_an_operator():

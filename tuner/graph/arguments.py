@@ -23,7 +23,10 @@ def known(value: Any, name: str) -> Any:
     try:
         return np.asarray(value)[()]
     except ArgumentTypeError:
-        mend = "pass a model's input as an array, not a Spec, or use a constant"
+        mend = (
+            "use a constant, give a jitted function integers or a tuple of them, "
+            "or pass a model's input as an array, not a Spec"
+        )
         raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; {mend}") from None
 
 

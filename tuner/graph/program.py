@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tuner.graph.casts import flood_fill
 from tuner.graph.fusion import Step, fuse
 from tuner.graph.layouts import channels_last
 from tuner.graph.nodes import Nodes
-from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, spec_of
+from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
 from tuner.graph.streaming import stream_resizes
 from tuner.graph.tensor import Deferred, Graph, Held, Tensor, stand_in_length
 from tuner.templates.injective.views import Transpose
@@ -42,6 +42,16 @@ class Program:
     narrowed: tuple[tuple[int, np.dtype[Any]], ...]  # integer arguments, and dtypes that they must fit in
     pinned: Mapping[int, Array]  # arguments that shapes were taken from, so that they must keep these values
     rest: "Rest | None"
+    refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # of Pillow images, by argument
+
+    def check_images(self, given: Sequence[object]) -> None:
+        """Pillow resizes an image according to its mode, and that was chosen while tracing."""
+        for position, refused in self.refused_modes.items():
+            if mode := min(refused.intersection(image_mode(given[position]).split(",")), default=""):
+                raise ArgumentTypeError(
+                    f"{self.names[position]} is an image of mode {mode}, which like='pillow' resizes in another way "
+                    "than the input that was compiled for; compile with such an image, or use tuner.jit"
+                )
 
     def workloads(self) -> list[Workload]:
         """Those of the steps, then those of the rest at its stand-in length."""
@@ -97,6 +107,8 @@ def argument_names(function: object, count: int) -> tuple[str, ...]:
     """What messages call the inputs. Checks that the function takes so many."""
     if not callable(function):
         raise ArgumentTypeError(f"program must be a function over tuner.ops or a model, not {function!r:.60}")
+    if hasattr(function, "input_names"):
+        return tuple(function.input_names)
     signature = inspect.signature(function)
     try:
         bound = signature.bind(*range(count)).arguments
@@ -121,6 +133,11 @@ def trace(
     arguments = [graph.input(spec) for spec in specs]
     for tensor, value in zip(arguments, inputs, strict=True):
         tensor.was_number = is_python_number(value)
+        tensor.is_scalar &= tensor.was_number or isinstance(value, np.generic | Spec)
+        tensor.storage.is_argument = True
+        tensor.image = tensor.number, image_mode(value)
+        if tensor.was_number:
+            graph.number_examples[tensor.number] = np.asarray(value)
         if pins and not isinstance(value, Spec) and tensor.dtype in NUMBERS:
             graph.examples[tensor.number] = as_array(value, names[tensor.number]).astype(tensor.dtype, copy=False)
     returned = _call(graph, function, arguments)
@@ -136,7 +153,14 @@ def trace(
         raise ArgumentTypeError("the program returned no tensor; return one, or a tuple of them")
 
     traced = graph.nodes
-    calls = {n: op for n in traced.sources(x.number for x in results) if isinstance(op := traced[n].op, Deferred)}
+    live = traced.sources(x.number for x in results)
+    for number, value in enumerate(inputs):
+        if type(value) is bool and number not in live:
+            raise ArgumentTypeError(
+                f"{names[number]} is a run-time input that no result depends on, and a test such as `is True` cannot "
+                "see its value; use tuner.jit or functools.partial for a flag"
+            )
+    calls = {n: op for n in live if isinstance(op := traced[n].op, Deferred)}
     held = {x.number: x for call in calls.values() for x in call.given if isinstance(x, Held) and x.number not in calls}
     carried = [number for number in held if number not in traced.constants]
     now = [x.number for x in results if x.number not in calls]
@@ -171,6 +195,7 @@ def trace(
         narrowed=tuple(graph.narrowed),
         pinned=graph.pinned,
         rest=rest,
+        refused_modes=graph.refused_modes,
     )
 
 

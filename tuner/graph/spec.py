@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
@@ -107,13 +108,47 @@ def as_array(value: Any, name: str) -> Array:
             in_reach = not speaks_dlpack or value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
             if not in_reach or (not speaks_dlpack and hasattr(value, "__cuda_array_interface__")):
                 raise BufferError("it is on a GPU (CUDA or similar); copy it to the CPU first, as with .cpu()")
-            value = np.from_dlpack(value) if speaks_dlpack else np.asarray(value)
+            value = _from_dlpack(value) if speaks_dlpack else _from_protocols(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentTypeError(f"{name} cannot be read as an array: {error}") from None
     array: Array = value
     if array.dtype not in NUMBERS:
         as_dtype(array.dtype, name)
     return array
+
+
+def _from_dlpack(tensor: Any) -> Array:
+    """PyTorch may hold a negation or a conjugation as a flag, which DLPack leaves out."""
+    if not any(getattr(tensor, flag, bool)() for flag in ("is_neg", "is_conj")):
+        return np.from_dlpack(tensor)
+    copy = np.from_dlpack(tensor.resolve_conj().resolve_neg())
+    copy.flags.writeable = False  # what is written to it would not reach the tensor
+    return copy
+
+
+def _from_protocols(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
+    if "numpy.ma" in sys.modules and not is_python_number(value):  # without that module no masked array exists
+        value = value if isinstance(value, list | tuple) else np.asanyarray(value)
+        if any(map(np.ma.is_masked, nested(value, np.ma.MaskedArray))):
+            raise ValueError("it has masked elements; fill them in with .filled(value), or pass .data and .mask apart")
+    return np.asarray(value, dtype)
+
+
+def nested(value: object, kind: type, depth: int = MAX_RANK) -> list[Any]:
+    """The value if it is of this kind, or those of this kind in nested lists and tuples."""
+    if isinstance(value, kind):
+        return [value]
+    if not (depth and isinstance(value, list | tuple)):
+        return []
+    if not any(issubclass(each, (kind, list, tuple)) for each in set(map(type, value))):
+        return []
+    return [found for part in value for found in nested(part, kind, depth - 1)]
+
+
+def image_mode(value: object) -> str:
+    """The mode of a Pillow image, the modes in a list of them with commas between, and "" for anything else."""
+    module = sys.modules.get("PIL.Image")  # whoever has an image has imported this
+    return ",".join(sorted({image.mode for image in nested(value, module.Image)})) if module else ""
 
 
 def as_any_array(value: Any, name: str) -> Any:
@@ -137,7 +172,7 @@ def number_as(value: Any, dtype: np.dtype[Any], name: str) -> Array:
     """Python numbers, or lists of them, in a dtype that must be able to hold them."""
     try:
         with np.errstate(over="ignore"):
-            return np.asarray(value, dtype)
+            return _from_protocols(value, dtype)
     except OverflowError:
         raise ArgumentError(f"{name} {value!r:.40} does not fit in {dtype}; cast to a wider dtype first") from None
     except (TypeError, ValueError):

@@ -13,10 +13,10 @@ from tuner.backends.device import Array
 from tuner.backends.outputs import aligned_empty
 from tuner.backends.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph import arithmetic, products, reductions, views
+from tuner.graph import arithmetic, products, python_numbers, reductions, views, writes
 from tuner.graph.arguments import as_axes, whole_numbers
 from tuner.graph.nodes import Nodes
-from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size
+from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size, nested
 from tuner.templates.injective.cast import Cast
 from tuner.templates.workload import Input, Operator, Shape
 
@@ -45,7 +45,10 @@ class Graph:
         self.narrowed: list[tuple[int, np.dtype[Any]]] = []
         self.examples: dict[int, Array] = {}  # arguments whose values a model may take shapes from
         self.pinned: dict[int, Array] = {}  # those that it has
-        self._label = ""
+        self.number_examples: dict[int, Array] = {}  # the arguments that were Python numbers
+        self.refused_modes: dict[int, frozenset[str]] = {}  # by argument: the Pillow images that need another program
+        self.overwritten: list[Array] = []  # arrays on the left of an in-place operator, with a tensor on the right
+        self.label = ""  # of the operator that is being built
 
     def input(self, spec: Spec) -> Tensor:
         return Tensor(self, self.nodes.argument(*spec.in_words()), spec.dtype)
@@ -56,7 +59,14 @@ class Graph:
             if value.graph is not self:
                 raise ArgumentError(f"{name} was left over from another trace; pass it as an argument instead")
             return value
+        if isinstance(value, list | tuple) and nested(value, Tensor):
+            return self.apply("stack", views.stack, *(self.tensor(part, name).copy() for part in value), 0)
         array = as_array(value, name)
+        if any(np.shares_memory(array, other) for other in self.overwritten):
+            raise ArgumentError(
+                f"{name} is a NumPy array that an in-place operator has combined with a traced tensor under "
+                "another name; write y = y + z, not y += z"
+            )
         spec = Spec(array.shape, array.dtype)
         shape, dtype = spec.in_words()
         copy = aligned_empty(array.shape, spec.dtype)
@@ -67,23 +77,35 @@ class Graph:
         """An array of numbers as a constant, with no copy. It must not change afterwards."""
         return Tensor(self, self.nodes.constant(array), array.dtype)
 
+    def example(self, x: Tensor) -> Any:
+        """The value of a scalar for the Python numbers that are being traced with, if it depends on no other input."""
+        sources = self.nodes.sources([x.number])
+        arguments = {n for n in sources if isinstance(self.nodes[n].op, Input)} - self.nodes.constants.keys()
+        if not arguments <= self.number_examples.keys():
+            return None
+        return self.nodes.value(x.number, self.number_examples).item()
+
     def add(
         self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any], note: str = ""
     ) -> Tensor:
         check_size(shape, dtype)
         held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).in_words()
-        label = "cast" if isinstance(op, Cast) else self._label
+        label = "cast" if isinstance(op, Cast) else self.label
         return Tensor(self, self.nodes.add(op, [x.number for x in operands], *held, label, note), dtype)
 
     def apply(self, label: str, build: Callable[..., Tensor], *given: Any) -> Tensor:
-        """Calls `build`, now or once all lengths are known. The nodes that it adds are shown under the label."""
+        """Calls `build`, now or once all lengths are known. The nodes that it adds are shown under the label.
+
+        The result shares no storage, even if `build` returns an operand or a view of one.
+        """
         if any(isinstance(x, Tensor) and x.is_open for x in given):
             return self._defer(label, build, given)
-        outer, self._label = self._label, self._label or label
+        outer, self.label = self.label, self.label or label
         try:
-            return build(*given)
+            result = build(*given)
+            return Tensor(self, *result.held)
         finally:
-            self._label = outer
+            self.label = outer
 
     def _defer(self, label: str, build: Callable[..., Tensor], given: Sequence[Any]) -> Tensor:
         """The call is tried with two lengths for the open axes. Axes of the result that differ are open."""
@@ -92,7 +114,8 @@ class Graph:
         for trial in (length, length // 2):
             graph = Graph(folds=False)
             try:
-                results.append(build(*(x.stand_in(graph, trial) if isinstance(x, Tensor) else x for x in given)))
+                stand_ins = (x.stand_in(graph, trial) if isinstance(x, Tensor) else x for x in given)
+                results.append(graph.apply(label, build, *stand_ins))
             except ArgumentError as error:
                 raise ArgumentError(
                     f"{error} ({label} must work for any open length, and was tried with {trial})"
@@ -112,7 +135,16 @@ def stand_in_length(shapes: Sequence[Shape], elements: int, most: int) -> int:
 def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
     def method(self: Tensor, *others: object) -> Tensor:
         operands = [self, *(arithmetic.operand(self.graph, x, "an operand") for x in others)]
-        return self.graph.apply(name, arithmetic.ufunc, name, *(operands[::-1] if swapped else operands))
+        build = arithmetic.ufunc if self.graph.label else python_numbers.operate  # inside an operator, NumPy's rules
+        return self.graph.apply(name, build, name, *(operands[::-1] if swapped else operands))
+
+    return method
+
+
+def _in_place(operator: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
+    def method(self: Tensor, other: object) -> Tensor:
+        result = operator(self, other)
+        return result if self.is_scalar else self.overwrite(writes.fitted(result, self, other))
 
     return method
 
@@ -130,11 +162,12 @@ def _extreme(kind: str) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    __array_priority__ = 1000  # so that `array + tensor` comes here
+    __array_priority__ = 1000  # so that another library's `array + tensor` comes here
+    __array_ufunc__ = writes.UfuncHook()
 
     def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         self.graph = graph
-        self.number = number
+        self._number = number
         self.dtype = dtype
         self.was_number = was_number  # an input that was a Python number, or arithmetic on such
         node = graph.nodes[number]
@@ -143,6 +176,41 @@ class Tensor:
             None if n == OPEN else n for n in node.shape[: None if dtype in NUMBERS else -1]
         )
         self.ndim = len(self.shape)
+        self.is_scalar = not self.ndim  # like a NumPy scalar, and unlike an array of no axes, it never changes
+        self.storage, self._writes = writes.Storage(), 0
+        self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
+
+    @property
+    def number(self) -> int:
+        """Of the node that holds its value."""
+        if self._writes != self.storage.writes:
+            raise ArgumentError(
+                f"a tensor of {self.spec} is used after an in-place operator changed a view of it, or what it is a "
+                "view of; a traced function cannot write through views, so write y = y + z, or take a .copy() first"
+            )
+        return self._number
+
+    def overwrite(self, value: Tensor) -> Tensor:
+        """Gives it another value of its shape and dtype, under all its names."""
+        self._number, self.is_open, self.is_scalar = value.number, value.is_open, False
+        self._writes = self.storage.writes = self.storage.writes + 1
+        return self
+
+    def _view(self, result: Tensor) -> Tensor:
+        if not self.is_scalar:
+            result.storage, result._writes, result.is_scalar = self.storage, self._writes, False
+        return result
+
+    def copy(self) -> Tensor:
+        """A tensor that in-place operators change apart from this one. It costs nothing at run time."""
+        result = Tensor(self.graph, self.number, self.dtype)
+        result.is_scalar = self.is_scalar
+        return result
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.copy()
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -174,14 +242,15 @@ class Tensor:
     def astype(self, dtype: Any) -> Tensor:
         """The same as `ops.cast`."""
         to = as_dtype(dtype)
-        return self if to == self.dtype and to in NUMBERS else self.graph.apply("cast", arithmetic.cast, self, to)
+        if to == self.dtype and to in NUMBERS:
+            return +self
+        return self.graph.apply("cast", arithmetic.cast, self, to)
 
     def transpose(self, *axes: Any) -> Tensor:
         """The same as `ops.transpose`."""
         given = axes[0] if len(axes) == 1 else axes or None
-        return self.graph.apply(
-            "transpose", views.transpose, self, None if given is None else as_axes(given, self.ndim)
-        )
+        order = None if given is None else as_axes(given, self.ndim)
+        return self._view(self.graph.apply("transpose", views.transpose, self, order))
 
     @property
     def T(self) -> Tensor:
@@ -190,19 +259,24 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         """The same as `ops.reshape`."""
         lengths = whole_numbers(shape[0] if len(shape) == 1 else shape, "shape")
-        return self.graph.apply("reshape", views.reshape, self, lengths)
+        return self._view(self.graph.apply("reshape", views.reshape, self, lengths))
 
     def ravel(self) -> Tensor:
         return self.reshape(-1)
 
-    flatten = ravel
+    def flatten(self) -> Tensor:
+        return self.ravel().copy()
 
     def squeeze(self, axis: Any = None) -> Tensor:
         """The same as `ops.squeeze`."""
-        return self.graph.apply("squeeze", views.squeeze, self, views.squeezed_axes(self.shape, axis))
+        return self._view(self.graph.apply("squeeze", views.squeeze, self, views.squeezed_axes(self.shape, axis)))
 
     def __getitem__(self, key: object) -> Tensor:
-        return self.graph.apply("slice", views.index, self, views.basic_key(key))
+        parts = views.basic_key(key)
+        result = self.graph.apply("slice", views.index, self, parts)
+        if all(isinstance(part, slice) and (axis < 2 or part == slice(None)) for axis, part in enumerate(parts)):
+            result.image = self.image
+        return self._view(result) if result.ndim or Ellipsis in parts else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         graph = self.graph
@@ -237,7 +311,7 @@ class Tensor:
         return self.graph.tensor(other, "an operand") @ self
 
     def __pos__(self) -> Tensor:
-        return self
+        return Tensor(self.graph, *self.held)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -255,6 +329,10 @@ class Tensor:
     __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("absolute"), _operator("invert")
+    __iadd__, __isub__, __imul__, __imatmul__ = map(_in_place, (__add__, __sub__, __mul__, __matmul__))
+    __itruediv__, __ifloordiv__, __imod__, __ipow__ = map(_in_place, (__truediv__, __floordiv__, __mod__, __pow__))
+    __ilshift__, __irshift__ = map(_in_place, (__lshift__, __rshift__))
+    __iand__, __ior__, __ixor__ = map(_in_place, (__and__, __or__, __xor__))
     min, max, argmin, argmax = map(_extreme, ("min", "max", "argmin", "argmax"))
     sum, mean = _total("sum"), _total("mean")
 

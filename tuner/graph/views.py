@@ -1,4 +1,4 @@
-"""Adds the nodes that only choose and reorder elements: indexing, transposing, reshaping and broadcasting."""
+"""Adds the nodes that only choose and reorder elements: indexing, reshaping, broadcasting and joining."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph.arguments import as_axes, require_numbers
+from tuner.graph.arithmetic import promoted
+from tuner.templates.injective.indexed import Concatenate
 from tuner.templates.injective.views import Reshape, Slice, Transpose, View
 from tuner.templates.workload import Shape
 
 if TYPE_CHECKING:
     from tuner.graph.tensor import Tensor
+
+_MOST_PARTS = 16
 
 
 def view(x: Tensor, op: View, shape: Shape) -> Tensor:
@@ -112,6 +116,27 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
         )
     sources = [None] * added + [(axis, 1) if n == shape[added + axis] else None for axis, n in enumerate(x.shape)]
     return x if shape == x.shape else view(x, Slice(tuple(sources), (0,) * x.ndim, shape), shape)
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The parts have one dtype, and differ only along the axis."""
+    first = parts[0]
+    parts = [part for part in parts if part.shape[axis]] or [first]
+    while len(parts) > _MOST_PARTS:
+        parts = [joined(parts[start : start + _MOST_PARTS], axis) for start in range(0, len(parts), _MOST_PARTS)]
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    return parts[0] if len(parts) == 1 else first.graph.add(Concatenate(axis), parts, shape, first.dtype)
+
+
+def stack(*given: Any) -> Tensor:
+    """The parts, then the new axis."""
+    *parts, axis = given
+    for number, part in enumerate(parts):
+        if part.shape != parts[0].shape:
+            raise ArgumentError(
+                f"array 0 has shape {parts[0].shape} and array {number} has {part.shape}; stack needs one shape"
+            )
+    return joined([expand_dims(part, [axis]) for part in promoted(parts[0].graph, parts)], axis)
 
 
 def zeros(like: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:

@@ -9,16 +9,14 @@ from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import views
 from tuner.graph.arguments import as_axis, known, require_one_of, whole_numbers
 from tuner.graph.arithmetic import promoted
-from tuner.graph.spec import check_size, number_as
+from tuner.graph.spec import check_size, nested, number_as
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
 from tuner.ops.indexing import take
-from tuner.templates.injective.indexed import Concatenate
 from tuner.templates.injective.views import Slice
 from tuner.templates.workload import Shape
 
 PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
-_MOST_PARTS = 16
 
 
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
@@ -38,7 +36,7 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     [[1, 3], [2, 4]]
     """
     parts = _parts(arrays)
-    return dispatch("stack", _stack, parts, as_axis(axis, parts["array 0"].ndim + 1))
+    return dispatch("stack", views.stack, parts, as_axis(axis, parts["array 0"].ndim + 1))
 
 
 def tile(x: Any, reps: int | Sequence[int]) -> Any:
@@ -78,7 +76,7 @@ def pad(x: Any, pad_width: Any, mode: PadMode = "constant", *, constant_values: 
         raise ArgumentError(
             f"pad_width {pad_width!r:.60} needs a (before, after) for each of x's {x.ndim} axes"
         ) from None
-    if isinstance(constant_values, int | float | list | tuple):
+    if isinstance(constant_values, int | float | list | tuple) and not nested(constant_values, Tensor):
         fill = number_as(constant_values, x.dtype.newbyteorder("="), "constant_values")
     else:
         fill = constant_values
@@ -101,16 +99,6 @@ def _parts(arrays: Any) -> dict[str, Operand]:
     return {f"array {number}": as_operand(x, f"array {number}") for number, x in enumerate(arrays)}
 
 
-def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """The parts have one dtype, and differ only along the axis."""
-    first = parts[0]
-    parts = [part for part in parts if part.shape[axis]] or [first]
-    while len(parts) > _MOST_PARTS:
-        parts = [joined(parts[start : start + _MOST_PARTS], axis) for start in range(0, len(parts), _MOST_PARTS)]
-    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
-    return parts[0] if len(parts) == 1 else first.graph.add(Concatenate(axis), parts, shape, first.dtype)
-
-
 def _concatenate(*given: Any) -> Tensor:
     *parts, axis = given
     if axis is None:
@@ -121,17 +109,7 @@ def _concatenate(*given: Any) -> Tensor:
             raise ArgumentError(
                 f"array 0 has shape {first} and array {number} has {part.shape}; they may differ only on axis {axis}"
             )
-    return joined(promoted(parts[0].graph, parts), axis)
-
-
-def _stack(*given: Any) -> Tensor:
-    *parts, axis = given
-    for number, part in enumerate(parts):
-        if part.shape != parts[0].shape:
-            raise ArgumentError(
-                f"array 0 has shape {parts[0].shape} and array {number} has {part.shape}; stack needs one shape"
-            )
-    return joined([views.expand_dims(part, [axis]) for part in promoted(parts[0].graph, parts)], axis)
+    return views.joined(promoted(parts[0].graph, parts), axis)
 
 
 def _repeated(x: Tensor, counts: Shape, each_element: bool) -> Tensor:
@@ -186,5 +164,5 @@ def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Ten
             source = x if mode == "wrap" else views.along(x, axis, slice(None, None, -1))
             left = views.along(source, axis, slice(usable - before, usable))
             right = views.along(source, axis, slice(length - usable, length - usable + after))
-        x = joined([left, x, right], axis)
+        x = views.joined([left, x, right], axis)
     return x

@@ -1,0 +1,80 @@
+"""In-place operators on traced tensors, with NumPy's rules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.spec import is_python_number
+
+if TYPE_CHECKING:
+    from tuner.graph.tensor import Tensor
+
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__", np.subtract: "__rsub__", np.multiply: "__rmul__", np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__", np.remainder: "__rmod__", np.power: "__rpow__", np.matmul: "__rmatmul__",
+    np.left_shift: "__rlshift__", np.right_shift: "__rrshift__",
+    np.bitwise_and: "__rand__", np.bitwise_or: "__ror__", np.bitwise_xor: "__rxor__",
+    np.less: "__gt__", np.less_equal: "__ge__", np.greater: "__lt__", np.greater_equal: "__le__",
+    np.equal: "__eq__", np.not_equal: "__ne__",
+}  # fmt: skip
+"""The ufuncs behind `array + tensor` and the like, and the tensor's method for each."""
+
+
+@dataclass
+class Storage:
+    """The memory that a tensor would share with its views in NumPy. A write leaves only the written one usable."""
+
+    is_argument: bool = False
+    writes: int = 0
+
+
+def fitted(result: Tensor, target: Any, operand: object) -> Tensor:
+    """The result of `target += operand` or the like, as the target would hold it."""
+    if result.shape != target.shape:
+        raise ArgumentError(
+            f"an in-place operator cannot put a result of shape {result.shape} into shape {target.shape}; "
+            "write y = y + z, not y += z"
+        )
+    # Arithmetic on Python's integers is traced as int64, but they have no dtype of their own.
+    is_number = is_python_number(operand) or getattr(operand, "was_number", False)
+    both_integers = result.dtype.kind in "iu" and target.dtype.kind in "iu"
+    if not (np.can_cast(result.dtype, target.dtype, "same_kind") or (is_number and both_integers)):
+        raise ArgumentTypeError(
+            f"an in-place operator cannot put a result of {result.dtype} into {target.dtype}; "
+            "write y = y + z, not y += z, or cast first"
+        )
+    return result.astype(target.dtype)
+
+
+class UfuncHook:
+    """`__array_ufunc__`. NumPy looks on the class, but a masked array on the instance, and defers only to None."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return _ufunc if instance is None else None
+
+
+def _ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """An operator with an array on its left is traced. Any other ufunc needs the values of its tensors."""
+    left, traced = inputs[0], type(tensor)
+    if method == "__call__" and ufunc in _REFLECTED and isinstance(left, np.ndarray | np.generic):
+        in_place = options.get("out", [None])[0] is left and options.keys() <= {"out", "axes"}  # `@=` passes axes
+        if in_place or not options:
+            result = getattr(tensor, _REFLECTED[ufunc])(left)
+            return _written(left, result, tensor) if in_place else result
+    if any(isinstance(x, traced) for x in options.get("out", ())):
+        raise ArgumentTypeError(f"np.{ufunc.__name__} cannot write to a traced tensor; use tuner.ops")
+    values = {name: np.asarray(x) if isinstance(x, traced) else x for name, x in options.items()}
+    return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, traced) else x for x in inputs), **values)
+
+
+def _written(array: Any, result: Tensor, operand: Tensor) -> Tensor:
+    """After `array += tensor` the name stands for a tensor, and the array itself is out of date."""
+    if not array.flags.writeable:
+        raise ArgumentError("an in-place operator cannot write to a read-only array; write y = y + z, not y += z")
+    result = fitted(result, array, operand)
+    result.graph.overwritten.append(array)
+    return result
