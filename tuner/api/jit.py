@@ -1,31 +1,47 @@
 """`jit`: compiles a function when it is called."""
 
 import functools
+import inspect
 import itertools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from tuner.api.captures import Captures
+from tuner.api.flat_call import FlatCall
+from tuner.api.structures import is_input, is_result, mapped, signature, targets
 from tuner.compiled import Compiled
 from tuner.compiler import compile
-from tuner.errors import ArgumentTypeError, not_one_of
-from tuner.graph.spec import Spec, as_any_array, is_python_number
+from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
+from tuner.graph.program import tracing
+from tuner.graph.spec import as_any_array, image_mode
 from tuner.graph.tensor import Tensor
 
 JIT_CACHE_SIZE = 64
 _WARNS_AT_COMPILATION = 9
 
 
-def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
-    """Compiles a function for each new set of shapes and dtypes, and keeps the latest 64.
+class _Entry(NamedTuple):
+    compiled: Compiled
+    captures: Captures
+    layout: Any  # of the results
+    others: object  # the arguments that are not inputs, kept so that their ids stay theirs
 
+
+def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
+    """Compiles a function for each new signature, and keeps the latest 64.
+
+    Arrays, floats and NumPy scalars are inputs, and their shapes and dtypes are in the signature. So are the values
+    of integers, bools, strings and None. The function is traced again when a value that it captures has changed.
     Use it bare, or with the options of `compile`.
 
     >>> import numpy as np, tuner
     >>> @tuner.jit(threads=1)
-    ... def double(x):
-    ...     return tuner.ops.resize(x, scales=[2])
-    >>> double(np.array([1, 2]))
+    ... def enlarge(x, times):
+    ...     return tuner.ops.resize(x, scales=[times])
+    >>> enlarge(np.array([1, 2]), times=2)
     array([1, 1, 2, 2])
     """
     unknown = options.keys() - (compile.__kwdefaults__ or {}).keys()
@@ -33,30 +49,99 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         raise not_one_of("the option", min(unknown), compile.__kwdefaults__ or {})
     if function is None:
         return functools.partial(jit, **options)
+    if not callable(function):
+        raise ArgumentTypeError(f"jit takes a function, not {function!r:.60}; give a model to tuner.compile")
 
-    compilations = itertools.count(1)
+    compilations, has_own_out = itertools.count(1), "out" in inspect.signature(function).parameters
 
     @functools.lru_cache(JIT_CACHE_SIZE)
-    def compiled(*inputs: Any) -> Compiled:
-        if next(compilations) == _WARNS_AT_COMPILATION:
-            warnings.warn(
-                f"{getattr(function, '__name__', 'a jitted function')} keeps recompiling: it has now been called with "
-                f"{_WARNS_AT_COMPILATION} sets of shapes and dtypes. To compile once for all sizes, give tuner.compile "
-                "open dimensions, as in tuner.Spec((None, None, 3), 'uint8')",
-                stacklevel=3,
-            )
-        return compile(function, *(Spec(*each) if isinstance(each, tuple) else each() for each in inputs), **options)
+    def slot_for(*key: Any) -> list[_Entry | None]:
+        return [None]
 
-    @functools.wraps(function)
-    def call(*arrays: Any, out: Any = None, **named: Any) -> Any:
+    @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
+    def call(*arguments: Any, **named: Any) -> Any:
+        out = None if has_own_out else named.pop("out", None)
+        inputs: list[Any] = []
+        key = [signature(each, inputs) for each in arguments]
         if named:
-            raise ArgumentTypeError(f"{min(named)} was passed by name; pass a jitted function's inputs by position")
-        if any(isinstance(array, Tensor) for array in arrays):
-            return function(*arrays)
-        held = [as_any_array(array, f"input {position}") for position, array in enumerate(arrays)]
-        kinds: list[Any] = [
-            type(x) if is_python_number(x) else (a.shape, a.dtype) for x, a in zip(arrays, held, strict=True)
-        ]
-        return compiled(*kinds)(*held, out=out)
+            key += ("by name", signature(named, inputs))
+        if tracing.get() and _holds_tensor((inputs, out)):
+            return _inlined(function, arguments, named, out)
+        for position, value in enumerate(inputs):
+            if type(value) is np.ndarray:
+                key.append((value.shape, value.dtype))
+            elif type(value) is float:
+                key.append(float)
+                inputs[position] = np.array(value)
+            else:
+                inputs[position] = array = as_any_array(value, f"input {position}")
+                key.append((array.shape, array.dtype, isinstance(value, np.generic), image_mode(value)))
+
+        slot = slot_for(*key)
+        entry = slot[0]
+        changed = entry.captures.changed() if entry else None
+        if entry is None or changed is not None:
+            if next(compilations) == _WARNS_AT_COMPILATION:
+                warnings.warn(_advice(function, changed), stacklevel=2)
+            entry = slot[0] = _compile(function, arguments, named, options)
+        if type(entry.layout) is np.ndarray:
+            return entry.compiled(*inputs, out=out)
+        results = iter(entry.compiled(*inputs, out=None if out is None else tuple(targets(out, entry.layout))))
+        return mapped(entry.layout, is_result, lambda *_: next(results))
 
     return call
+
+
+def _compile(
+    function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any], options: Mapping[str, Any]
+) -> _Entry:
+    flat = FlatCall(function, arguments, named)
+    others = mapped((arguments, named), is_input, lambda *_: None)
+    captures = Captures(function, *others)
+    compiled = compile(flat, *flat.inputs, **options)
+    captures.ignore_side_effects()
+    return _Entry(compiled, captures, flat.layout, others)
+
+
+def _advice(function: object, changed: str | None) -> str:
+    start = f"{getattr(function, '__name__', 'a jitted function')} keeps recompiling"
+    if changed is not None:
+        return f"{start}: it reads {changed}, which has changed. Pass a value that changes as an argument"
+    return (
+        f"{start}: it has been compiled {_WARNS_AT_COMPILATION} times. An integer's value is part of the signature, "
+        "so pass one that varies as a float or a NumPy scalar, such as np.int32(n). To compile once for all sizes, "
+        "give tuner.compile open dimensions, as in tuner.Spec((None, None, 3), 'uint8')"
+    )
+
+
+def _holds_tensor(value: object) -> bool:
+    found: list[object] = []
+    mapped(value, lambda x: isinstance(x, Tensor), lambda x, _: found.append(x))
+    return bool(found)
+
+
+def _inlined(function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
+    """A call inside another traced function joins that one's program."""
+    arguments, named = mapped((arguments, named), is_input, lambda x, _: np.asarray(x) if isinstance(x, list) else x)
+    returned = function(*arguments, **named)
+    if out is None:
+        return returned
+    results: list[Any] = []
+    mapped(returned, is_result, lambda x, _: results.append(x.copy()))  # before any of them is overwritten
+    written = list(map(_write, targets(out, returned), results))
+    if len({id(each.storage) for each in written}) < len(written):
+        raise ArgumentError("two arrays of out overlap; give each result its own")
+    remaining = iter(written)
+    return mapped(returned, is_result, lambda *_: next(remaining))
+
+
+def _write(target: object, result: Any) -> Tensor:
+    if not isinstance(target, Tensor) or target.storage.is_argument:
+        raise ArgumentTypeError(
+            "inside a traced function, out must be a tensor that was computed there, since no write reaches an "
+            "argument or a NumPy array; use the result instead, or pass out= to the outermost call"
+        )
+    value = target.graph.tensor(result, "the result")
+    if value.spec != target.spec:
+        raise ArgumentError(f"out is {target.spec}; pass {value.spec}, or leave it out")
+    return target.overwrite(value)
