@@ -27,6 +27,7 @@ from tuner.templates.reduction.schedule import Reduction
 from tuner.templates.resize.cpu import CpuResize
 from tuner.templates.resize.gpu import GpuResize
 from tuner.templates.resize.meaning import Resize
+from tuner.templates.resize.wide import WidePass
 from tuner.templates.schedule import Schedule, Strides
 from tuner.templates.serial.cumsum import Cumsum, CumsumSchedule
 from tuner.templates.serial.scatter import Scatter, ScatterSchedule
@@ -35,6 +36,7 @@ from tuner.templates.workload import Input, Node, Operator, Workload
 # By the anchor's class: the schedule for threads, and the one for work-groups.
 _FAMILIES: dict[type[Operator], tuple[type[Schedule[Any]], type[Schedule[Any]]]] = {
     Resize: (CpuResize, GpuResize),
+    WidePass: (CpuResize, GpuResize),
     Positions: (CpuCompaction, GpuCompaction),
     Cumsum: (CumsumSchedule, CumsumSchedule),
     Scatter: (ScatterSchedule, ScatterSchedule),

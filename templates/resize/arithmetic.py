@@ -52,6 +52,7 @@ class Arithmetic:
 class Floating(Arithmetic):
     fused: bool
     guarded: bool  # some weight is zero, and its tap may be NaN or infinite
+    as_pillow: bool = False  # taps are added in order, and halves are rounded away from zero
 
     @property
     def limbs(self) -> int:
@@ -71,6 +72,8 @@ class Floating(Arithmetic):
         total = k.let(total)
         if self.result.kind == "f":
             return cast_number(k, total, self.result)
+        if self.as_pillow:
+            return cast_number(k, k.let(select(total < 0.0, total - 0.5, total + 0.5)), self.result)
         if self.result == I32:
             low, high = -(2.0**31), 2.0**31 - 1
             total = select(total > low, select(total < high, total, high), low)

@@ -15,6 +15,7 @@ from tuner.templates.resize.arithmetic import LIMB_BITS, Arithmetic, Fixed, Floa
 from tuner.templates.resize.meaning import Resize
 from tuner.templates.resize.precision import even_weights, float_dtype, gain, library_weights
 from tuner.templates.resize.taps import Taps
+from tuner.templates.resize.wide import WidePass
 from tuner.templates.schedule import Binder
 
 _WEIGHT_BITS = 14
@@ -62,9 +63,11 @@ class Formats:
         if fixed:
             shift = _WEIGHT_BITS + _BETWEEN_BITS * (last - first)
             return Fixed(I16, element if last else I16, shift, split=False, halves_to_even=last)
-        working = type_of(float_dtype(self.dtype, self.tables))
+        working = type_of("float64" if isinstance(self.op, WidePass) else float_dtype(self.dtype, self.tables))
         if not self.device.has_float64 and element.bits <= 32 and element != I32:
             working = type_of("float32")
+        if isinstance(self.op, WidePass):
+            return Floating(working, element, fused=False, guarded=False, as_pillow=True)
         return Floating(working, element if last else working, self.device.has_fma, element.kind == "f")
 
     def weigh(self, arithmetic: Arithmetic, taps: Taps, binder: Binder) -> tuple[Arithmetic, Array]:

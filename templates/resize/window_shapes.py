@@ -20,7 +20,7 @@ import numpy as np
 from tuner.backends.expressions import BLOCK_BYTES
 from tuner.backends.ir import U8, U32, Type
 from tuner.templates.loops import ceil_div
-from tuner.templates.resize.arithmetic import Arithmetic
+from tuner.templates.resize.arithmetic import Arithmetic, Floating
 from tuner.templates.resize.taps import Taps
 
 Method = Literal["block", "shared", "vector", "double", "gather", "dot2", "dot4", "dot8", "dot16"]
@@ -95,7 +95,8 @@ def shape_for(
         return Shape(lanes, lanes, 1, step, 1, None)
     if method.startswith("dot"):
         depth = int(method[3:])
-        possible = reach.channels == 1 and arithmetic.limbs and depth <= lanes
+        in_order = isinstance(arithmetic, Floating) and arithmetic.as_pillow
+        possible = reach.channels == 1 and arithmetic.limbs and depth <= lanes and not in_order
         return Shape(lanes, lanes // depth, depth, depth, 1, None) if possible else None
     if method != "block" and vector_bytes == BLOCK_BYTES:
         return None

@@ -11,6 +11,7 @@ from tuner.graph.arguments import as_flag, require_one_of
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.image_modes import Treatment, resize_image, treatment_of
 from tuner.ops.photos import resize_photo
 from tuner.ops.resize_lengths import REAL, Request
 from tuner.templates.injective.cast import Cast
@@ -41,6 +42,10 @@ def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
             as_flag(given.get("antialias", False), "antialias"),
             str(given.get("coordinate_transformation_mode")),
         )
+        if like == "pillow" and mode in _CHOICES["mode"]:
+            image = args[0] if args else given.get("x")
+            if treatment_of(image, mode) is Treatment.NEAREST:
+                given["mode"] = mode = "nearest"
         keywords: Any = {**preset(like, mode, *selectors), **given}
         return function(*args, **keywords)
 
@@ -73,6 +78,7 @@ def resize(
     >>> resize([0.0, 4.0], [4], mode="linear")
     array([0., 1., 3., 4.])
     """
+    treatment = treatment_of(x, mode) if like == "pillow" else Treatment.PLAIN
     x = as_operand(x, "x")
     named = (
         mode,
@@ -113,29 +119,34 @@ def resize(
     )
     request = Request.of(x.shape, sizes, scales, axes, roi, keep_aspect_ratio_policy, options)
     planned = request if isinstance(x, Tensor) else request.operator(x.shape, dtype)
-    if isinstance(planned, Resize) and isinstance(x, np.ndarray) and (result := resize_photo(x, planned)) is not None:
-        return result
+    if treatment is Treatment.PLAIN and isinstance(planned, Resize) and isinstance(x, np.ndarray):
+        result = resize_photo(x, planned)
+        if result is not None:
+            return result
     if not crops:
-        return dispatch("resize", _resize, {"x": x}, planned)
+        return dispatch("resize", _resize, {"x": x}, planned, treatment)
     with np.errstate(all="ignore"):
         number = np.array(float(extrapolation_value))
         fill = Cast(NUMBERS[dtype]).reference(np.rint(number) if dtype.kind in "iu" else number)
-    return dispatch("resize", _crop, {"x": x, "extrapolation_value": np.asarray(fill)}, planned)
+    return dispatch("resize", _crop, {"x": x, "extrapolation_value": np.asarray(fill)}, planned, treatment)
 
 
 def _operator(x: Tensor, planned: Request | Resize) -> Resize:
     return planned if isinstance(planned, Resize) else planned.operator(x.shape, x.dtype)
 
 
-def _resize(x: Tensor, planned: Request | Resize) -> Tensor:
-    op = _operator(x, planned)
+def _resize(x: Tensor, planned: Request | Resize, treatment: Treatment) -> Tensor:
+    return resize_image(x, _operator(x, planned), treatment, _plain)
+
+
+def _plain(x: Tensor, op: Resize) -> Tensor:
     sizes = dict(zip(op.axes, op.sizes, strict=True))
     return x.graph.add(op, [x], tuple(sizes.get(a, n) for a, n in enumerate(x.shape)), x.dtype) if sizes else x
 
 
-def _crop(x: Tensor, fill: Tensor, planned: Request | Resize) -> Tensor:
+def _crop(x: Tensor, fill: Tensor, planned: Request | Resize, treatment: Treatment) -> Tensor:
     """Pixels outside the input are replaced afterwards, by a where that fuses into the store."""
-    y = _resize(x, op := _operator(x, planned))
+    y = _resize(x, op := _operator(x, planned), treatment)
     for number, axis in op.resized_axes(x.shape).items():
         kept = inside(axis)
         if not kept.all() or (isinstance(planned, Request) and number in planned.open_axes):
