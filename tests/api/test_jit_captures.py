@@ -189,3 +189,15 @@ def test_a_read_only_array_is_not_copied(mmap_mode, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < view.nbytes / 2
+
+
+def test_an_assertion_does_not_capture_the_test_runner(compilations, monkeypatch):
+    @tuner.jit
+    def checked(x, bits):
+        assert bits == 3
+        return x * bits
+
+    checked(X, 3)
+    monkeypatch.setenv("ANYTHING", "changes the runner's own state")
+    checked(X, 3)
+    assert len(compilations) == 1

@@ -47,10 +47,13 @@ from tuner.graph.tensor import Tensor
 
 _ABSENT = object()
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, object)
-_LIBRARIES = {"tuner", "numpy", "scipy", "torch", "pandas", "PIL", "pyopencl", *sys.stdlib_module_names}
-"""Their code is taken to read only what it is given."""
-_OPAQUE = {"tuner", "pyopencl", "logging", "unittest", "threading", "typing", "asyncio", "concurrent", "pathlib"}
+_OPAQUE = {
+    "tuner", "pyopencl", "threading", "typing", "asyncio", "concurrent", "pathlib",
+    "logging", "loguru", "tqdm", "rich", "matplotlib", "IPython", "ipykernel", "unittest", "pytest", "_pytest",
+}  # fmt: skip
 """Their objects hold no data for a function to compute with, or none that changes."""
+_LIBRARIES = {"numpy", "scipy", "torch", "pandas", "PIL", *_OPAQUE, *sys.stdlib_module_names}
+"""Their code is taken to read only what it is given."""
 _APPENDS = ("append", "appendleft", "extend", "add")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
