@@ -7,9 +7,11 @@ from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import Compiled
 from tuner.database.location import Database, locate
 from tuner.database.lookup import Choice, Lookup
+from tuner.database.records import Identity, Task
 from tuner.errors import ArgumentError, NotTunedError
 from tuner.frontends.programs import Source, trace_inputs
 from tuner.kernel import Kernel
+from tuner.open_sizes import steady_config
 from tuner.templates.families import schedule_for
 from tuner.templates.schedule import Schedule
 from tuner.templates.space import Config
@@ -29,7 +31,7 @@ def compile(
 
     Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
     the nearest record, else its default; with `strict=True` those last two are an error. `configs` forces one
-    config for each kernel.
+    config for each kernel. A config that `db` records as wrong on this device is never used.
     """
     where = resolve(target, threads)
     device = backend_for(*where).device
@@ -49,9 +51,10 @@ def compile(
         raise ArgumentError(f"configs must be a list of {len(workloads)}, one config for each kernel")
     else:
         kernels = []
-        for workload, steady, config in zip(workloads, is_open, configs, strict=True):
-            schedule_for(workload, device, steady=steady).space.read(config)
-            kernels.append(Kernel(workload, where, Choice("given", dict(config)), steady=steady))
+        with Lookup(locate(db)) as lookup:
+            for workload, steady, config in zip(workloads, is_open, configs, strict=True):
+                choice = _given(lookup, schedule_for(workload, device), config, steady)
+                kernels.append(Kernel(workload, where, choice, steady=steady))
     return Compiled(traced, kernels, where)
 
 
@@ -63,6 +66,19 @@ def _choose(lookup: Lookup, schedule: Schedule[Any], strict: bool, steady: bool)
             f"{''.join(f' ({note})' for note in choice.notes)}; "
             "run tuner.tune or `tune run` with the same target, threads and db"
         )
-    if steady and choice.config:
-        return choice._replace(config=schedule_for(workload, schedule.device, steady=True).space.fit(choice.config))
-    return choice
+    if not steady:
+        return choice
+    if choice.config or choice.wrong:
+        choice = choice._replace(config=steady_config(workload, schedule.device, choice))
+    return choice._replace(other_sizes=lookup.restricted_choices(Identity.of(schedule.device)))
+
+
+def _given(lookup: Lookup, schedule: Schedule[Any], config: Config, steady: bool) -> Choice:
+    workload, device = schedule.workload, schedule.device
+    schedule_for(workload, device, steady=steady).space.read(config)
+    if dict(config) in lookup.wrong_configs(Task.of(schedule)):
+        raise ArgumentError(
+            f"{lookup.location} records that the config {config} of {workload} gave a wrong answer on {device}; "
+            "pass another, or leave configs out"
+        )
+    return Choice("given", dict(config), other_sizes=lookup.restricted_choices(Identity.of(device)) if steady else ())

@@ -6,24 +6,36 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tuner.backends import ir
-from tuner.backends.device import Array
+from tuner.backends.device import Array, Device
 from tuner.backends.plan import Plan
 from tuner.backends.printer import format_kernel
 from tuner.backends.targets import backend_for
-from tuner.database.lookup import Choice
-from tuner.errors import TunerError
+from tuner.database.lookup import Choice, none_right
+from tuner.database.records import Task
+from tuner.errors import NotTunedError, TunerError
 from tuner.graph.program import Program, Rest
 from tuner.graph.spec import NUMBERS
 from tuner.kernel import Kernel
 from tuner.pipeline import Pipeline
 from tuner.templates.any_size import any_size_plan
 from tuner.templates.families import schedule_for
+from tuner.templates.space import Config
 from tuner.templates.workload import Shape, Workload
 
 _KEPT_SIZES = 64
 _SMALL, _LARGE = 96, 12_000
 
 _code = lru_cache(maxsize=256)(format_kernel)
+
+
+def steady_config(workload: Workload, device: Device, choice: Choice) -> Config:
+    """The chosen config, or else the default, fitted to a steady kernel. It is wrong neither before nor after that."""
+    schedule, space = schedule_for(workload, device), schedule_for(workload, device, steady=True).space
+    for config in (choice.config, None):
+        fitted = space.fit(config or {})
+        if fitted not in choice.wrong and (config or schedule.space.default) not in choice.wrong:
+            return fitted
+    raise none_right(schedule)
 
 
 class OpenSizes:
@@ -33,9 +45,10 @@ class OpenSizes:
     """
 
     def __init__(self, rest: Rest, shown: Sequence[Kernel], target: tuple[str, int]) -> None:
-        """`shown` are the kernels for the stand-in length. Their configs hold for every size."""
+        """`shown` are the kernels for the stand-in length. Their configs hold for each size with no wrong one."""
         self._rest, self._shown, self._target, self._backend = rest, shown, target, backend_for(*target)
         self._configs = {kernel.workload.structure: kernel.config for kernel in shown}
+        self._restricted = {task: choice for kernel in shown for task, choice in kernel._choice.other_sizes}
         self._built: dict[str, ir.Kernel] = {}
         self._pipeline = lru_cache(_KEPT_SIZES)(self._plan)
 
@@ -49,8 +62,10 @@ class OpenSizes:
         """Builds the code that sizes of each kind need: small and large, tall and wide, and a batch of one."""
         for program in self._examples():
             for step in program.steps:
-                for plan in filter(None, (self._fast(step.workload), self._slow(step.workload))):
-                    self._keep(plan)
+                with suppress(NotTunedError):  # only a call with this size has to fail
+                    self._keep(self._fast(step.workload))
+                if slow := self._slow(step.workload):
+                    self._keep(slow)
 
     def _examples(self) -> Iterator[Program]:
         rest = self._rest
@@ -77,8 +92,11 @@ class OpenSizes:
         return self._keep(fast)
 
     def _fast(self, workload: Workload) -> Plan:
-        schedule = schedule_for(workload, self._backend.device, steady=True)
-        return schedule.plan(schedule.space.fit(self._configs.get(workload.structure, {})))
+        device, config = self._backend.device, self._configs.get(workload.structure, {})
+        if self._restricted and (own := self._restricted.get(Task.of(schedule_for(workload, device)))):
+            config = steady_config(workload, device, own)
+        schedule = schedule_for(workload, device, steady=True)
+        return schedule.plan(schedule.space.fit(config))
 
     def _slow(self, workload: Workload) -> Plan | None:
         return None if 0 in workload.output.shape else any_size_plan(workload, self._backend.device)

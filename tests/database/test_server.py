@@ -1,15 +1,19 @@
 """What only a server can do wrong."""
 
+import dataclasses
 import re
 import socket
 import subprocess
 import threading
 import traceback
 
+import psycopg
 import pytest
 
 import tuner
 from support import TUNE, eventually, made_up_run, read, schedule_of, write
+from tuner.database.log import write_log
+from tuner.database.records import Task
 
 X = tuner.Spec((5000,), "float32")
 
@@ -94,3 +98,52 @@ def test_rows_that_a_lost_server_missed_are_saved_for_import(postgres, tune, tmp
     assert tune("import", unsaved, "--db", url)[0] == 0
     phases = [record.phase for record in read(url)]
     assert (phases.count("search"), phases.count("winner")) == (20, 1)
+
+
+def test_a_writer_gives_up_on_a_lock_and_loses_no_record(postgres, tune, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.database.store.LOCK_SECONDS", 0.1)
+    write(url := postgres.new_database(), before := made_up_run(schedule_of(abs, X), 3))
+    write_log(tmp_path / "log.jsonl", made_up_run(schedule_of(abs, X), day=1))
+    with psycopg.connect(url) as other:
+        other.execute("LOCK measurements IN EXCLUSIVE MODE")
+        for words in (["import", "log.jsonl"], ["prune", "--yes"], ["run", "abs", "int8:99", "--trials", 1]):
+            status, _, err = tune(*words, "--db", url)
+            assert (status, "another connection holds a lock" in err) == (1, True)
+        other.rollback()
+        assert read(url) == before
+
+        lock = "LOCK measurements, winners IN EXCLUSIVE MODE"
+        monkeypatch.setattr("tuner.database.store.Store.check_writable", lambda *_: other.execute(lock))
+        assert tune("run", "abs", "int8:99", "--trials", 1, "--db", url)[0] == 1
+    assert tune("import", *tmp_path.glob("unsaved-*.jsonl"), "--db", url)[0] == 0
+    assert [record.phase for record in read(url) if record not in before] == ["winner", "search"]
+
+
+def test_importing_again_uses_no_ids_and_measurements_have_64_bits(postgres):
+    records, counters = made_up_run(schedule_of(abs, X), 9, winner={}), "SELECT * FROM pg_sequences ORDER BY 2"
+    write(url := postgres.new_database(), records[:4])
+    assert write(url, records + records) == (20, 6)
+    before = postgres.execute(url, counters)
+    assert write(url, records) == (10, 0)
+    assert postgres.execute(url, counters) == before
+    assert postgres.execute(url, "SELECT max(id) FROM measurements") == [(9,)]
+    postgres.execute(url, f"SELECT setval('measurements_id_seq', {2**31 - 1})")
+    assert write(url, made_up_run(schedule_of(abs, X), 3, day=1)) == (3, 3)
+
+
+@pytest.mark.parametrize(("encoding", "holds_any_name"), [("LATIN1", False), ("SQL_ASCII", True)])
+def test_a_server_of_another_encoding_takes_the_names_that_it_can_hold(
+    postgres, tune, tmp_path, encoding, holds_any_name
+):
+    other = postgres.new_database()
+    postgres.execute(other, f"CREATE DATABASE {encoding} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    url = f"{other.rpartition('/')[0]}/{encoding.lower()}"
+    for name, length in (("café", 5000), ("画像", 6000)):
+        schedule = schedule_of(abs, tuner.Spec((length,), "float32"))
+        task = dataclasses.replace(Task.of(schedule), name=name)
+        write_log(tmp_path / f"{length}.jsonl", made_up_run(schedule, winner={}, task=task))
+    assert tune("migrate", "--db", url)[0] == tune("import", "5000.jsonl", "--db", url)[0] == 0
+    assert tuner.compile(abs, X, db=url, strict=True).kernels[0].origin == "tuned"
+    status, _, err = tune("import", "6000.jsonl", "--db", url)
+    assert (status, "ENCODING 'UTF8'" in err) == ((0, False) if holds_any_name else (1, True))
+    assert {record.task.name for record in read(url)} == ({"café", "画像"} if holds_any_name else {"café"})

@@ -64,7 +64,7 @@ def test_the_worker_imports_no_template():
     code = (
         "import sys, tuner.measure.worker; print(sorted({n.split('.')[1] for n in sys.modules if n[:6] == 'tuner.'}))"
     )
-    assert run_python(code) == "['backends', 'errors', 'measure']"
+    assert run_python(code) == "['backends', 'errors', 'files', 'forks', 'measure']"
 
 
 def test_a_wrong_default_does_not_win(db, monkeypatch):
@@ -78,7 +78,8 @@ def test_a_run_with_no_right_candidate_says_so(db, monkeypatch):
     sabotage(monkeypatch, [None, one_wrong_element])
     with pytest.raises(tuner.TunerError, match=r"no config of absolute .* ran correctly"):
         tuner.tune(abs, X, db=db, trials=2)
-    assert tuner.compile(abs, X, db=db).kernels[0].origin == "default"
+    with pytest.raises(tuner.TunerError, match="gave a wrong answer"):
+        tuner.compile(abs, X, db=db)
 
 
 def test_a_worker_killed_while_it_starts_is_replaced(db, monkeypatch):

@@ -136,10 +136,11 @@ def report(
 def export(
     file: Annotated[Path, typer.Argument(help="The log to write: NAME.jsonl, NAME.jsonl.gz, or - for the output.")],
     best: Annotated[bool, typer.Option("--best", help="Only what `compile` would use: a line a workload.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Drop the records that only FILE has.")] = False,
     db: Db = None,
 ) -> None:
-    """Write the records as JSON Lines."""
-    upkeep.export(file, db, best)
+    """Write the records as JSON Lines, merged with those that FILE has."""
+    upkeep.export(file, db, best, replace)
 
 
 @app.command("import")

@@ -1,17 +1,21 @@
 """`tune export`, `import`, `prune`, `migrate` and `report`."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import typer
 
 from tuner.cli import display
+from tuner.cli.outputs import check_output
 from tuner.database.location import REVISIONS, Location, locate
 from tuner.database.log import read_log, write_lines, write_log
+from tuner.database.merge import merged
 from tuner.database.reader import Reader
 from tuner.errors import ArgumentError, BadDatabaseError
+from tuner.files import atomic_write
 
 
 def _count(number: int) -> str:
@@ -27,24 +31,21 @@ def _existing(location: Location) -> Iterator[Reader]:
         yield reader
 
 
-def _check_not_a_database(path: Path) -> None:
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(15) == b"SQLite format 3":
-                    raise ArgumentError(f"{path} is a database, and would be lost; name another file, and use --db")
-
-
-def export(path: Path, db: str | None, best: bool) -> None:
-    _check_not_a_database(path)
-    with _existing(location := locate(db)) as reader:
-        if location.path and location.path.resolve() == path.resolve():
-            raise ArgumentError(f"{path} is the log that is being read; name another file")
-        if str(path) == "-":
-            write_lines(sys.stdout.buffer, reader.everything(best))
+def export(path: Path, db: str | None, best: bool, replace: bool) -> None:
+    to_output = str(path) == "-"
+    check_output(Path("/dev/stdout") if to_output else path, db)
+    with _existing(locate(db)) as reader:
+        records = reader.everything(best)
+        if to_output:
+            write_lines(sys.stdout.buffer, records)
             sys.stdout.flush()
-        else:
-            display.note(f"Wrote {_count(write_log(path, reader.everything(best)))} to {path}.")
+            return
+        if not replace and path.is_file():
+            try:
+                records = merged(reader, path, best)
+            except ArgumentError as error:
+                raise ArgumentError(f"cannot merge into {path}; mend it, or pass --replace ({error})") from None
+        display.note(f"Wrote {_count(write_log(path, records))} to {path}.")
 
 
 def import_logs(paths: Sequence[Path], db: str | None) -> None:
@@ -91,13 +92,14 @@ def migrate(db: str | None) -> None:
 def report(path: Path, db: str | None) -> None:
     from tuner.report.page import render
 
-    _check_not_a_database(path)
-    if Location(path).is_log:
+    check_output(path, db)
+    if Location(path).is_log or Location(Path(os.path.realpath(path))).is_log:
         raise ArgumentError(f"{path} is the name of a log; name an HTML file, and give the log with --db")
     with _existing(locate(db)) as reader:
         page = render(reader)
     try:
-        path.write_text(page, encoding="utf-8")
+        with atomic_write(path) as file:
+            file.write(page.encode())
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
     display.note(f"Wrote {path}.")

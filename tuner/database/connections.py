@@ -3,6 +3,7 @@
 A file is read through the standard library, because importing SQLAlchemy takes longer than compiling a kernel.
 """
 
+import os
 import queue
 import sqlite3
 import threading
@@ -21,6 +22,14 @@ from tuner.errors import BadDatabaseError, DatabaseError
 
 Query: TypeAlias = Callable[[str, Mapping[str, object]], Sequence[Any]]
 
+DAMAGED = "its tables are damaged; restore it from a copy, or import your logs into a new database"
+_ADVICE = {  # by SQLite's name for an error, or PostgreSQL's code
+    "SQLITE_NOTADB": "a log's name must end in .jsonl",
+    "SQLITE_CORRUPT": DAMAGED,
+    "55P03": "another connection holds a lock on its tables, so nothing was changed; try again when that has ended",
+    "22P05": "use a database that was created with ENCODING 'UTF8'",
+}
+
 _LOG_TABLES = f"""
     CREATE TABLE {VERSION_TABLE} AS SELECT '{REVISIONS[-1]}' AS version_num;
     CREATE TABLE devices (id INTEGER PRIMARY KEY, backend, model, features, threads, driver, traits);
@@ -30,7 +39,7 @@ _LOG_TABLES = f"""
     CREATE TABLE winners (id INTEGER PRIMARY KEY, task_id, run_id, config, seconds, default_seconds,
         UNIQUE (task_id, run_id));
     CREATE TABLE measurements (id INTEGER PRIMARY KEY, task_id, run_id, created, phase, config, status, seconds,
-        default_seconds, predicted_seconds, message, UNIQUE (task_id, phase, created, run_id));
+        default_seconds, predicted_seconds, message, check_version, UNIQUE (task_id, phase, created, run_id));
 """
 
 
@@ -62,19 +71,25 @@ def connect(location: Location, seconds: float) -> Iterator[Query | None]:
 
 
 def failure(location: Location, error: BaseException) -> DatabaseError:
-    name = getattr(getattr(error, "orig", error), "sqlite_errorname", "")
-    hint = "; a log's name must end in .jsonl" if name == "SQLITE_NOTADB" else ""
-    kind = BadDatabaseError if name in ("SQLITE_NOTADB", "SQLITE_CANTOPEN") else DatabaseError
-    return kind(f"cannot use {location} as the database: {location.cause(error)}{hint}")
+    error = getattr(error, "orig", error)
+    code = getattr(error, "sqlite_errorname", None) or getattr(error, "sqlstate", None) or ""
+    kind = BadDatabaseError if code in ("SQLITE_NOTADB", "SQLITE_CANTOPEN") else DatabaseError
+    advice = DAMAGED if str(error).startswith(("no such table", "no such column")) else _ADVICE.get(code)
+    return kind(f"cannot use {location} as the database: {location.cause(error)}{f'; {advice}' if advice else ''}")
 
 
 def _open_file(location: Location, path: Path, seconds: float) -> sqlite3.Connection:
-    # A writer that was killed leaves a journal, which only a connection that may write can roll back.
-    mode = "rw" if Path(f"{path.resolve()}-journal").exists() else "ro"
+    """Neither mode creates the file.
+
+    Only a connection that may write rolls back the journal of a writer that was killed, and removes the files that
+    reading in WAL mode needs. But it would also move a WAL that is there into the database.
+    """
+    is_read_only = ("mode", "ro") in location.options or os.path.exists(f"{os.path.realpath(path)}-wal")
     if path.is_dir():
         raise BadDatabaseError(f"cannot use {location} as the database: it is a folder")
     try:
-        return sqlite3.connect(f"{path.as_uri()}?mode={mode}", seconds, uri=True)
+        seconds = seconds if location.timeout is None else min(seconds, location.timeout)
+        return sqlite3.connect(location.uri(mode="ro" if is_read_only else "rw"), seconds, uri=True)
     except sqlite3.Error as error:
         raise failure(location, error) from None
 
@@ -82,7 +97,7 @@ def _open_file(location: Location, path: Path, seconds: float) -> sqlite3.Connec
 def _on_sqlite(location: Location, file: sqlite3.Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:
     try:
         return file.execute(sql, parameters).fetchall()
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeError) as error:  # SQLite's message may quote a damaged schema's bytes
         raise failure(location, error) from None
 
 
@@ -105,7 +120,7 @@ def _loaded_log(path: Path, *version: int) -> sqlite3.Connection:
         if record.phase == "winner":
             insert("winners", *ids, config, record.seconds, record.default_seconds)
         else:
-            insert("measurements", *ids, record.time, record.phase, config, *record[5:])
+            insert("measurements", *ids, record.time, record.phase, config, *record[5:10], record.check_version)
     for task, number in tasks.items():
         insert("devices", number, *task.device, task.traits)
         insert("workloads", number, task.key, task.name, task.description, task.structure, task.nodes)

@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from msgspec import Meta, Raw, Struct
 
 from tuner.database.records import Identity, Phase, Record, RunId, Status, Task
 from tuner.errors import ArgumentError, DatabaseError
+from tuner.files import atomic_write
 from tuner.templates.workload import digest
 
 FORMAT = 1
@@ -81,6 +82,7 @@ class _Line(_Format, omit_defaults=True):
     seconds: _Seconds | None = None
     default_seconds: _Seconds | None = None
     predicted_seconds: _Seconds | None = None
+    check_version: _Count | None = None
 
 
 @lru_cache(maxsize=64)
@@ -120,8 +122,8 @@ def _parse(text: bytes) -> Record:
         _read_task(bytes(line.task)),
         run,
         run.started if line.phase == "winner" else line.time.astimezone(UTC),
-        *msgspec.structs.astuple(line)[4:],
-    )
+        *msgspec.structs.astuple(line)[4:-1],
+    ).checked_by(line.check_version)
 
 
 def _problem(text: bytes, error: Exception) -> str:
@@ -158,7 +160,8 @@ def write_lines(file: IO[bytes], records: Iterable[Record]) -> int:
         if record.task is not task:
             task, text = record.task, _task_text(record.task)
         config = dict(sorted(record.config.items()))
-        line = _Line(FORMAT, text, _Run(*record.run), record.time, record.phase, config, *record[5:-1])
+        outcome = (*record[5:9], record.check_version)
+        line = _Line(FORMAT, text, _Run(*record.run), record.time, record.phase, config, *outcome)
         file.write(msgspec.json.encode(line) + b"\n")
         count += 1
     return count
@@ -166,22 +169,29 @@ def write_lines(file: IO[bytes], records: Iterable[Record]) -> int:
 
 def write_log(path: Path, records: Iterable[Record]) -> int:
     """Replaces a file once all of it is written."""
-    is_stream = path.exists() and not path.is_file()
-    final = path if is_stream else path.resolve()
-    draft = final if is_stream else final.with_name(f".{final.name}.{os.getpid()}")
     try:
         with ExitStack() as files:
-            file: IO[bytes] = files.enter_context(draft.open("wb"))
+            file = files.enter_context(atomic_write(path))
             if path.suffix.lower() == ".gz":  # with no name and no date in it
                 file = cast(IO[bytes], files.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0)))
-            count = write_lines(file, records)
-        if not is_stream:
-            draft.replace(final)
+            return write_lines(file, records)
     except OSError as error:
         bad_path = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
         raise (ArgumentError if bad_path else DatabaseError)(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if not is_stream:
-            with suppress(OSError):
-                draft.unlink()
-    return count
+
+
+def append_record(path: Path, record: Record) -> None:
+    """Adds a whole line or nothing, since half a line would keep `tune import` from taking the others."""
+    if not path.exists():
+        with atomic_write(path) as file:
+            write_lines(file, [record])
+        return
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            write_lines(file, [record])
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        os.truncate(path, size)
+        raise

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from tuner.backends.device import Device
@@ -13,7 +14,7 @@ from tuner.database.nearness import carry_over, distance
 from tuner.database.reader import Reader
 from tuner.database.records import Identity, Record, Task
 from tuner.database.shipped import shipped_winners
-from tuner.errors import DatabaseError, TunerError
+from tuner.errors import DatabaseError, NotTunedError, TunerError
 from tuner.templates.schedule import Schedule
 from tuner.templates.space import Config
 
@@ -35,6 +36,8 @@ class Choice(NamedTuple):
     seconds: float | None = None  # recorded for exactly this task
     notes: tuple[str, ...] = ()
     has_won: bool = False  # a play-off of this task
+    wrong: tuple[Config, ...] = ()  # the configs that are ruled out
+    other_sizes: tuple[tuple[Task, "Choice"], ...] = ()  # for open dimensions: each task that has wrong configs
 
 
 class Lookup:
@@ -71,29 +74,60 @@ class Lookup:
 
     def keys(self, device: Identity) -> frozenset[str]:
         places = (self.location, *shipped_winners())
-        return frozenset(key for place in places for key in self._read(place, lambda r: list(r.keys(device))))
+        keys = frozenset(key for place in places for key in self._read(place, lambda r: list(r.keys(device))))
+        return keys | {task.key for task in self._tasks_with_verdicts(device)}
+
+    def _tasks_with_verdicts(self, device: Identity) -> list[Task]:
+        found = (task.with_threads(device.threads) for task in self._read(self.location, Reader.tasks_with_verdicts))
+        return [task for task in dict.fromkeys(found) if task.device == device]
+
+    def wrong_configs(self, task: Task) -> tuple[Config, ...]:
+        return tuple(each.config for each in self._read(self.location, lambda reader: reader.verdicts(task).standing))
+
+    def restricted_choices(self, device: Identity) -> tuple[tuple[Task, Choice], ...]:
+        """For each task of a device that has wrong configs: those, and the best of the others on record."""
+        found = []
+        for task in self._tasks_with_verdicts(device):
+            best = self._read(self.location, lambda reader: list(islice(reader.best(task), 1)))  # noqa: B023
+            choice = Choice("tuned", best[0].config) if best else Choice("default")
+            found.append((task, choice._replace(wrong=self.wrong_configs(task))))
+        return tuple(found)
 
     def choose(self, schedule: Schedule[Any], exact: bool = False) -> Choice:
-        """With `exact`, no neighbour's record is used."""
-        task, places, notes = Task.of(schedule), [self.location], list[str]()
-        if found := self._exact(self.location, task, schedule, notes):
+        """With `exact`, no neighbour's record is used. Raises NotTunedError if only wrong configs are left."""
+        wrong = self.wrong_configs(task := Task.of(schedule))
+        choice = self._first_right(task, schedule, exact, wrong)
+        if not wrong:
+            return choice
+        if choice.config is None and schedule.space.default in wrong:
+            raise none_right(schedule)
+        note = "passed over the configs that gave wrong answers on this device"
+        return choice._replace(notes=(*choice.notes, note), wrong=wrong)
+
+    def _first_right(self, task: Task, schedule: Schedule[Any], exact: bool, wrong: Sequence[Config]) -> Choice:
+        places, notes = [self.location], list[str]()
+        if found := self._exact(self.location, task, schedule, wrong, notes):
             return Choice("tuned", found.config, found.seconds, tuple(notes), found.phase == "winner")
         if isinstance(problem := self._readers[self.location], str):
             notes.append(problem)
         for place in shipped_winners():
             places.append(place)
-            if found := self._exact(place, task, schedule, []):
+            if found := self._exact(place, task, schedule, wrong, []):
                 notes += self._passed_over(places[:1], task)
                 return Choice("shipped", found.config, found.seconds, tuple(notes), found.phase == "winner")
         notes += self._passed_over(places, task)
-        config, why = (None, "") if exact else self._nearest(places, task, schedule)
+        config, why = (None, "") if exact else self._nearest(places, task, schedule, wrong)
         return Choice("nearest" if config else "default", config, None, tuple(filter(None, (why, *notes))))
 
-    def _exact(self, place: Location, task: Task, schedule: Schedule[Any], notes: list[str]) -> Record | None:
+    def _exact(
+        self, place: Location, task: Task, schedule: Schedule[Any], wrong: Sequence[Config], notes: list[str]
+    ) -> Record | None:
         def first_valid(reader: Reader) -> list[Record]:
             if reader.id_of(task) is None:
                 return []
             for record in reader.best(task):
+                if record.config in wrong:
+                    continue
                 if record.config in schedule.space:
                     if record.phase != "winner":
                         notes.append("this is the best measurement, with no play-off behind it; tune again to hold one")
@@ -117,7 +151,9 @@ class Lookup:
         notes = [f"passed over {kind} of this workload: {_differences(other, task)}" for other, kind in others]
         return notes if len(notes) <= _MOST_NOTES else [*notes[:_MOST_NOTES], f"and {len(notes) - _MOST_NOTES} more"]
 
-    def _nearest(self, places: Sequence[Location], task: Task, schedule: Schedule[Any]) -> tuple[Config | None, str]:
+    def _nearest(
+        self, places: Sequence[Location], task: Task, schedule: Schedule[Any], wrong: Sequence[Config]
+    ) -> tuple[Config | None, str]:
         """The nearest record's config if it is expected to beat the default, and the reason either way."""
         neighbours = [
             (apart, place, other)
@@ -143,12 +179,21 @@ class Lookup:
                 )
                 continue
             config = carry_over(record.config, source, schedule.space)
+            if config in wrong:
+                continue
             # A gain is trusted the less, the further away it was measured.
             expected = math.exp(math.log(max(record.speed_up, 1)) / (1 + apart))
             if expected >= _LEAST_GAIN and record.config in source.space and config != schedule.space.default:
                 return config, f"fitted from {named}, where it ran {record.speed_up:.2f} times as fast as the default"
             return None, f"the nearest record, {named}, is not expected to beat the default here"
         return None, unusable
+
+
+def none_right(schedule: Schedule[Any]) -> NotTunedError:
+    return NotTunedError(
+        f"the default config of {schedule.workload} gave a wrong answer on {schedule.device}, and no right config is "
+        "on record; run tuner.tune or `tune run` with the same target, threads and db, or mend the template"
+    )
 
 
 def _differences(recorded: Task, wanted: Task) -> str:
@@ -164,8 +209,15 @@ def _differences(recorded: Task, wanted: Task) -> str:
     return "; ".join(f"its {what} is {theirs}, not {ours}" for what, (theirs, ours) in pairs.items() if theirs != ours)
 
 
+class _Reading(frozenset[str]):
+    """Equal only to itself, so that what was cached for one reading is dropped after more tuning of the same keys."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
 @lru_cache(maxsize=16)
 def recorded_keys(location: Location, device: Device) -> frozenset[str]:
     """The workloads that have records. Read once in a process, and again after it has tuned."""
     with Lookup(location) as lookup:
-        return lookup.keys(Identity.of(device))
+        return _Reading(lookup.keys(Identity.of(device)))

@@ -67,7 +67,7 @@ class Measurement(Base):
         sa.Index("one_measurement", "task_id", "phase", "created", "run_id", unique=True),
     )
 
-    id: Mapped[Id]
+    id: Mapped[Id] = mapped_column(sa.BigInteger().with_variant(sa.Integer, "sqlite"))
     task_id: Mapped[int] = mapped_column(sa.ForeignKey("tasks.id"))
     run_id: Mapped[int] = mapped_column(sa.ForeignKey("runs.id"))
     created: Mapped[Time]
@@ -78,6 +78,7 @@ class Measurement(Base):
     default_seconds: Mapped[float | None]
     predicted_seconds: Mapped[float | None]
     message: Mapped[str]
+    check_version: Mapped[int | None]  # see `Record.check_version`
 
 
 class Winner(Base):

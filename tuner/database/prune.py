@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from tuner.database.location import Location
 from tuner.database.models import Measurement, Run, Winner
 from tuner.database.reader import Reader
-from tuner.database.records import Task
+from tuner.database.records import Record, Task
 from tuner.database.store import transaction
 
 
@@ -18,22 +18,27 @@ class Surplus(NamedTuple):
 
 
 def find_surplus(location: Location, keep: int) -> list[Surplus]:
-    """Each task keeps the record in use, its `keep` best measurements, and its failures, which stop a config's use."""
+    """Each task keeps the record in use, its `keep` best measurements, its failures, and passes that cleared any."""
     with Reader(location) as reader:
-        tasks = [(task, reader.id_of(task), reader.in_use(task), reader.fastest(task, keep)) for task in reader.tasks()]
+        needed: dict[Task, list[Record]] = {task: [] for task in reader.tasks()}
+        for task in needed:
+            for record in filter(
+                None, (reader.in_use(task), *reader.fastest(task, keep), *reader.verdicts(task).passes)
+            ):
+                needed[record.task].append(record)
+        ids = {task: reader.id_of(task) for task in needed}
     found = []
     with transaction(location, writes=False) as connection:
-        for task, number, best, fastest in tasks:
-            has_won = best and best.phase == "winner"
-            won: Any = sa.select(Run.id).filter_by(**best.run._asdict()) if best and has_won else []
-            kept = [record.time for record in (*fastest, None if has_won else best) if record]
+        for task, records in needed.items():
+            won = sa.select(Run.id).where(Run.started.in_([each.time for each in records if each.phase == "winner"]))
+            kept = [each.time for each in records if each.phase != "winner"]
             unwanted: dict[Any, Any] = {
                 Measurement: Measurement.seconds.is_not(None) & Measurement.created.not_in(kept),
                 Winner: Winner.run_id.not_in(won),
             }
             total, removals = 0, []
             for table, condition in unwanted.items():
-                where = (table.task_id == number) & condition
+                where = (table.task_id == ids[task]) & condition
                 count, last = connection.execute(sa.select(sa.func.count(), sa.func.max(table.id)).where(where)).one()
                 if count:  # what is recorded after the user has seen the list stays
                     total += count

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from datetime import datetime
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
@@ -14,6 +14,10 @@ from tuner.templates.space import Config
 
 Phase = Literal["winner", "playoff", "search"]
 Status = Literal["ok", "wrong", "error", "crashed", "timeout"]
+
+PHASES: tuple[Phase, ...] = get_args(Phase)
+_CHECK_VERSION = 2
+"""Of the check that candidates must pass. Version 1 rejected some right kernels, and its records name no version."""
 
 
 class Identity(NamedTuple):
@@ -73,6 +77,9 @@ class Task:
     def label(self) -> str:
         return f"{self.name}: {self.description}" if self.is_named else self.description
 
+    def with_threads(self, threads: int) -> Self:
+        return dataclasses.replace(self, device=self.device._replace(threads=threads))
+
     def schedule(self, like: Device | None = None) -> Schedule[Any] | None:
         """Today's schedule for the workload on its device, if this release can make one.
 
@@ -107,10 +114,27 @@ class Record(NamedTuple):
     default_seconds: float | None = None  # of the default config, timed beside this one
     predicted_seconds: float | None = None  # by the search, before it was measured
     message: str = ""
+    is_provisional: bool = False  # a wrong answer according to an older check, which a later pass clears
+
+    @property
+    def check_version(self) -> int | None:
+        """How a final verdict is told from a provisional one where it is stored."""
+        return _CHECK_VERSION if self.status == "wrong" and not self.is_provisional else None
+
+    def checked_by(self, version: int | None) -> Self:
+        """The record, for the `check_version` that was stored with it."""
+        return (
+            self._replace(is_provisional=True) if self.status == "wrong" and (version or 1) < _CHECK_VERSION else self
+        )
 
     @property
     def speed_up(self) -> float | None:
         return self.default_seconds / self.seconds if self.default_seconds and self.seconds else None
+
+
+def export_order(record: Record) -> tuple[Task, int, datetime]:
+    """It depends only on what the records say, so that two exports diff well."""
+    return record.task, PHASES.index(record.phase), record.time
 
 
 def config_text(config: Config) -> str:

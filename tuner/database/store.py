@@ -1,7 +1,7 @@
 """Writes to a database. Each method is one transaction, so a kill leaves all of its work or none."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tuner.database import models
-from tuner.database.connections import failure
-from tuner.database.engine import create_engine
+from tuner.database.connections import DAMAGED, failure
+from tuner.database.engine import LOCK_SECONDS, create_engine
 from tuner.database.location import REVISIONS, Location
 from tuner.database.lookup import recorded_keys
 from tuner.database.reader import Reader
@@ -20,6 +20,11 @@ from tuner.database.records import Record, RunId, Task, config_text
 from tuner.errors import ArgumentError, BadDatabaseError, DatabaseError
 
 _BATCH = 2000
+_MEASURED = ("phase", "status", "predicted_seconds", "message", "check_version")
+_ONE_MEASUREMENT = ("task_id", "phase", "created", "run_id")
+_INDEXED = sa.text("SELECT name FROM pragma_index_info(:index)")
+# A limit that the user or the server has set is kept.
+_LIMIT_LOCKS = sa.text("SELECT set_config('lock_timeout', :limit, true) WHERE current_setting('lock_timeout') = '0'")
 
 
 class Added(NamedTuple):
@@ -38,8 +43,10 @@ def _engine(location: Location, writes: bool) -> sa.Engine:
 def transaction(location: Location, writes: bool = True) -> Iterator[sa.Connection]:
     try:
         with _engine(location, writes).begin() as connection:
+            if connection.dialect.name == "postgresql":
+                connection.execute(_LIMIT_LOCKS, {"limit": str(int(1000 * LOCK_SECONDS))})
             yield connection
-    except sa.exc.SQLAlchemyError as error:
+    except (sa.exc.SQLAlchemyError, UnicodeError) as error:
         raise failure(location, error) from None
     recorded_keys.cache_clear()
 
@@ -52,6 +59,8 @@ class Store:
             self.found = reader.revision
             """The schema that the database had."""
         if self.found == REVISIONS[-1]:
+            with transaction(location, writes=False) as connection:
+                _check_tables(location, connection)
             return
         if engine.dialect.name != "sqlite" and not migrates:
             has = f"schema {self.found}" if self.found else "none of our tables"
@@ -70,17 +79,40 @@ class Store:
             settings = config.Config(attributes={"connection": connection})
             settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
             command.upgrade(settings, REVISIONS[-1])
+            _check_tables(self.location, connection)
 
-    def check_writable(self, record: Record) -> None:
-        """Adds a record as a measurement and as a winner, and takes both back."""
+    def check_writable(self, records: Sequence[Record]) -> None:
+        """Adds measurements, and the first as a winner too, and takes them back."""
         with transaction(self.location) as connection:
-            _add(connection, [record._replace(phase="search"), record._replace(phase="winner")], is_live=False)
+            _add(connection, [*records, records[0]._replace(phase="winner")], is_live=False)
             connection.rollback()
 
     def add(self, records: Iterable[Record], is_live: bool = False) -> Added:
         """Adds those that the database lacks. What live records say of a workload or a device replaces what it has."""
         with transaction(self.location) as connection:
             return _add(connection, records, is_live)
+
+
+def _check_tables(location: Location, connection: sa.Connection) -> None:
+    """A file's columns and keys. SQLite would take rows into a table that has lost its keys, and duplicate them."""
+    if not location.path:
+        return
+    for table in models.Base.metadata.tables.values():
+        found = {row.name: row for row in connection.exec_driver_sql(f"PRAGMA table_info({table.name})")}
+        unique = [
+            {column.name for column in connection.execute(_INDEXED, {"index": index.name})}
+            for index in connection.exec_driver_sql(f"PRAGMA index_list({table.name})").all()
+            if index.unique
+        ]
+        keys: list[Any] = [each for each in table.constraints if isinstance(each, sa.UniqueConstraint)]
+        keys += [index for index in table.indexes if index.unique]
+        lacks = [f"the column {column.name}" for column in table.c if column.name not in found]
+        lacks += [f"the unique key {key.name}" for key in keys if set(key.columns.keys()) not in unique]
+        if not lacks and (found["id"].pk, found["id"].type.upper()) != (1, "INTEGER"):
+            lacks.append("its integer primary key")
+        if lacks:
+            problem = f"the table {table.name} {f'lacks {lacks[0]}' if found else 'is missing'}"
+            raise DatabaseError(f"cannot use {location} as the database: {problem}; {DAMAGED}")
 
 
 def _insert_new(connection: sa.Connection, table: type[models.Base]) -> Any:
@@ -126,6 +158,24 @@ def _add_winner(connection: sa.Connection, record: Record, row: Mapping[str, Any
     return config is None and bool(connection.execute(_insert_new(connection, models.Winner), row).rowcount)
 
 
+def _add_measurements(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> int:
+    """Returns how many were new."""
+    columns = models.Measurement.__table__.c
+    insert = _insert_new(connection, models.Measurement)
+    if connection.dialect.name == "postgresql":  # which uses up an id for a row that conflicts
+        given = {name: sa.bindparam(name, type_=columns[name].type) for name in rows[0]}
+        is_stored = sa.exists().where(*(columns[name] == given[name] for name in _ONE_MEASUREMENT))
+        insert = insert.from_select(list(given), sa.select(*given.values()).where(~is_stored))
+    new = connection.execute(insert, rows).rowcount
+    if new < len(rows):
+        # An older release drops the check's version from a log, and its copy may have arrived first.
+        for row in (row for row in rows if row["check_version"]):
+            same = {name: row[name] for name in (*_ONE_MEASUREMENT, "status")}
+            stored = sa.update(models.Measurement).filter_by(**same, check_version=None)
+            connection.execute(stored.values(check_version=row["check_version"]))
+    return new
+
+
 def _add(connection: sa.Connection, records: Iterable[Record], is_live: bool) -> Added:
     task_id = lru_cache(_BATCH)(partial(_task_id, connection, is_live))
     run_id = lru_cache(_BATCH)(partial(_run_id, connection))
@@ -143,9 +193,9 @@ def _add(connection: sa.Connection, records: Iterable[Record], is_live: bool) ->
             if record.phase == "winner":
                 new += _add_winner(connection, record, row)
             else:
-                rest = {name: getattr(record, name) for name in ("phase", "status", "predicted_seconds", "message")}
+                rest = {name: getattr(record, name) for name in _MEASURED}
                 measurements.append({**row, **rest, "created": record.time})
         if measurements:
-            new += connection.execute(_insert_new(connection, models.Measurement), measurements).rowcount
+            new += _add_measurements(connection, measurements)
         read += len(batch)
     return Added(read, new)

@@ -85,5 +85,6 @@ def _compiled(
         if keys and step.workload.key in keys:
             with Lookup(location) as lookup:
                 choice = lookup.choose(schedule_for(step.workload, device), exact=True)
-        kernels.append(Kernel(step.workload, where, choice, general=choice.origin == "default"))
+        is_general = choice.origin == "default" and not choice.wrong  # whose default could be one of those
+        kernels.append(Kernel(step.workload, where, choice, general=is_general))
     return Compiled(program, kernels, where)

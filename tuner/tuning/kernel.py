@@ -6,16 +6,17 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tuner.backends.plan import Plan
-from tuner.database.lookup import Lookup
+from tuner.database.lookup import Choice, Lookup, none_right
 from tuner.database.reader import Reader
-from tuner.database.records import Phase, Task
-from tuner.errors import InvalidKernelError, TunerError
+from tuner.database.records import Phase, Task, config_text
+from tuner.errors import InvalidKernelError, NotTunedError, TunerError
 from tuner.measure.answers import checks_for
 from tuner.measure.bench import Bench
 from tuner.measure.worker import Measure, Outcome, Setup
@@ -54,12 +55,23 @@ class KernelTuning:
         self.schedule = schedule_for(job.workload, means.bench.device)
         self.task = Task.of(self.schedule, job.name)
         self._default = self.schedule.space.default
-        self._earlier = lookup.choose(self.schedule)
-        self._records = [*reader.records(self.task, "search"), *reader.records(self.task, "playoff")]
+        self._earlier: Choice | None = None  # if `compile` has only wrong configs for it
+        with suppress(NotTunedError):
+            self._earlier = lookup.choose(self.schedule)
+        records = (*reader.records(self.task, "search"), *reader.records(self.task, "playoff"))
+        self._records = [record for record in records if record.status != "wrong"]
+        verdicts = [each for each in reader.verdicts(self.task).standing if each.config in self.schedule.space]
+        self._wrong = [each.config for each in verdicts if not each.is_provisional]
+        doubted = {config_text(each.config): each.config for each in verdicts if each.config not in self._wrong}
+        self._retries = [config for config in doubted.values() if config != self._default]
+        self._retried: list[tuple[Config, float]] = []
         self._default_works: bool | None = None  # until it has been tried
         defaults = [record.seconds for record in self._records if record.config == self._default]
-        if defaults and all(defaults):  # one that has failed is tried again: it may have been killed, or starved
-            self._default_works = True
+        if self._default in self._wrong:
+            self._default_works = False
+        elif defaults and all(defaults) and self._default not in doubted.values():
+            self._default_works = True  # one that has failed is tried again: it may have been killed, or starved
+        self._has_checked_default = False
         self._search: Search | None = None
         self._setup: Setup | None = None
         self._timeout = FIRST_TIMEOUT
@@ -108,6 +120,12 @@ class KernelTuning:
         if self._default_works is None:
             self._try([(self._default, None)], lambda _, cost: setattr(self, "_default_works", cost < math.inf))
             return
+        if self._retries:  # an older check rejected these
+            configs = self._retries[: min(most, self._means.bench.width)]
+            self._try([(c, None) for c in configs], lambda number, cost: self._retried.append((configs[number], cost)))
+            done = [config for config, _ in self._retried]
+            self._retries = [config for config in self._retries if config not in done]
+            return
         search = self._search = self._search or self._start_search(seconds_left)
         proposals = list(itertools.islice(iter(search.ask, None), min(most, self._means.bench.width)))
         self._try([each[:2] for each in proposals], lambda number, cost: search.tell(proposals[number], cost))
@@ -126,6 +144,7 @@ class KernelTuning:
             ]
         else:
             measured = [*((record.config, record.seconds or math.inf) for record in others), (self._default, math.inf)]
+        measured += [*self._retried, *((config, math.inf) for config in self._wrong)]
         self._records = []
         return Search(domain, budget.seed, budget.sampler, measured, hints, lessons)
 
@@ -141,7 +160,7 @@ class KernelTuning:
             if outcome is None:
                 continue
             if config == self._default:
-                outcome = outcome._replace(yardstick_seconds=outcome.seconds)
+                outcome, self._has_checked_default = outcome._replace(yardstick_seconds=outcome.seconds), True
             unit = outcome.yardstick_seconds or (None if yardstick else 1.0)
             self._record("search", config, outcome, predicted * unit if predicted and unit else None)
             tell(number, outcome.seconds / unit if outcome.seconds and unit else math.inf)
@@ -174,6 +193,8 @@ class KernelTuning:
 
     def _record(self, phase: Phase, config: Config, outcome: Outcome, predicted: float | None = None) -> None:
         self._means.recorder.add(self.task, phase, config, outcome, predicted)
+        if outcome.status == "wrong":
+            self._wrong.append(config)
         if outcome.seconds is None:
             self._last_failure = f"{outcome.status}: {outcome.message}"
 
@@ -182,23 +203,28 @@ class KernelTuning:
     def _leaders(self) -> list[tuple[Config, float]]:
         if self._search:
             return self._search.leaders(_LEADERS)
-        return [(self._default, 1.0)] if self._default_works else []
+        measured = [(self._default, 1.0)] * bool(self._default_works) + self._retried
+        return sorted((each for each in measured if each[1] < math.inf), key=lambda each: each[1])[:_LEADERS]
 
     def _entrants(self, most_leaders: int) -> list[Config]:
         leaders = self._leaders()
-        configs = [self._default] * bool(self._default_works) + [self._earlier.config] * bool(self._earlier.config)
+        configs = [self._default if self._default_works else None, self._earlier.config if self._earlier else None]
         configs += [config for config, cost in leaders[:most_leaders] if cost < _WITHIN_REACH * leaders[0][1]]
-        return [config for n, config in enumerate(configs) if config and config not in configs[:n]]
+        return [
+            config for n, config in enumerate(configs) if config is not None and config not in configs[:n] + self._wrong
+        ]
 
     def close(self, playing: float, seconds_left: float) -> KernelResult:
         """The leaders, the earlier best and the default are timed side by side, and the winner is recorded."""
         if not (self.trials or self.is_done):  # the time ran out before its turn
+            if self._earlier is None:
+                raise none_right(self.schedule)
             return KernelResult(
                 self.task.name, 0, 0, None, self._earlier.seconds, self._earlier.config or self._default
             )
         affordable = (seconds_left - playing) / max(self._entry_seconds, 1e-3)
         entrants = self._entrants(_LEADERS if affordable > _LEADERS else max(1, int(affordable)))
-        if entrants == [self._default] and self._default_seconds:
+        if entrants == [self._default] and self._default_seconds and self._has_checked_default:
             return self._crown(self._default, self._default_seconds, self._default_seconds)
 
         bench = self._means.bench
@@ -210,7 +236,7 @@ class KernelTuning:
             raise TunerError(
                 f"no config of {self._job.workload} ran correctly on {bench.device} ({self._last_failure})"
             )
-        held = self._earlier.config if self._earlier.has_won else None
+        held = self._earlier.config if self._earlier and self._earlier.has_won else None
         default, earlier = (entrants.index(c) if c in entrants else None for c in (self._default, held))
         winner, seconds, crowding = judge(heats, default, earlier, bench.device.threads if bench.device.is_host else 1)
         if crowding > 1 and winner in (default, earlier) and min(seconds) < 0.95 * seconds[winner]:

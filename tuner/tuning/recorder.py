@@ -4,11 +4,12 @@ import logging
 import os
 import tempfile
 import threading
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from tuner.database.location import Location
-from tuner.database.log import write_lines
+from tuner.database.log import append_record
 from tuner.database.records import Phase, Record, RunId, Task
 from tuner.database.store import Store
 from tuner.errors import DatabaseError
@@ -26,8 +27,8 @@ class Recorder:
         self._time = self._run.started
         self._lock = threading.Lock()
 
-    def check_writable(self, task: Task) -> None:
-        self._store.check_writable(Record(task, self._run, self._time, "search", {}, "ok", 1.0))
+    def check_writable(self, tasks: Sequence[Task]) -> None:
+        self._store.check_writable([Record(task, self._run, self._time, "search", {}, "ok", 1.0) for task in tasks])
 
     def add(self, task: Task, phase: Phase, config: Config, outcome: Outcome, predicted: float | None = None) -> None:
         with self._lock:
@@ -46,7 +47,6 @@ class Recorder:
                     advice = f"The rest of this run goes to {self.unsaved}; `tune import` takes that file."
                     logging.getLogger("tuner").warning("%s. %s", error, advice)
             try:
-                with self.unsaved.open("ab") as file:
-                    write_lines(file, [record])
+                append_record(self.unsaved, record)
             except OSError as error:
                 raise DatabaseError(f"cannot write {self.unsaved} either: {error.strerror}") from None

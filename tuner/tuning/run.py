@@ -74,7 +74,7 @@ class Run:
         means = Means(bench, self._budget, self.recorder, Experience(location, bench.device))
         with Reader(location) as reader, Lookup(location) as lookup:
             kernels = [KernelTuning(means, firsts[key], count, reader, lookup) for key, count in uses.items()]
-        self.recorder.check_writable(kernels[0].task)
+        self.recorder.check_writable([kernel.task for kernel in kernels])
         return kernels
 
 
