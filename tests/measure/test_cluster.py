@@ -2,14 +2,20 @@
 
 import json
 import os
+import re
+import shutil
+import socket
+import ssl
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from distributed import Client
 
-from support import TUNE, eventually, query
+from support import ROOT, TUNE, eventually, query, unavailable
 
 WHERE = ["where", "bool:9x1", "float32:9x301", "float32:301"]  # its space has over 16 configs on any CPU
 
@@ -66,3 +72,59 @@ def test_a_lost_scheduler_ends_the_run_with_a_message_and_its_records(cluster, d
     assert "error: lost the scheduler" in err
     assert "Traceback" not in err
     assert query(db, "SELECT DISTINCT status FROM measurements") == [("ok",)]
+
+
+def test_the_documented_cluster_serves_only_those_who_have_its_key(tmp_path, db, tune, monkeypatch):
+    if not shutil.which("openssl"):
+        unavailable("openssl is not installed")
+    section = (ROOT / "docs" / "database.md").read_text().partition("### Many machines")[2]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    section = section.replace("head:8786", f"127.0.0.1:{port}").replace("node1", "127.0.0.1")
+    make_key, settings, commands = re.findall(r"```text\n(.*?)```", section, re.DOTALL)
+    *servers, client = (
+        commands.replace("workloads.toml", " ".join(WHERE)).replace("--seconds 600", "--trials 2").splitlines()
+    )
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("TUNER_DB", str(db))
+    stranger = tmp_path / "stranger"
+    stranger.mkdir()
+    for folder in (tmp_path, stranger):
+        subprocess.run(make_key, shell=True, cwd=folder, check=True, capture_output=True)
+    assert (tmp_path / "cluster.key").stat().st_mode & 0o077 == 0
+
+    def run(command, folder):
+        return subprocess.run(settings + command, shell=True, cwd=folder, capture_output=True, text=True, timeout=300)
+
+    def is_answered(connection):
+        with connection, suppress(OSError):
+            return bool(connection.recv(1))
+        return False
+
+    with ExitStack() as running:
+        log, processes = running.enter_context((tmp_path / "log").open("w")), []
+        for command in servers:
+            processes.append(
+                running.enter_context(
+                    subprocess.Popen(f"{settings}exec {command}", shell=True, cwd=tmp_path, stderr=log)
+                )
+            )
+            running.callback(processes[-1].kill)
+        assert eventually(lambda: "Registered to" in (tmp_path / "log").read_text())
+        assert (result := run(client, tmp_path)).returncode == 0, result.stderr
+        assert query(db, "SELECT DISTINCT status FROM measurements") == [("ok",)]
+
+        sockets = [each for process in processes for each in psutil.Process(process.pid).net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+        # Dask speaks first, to anyone whom it accepts.
+        context = ssl.create_default_context(cafile=tmp_path / "cluster.pem")
+        context.check_hostname = False
+        assert not is_answered(context.wrap_socket(socket.create_connection(("127.0.0.1", port), 60)))
+        context.load_cert_chain(tmp_path / "cluster.pem", tmp_path / "cluster.key")
+        assert is_answered(context.wrap_socket(socket.create_connection(("127.0.0.1", port), 60)))
+
+        for refused in (run(client, stranger), run(client.replace("tls:", "tcp:"), tmp_path)):
+            assert (refused.returncode, "Traceback" in refused.stderr) == (1, False), refused.stderr
+            assert "distributed.comm.tls" in refused.stderr
+        status, _, err = tune(*client.split()[1:])
+        assert (status, "distributed.comm.tls" in err) == (1, True)

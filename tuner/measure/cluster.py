@@ -26,12 +26,26 @@ _SCHEDULER_SECONDS = 10
 _POLL_SECONDS = 0.5
 _SLACK_SECONDS = 300
 """Allowed beyond a task's own time limit, for sending data and for other runs' turns."""
+_TLS_ADVICE = "check the tls:// address, and Dask's distributed.comm.tls settings (see docs/database.md)"
 
 _log = logging.getLogger("tuner")
 
 
 class _Lost(Exception):
     """A worker went away, or could not do its task."""
+
+
+def _check_security(address: str) -> None:
+    """A client that fails on these is left half started, and holds up the exit."""
+    scheme, _ = distributed.comm.addressing.parse_address(address)
+    try:
+        settings = distributed.Security().get_connection_args("client")
+    except OSError as error:
+        raise ClusterError(f"cannot load the certificate or the key for {address} ({error}); {_TLS_ADVICE}") from None
+    if scheme == "tls" and settings["ssl_context"] is None:
+        raise ClusterError(f"there is no certificate to connect to {address} with; {_TLS_ADVICE}")
+    if scheme == "tcp" and settings["require_encryption"]:
+        raise ClusterError(f"Dask is set to require encryption, which {address} lacks; {_TLS_ADVICE}")
 
 
 class Cluster:
@@ -41,11 +55,13 @@ class Cluster:
         for name in ("distributed", "distributed.client"):  # what matters is reported below, once
             logging.getLogger(name).setLevel(logging.CRITICAL)
         try:
+            _check_security(address)
             self._client: Any = distributed.Client(address, timeout=_SCHEDULER_SECONDS, set_as_default=False)
         except ValueError as error:
-            raise ArgumentError(f"--cluster {address} is not an address such as tcp://HOST:8786: {error}") from None
+            raise ArgumentError(f"--cluster {address} is not an address such as tls://HOST:8786: {error}") from None
         except OSError as error:
-            raise ClusterError(f"no Dask scheduler answers at {address}: {error}") from None
+            advice = f"; {_TLS_ADVICE}" if address.startswith("tls://") else ""
+            raise ClusterError(f"no Dask scheduler answers at {address}: {error}{advice}") from None
 
     def benches(self) -> list["ClusterBench"]:
         """One for each kind of device."""
