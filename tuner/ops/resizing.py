@@ -78,8 +78,7 @@ def resize(
     >>> resize([0.0, 4.0], [4], mode="linear")
     array([0., 1., 3., 4.])
     """
-    treatment = treatment_of(x, mode) if like == "pillow" else Treatment.PLAIN
-    x = as_operand(x, "x")
+    image, x = x, as_operand(x, "x")
     named = (
         mode,
         coordinate_transformation_mode,
@@ -89,6 +88,7 @@ def resize(
     )
     for (name, choices), value in zip(_CHOICES.items(), named, strict=True):
         require_one_of(value, name, choices)
+    treatment = treatment_of(image, mode) if like == "pillow" else Treatment.PLAIN
     exclude_outside, antialias = as_flag(exclude_outside, "exclude_outside"), as_flag(antialias, "antialias")
     if not isinstance(cubic_coeff_a, REAL) or not -4 <= float(cubic_coeff_a) <= 4:
         raise ArgumentError(f"cubic_coeff_a is {cubic_coeff_a!r}; pass a number from -4 to 4, usually -0.75 or -0.5")
