@@ -73,7 +73,8 @@ def locate(db: Database) -> Location:
         kind = f"a {type(given).__name__}" if given else repr(given)
         raise ArgumentTypeError(f"db is {kind}; pass the path of a SQLite file, or a SQLAlchemy URL")
     text = os.fspath(given)
-    return _parse(text, "" if re.match(r"/|sqlite:////|(?!sqlite).*://", text) else os.getcwd())
+    is_absolute = text.startswith(("/", "sqlite:////")) or ("://" in text and not text.startswith("sqlite"))
+    return _parse(text, "" if is_absolute else os.getcwd())
 
 
 @lru_cache(maxsize=4)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple, Self, TypeVar
+from weakref import WeakSet
 
 from tuner.backends.device import Device
 from tuner.database.location import Location
@@ -27,6 +28,8 @@ _FARTHEST = 3.0
 _LEAST_GAIN = 1.03
 _MOST_NOTES = 4
 
+program_caches: WeakSet[Any] = WeakSet()
+"""Each `lru_cache` of compiled programs. They are cleared when this process records a wrong answer."""
 _warned: set[str] = set()
 
 
@@ -209,15 +212,8 @@ def _differences(recorded: Task, wanted: Task) -> str:
     return "; ".join(f"its {what} is {theirs}, not {ours}" for what, (theirs, ours) in pairs.items() if theirs != ours)
 
 
-class _Reading(frozenset[str]):
-    """Equal only to itself, so that what was cached for one reading is dropped after more tuning of the same keys."""
-
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-
-
 @lru_cache(maxsize=16)
 def recorded_keys(location: Location, device: Device) -> frozenset[str]:
     """The workloads that have records. Read once in a process, and again after it has tuned."""
     with Lookup(location) as lookup:
-        return _Reading(lookup.keys(Identity.of(device)))
+        return lookup.keys(Identity.of(device))

@@ -33,9 +33,23 @@ _NOT_FAILED = """NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.
 _WRONG = "m.seconds IS NULL AND m.status = 'wrong'"
 
 _TASK_ROW = tuple[int, str, str, str, str, int, str, str, int, str, str, str, str, str | None]
-_RECORD_ROW = tuple[
-    int, int, Any, str, int, Any, Phase, Any, Status, float | None, float | None, float | None, str, int | None
-]
+
+
+class _RecordRow(msgspec.Struct, array_like=True):
+    task_id: int
+    run_id: int
+    started: Any  # a time, or its text
+    target: str
+    seed: int
+    created: Any
+    phase: Phase
+    config: Any
+    status: Status
+    seconds: float | None
+    default_seconds: float | None
+    predicted_seconds: float | None
+    message: str
+    check_version: int | None
 
 
 class Summary(NamedTuple):
@@ -145,7 +159,7 @@ class Reader:
         except (TypeError, msgspec.MsgspecError):
             config = {}  # which no space contains
         try:
-            row = msgspec.convert(tuple(row), _RECORD_ROW)
+            msgspec.convert(tuple(row), _RecordRow)  # SQLite lets a column hold any type
             run, created = RunId(_utc(row[2]), row[3], row[4]), _utc(row[5])
             if not all(seconds is None or 0 < seconds < math.inf for seconds in row[9:12]):
                 raise ValueError(f"its times are {row[9:12]}")

@@ -14,7 +14,7 @@ from tuner.database import models
 from tuner.database.connections import DAMAGED, failure
 from tuner.database.engine import LOCK_SECONDS, create_engine
 from tuner.database.location import REVISIONS, Location
-from tuner.database.lookup import recorded_keys
+from tuner.database.lookup import program_caches, recorded_keys
 from tuner.database.reader import Reader
 from tuner.database.records import Record, RunId, Task, config_text
 from tuner.errors import ArgumentError, BadDatabaseError, DatabaseError
@@ -89,8 +89,19 @@ class Store:
 
     def add(self, records: Iterable[Record], is_live: bool = False) -> Added:
         """Adds those that the database lacks. What live records say of a workload or a device replaces what it has."""
+        statuses = set()
+
+        def noted() -> Iterator[Record]:
+            for record in records:
+                statuses.add(record.status)
+                yield record
+
         with transaction(self.location) as connection:
-            return _add(connection, records, is_live)
+            added = _add(connection, noted(), is_live)
+        if "wrong" in statuses:
+            for cache in list(program_caches):
+                cache.cache_clear()
+        return added
 
 
 def _check_tables(location: Location, connection: sa.Connection) -> None:

@@ -10,7 +10,7 @@ from tuner.backends.device import Array
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import Compiled
 from tuner.database.location import Location, locate
-from tuner.database.lookup import Choice, Lookup, recorded_keys
+from tuner.database.lookup import Choice, Lookup, program_caches, recorded_keys
 from tuner.graph.arithmetic import operand, ufunc
 from tuner.graph.program import trace
 from tuner.graph.spec import Spec, as_array, is_python_number
@@ -88,3 +88,6 @@ def _compiled(
         is_general = choice.origin == "default" and not choice.wrong  # whose default could be one of those
         kernels.append(Kernel(step.workload, where, choice, general=is_general))
     return Compiled(program, kernels, where)
+
+
+program_caches.add(_compiled)
