@@ -145,7 +145,7 @@ class Reduction(AnchoredSchedule[Knobs]):
         lanes = min(knobs.manner.lanes, power_below(inner if inner > 1 else parts))
         columns = ceil_div(inner, lanes)
         grid = Grid(outer, columns, min(outer * columns, self.device.threads), knobs.grid.group)
-        last = Knobs(Manner(inner == 1, lanes, 1), 1, 0, grid)
+        last = Knobs(Manner(inner == 1, lanes, 1, joins_parts=True), 1, 0, grid)
         kernels = [
             self._kernel(self.source, to_parts, self.extents, knobs),
             self._kernel(Accessor.bind(held, axes, binder), self.result, Extents(*slot.shape), last),

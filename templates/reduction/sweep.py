@@ -14,8 +14,9 @@ from tuner.backends.ir import I32, I64, Const, Expr, Index, Type, Var, splat
 from tuner.templates.injective.elementwise import magnitude
 from tuner.templates.reduction.folds import State, merged, nothing
 
-PLAIN_STEPS = 16
-"""Floats are summed plainly so many at a time. The errors of adding up those sums are kept, and added last."""
+_RUN = 4
+_BLOCK = 4 * _RUN
+"""Compensated summation, in blocks of 16 steps. A block is summed as four runs of four."""
 
 
 class Spot(NamedTuple):
@@ -34,6 +35,7 @@ class Manner:
     copies: int
     team: int = 1  # work-items that share one result
     keeps: bool = False  # values are held in scratch between passes
+    joins_parts: bool = False  # its terms are sums already, so even a few are compensated
 
     @property
     def stride(self) -> int:
@@ -73,7 +75,8 @@ class Sweep:
     def fold(self, kind: str, values: Values) -> list[Expr]:
         """A result for each copy. Along the axis they are all one scalar."""
         k, manner, states = self.k, self.manner, self._states(kind)
-        if kind == "sum" and self.element.kind == "f" and self.length > PLAIN_STEPS * manner.stride:
+        is_long = manner.joins_parts or self.length > _BLOCK * manner.stride
+        if kind == "sum" and self.element.kind == "f" and is_long:
             self._long_sum(values, [total for (total,) in states])
         else:
             self._take(kind, states, values, self._rounds(self.start, self.stop))
@@ -126,10 +129,15 @@ class Sweep:
                 k.assign(variable, updated)
 
     def _long_sum(self, values: Values, totals: Sequence[Var]) -> None:
-        k, errors, block = self.k, self._states("sum"), PLAIN_STEPS * self.manner.stride
+        k, errors, stride = self.k, self._states("sum"), self.manner.stride
+        run, block = (stride, stride) if self.manner.joins_parts else (_RUN * stride, _BLOCK * stride)
         with k.loop("block", self.start, self.stop, block) as first:
             sums = self._states("sum")
-            self._take("sum", sums, values, self._rounds(first, minimum(first + block, self.stop)))
+            with k.loop("run", first, minimum(first + block, self.stop), run) as start:
+                runs = self._states("sum")
+                self._take("sum", runs, values, self._rounds(start, minimum(start + run, self.stop)))
+                for (total,), (part,) in zip(sums, runs, strict=True):
+                    k.assign(total, total + part)
             for total, (error,), (part,) in zip(totals, errors, sums, strict=True):
                 rounded = k.let(total + part)
                 taken = k.let(rounded - total)
