@@ -19,6 +19,7 @@ from tuner.templates.accessor import Accessor, Writer
 from tuner.templates.formula import inline
 from tuner.templates.injective.elementwise import Elementwise, as_number
 from tuner.templates.landing import land
+from tuner.templates.rounding import Bounds, finite_magnitudes, may_overflow, unbounded_where
 from tuner.templates.schedule import Schedule
 from tuner.templates.space import Pick
 from tuner.templates.workload import EXTENT, Operator, Shape
@@ -48,7 +49,7 @@ class _Custom(Operator):
     def _reference(self, dtype: Any, operands: Sequence[Array]) -> Array:
         return np.asarray(self.definition.reference(*operands)).astype(dtype)
 
-    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
+    def bounds(self, *operands: Array) -> Bounds | None:
         exact = self.reference(*operands)
         if exact.dtype.kind != "f" or not self.definition.tolerance:
             return None
@@ -89,6 +90,19 @@ class CustomTemplate(_Custom):
 
     def reference(self, *operands: Array) -> Array:
         return self._reference(self.dtype, operands)
+
+    def bounds(self, *operands: Array) -> Bounds | None:
+        """Anything is right on data that overflows in the reference, or would in a kernel that sums its squares."""
+        overflows = [
+            bool(may_overflow((finite_magnitudes(x) ** 2).sum(), np.promote_types(x.dtype, np.float32)))
+            for x in operands
+            if x.dtype.kind == "f"
+        ]
+        with np.errstate(over="call", call=lambda *_: overflows.append(True)):
+            bounds = super().bounds(*operands)
+            if bounds is None:
+                bounds = (self.reference(*operands),) * 2
+        return unbounded_where(np.full(bounds[0].shape, any(overflows)), bounds)
 
     def revision(self, dtype: str, operands: int) -> str:
         return self.code

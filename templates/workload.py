@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from tuner.backends.device import Array
 from tuner.backends.plan import OPEN, Slot
+from tuner.templates.rounding import Bounds, Summation
 
 Shape = tuple[int, ...]
 
@@ -37,9 +38,14 @@ class Operator:
         """The meaning of the operator, in plain NumPy."""
         raise NotImplementedError
 
-    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
-        """The lowest and highest right answers, for an operator that may differ from its reference."""
+    def summation(self, shapes: Sequence[Shape]) -> Summation | None:
+        """For operands of these shapes, if each result is a sum of their products."""
         return None
+
+    def bounds(self, *operands: Array) -> Bounds | None:
+        """The lowest and highest right answers, for an operator that may differ from its reference."""
+        summation = self.summation([x.shape for x in operands])
+        return summation.bounds(operands) if summation and operands[0].dtype.kind == "f" else None
 
     def approximates(self, dtype: str) -> bool:
         """Whether its results of this dtype may differ from the reference, though all schedules give the same."""

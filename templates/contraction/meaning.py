@@ -1,14 +1,16 @@
 """What contractions compute, and how far an answer may lie from that."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tuner.backends.device import Array
 from tuner.templates.contraction.packing import pack, unpack
-from tuner.templates.rounding import around, widened
+from tuner.templates.rounding import Summation, widened
 from tuner.templates.window import Windowed
-from tuner.templates.workload import EXTENT, Operator
+from tuner.templates.workload import EXTENT, Operator, Shape
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,11 @@ class Contraction(Operator):
     is_anchor = True
     fuses_after = "in any order"
 
-    def _products(self, x: Array, w: Array) -> tuple[Array, int]:
-        """The result, and how many products make an element."""
+    def _products(self, x: Array, w: Array) -> Array:
+        raise NotImplementedError
+
+    def _terms(self, x: Shape) -> int:
+        """How many products make an element."""
         raise NotImplementedError
 
     def admissible(self, position: int, data: Array) -> Array:
@@ -26,22 +31,21 @@ class Contraction(Operator):
         return pack(unpack(data, self.packed)) if self.packed and position == 1 else data
 
     def reference(self, *operands: Array) -> Array:
-        return self._products(*map(widened, operands))[0].astype(operands[0].dtype)
+        return self._products(*map(widened, operands)).astype(operands[0].dtype)
 
-    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
-        if operands[0].dtype.kind != "f":
-            return None
-        x, w = map(widened, operands)
-        exact, count = self._products(x, w)
-        return around(exact, self._products(abs(x), abs(w))[0], count + 2, operands[0].dtype)
+    def summation(self, shapes: Sequence[Shape]) -> Summation:
+        return Summation(self._products, terms := self._terms(shapes[0]), terms + 2)
 
 
 @dataclass(frozen=True)
 class Matmul(Contraction):
     """The second operand is one matrix, or has the batch axes of the first."""
 
-    def _products(self, x: Array, w: Array) -> tuple[Array, int]:
-        return x @ (unpack(w, self.packed)[0] if self.packed else w), x.shape[-1]
+    def _products(self, x: Array, w: Array) -> Array:
+        return np.asarray(x @ (unpack(w, self.packed)[0] if self.packed else w))
+
+    def _terms(self, x: Shape) -> int:
+        return x[-1]
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,10 @@ class Conv(Contraction, Windowed):
     def arguments(self) -> str:
         return super().arguments() + f" group={self.groups}" * (self.groups > 1)
 
-    def _products(self, x: Array, w: Array) -> tuple[Array, int]:
+    def _terms(self, x: Shape) -> int:
+        return x[1] // self.groups * math.prod(self.kernel)
+
+    def _products(self, x: Array, w: Array) -> Array:
         groups, depth, window = self.groups, x.shape[1] // self.groups, self.window(x.shape)
         if self.packed:
             w = np.moveaxis(unpack(w, self.packed).reshape(groups, *self.kernel, depth, -1), (-1, -2), (1, 2))
@@ -61,4 +68,4 @@ class Conv(Contraction, Windowed):
         total = np.zeros((len(x), groups, w.shape[1], window.pixels), x.dtype)
         for tap, (_, seen) in enumerate(self.seen(x, 0)):
             total += np.ascontiguousarray(w[..., tap]) @ seen.reshape(len(x), groups, depth, window.pixels)
-        return total.reshape(len(x), -1, *window.results), depth * window.taps
+        return total.reshape(len(x), -1, *window.results)

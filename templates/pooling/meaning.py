@@ -1,5 +1,7 @@
 """What pooling computes, and how far an answer may lie from that."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -10,8 +12,9 @@ from tuner.backends.device import Array
 from tuner.backends.ir import Expr, Type
 from tuner.templates.contraction.arithmetic import multiply_add
 from tuner.templates.reduction.folds import combined, neutral, nothing
-from tuner.templates.rounding import around, widened
+from tuner.templates.rounding import Summation, widened
 from tuner.templates.window import Windowed
+from tuner.templates.workload import Shape
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,8 @@ class Pool(Windowed):
             return self._sum(*operands).astype(x.dtype)
         return reduce(np.maximum, (seen for _, seen in self.seen(x, neutral("max", x.dtype))))
 
-    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
-        x = operands[0]
-        if self.kind != "sum" or x.dtype.kind != "f":
-            return None
-        return around(self._sum(*operands), self._sum(*map(abs, operands)), self.window(x.shape).taps + 2, x.dtype)
+    def summation(self, shapes: Sequence[Shape]) -> Summation | None:
+        return Summation(self._sum, taps := math.prod(self.kernel), taps + 2) if self.kind == "sum" else None
 
     def _sum(self, x: Array, weights: Array | None = None) -> Array:
         by_channel = (-1, *[1] * len(self.kernel))

@@ -1,5 +1,7 @@
 """What reductions compute, and how far an answer may lie from that."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,8 +14,8 @@ from tuner.backends.ir import Expr
 from tuner.templates.injective import functions
 from tuner.templates.reduction.folds import Kind
 from tuner.templates.reduction.sweep import Spot, Sweep, Values
-from tuner.templates.rounding import around, widened
-from tuner.templates.workload import Operator
+from tuner.templates.rounding import Bounds, Summation, around, finite_magnitudes, may_overflow, unbounded_where, widened
+from tuner.templates.workload import Operator, Shape
 
 _ROUNDINGS = 64
 """Above the most that an element meets on its way into a sum, whatever the length and the config."""
@@ -41,12 +43,9 @@ class Reduce(OverAxes):
             return np.asarray(widened(x).sum(self.axes, keepdims=True), x.dtype)
         return np.asarray(getattr(x, self.kind)(self.axes[0] if "arg" in self.kind else self.axes, keepdims=True))
 
-    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
-        (x,) = operands
-        if self.kind != "sum" or x.dtype.kind != "f":
-            return None
-        exact, size = (each.sum(self.axes, np.float64, keepdims=True) for each in (x, abs(x)))
-        return around(exact, size, _ROUNDINGS, x.dtype)
+    def summation(self, shapes: Sequence[Shape]) -> Summation | None:
+        terms = math.prod(shapes[0][axis] for axis in self.axes)
+        return Summation(lambda x: x.sum(self.axes, keepdims=True), terms, _ROUNDINGS) if self.kind == "sum" else None
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,14 @@ class Normalise(OverAxes):
     def reference(self, *operands: Array) -> Array:
         return self._exact(operands[0])[0].astype(operands[0].dtype)
 
-    def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
-        return around(*self._exact(operands[0]), _ROUNDINGS, operands[0].dtype)
+    def bounds(self, *operands: Array) -> Bounds:
+        (x,) = operands
+        bounds = around(*self._exact(x), _ROUNDINGS, x.dtype)
+        if self.kind != "standardise":
+            return bounds
+        squares = ((2 * finite_magnitudes(x)) ** 2).sum(self.axes, keepdims=True)
+        underflows = widened(x).var(self.axes, keepdims=True) + self.epsilon < float(np.finfo(x.dtype).tiny) * 2**24
+        return unbounded_where(may_overflow(squares, x.dtype) | underflows, bounds)
 
     def _exact(self, given: Array) -> tuple[Array, Array]:
         """The result, and the size that its rounding errors are in proportion to."""

@@ -1,5 +1,6 @@
 """What a resize computes, and how far an answer may lie from that."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
@@ -9,8 +10,9 @@ import numpy as np
 from tuner.backends.device import Array
 from tuner.templates.resize.coordinates import Axis
 from tuner.templates.resize.options import Options
-from tuner.templates.resize.precision import float_dtype, library_weights
+from tuner.templates.resize.precision import float_dtype, gain, library_weights
 from tuner.templates.resize.taps import Taps, taps_for
+from tuner.templates.rounding import finite_magnitudes, may_overflow, unbounded_where
 from tuner.templates.workload import EXTENT, Operator, Shape
 
 Ratio = tuple[int, int]
@@ -93,9 +95,11 @@ class Resize(Options, Operator):
         absolute = {axis: Taps(t.starts, np.abs(t.weights), t.length) for axis, t in tables.items()}
         working = np.finfo(float_dtype(x.dtype.name, tables.values()))
         roundings = sum(taps.count + 2 for taps in tables.values())
-        slack = roundings * (float(working.eps) * _in_float64(np.abs(x), absolute) + float(working.tiny))
-        slack[~np.isfinite(slack)] = 0
-        return _rounded(exact - slack, x.dtype), _rounded(exact + slack, x.dtype)
+        magnitudes = finite_magnitudes(x)
+        slack = roundings * (float(working.eps) * _in_float64(magnitudes, absolute) + float(working.tiny))
+        bounds = _rounded(exact - slack, x.dtype), _rounded(exact + slack, x.dtype)
+        too_large = may_overflow(magnitudes * math.prod(map(gain, tables.values())), working.dtype)
+        return unbounded_where(_in_float64(too_large, absolute) > 0, bounds) if too_large.any() else bounds
 
 
 def _weighted_sum(x: Array, axis: int, starts: Array, weights: Array) -> Array:

@@ -1,101 +1,66 @@
-"""Data to tune on, and the answers that a candidate must give for it."""
+"""The answers that a candidate must give."""
 
-from collections.abc import Sequence
-from functools import reduce
-from itertools import product
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.measure.inputs import float_summation, index_limits, random_array, random_inputs, signs_input, whole_inputs
+from tuner.measure.intervals import carried
 from tuner.measure.worker import Check
 from tuner.templates.evaluation import evaluate
-from tuner.templates.workload import Shape, Workload
+from tuner.templates.rounding import Bounds
+from tuner.templates.workload import Workload
 
-_MOST_CORNERED = 3
-"""Only a concatenation has more operands, and it moves each element alone."""
-
-
-def random_array(shape: Shape, dtype: np.dtype[Any] | str, rng: np.random.Generator, limit: int | None = None) -> Array:
-    """Floats lie between -1 and 1, half of a mask is true, and integers are below the `limit` or take any value."""
-    dtype = np.dtype(dtype)
-    if dtype.kind == "f":
-        return np.asarray(rng.uniform(-1, 1, shape), dtype)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if limit:
-        low, high = 0, min(high, limit - 1)
-    return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
+__all__ = ["check_for", "checks_for", "index_limits", "random_array", "random_inputs"]
 
 
-def index_limits(workload: Workload, of_result: int | None = None) -> dict[int, int]:
-    """The inputs that indices are made from, each with the length of the shortest axis that they pick from."""
-    limits = {len(workload.nodes) - 1: of_result} if of_result else {}
-    for number, node in reversed(list(enumerate(workload.nodes))):
-        own = node.op.index_limits([workload.nodes[operand].shape for operand in node.operands])
-        for position, operand in enumerate(node.operands):
-            if limit := own.get(position, limits.get(number)):
-                limits[operand] = min(limit, limits.get(operand, limit))
-    return {number: limit for number, limit in limits.items() if number < len(workload.inputs)}
-
-
-def random_inputs(workload: Workload, rng: np.random.Generator) -> list[Array]:
-    limits = index_limits(workload)
-    inputs = [random_array(slot.shape, slot.dtype, rng, limits.get(n)) for n, slot in enumerate(workload.inputs)]
-    for node in workload.nodes:
-        for position, operand in enumerate(node.operands):
-            if operand < len(inputs):
-                inputs[operand] = node.op.admissible(position, inputs[operand])
-    return inputs
-
-
-def checks_for(workload: Workload, given: Sequence[Array] | None, rng: np.random.Generator) -> list[Check]:
+def checks_for(
+    workload: Workload, given: Sequence[Array] | None, rng: np.random.Generator, constants: Collection[int] = ()
+) -> list[Check]:
     """All that a candidate must pass. The first check's inputs are timed.
 
-    The user's data comes first, but may be too bland to show a fault, so random data is checked too.
+    The user's data comes first, with `constants` at those positions. It may be too bland to show a fault, so random
+    data is checked too. A sum's worst-case bound would hide a lost term or lost precision, so on random data it gets
+    a bound on its typical error, and it is also checked on data that it sums exactly.
     """
-    data = [] if given is None else [given]
-    return [check_for(workload, inputs) for inputs in (*data, random_inputs(workload, rng))]
+    kept = {position: given[position] for position in constants} if given else {}
+    inputs = random_inputs(workload, rng, kept)
+    checks = [] if given is None else [check_for(workload, given)]
+    checks.append(check_for(workload, inputs, has_random_signs=signs_input(workload, kept) is not None))
+    exact = _exact_check(workload, inputs, rng)
+    return [*checks, exact] if exact else checks
 
 
-def check_for(workload: Workload, inputs: Sequence[Array]) -> Check:
+def check_for(workload: Workload, inputs: Sequence[Array], has_random_signs: bool = False) -> Check:
     """From the NumPy reference. The anchor's tolerance is carried through whatever is fused after it."""
     inputs = [np.asarray(array, order="C") for array in inputs]
-    values, bounds = evaluate(workload, inputs), None
-    expected = np.asarray(values[-1], order="C")
+    values = evaluate(workload, inputs)
+    if workload.anchor is None or all(node.op.copies_bits for node in workload.nodes):
+        # Arithmetic may give any NaN for a NaN, so it is compared by value.
+        expected = np.asarray(values[-1], order="C")
+        return Check(inputs, expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)
+    anchor, summation = workload.nodes[workload.anchor], float_summation(workload)
+    operands = [values[operand] for operand in anchor.operands]
     with np.errstate(all="ignore"):
-        if workload.anchor is not None:
-            anchor = workload.nodes[workload.anchor]
-            bounds = anchor.op.bounds(*(values[operand] for operand in anchor.operands))
-        if bounds is None:
-            # Arithmetic may give any NaN for a NaN, so it is compared by value.
-            return Check(inputs, expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)
-        low, high = _carried(workload, values, bounds)
-        if expected.dtype.kind == "f" and workload.anchor != len(workload.nodes) - 1:
-            # An operator such as abs is not monotonic between the ends that were tried.
-            width = np.nan_to_num(high - low, nan=0, posinf=0)
-            low, high = low - width, high + width
-    return Check(inputs, np.asarray(low, order="C"), np.asarray(high, order="C"))
+        bounds = summation.typical_bounds(operands) if summation and has_random_signs else anchor.op.bounds(*operands)
+    return _within(workload, inputs, values, bounds)
 
 
-def _carried(workload: Workload, values: Sequence[Array], bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The range of the result, from the anchor's, by interval arithmetic.
+def _exact_check(workload: Workload, others: Sequence[Array], rng: np.random.Generator) -> Check | None:
+    """None if the anchor is no sum of floats, or if what is fused before it makes fractions even of ones."""
+    if workload.anchor is None or not (summation := float_summation(workload)):
+        return None
+    for largest in (3, 1) if summation.terms <= 1 << 16 else (1,):
+        inputs = whole_inputs(workload, rng, others, largest)
+        values = evaluate(workload, inputs)
+        if summation.is_exact([values[operand] for operand in workload.nodes[workload.anchor].operands]):
+            return _within(workload, inputs, values, None)
+    return None
 
-    Each node is tried at every corner of its operands' ranges. Trying only the anchor's two ends would not do: where
-    a formula is flat they may give equal results, while the roundings of a value between them do not.
-    """
+
+def _within(workload: Workload, inputs: Sequence[Array], values: Sequence[Array], bounds: Bounds | None) -> Check:
     assert workload.anchor is not None
-    ranges = {workload.anchor: _spanning([values[workload.anchor], *bounds])}
-    for number, node in enumerate(workload.nodes):
-        if varying := sorted(ranges.keys() & node.operands):
-            few = len(varying) <= _MOST_CORNERED
-            found = [values[number]]
-            for ends in product((0, 1), repeat=len(varying)) if few else ([end] * len(varying) for end in (0, 1)):
-                corner = {operand: ranges[operand][end] for operand, end in zip(varying, ends, strict=True)}
-                operands = [corner.get(operand, values[operand]) for operand in node.operands]
-                found += node.op.bounds(*operands) or [np.asarray(node.op.reference(*operands))]
-            ranges[number] = _spanning(found)
-    return ranges[len(workload.nodes) - 1]
-
-
-def _spanning(arrays: Sequence[Array]) -> tuple[Array, Array]:
-    return np.asarray(reduce(np.fmin, arrays)), np.asarray(reduce(np.fmax, arrays))
+    with np.errstate(all="ignore"):
+        low, high = carried(workload, values, bounds or (values[workload.anchor],) * 2)
+    return Check(inputs, np.asarray(low, order="C"), np.asarray(high, order="C"))

@@ -50,7 +50,7 @@ class Check:
             right = (_bytes(result) == _bytes(low)).all()
         else:
             inside = (result >= low) & (result <= self.high)
-            right = inside.all() or (inside | ((result != result) & (low != low))).all()
+            right = inside.all() or (inside | ((result != result) & _allows_nan(low, self.high))).all()
         return "" if right else "the result differs from the reference"
 
 
@@ -75,6 +75,11 @@ class Enter(NamedTuple):
 
 class PlayOff(NamedTuple):
     seconds: float
+
+
+def _allows_nan(low: Array, high: Array) -> Array:
+    """A range of NaN asks for one, and an unbounded range allows anything."""
+    return np.asarray((low != low) | ((low == -np.inf) & (high == np.inf)))
 
 
 def _bytes(array: Array) -> Array:

@@ -1,0 +1,125 @@
+"""Data that candidates are checked on."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.device import Array
+from tuner.templates.injective.cast import Cast
+from tuner.templates.injective.ufuncs import Ufunc
+from tuner.templates.injective.views import View
+from tuner.templates.rounding import Summation
+from tuner.templates.workload import Input, Shape, Workload
+
+_FEW_RESULTS = 64
+
+
+def random_array(shape: Shape, dtype: np.dtype[Any] | str, rng: np.random.Generator, limit: int | None = None) -> Array:
+    """Floats lie between -1 and 1, half of a mask is true, and integers are below the `limit` or take any value."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        return np.asarray(rng.uniform(-1, 1, shape), dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if limit:
+        low, high = 0, min(high, limit - 1)
+    return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
+
+
+def index_limits(workload: Workload, of_result: int | None = None) -> dict[int, int]:
+    """The inputs that indices are made from, each with the length of the shortest axis that they pick from."""
+    limits = {len(workload.nodes) - 1: of_result} if of_result else {}
+    for number, node in reversed(list(enumerate(workload.nodes))):
+        own = node.op.index_limits([workload.nodes[operand].shape for operand in node.operands])
+        for position, operand in enumerate(node.operands):
+            if limit := own.get(position, limits.get(number)):
+                limits[operand] = min(limit, limits.get(operand, limit))
+    return {number: limit for number, limit in limits.items() if number < len(workload.inputs)}
+
+
+def float_summation(workload: Workload) -> Summation | None:
+    """Of the anchor, if it sums floats."""
+    if workload.anchor is None or np.dtype((node := workload.nodes[workload.anchor]).dtype).kind != "f":
+        return None
+    return node.op.summation([workload.nodes[operand].shape for operand in node.operands])
+
+
+def signs_input(workload: Workload, constants: Collection[int] = ()) -> int | None:
+    """An input whose elements, if their signs are random, give each term of the anchor's sums a random sign.
+
+    It is one of the `constants` only if no other will do.
+    """
+    nodes, readers = workload.nodes, Counter(operand for node in workload.nodes for operand in node.operands)
+
+    def sources(number: int, size: int) -> Iterator[int]:
+        op, operands, shape, dtype, *_ = nodes[number]
+        if readers[number] > 1 or np.dtype(dtype).kind != "f" or math.prod(shape) < size:  # the last is a broadcast
+            return
+        if isinstance(op, Input):
+            yield number
+        elif isinstance(op, View):
+            steps = op.view(nodes[operands[0]].shape).strides
+            if all(step or n == 1 for n, step in zip(shape, steps, strict=True)):
+                yield from sources(operands[0], 0)
+        elif isinstance(op, Cast) or op in (Ufunc("multiply"), Ufunc("negative")):
+            for operand in operands:
+                yield from sources(operand, math.prod(shape))
+
+    summed = nodes[workload.anchor].operands if workload.anchor and float_summation(workload) else ()
+    return min((each for operand in summed for each in sources(operand, 0)), key=constants.__contains__, default=None)
+
+
+def random_inputs(workload: Workload, rng: np.random.Generator, constants: Mapping[int, Array] = {}) -> list[Array]:
+    """The `constants`, by position, are kept. Only the `signs_input` is drawn even so: any weights are valid."""
+    limits, signs, summation = index_limits(workload), signs_input(workload, constants), float_summation(workload)
+    inputs = [
+        constants[n] if n in constants and n != signs else random_array(slot.shape, slot.dtype, rng, limits.get(n))
+        for n, slot in enumerate(workload.inputs)
+    ]
+    # Results near 1 do not saturate an activation that follows. Real weights are scaled for that already.
+    if summation and signs is not None and (signs in constants or not constants):
+        inputs[signs] = inputs[signs] * _shrinking(summation.terms, 1)
+    return _admissible(workload, inputs)
+
+
+def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[Array], largest: int) -> list[Array]:
+    """The inputs that the anchor sums become whole numbers up to `largest`, times a power of two.
+
+    None is zero, so that every term counts, unless there are so many terms that their sum would be rounded.
+    """
+    summation, limits, inputs = float_summation(workload), index_limits(workload), list(others)
+    assert summation
+    assert workload.anchor
+    anchor, drawn = workload.nodes[workload.anchor], set(workload.nodes[workload.anchor].operands)
+    for number in reversed(range(workload.anchor)):
+        drawn.update(workload.nodes[number].operands if number in drawn else ())
+    drawn = {n for n in drawn if n < len(inputs) and n not in limits and inputs[n].dtype.kind != "b"}
+    room = 2.0 ** np.finfo(anchor.dtype).nmant / largest ** len(drawn)
+    # Lost terms of both signs may cancel. With many results, they cannot do so in all.
+    negative = 0.5 if math.prod(anchor.shape) >= _FEW_RESULTS else 0.2
+    for n in sorted(drawn):
+        shape, dtype = inputs[n].shape, inputs[n].dtype
+        whole = rng.integers(1, largest, shape, np.int8, endpoint=True)
+        if dtype.kind != "u":
+            whole = np.where(rng.random(shape, np.float32) < negative, -whole, whole)
+        if summation.terms > 2 * room and whole.size >= summation.terms:
+            whole = whole * (rng.random(shape, np.float32) < room / summation.terms)
+        inputs[n] = np.asarray(whole, dtype)
+    if (signs := signs_input(workload)) is not None:
+        inputs[signs] = inputs[signs] * _shrinking(summation.terms, largest ** len(drawn))
+    return _admissible(workload, inputs)
+
+
+def _shrinking(terms: int, each: int) -> float:
+    """A power of two that brings a random sum of such terms near 1, and leaves a float16 normal."""
+    return 2.0 ** -min(round(math.log2(math.sqrt(terms) * each / 2)), 10)
+
+
+def _admissible(workload: Workload, inputs: list[Array]) -> list[Array]:
+    for node in workload.nodes:
+        for position, operand in enumerate(node.operands):
+            if operand < len(inputs):
+                inputs[operand] = node.op.admissible(position, np.asarray(inputs[operand]))
+    return inputs
