@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import and_
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from tuner.backends.device import Array
 from tuner.backends.expressions import maximum, minimum, select
 from tuner.backends.ir import Expr, Index
 from tuner.templates.accessor import Accessor
-from tuner.templates.workload import Operator, Shape
+from tuner.templates.workload import OPTIONAL, Operator, Shape
 
 
 class Window(NamedTuple):
@@ -27,6 +27,7 @@ class Window(NamedTuple):
     dilations: Shape
     before: Shape  # padding
     results: Shape
+    skips_padding: bool = False
 
     @classmethod
     def pointwise(cls, length: int) -> "Window":
@@ -57,13 +58,21 @@ class Window(NamedTuple):
         tests = [(at >= 0) & (at < self.lengths[axis]) for axis, at in enumerate(coordinates) if self.pads(axis)]
         return reduce(and_, tests) if tests else None
 
+    def coordinates(self, k: Builder, pixel: Sequence[Index], tap: Sequence[Index]) -> list[Expr]:
+        """Of what a tap sees for a result. They may lie in the padding."""
+        steps = zip(pixel, tap, self.strides, self.dilations, self.before, strict=True)
+        return [k.let(x * stride + t * dilation - before) for x, t, stride, dilation, before in steps]
+
+    def counts(self, k: Builder, pixel: Sequence[Index], tap: Sequence[Index]) -> Expr | None:
+        """Whether a tap contributes to a result. None if it always does."""
+        return self.inside(self.coordinates(k, pixel, tap)) if self.skips_padding else None
+
     def read(
         self, k: Builder, source: Accessor, at: Sequence[Index], tap: Sequence[Index], fill: Expr, lanes: int = 1
     ) -> Expr:
         """What a tap sees for the result `at` (batch, spatial axes, channel), with no branch."""
         batch, *pixel, channel = at
-        steps = zip(pixel, tap, self.strides, self.dilations, self.before, strict=True)
-        places = [k.let(x * stride + t * dilation - before) for x, t, stride, dilation, before in steps]
+        places = self.coordinates(k, pixel, tap)
         held = [
             k.let(minimum(maximum(x, 0), self.lengths[axis] - 1)) if self.pads(axis) else x
             for axis, x in enumerate(places)
@@ -80,6 +89,8 @@ class Windowed(Operator):
     strides: Shape
     dilations: Shape
     pads: Shape  # before each axis, then after each
+    # Padding is left out of a weighted sum. As zeros, it would make NaN of a weight that is not finite.
+    skips_padding: bool = field(default=False, kw_only=True, metadata=OPTIONAL)
     is_anchor = True
     fuses_after = "in any order"
 
@@ -96,7 +107,9 @@ class Windowed(Operator):
                 shape[2:], self.kernel, self.strides, self.dilations, self.pads[:rank], self.pads[rank:], strict=True
             )
         )
-        return Window(shape[2:], self.kernel, self.strides, self.dilations, self.pads[:rank], results)
+        return Window(
+            shape[2:], self.kernel, self.strides, self.dilations, self.pads[:rank], results, self.skips_padding
+        )
 
     def seen(self, x: Array, fill: object) -> Iterator[tuple[Shape, Array]]:
         """Each tap, and what it sees for all results."""
@@ -106,3 +119,12 @@ class Windowed(Operator):
         for tap in itertools.product(*map(range, self.kernel)):
             steps = zip(tap, self.dilations, self.strides, results, strict=True)
             yield tap, padded[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps)]
+
+    def weighted(self, x: Array, products: Callable[[Shape, Array], Array]) -> Array:
+        """The sum of what `products` makes of each tap, and what that sees."""
+        everywhere = np.ones((1, 1, *x.shape[2:]), bool)
+        terms = (
+            np.where(inside, products(tap, seen), 0) if self.skips_padding else products(tap, seen)
+            for (tap, seen), (_, inside) in zip(self.seen(x, 0), self.seen(everywhere, False), strict=True)
+        )
+        return reduce(np.add, terms)

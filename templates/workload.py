@@ -16,6 +16,8 @@ Shape = tuple[int, ...]
 
 EXTENT = {"extent": True}
 """Metadata of an operator's field that changes with the shape, and so is no part of the structure."""
+OPTIONAL = {"optional": True}
+"""Metadata of a field that is left out of a workload's key while it has its default."""
 LAYOUT = "layout"
 """The label of a transpose that the compiler added. It is left out of a kernel's name."""
 
@@ -73,7 +75,8 @@ class Operator:
 
     def identity(self) -> dict[str, Any]:
         """The fields that go into a workload's key."""
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
+        fields = ((f, getattr(self, f.name)) for f in dataclasses.fields(self) if f.compare)
+        return {f.name: value for f, value in fields if f.metadata != OPTIONAL or value != f.default}
 
     def arguments(self) -> str:
         """The fields that tell this operator from others of its name, for people."""
@@ -153,6 +156,6 @@ class Workload:
         """The same for workloads that differ only in their extents."""
 
         def fields(op: Operator) -> list[object]:
-            return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and f.metadata != EXTENT]
+            return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and not f.metadata]
 
         return digest([[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes])

@@ -19,7 +19,7 @@ from tuner.backends.expressions import minimum, zeros
 from tuner.backends.ir import Expr, Index, Kernel, Type, Var
 from tuner.backends.plan import Plan
 from tuner.templates.band import Band, Span, Staging
-from tuner.templates.contraction.arithmetic import multiply_add
+from tuner.templates.contraction.arithmetic import multiply_add, only_where
 from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs, step_cycles
 from tuner.templates.contraction.family import ContractionSchedule
 from tuner.templates.contraction.moving import Drain, pack_panels
@@ -145,7 +145,7 @@ class _Kernel:
             at = [self.batch, row, column + self.group * product.columns]
             k.prefetch(product.result.output, product.result.target.position(at))
         sums = [k.variable(zeros(self.element.times(knobs.lanes)), "sum") for _ in places]
-        self.multiply(sums, self.row_starts(top), tile, panel, columns)
+        self.multiply(sums, top, tile, panel, columns)
         with ExitStack() as last:
             if knobs.depth_blocks > 1:
                 first = k.let(((tile - self.tiles[0]) * knobs.block[1] + (panel - self.panels[0])) * len(sums))
@@ -181,16 +181,19 @@ class _Kernel:
         first = start(top)
         return [first + row * window.strides[-1] * band.pitches[-2] for row in range(rows)]
 
-    def multiply(
-        self, sums: Sequence[Var], rows: Sequence[Expr], tile: Expr, panel: Expr, columns: Sequence[Expr]
-    ) -> None:
+    def multiply(self, sums: Sequence[Var], top: Expr, tile: Expr, panel: Expr, columns: Sequence[Expr]) -> None:
         k, knobs, product, band, window = self.k, self.knobs, self.product, self.band, self.product.window
+        rows = self.row_starts(top)
         starts, ahead = [product.start(k, self.group, column) for column in columns], None
         if product.packed and product.steps * product.columns * self.element.itemsize >= _PREFETCHED_FROM:
             ahead = self.ahead(tile, starts[0])
         with ExitStack() as loops:
             taps = [loops.enter_context(k.loop("tap", 0, n)) if n > 1 else 0 for n in window.kernel]
             tap, offset = flatten(taps, window.kernel), band.offset(taps, window.dilations)
+            if window.skips_padding:
+                counts = [window.counts(k, unflatten(k, top + row, window.results), taps) for row in range(len(rows))]
+                by_row = [sums[n : n + len(columns)] for n in range(0, len(sums), len(columns))]
+                loops.enter_context(only_where(k, by_row, counts))
             for channel in self.each_channel():
                 if knobs.stages_right:
                     step = flatten(

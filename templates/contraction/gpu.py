@@ -8,13 +8,14 @@ A work-item's rows and vectors are interleaved with its neighbours'.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import minimum, zeros
 from tuner.backends.ir import Expr, Index, Kernel, Type, Var
 from tuner.backends.plan import Plan
-from tuner.templates.contraction.arithmetic import multiply_add
+from tuner.templates.contraction.arithmetic import multiply_add, only_where
 from tuner.templates.contraction.family import ContractionSchedule, Product
 from tuner.templates.loops import ceil_div, power_above, unflatten
 from tuner.templates.nest import Nest
@@ -145,12 +146,18 @@ class _Kernel:
             for total, vector in zip(sums, right, strict=True):
                 self.k.assign(total, multiply_add(value, vector, total, self.has_fma))
 
+    def tap(self, rows: Sequence[Expr], taps: Sequence[Index]) -> AbstractContextManager[None]:
+        window = self.product.window
+        if not window.skips_padding:
+            return nullcontext()
+        return only_where(self.k, self.sums, [window.counts(self.k, self.pixel(row), taps) for row in rows])
+
     def in_place(self, rows: Sequence[Expr], vectors: Sequence[Expr]) -> None:
         k, knobs, product = self.k, self.knobs, self.product
         pixels, starts = list(map(self.pixel, rows)), [product.start(k, self.group, self.column(n)) for n in vectors]
         with k.loop("tap", 0, product.window.taps) as tap:
             taps = unflatten(k, tap, product.window.kernel)
-            with k.loop("channel", 0, product.depth, unroll=knobs.unroll) as channel:
+            with self.tap(rows, taps), k.loop("channel", 0, product.depth, unroll=knobs.unroll) as channel:
                 right = [product.read_right(k, self.batch, tap, channel, start, knobs.lanes) for start in starts]
                 self.multiply([self.read_left(pixel, taps, channel) for pixel in pixels], right)
 
@@ -178,7 +185,7 @@ class _Kernel:
                     value = product.read_right(k, self.batch, tap, first + channel, start, lanes)
                     k.store(right, channel * knobs.width + vector * lanes, value)
             k.barrier()
-            with k.loop("channel", 0, used, unroll=knobs.unroll) as channel:
+            with self.tap(rows, taps), k.loop("channel", 0, used, unroll=knobs.unroll) as channel:
                 self.multiply(
                     [k.load(left, channel * pitch + row) for row in rows],
                     [k.load(right, channel * knobs.width + vector * lanes, lanes) for vector in vectors],

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from tuner.backends.builder import Builder
+from tuner.backends.expressions import lane_values, select
 from tuner.backends.ir import Expr, Index
 from tuner.templates.accessor import Accessor, Writer
 from tuner.templates.anchored import AnchoredSchedule
@@ -88,9 +89,15 @@ class PoolingSchedule(AnchoredSchedule[Knobs]):
                     place = number * window.strides[axis] + whole[axis] * window.dilations[axis]
                     if place not in loaded:
                         loaded[place] = load(number, whole)
-                    k.assign(total, op.step(total, loaded[place], weight, self.device.has_fma))
+                    updated = op.step(total, loaded[place], weight, self.device.has_fma)
+                    counts = window.counts(k, self.lanes_at(k, self.moved(at, number), lanes)[1:-1], whole)
+                    k.assign(total, updated if counts is None else select(counts, updated, total))
         for number, total in enumerate(totals):
             self.result.write(k, self.moved(at, number), k.let(total), self.vector_axis)
+
+    def lanes_at(self, k: Builder, at: Sequence[Index], lanes: int) -> list[Index]:
+        """With each lane's own coordinate, where the lanes lie along a spatial axis."""
+        return [*at[:-2], at[-2] + lane_values(k.index_type, range(lanes)), at[-1]] if self.vector_axis == -2 else [*at]
 
     def moved(self, at: Sequence[Index], steps: int) -> list[Index]:
         return [each + steps if axis == self.tile_axis else each for axis, each in enumerate(at, -len(at))]

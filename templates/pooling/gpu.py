@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.backends.builder import Builder
-from tuner.backends.expressions import lane_values, minimum
+from tuner.backends.expressions import minimum
 from tuner.backends.ir import Expr, Index
 from tuner.backends.plan import Plan
 from tuner.templates.knobs import pick_group
@@ -63,9 +63,7 @@ class GpuPooling(PoolingSchedule[Knobs]):
                 at[axis] = k.let(minimum(at[axis] * step, self.extents[axis] - step))
 
             def load(number: int, tap: Sequence[Index]) -> Expr:
-                place = self.moved(at, number)
-                if self.vector_axis == -2:
-                    place[-2] += lane_values(k.index_type, range(lanes))
+                place = self.lanes_at(k, self.moved(at, number), lanes)
                 return self.window.read(k, self.source, place, tap, self.op.start(self.element), lanes)
 
             self.tile(k, at, lanes, knobs.tile, knobs.unrolled, load)

@@ -34,11 +34,9 @@ class Pool(Windowed):
 
     def _sum(self, x: Array, weights: Array | None = None) -> Array:
         by_channel = (-1, *[1] * len(self.kernel))
-        terms = (
-            seen if weights is None else seen * weights[tap].reshape(by_channel)
-            for tap, seen in self.seen(widened(x), 0)
+        return self.weighted(
+            widened(x), lambda tap, seen: seen if weights is None else seen * weights[tap].reshape(by_channel)
         )
-        return reduce(np.add, terms)
 
     def start(self, of: Type) -> Expr:
         return nothing(self.kind, of)

@@ -14,7 +14,15 @@ from tuner.backends.ir import Expr
 from tuner.templates.injective import functions
 from tuner.templates.reduction.folds import Kind
 from tuner.templates.reduction.sweep import Spot, Sweep, Values
-from tuner.templates.rounding import Bounds, Summation, around, finite_magnitudes, may_overflow, unbounded_where, widened
+from tuner.templates.rounding import (
+    Bounds,
+    Summation,
+    around,
+    finite_magnitudes,
+    may_overflow,
+    unbounded_where,
+    widened,
+)
 from tuner.templates.workload import Operator, Shape
 
 _ROUNDINGS = 64

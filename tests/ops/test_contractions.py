@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tuner
-from support import DTYPES, assert_same_bits, noise
+from support import DTYPES, assert_same_bits, noise, sampled
 from tuner import ops
 
 
@@ -78,6 +78,48 @@ def test_conv_and_its_transpose(seed):
         np.testing.assert_array_equal(run(given), expected, strict=True)
 
 
+def transposed_by_taps(x, w, strides, dilations, pads, group):
+    spans = np.multiply(np.subtract(w.shape[2:], 1), dilations) + 1
+    large = np.multiply(np.subtract(x.shape[2:], 1), strides) + spans - np.reshape(pads, (2, -1)).sum(0)
+    x, w = x.reshape(len(x), group, -1, *x.shape[2:]), w.reshape(group, -1, *w.shape[1:])
+    y = np.zeros((len(x), group, w.shape[2], *large), x.dtype)
+    with np.errstate(invalid="ignore"):
+        for place, tap, met in links(x.shape[3:], large, w.shape[3:], strides, dilations, pads):
+            y[..., *met] += (x[..., None, *place] * w[..., *tap]).sum(2)
+    return y.reshape(len(x), -1, *large)
+
+
+def test_a_gap_between_taps_makes_no_nan(eager):
+    y = ops.conv_transpose(np.float32([[[1, np.inf, 3]]]), np.float32([[[1, 1]]]), dilations=2)
+    assert y.tolist() == [[[1, np.inf, 4, np.inf, 3]]]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_conv_transpose_spreads_an_infinity_only_through_its_taps(target, seed):
+    rng = random.Random(seed)
+    rank, (group, depth, outputs) = rng.choice([1, 2]), rng.choice([(1, 3, 5), (1, 9, 17), (2, 2, 3), (9, 1, 1)])
+    kernel, strides, dilations = ([rng.randint(1, most) for _ in range(rank)] for most in (4, 3, 3))
+    options = {"strides": strides, "dilations": dilations, "pads": [rng.randint(0, 2) for _ in range(2 * rank)]}
+    x, w = whole((1, group * depth, *(5, 11)[-rank:])) + 5, whole((group * depth, outputs, *kernel), 1) + 5
+    for array in (x, w)[: 1 + seed % 2]:
+        array.flat[rng.randrange(array.size)] = np.inf
+    inputs = (x, w)[: 1 + seed // 2 % 2]
+    compiled = sampled(
+        lambda x, w=w: ops.conv_transpose(x, w, group=group, **options), *inputs, seed=seed, target=target
+    )
+    np.testing.assert_array_equal(compiled(*inputs), transposed_by_taps(x, w, group=group, **options), strict=True)
+
+
+def test_windows_far_larger_than_the_image(eager):
+    x, w, far = whole((1, 4, 5, 6)), whole((4, 4, 3, 3), 1), {"dilations": 1 << 30, "pads": 1 << 30}
+    assert_same_bits(ops.conv(x, w, **far) + 0, np.einsum("bchw,oc->bohw", x, w[..., 1, 1]) + 0)
+    assert_same_bits(ops.conv_transpose(x, w, **far) + 0, np.einsum("bchw,co->bohw", x, w[..., 1, 1]) + 0)
+    assert_same_bits(ops.max_pool(x, 3, **far), x)
+    assert_same_bits(ops.average_pool(x, 3, **far) + 0, x + 0)
+    assert ops.conv(x, w[..., :2, :2], dilations=1 << 30, pads=1 << 29).tolist() == np.zeros(x.shape).tolist()
+    assert_same_bits(ops.max_pool(x, 1, strides=1 << 30), x[..., :1, :1])
+
+
 def test_constant_weights_are_copied():
     x, w = whole((3, 20)), whole((20, 20), 1)
     compiled, expected = tuner.compile(lambda x: x @ w, x), x @ w
@@ -101,6 +143,11 @@ IMAGE, WEIGHTS = noise((1, 4, 8, 8)), noise((6, 4, 3, 3))
         (lambda: ops.conv(IMAGE, WEIGHTS, pads=(1, 1)), "pass 4 numbers"),
         (lambda: ops.conv(IMAGE, WEIGHTS, strides=0), "from 1 up"),
         (lambda: ops.conv(IMAGE, WEIGHTS, dilations=5), "does not fit"),
+        (lambda: ops.conv(IMAGE, WEIGHTS, dilations=1 << 40), r"the limit is 2\^31"),
+        (lambda: ops.conv(IMAGE, WEIGHTS, strides=1 << 30, pads=1 << 30), r"over 2\^30 elements"),
+        (lambda: ops.conv(IMAGE[:, :, :0], WEIGHTS, pads=2), "none may be empty"),
+        (lambda: ops.conv_transpose(IMAGE[:, :, :0], WEIGHTS[:4]), "none may be empty"),
+        (lambda: ops.conv_transpose(IMAGE, WEIGHTS[:4], dilations=1 << 30), "the limit"),
         (lambda: ops.conv(IMAGE, WEIGHTS, auto_pad="same"), "SAME_UPPER"),
         (lambda: ops.conv(IMAGE, WEIGHTS, pads=1, auto_pad="VALID"), "keep one"),
         (lambda: ops.conv_transpose(IMAGE, WEIGHTS), "channels, outputs / group"),

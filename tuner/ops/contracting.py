@@ -1,7 +1,9 @@
 """Matrix products and convolutions. Weights that are constants are packed while tracing."""
 
+import itertools
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +12,11 @@ from tuner.graph import products, views
 from tuner.graph.arguments import whole_number, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
-from tuner.ops.joining import pad
-from tuner.ops.pooling import pooled
-from tuner.ops.windows import Sliding, per_axis, spatial_rank
+from tuner.ops.joining import joined, pad
+from tuner.ops.windows import Sliding, per_axis, require_filled, spatial_rank, trimmed
 from tuner.templates.contraction.meaning import Conv
 from tuner.templates.contraction.packing import pack
 from tuner.templates.pooling.meaning import Pool
-from tuner.templates.workload import Shape
 
 
 def matmul(x: Any, y: Any) -> Any:
@@ -112,26 +112,28 @@ def _conv(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     *bias, sliding, group = rest
     x, w, dtype = products.factors(x, w)
     kernel = w.shape[2:]
-    geometry = kernel, sliding.strides, sliding.dilations, sliding.padding(x.shape[2:], kernel)
-    return _biased(_convolved(x, w, geometry, group), bias, dtype)
+    op = Conv(kernel, sliding.strides, sliding.dilations, sliding.padding(x.shape[2:], kernel), 0, group)
+    return _biased(_convolved(op, x, w), bias, dtype)
 
 
-def _convolved(x: Tensor, w: Tensor, geometry: tuple[Shape, Shape, Shape, Shape], group: int) -> Tensor:
-    outputs, depth, *kernel = w.shape
-    shape = (x.shape[0], outputs, *Pool(*geometry, "sum").window(x.shape).results)
-    if not (x.size and w.size):
+def _convolved(op: Conv, x: Tensor, w: Tensor) -> Tensor:
+    (outputs, depth), group = w.shape[:2], op.groups
+    shape = (x.shape[0], outputs, *op.window(x.shape).results)
+    if not (x.size and w.size) or (left := trimmed(op, x)) is None:
         return views.zeros(x, shape, x.dtype)
+    op, x, taps = left
+    w = w if op.kernel == w.shape[2:] else w[..., *taps]
     if depth == 1 and outputs == group:
-        return pooled(Pool(*geometry, "sum"), x, w.reshape(group, *kernel).transpose(*range(1, w.ndim - 1), 0))
-    packed = 0
+        pool = Pool(op.kernel, op.strides, op.dilations, op.pads, "sum", skips_padding=op.skips_padding)
+        return x.graph.add(pool, [x, w.reshape(group, *op.kernel).transpose(*range(1, w.ndim - 1), 0)], shape, x.dtype)
     if (weights := w.constant) is not None:
-        by_group = weights.reshape(group, outputs // group, depth, math.prod(kernel))
-        w, packed = x.graph.adopt(pack(by_group.transpose(0, 3, 2, 1))), outputs // group
-    return x.graph.add(Conv(*geometry, packed, group), [x, w], shape, x.dtype)
+        by_group = weights.reshape(group, outputs // group, depth, math.prod(op.kernel))
+        w, op = x.graph.adopt(pack(by_group.transpose(0, 3, 2, 1))), replace(op, packed=outputs // group)
+    return x.graph.add(op, [x, w], shape, x.dtype)
 
 
 def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
-    """A convolution with an output channel for each phase of the strides, whose results are then interleaved."""
+    """A convolution for each kind of phase of the strides, whose results are then interleaved."""
     *bias, sliding, group, extra, wanted = rest
     x, w, dtype = products.factors(x, w)
     lengths, strides, spans, rank = x.shape[2:], sliding.strides, sliding.spans(w.shape[2:]), x.ndim - 2
@@ -145,33 +147,67 @@ def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
         wanted = [n - pads[axis] - pads[rank + axis] for axis, n in enumerate(whole)]
     else:  # a result that is longer than the whole gains zeros at its end
         pads = sliding.halved([max(0, n - m) for n, m in zip(whole, wanted, strict=True)])
-    if min(*wanted, *lengths, *w.shape[2:]) < 1:
+    require_filled(lengths, w.shape[2:])
+    if min(wanted) < 1:
         raise ArgumentError(f"x of shape {x.shape} and w of shape {w.shape} leave nothing within pads of {pads}")
 
-    taps = [-(-span // stride) for span, stride in zip(spans, strides, strict=True)]
-    ends = [max(0, -(-(pads[axis] + n) // strides[axis]) - lengths[axis]) for axis, n in enumerate(wanted)]
-    geometry = tuple(taps), (1,) * rank, (1,) * rank, (*(n - 1 for n in taps), *ends)
-    y = _convolved(x, _by_phase(w, sliding, taps, group), geometry, group)
-    steps, outputs = y.shape[2:], w.shape[1]
-    order = [0, 1, 2 + rank, *(each for axis in range(rank) for each in (3 + rank + axis, 2 + axis))]
-    y = y.reshape(x.shape[0], group, *strides, outputs, *steps).transpose(order)
-    y = y.reshape(x.shape[0], group * outputs, *(n * stride for n, stride in zip(steps, strides, strict=True)))
-    return _biased(y[(..., *(slice(start, start + n) for start, n in zip(pads, wanted, strict=False)))], bias, dtype)
+    # Place `step * stride + phase` of the uncropped result is in one of these steps.
+    steps = [range(first // s, -(-(first + n) // s)) for first, n, s in zip(pads, wanted, strides, strict=False)]
+    y = _by_phase(x, w, sliding, group, steps, ())
+    y = y.transpose(0, 1, 2 + rank, *(each for axis in range(rank) for each in (3 + rank + axis, 2 + axis)))
+    y = y.reshape(x.shape[0], group * w.shape[1], *(len(n) * s for n, s in zip(steps, strides, strict=True)))
+    crops = (slice(first % s, first % s + n) for first, n, s in zip(pads, wanted, strides, strict=False))
+    return _biased(y[..., *crops], bias, dtype)
 
 
-def _by_phase(w: Tensor, sliding: Sliding, taps: list[int], group: int) -> Tensor:
-    """As (group, phases, outputs) by channels by taps, reversed. Gaps that dilation and strides leave are zeros."""
-    (channels, outputs, *kernel), rank, phases = w.shape, len(taps), math.prod(sliding.strides)
-    spread = w.reshape(channels, outputs, *(each for n in kernel for each in (n, 1)))
-    spread = pad(spread, [(0, 0), (0, 0), *(each for d in sliding.dilations for each in ((0, 0), (0, d - 1)))])
-    dilated = spread.reshape(channels, outputs, *(n * d for n, d in zip(kernel, sliding.dilations, strict=True)))
-    spans = sliding.spans(tuple(kernel))
-    widths = [(0, n * stride - span) for n, stride, span in zip(taps, sliding.strides, spans, strict=True)]
-    filled = pad(dilated[(..., *map(slice, spans))], [(0, 0), (0, 0), *widths])
-    pairs = (each for pair in zip(taps, sliding.strides, strict=True) for each in pair)
-    split = filled.reshape(group, channels // group, outputs, *pairs)
-    turned = split.transpose(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2))
-    result: Tensor = turned[(..., *[slice(None, None, -1)] * rank)].reshape(
-        group * phases * outputs, channels // group, *taps
-    )
-    return result
+class _Phases(NamedTuple):
+    """Neighbouring phases of one axis that have the same number of taps, and the same delay."""
+
+    count: int
+    first_tap: int = 0  # of the first phase; each other phase starts one tap later
+    taps: int = 0
+    delay: int = 0  # in steps, from an input to what the first tap makes of it
+
+
+def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
+    """All of an axis, in order. Tap `t` falls on phase `t * dilation % stride`."""
+    period, runs, done = stride // math.gcd(stride, dilation), list[_Phases](), 0
+    for phase, tap in sorted((tap * dilation % stride, tap) for tap in range(min(size, period))):
+        runs += [_Phases(phase - done)] * (phase > done)
+        run, done = _Phases(1, tap, len(range(tap, size, period)), tap * dilation // stride), phase + 1
+        if runs and runs[-1][2:] == run[2:] and runs[-1].first_tap + runs[-1].count == tap:
+            run = runs[-1]._replace(count=runs.pop().count + 1)
+        runs.append(run)
+    return runs + [_Phases(stride - done)] * (stride > done)
+
+
+def _by_phase(
+    x: Tensor, w: Tensor, sliding: Sliding, group: int, steps: list[range], runs: tuple[_Phases, ...]
+) -> Tensor:
+    """The result as (batch, group, phases of each axis, outputs, steps of each axis), for `runs` of the first axes."""
+    (channels, outputs, *kernel), rank, strides = w.shape, len(steps), sliding.strides
+    counts = [*(run.count for run in runs), *strides[len(runs) :]]
+    shape = (x.shape[0], group, *counts, outputs, *map(len, steps))
+    if not all(run.taps for run in runs):
+        return views.zeros(x, shape, x.dtype)
+    if (axis := len(runs)) < rank:
+        each_run = _phases(kernel[axis], strides[axis], sliding.dilations[axis])
+        return joined([_by_phase(x, w, sliding, group, steps, (*runs, run)) for run in each_run], 2 + axis)
+
+    common = list(map(math.gcd, strides, sliding.dilations))
+    periods = [min(stride // n, size) for stride, n, size in zip(strides, common, kernel, strict=True)]
+    dilations = tuple(dilation // n for dilation, n in zip(sliding.dilations, common, strict=True))
+    before = [run.delay + (run.taps - 1) * d - step.start for run, d, step in zip(runs, dilations, steps, strict=True)]
+    after = [step.stop - run.delay - n for run, step, n in zip(runs, steps, x.shape[2:], strict=True)]
+    # Each axis of the kernel becomes (tap, phase). What fills that out is never picked.
+    filled = pad(w, [(0, 0), (0, 0), *((0, -size % period) for size, period in zip(kernel, periods, strict=True))])
+    pairs = (each for n, period in zip(filled.shape[2:], periods, strict=True) for each in (n // period, period))
+    picks = ((slice(run.taps - 1, None, -1), slice(run.first_tap, run.first_tap + run.count)) for run in runs)
+    picked = filled.reshape(group, channels // group, outputs, *pairs)[..., *itertools.chain(*picks)]
+    turned = picked.transpose(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2))
+    taps = tuple(run.taps for run in runs)
+    weights = turned.reshape(group * math.prod(counts) * outputs, channels // group, *taps)
+    is_finite = w.dtype.kind != "f" or ((values := w.constant) is not None and np.isfinite(values).all())
+    skips = not is_finite and max(*before, *after) > 0
+    op = Conv(taps, (1,) * rank, dilations, (*before, *after), 0, group, skips_padding=skips)
+    return _convolved(op, x, weights).reshape(shape)

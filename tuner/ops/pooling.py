@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tuner.graph import views
 from tuner.graph.arguments import as_flag
 from tuner.graph.reductions import computable
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import as_operand, dispatch
-from tuner.ops.windows import Sliding, per_axis, spatial_rank
+from tuner.ops.windows import Sliding, per_axis, spatial_rank, trimmed
 from tuner.templates.pooling.meaning import Pool
+from tuner.templates.reduction.folds import neutral
 from tuner.templates.workload import Shape
 
 
@@ -71,18 +73,21 @@ def pool_of(kind: Any, lengths: Shape, kernel: Shape, sliding: Sliding, ceil_mod
     return pool_of(kind, lengths, kernel, sliding._replace(pads=tuple(pads)), False)
 
 
-def pooled(op: Pool, x: Tensor, *weights: Tensor) -> Tensor:
-    return x.graph.add(op, [x, *weights], (*x.shape[:2], *op.window(x.shape).results), x.dtype)
+def _pooled(op: Pool, x: Tensor) -> Tensor:
+    shape = (*x.shape[:2], *op.window(x.shape).results)
+    if (left := trimmed(op, x)) is None:
+        return views.broadcast_to(x.graph.tensor(np.array(neutral(op.kind, x.dtype), x.dtype)), shape)
+    return x.graph.add(left[0], [left[1]], shape, x.dtype)
 
 
 def _max_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Tensor:
-    return pooled(pool_of("max", x.shape[2:], kernel, sliding, ceil_mode), computable(x)).astype(x.dtype)
+    return _pooled(pool_of("max", x.shape[2:], kernel, sliding, ceil_mode), computable(x)).astype(x.dtype)
 
 
 def _average_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool, counts_pads: bool) -> Tensor:
     x = x if x.dtype.kind == "f" else computable(x).astype(np.float64)
     op, rank = pool_of("sum", x.shape[2:], kernel, sliding, ceil_mode), len(kernel)
-    total, window, counts = pooled(op, computable(x)), op.window(x.shape), []
+    total, window, counts = _pooled(op, computable(x)), op.window(x.shape), []
     given = sliding.pads if sliding.auto_pad == "NOTSET" else op.pads
     for axis, length in enumerate(window.lengths):
         starts = np.arange(window.results[axis]) * op.strides[axis] - op.pads[axis]

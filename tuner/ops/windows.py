@@ -1,12 +1,19 @@
 """ONNX's attributes of a sliding window, checked."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from tuner.errors import ArgumentError
 from tuner.graph.arguments import require_one_of, whole_numbers
+from tuner.graph.tensor import Tensor
+from tuner.templates.window import Windowed
 from tuner.templates.workload import Shape
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_LARGEST = 1 << 31
+_MOST_PADDING = 1 << 30
+W = TypeVar("W", bound=Windowed)
 
 
 def spatial_rank(shape: Shape) -> int:
@@ -24,7 +31,14 @@ def per_axis(values: Any, name: str, count: int, least: int) -> Shape:
             "for the start of each spatial axis, then for each end" if name == "pads" else "one for each spatial axis"
         )
         raise ArgumentError(f"{name} is {values!r:.60}; pass {count} numbers from {least} up, {each}")
+    if max(numbers) > _LARGEST:
+        raise ArgumentError(f"{name} is {values!r:.60}; the limit is 2^31")
     return numbers
+
+
+def require_filled(lengths: Shape, kernel: Shape) -> None:
+    if 0 in lengths or 0 in kernel:
+        raise ArgumentError(f"the spatial axes of x are {lengths} and the kernel is {kernel}; none may be empty")
 
 
 class Sliding(NamedTuple):
@@ -56,9 +70,39 @@ class Sliding(NamedTuple):
             axes = zip(lengths, spans, self.strides, strict=True)
             pads = self.halved([max(0, (-(-n // stride) - 1) * stride + span - n) for n, span, stride in axes])
         padded = tuple(n + pads[axis] + pads[axis + len(kernel)] for axis, n in enumerate(lengths))
-        if 0 in lengths or 0 in kernel or any(n < span for n, span in zip(padded, spans, strict=True)):
+        require_filled(lengths, kernel)
+        if any(n < span for n, span in zip(padded, spans, strict=True)):
             raise ArgumentError(
                 f"a window of {tuple(spans)} does not fit in spatial axes of {lengths}, or {padded} with the pads; "
                 "pad more, or use a smaller kernel"
             )
         return pads
+
+
+def trimmed(op: W, x: Tensor) -> tuple[W, Tensor, tuple[slice, ...]] | None:
+    """The same results without the taps that see only padding: the operator, its operand, and the taps that are left.
+
+    None if no tap is. The pads of `op` may be negative, to crop.
+    """
+    window, rank = op.window(x.shape), len(op.kernel)
+    axes, crops, taps = [], [], []
+    for axis, (length, size, stride, dilation, before, results) in enumerate(zip(*window[:6], strict=True)):
+        first = max(0, -(((results - 1) * stride - before) // dilation))
+        end = min(size, (length - 1 + before) // dilation + 1)
+        if first >= end:
+            return None
+        before, after = before - first * dilation, op.pads[rank + axis] - (size - end) * dilation
+        crops.append(slice(max(-before, 0), length + min(after, 0)))
+        taps.append(slice(first, end))
+        axes.append((end - first, stride, dilation if end - first > 1 else 1, max(before, 0), max(after, 0)))
+    kernel, strides, dilations, befores, afters = zip(*axes, strict=True)
+    op = replace(op, kernel=kernel, strides=strides, dilations=dilations, pads=befores + afters)
+    if any(crop != slice(0, length) for crop, length in zip(crops, window.lengths, strict=True)):
+        x = x[..., *crops]
+    reaches = map(op.window(x.shape).reach, range(rank))
+    if x.shape[1] * (math.prod(reaches) - math.prod(x.shape[2:])) > _MOST_PADDING:
+        raise ArgumentError(
+            "the windows reach over 2^30 elements outside each image of x, which is the limit; "
+            "use smaller pads, strides or dilations"
+        )
+    return op, x, tuple(taps)
