@@ -64,10 +64,10 @@ class Conv(Contraction, Windowed):
         groups, depth, window = self.groups, x.shape[1] // self.groups, self.window(x.shape)
         if self.packed:
             w = np.moveaxis(unpack(w, self.packed).reshape(groups, *self.kernel, depth, -1), (-1, -2), (1, 2))
-        w = w.reshape(groups, -1, depth, *self.kernel)
+        by_tap = np.moveaxis(w.reshape(groups, -1, depth, *self.kernel), (0, 1, 2), (-3, -2, -1))
 
         def products(tap: Shape, seen: Array) -> Array:
-            total = np.ascontiguousarray(w[..., *tap]) @ seen.reshape(len(x), groups, depth, window.pixels)
+            total = np.ascontiguousarray(by_tap[tap]) @ seen.reshape(len(x), groups, depth, window.pixels)
             return np.asarray(total).reshape(len(x), -1, *window.results)
 
         return self.weighted(x, products)

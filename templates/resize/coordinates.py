@@ -9,6 +9,18 @@ import numpy as np
 from tuner.backends.device import Array
 from tuner.templates.resize.options import Coordinates, Options
 
+_STRETCH = 1 << 16
+
+
+def stretches(count: int, each: int = 1) -> list[range]:
+    """A table is made a stretch of rows at a time, so that its temporaries stay small. A row has `each` entries."""
+    step = max(1, _STRETCH // each)
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def pixel_dtype(length: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if length < 1 << 30 else np.int64
+
 
 class Axis(NamedTuple):
     """One resized axis."""
@@ -64,46 +76,59 @@ def _line(axis: Axis, mode: Coordinates) -> tuple[Fraction, Fraction]:
             return (end - start) * last / (axis.size - 1), start * last
 
 
-def on_line(slope: Fraction, intercept: Fraction, count: int) -> tuple[Array, int]:
-    """The numerators of slope * i + intercept for i below `count`, and their denominator."""
+def on_line(slope: Fraction, intercept: Fraction, pixels: range) -> tuple[Array, int]:
+    """The numerators of slope * i + intercept for each i of `pixels`, and their denominator."""
     denominator = math.lcm(slope.denominator, intercept.denominator)
     a, b = (x.numerator * (denominator // x.denominator) for x in (slope, intercept))
-    fits = abs(a) * count + abs(b) + denominator < 1 << 61
-    return np.arange(count, dtype=np.int64 if fits else object) * a + b, denominator
+    fits = abs(a) * pixels.stop + abs(b) + denominator < 1 << 61
+    return np.arange(pixels.start, pixels.stop, dtype=np.int64 if fits else object) * a + b, denominator
 
 
 def inside(axis: Axis) -> Array:
     """Under tf_crop_and_resize, which output pixels lie within the input."""
-    numerators, denominator = on_line(*_line(axis, "tf_crop_and_resize"), axis.size)
+    line = _line(axis, "tf_crop_and_resize")
+    return np.concatenate([_is_inside(axis, *on_line(*line, pixels)) for pixels in stretches(axis.size)])
+
+
+def _is_inside(axis: Axis, numerators: Array, denominator: int) -> Array:
     return np.asarray((numerators >= 0) & (-(-numerators // denominator) < axis.length), bool)
 
 
-def _exact(axis: Axis, mode: Coordinates) -> tuple[Array, int]:
-    numerators, denominator = on_line(*_line(axis, mode), axis.size)
-    if mode == "tf_crop_and_resize":
-        numerators = np.where(inside(axis), numerators, 0)  # the others are replaced afterwards
+def _exact(axis: Axis, mode: Coordinates, pixels: range) -> tuple[Array, int]:
+    numerators, denominator = on_line(*_line(axis, mode), pixels)
+    if mode == "tf_crop_and_resize":  # the pixels outside are replaced afterwards
+        numerators = np.where(_is_inside(axis, numerators, denominator), numerators, 0)
     return numerators, denominator
 
 
 def nearest_pixels(axis: Axis, options: Options) -> Array:
-    pixels = _library_pixels(axis, options)
-    if pixels is None:
-        n, d = _exact(axis, options.coordinate_transformation_mode)
-        match options.nearest_mode:
-            case "floor":
-                pixels = n // d
-            case "ceil":
-                pixels = -(-n // d)
-            case "round_prefer_ceil":
-                pixels = (2 * n + d) // (2 * d)
-            case "round_prefer_floor":
-                pixels = -((d - 2 * n) // (2 * d))
-    return np.asarray(np.clip(pixels // 1, 0, axis.length - 1), np.int64)
+    table, previous = np.empty(axis.size, pixel_dtype(axis.length)), 0.0
+    for pixels in stretches(axis.size):
+        found = _library_pixels(axis, options, pixels, previous)
+        if found is None:
+            found = _rounded(*_exact(axis, options.coordinate_transformation_mode, pixels), options)
+        table[pixels.start : pixels.stop], previous = np.clip(found // 1, 0, axis.length - 1), found[-1]
+    return table
 
 
-def _library_pixels(axis: Axis, options: Options) -> Array | None:
-    """The positions that a library rounds down, in its floating point, if it has this form of nearest."""
-    i, ratio = np.arange(axis.size, dtype=np.float64), 1 / float(axis.scale)
+def _rounded(n: Array, d: int, options: Options) -> Any:
+    match options.nearest_mode:
+        case "floor":
+            return n // d
+        case "ceil":
+            return -(-n // d)
+        case "round_prefer_ceil":
+            return (2 * n + d) // (2 * d)
+        case "round_prefer_floor":
+            return -((d - 2 * n) // (2 * d))
+
+
+def _library_pixels(axis: Axis, options: Options, pixels: range, previous: float) -> Array | None:
+    """The positions that a library rounds down, in its floating point, if it has this form of nearest.
+
+    Pillow's are a running sum, which goes on from the `previous` position.
+    """
+    i, ratio = np.arange(pixels.start, pixels.stop, dtype=np.float64), 1 / float(axis.scale)
     single = np.float32(ratio)
     match options.like, options.coordinate_transformation_mode, options.nearest_mode:
         case "torch" | "tensorflow", "asymmetric", "floor":
@@ -116,29 +141,29 @@ def _library_pixels(axis: Axis, options: Options) -> Array | None:
         case "opencv", "asymmetric", "floor":
             return i * ratio
         case "pillow", "tf_half_pixel_for_nn", "floor":
-            steps = np.full(axis.size, float(1 / axis.scale))
-            steps[0] /= 2
+            steps = np.full(len(pixels), float(1 / axis.scale))
+            steps[0] = previous + steps[0] if pixels.start else steps[0] / 2
             return np.cumsum(steps)
     return None
 
 
-def positions(axis: Axis, options: Options, dtype: str) -> tuple[Array, Array]:
+def positions(axis: Axis, options: Options, dtype: str, pixels: range) -> tuple[Array, Array]:
     """For interpolation: the pixel at or before each output pixel, and how far beyond it that lies."""
-    rounded = _library_positions(axis, options, dtype)
+    rounded = _library_positions(axis, options, dtype, pixels)
     if rounded is not None:
         whole = np.floor(rounded)
         return whole.astype(np.int64), (rounded - whole).astype(np.float64)
-    n, d = _exact(axis, options.coordinate_transformation_mode)
+    n, d = _exact(axis, options.coordinate_transformation_mode, pixels)
     return np.asarray(n // d, np.int64), np.asarray(n % d / d, np.float64)
 
 
-def _library_positions(axis: Axis, options: Options, dtype: str) -> Array | None:
+def _library_positions(axis: Axis, options: Options, dtype: str, pixels: range) -> Array | None:
     """Positions for the libraries that work them out in float32, whose error shows on long axes."""
     mode = options.coordinate_transformation_mode
     single = options.like == "tensorflow" or (options.like == "torch" and dtype in ("float16", "float32"))
     if not single or options.antialias or mode not in ("half_pixel", "asymmetric", "align_corners"):
         return None
-    i, slope = np.arange(axis.size, dtype=np.float32), np.float32(_line(axis, mode)[0])
+    i, slope = np.arange(pixels.start, pixels.stop).astype(np.float32), np.float32(_line(axis, mode)[0])
     if mode != "half_pixel":
         rounded = i * slope
     elif options.like == "torch":  # with a fused multiply-add

@@ -80,15 +80,13 @@ class CpuResize(CpuResizeKnobs):
         d, channels, (staged, shape, parts, _, fused) = len(self.dimensions) - 2, self.channels, knobs.horizontal
         taps = self.taps(d).padded(shape.depth if shape else knobs.arithmetic[d].step)
         firsts = np.minimum(np.arange(0, taps.size, knobs.width), taps.size - knobs.width)
-        pixels = firsts[:, None] + np.arange(knobs.width)
-
-        origins, length, stage = np.zeros(len(pixels), np.int64), taps.length * channels, None
+        origins, length, stage = np.zeros(len(firsts), np.int64), taps.length * channels, None
         if staged:
             # Every tile stages the same number of pixels, from its own origin.
-            starts = taps.starts[pixels]
+            starts = np.lib.stride_tricks.sliding_window_view(taps.starts, knobs.width)[firsts]
             span = int((starts.max(axis=1) - starts.min(axis=1)).max()) + taps.count
             copied = min(span, taps.length)
-            origins = np.minimum(starts.min(axis=1), taps.length - copied)
+            origins = np.minimum(starts.min(axis=1), taps.length - copied, dtype=np.int64)
             length = max(span * channels, shape.row_needed(taps.count, channels) if shape else 0)
             stage = Stage(
                 type=staged,
@@ -98,7 +96,7 @@ class CpuResize(CpuResizeKnobs):
                 lanes=min(knobs.lanes, power_below(copied * channels)),
             )
         if shape:
-            tiles = Tiles(pixels, origins, channels, staged or type_of(self.dtype), length, exact=fused)
+            tiles = Tiles(firsts, knobs.width, origins, channels, staged or type_of(self.dtype), length, exact=fused)
             return Windows.bind(self.formats, knobs.arithmetic[d], shape, parts, taps, tiles, binder), stage
         lanes = min(knobs.lanes, power_below(channels))
         return Pixels(self._bind_pass(knobs, d, binder), binder.size(channels), binder.size(knobs.width), lanes), stage

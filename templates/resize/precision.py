@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tuner.backends.device import Array
+from tuner.templates.resize.coordinates import stretches
 from tuner.templates.resize.options import Library
 from tuner.templates.resize.taps import Taps
 
@@ -23,7 +24,8 @@ def float_dtype(dtype: str, tables: Iterable[Taps]) -> str:
 def gain(taps: Taps) -> float:
     """The most that a pass can enlarge a value by."""
     taps = taps.uncut or taps
-    return float((np.abs(taps.weights) @ np.ones(taps.count)).max())
+    parts = (taps.weights[rows.start : rows.stop] for rows in stretches(taps.size, taps.count))
+    return max(float((np.abs(weights) @ np.ones(taps.count)).max()) for weights in parts)
 
 
 def even_weights(taps: Taps, bits: int) -> Array:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.backends.device import Array
-from tuner.templates.resize.coordinates import Axis, nearest_pixels, on_line, positions
+from tuner.templates.resize.coordinates import Axis, nearest_pixels, on_line, pixel_dtype, positions, stretches
 from tuner.templates.resize.options import Options
 
 _ROUNDING_NOISE = 1e-14
@@ -49,25 +50,27 @@ class Taps:
         """For these output pixels alone."""
         if pixels == range(self.size):
             return self
-        return Taps(self.starts[pixels], self.weights[pixels], self.length, self)
+        kept = slice(pixels.start, pixels.stop if pixels.stop >= 0 else None, pixels.step)
+        return Taps(self.starts[kept], self.weights[kept], self.length, self)
 
 
 def taps_for(axis: Axis, options: Options, dtype: str, any_axis_grows: bool) -> Taps:
-    if axis.is_unchanged:
-        return Taps(np.arange(axis.size), np.ones((axis.size, 1)), axis.length)
-    if options.mode == "nearest":
-        return Taps(nearest_pixels(axis, options), np.ones((axis.size, 1)), axis.length)
+    if axis.is_unchanged or options.mode == "nearest":
+        starts = np.arange(axis.size) if axis.is_unchanged else nearest_pixels(axis, options)
+        return Taps(starts, np.broadcast_to(1.0, (axis.size, 1)), axis.length)
+    weigh: Callable[[range], tuple[Array, Array]]
     if options.mode != "area":
-        first, weights = _filtered(axis, options, dtype)
+        weigh = partial(_filtered, axis, options, dtype)
     elif options.like == "torch":
-        first, weights = _whole_pixels(axis)
+        weigh = partial(_whole_pixels, axis)
     elif options.like == "pillow":
-        first, weights = _box(axis)
+        weigh = partial(_box, axis)
     elif options.like == "opencv" and any_axis_grows:
-        first, weights = _two_overlaps(axis)
+        weigh = partial(_two_overlaps, axis)
     else:
-        first, weights = _overlaps(axis)
-    return _within_input(first, weights, axis.length, options.exclude_outside or options.mode == "area")
+        weigh = partial(_overlaps, axis)
+    drop = options.exclude_outside or options.mode == "area"
+    return _table(axis, lru_cache(1)(lambda pixels: _within_input(*weigh(pixels), axis.length, drop)))
 
 
 def filter_radius(options: Options) -> int:
@@ -82,52 +85,62 @@ def polynomial_weight(x: Any, options: Options, where: Callable[..., Any] = np.w
     return (x - 1.0) * where(x < 1.0, ((a + 2) * x - 1.0) * x - 1.0, a * (x - 2.0) * (x - 2.0))
 
 
-def _filtered(axis: Axis, options: Options, dtype: str) -> tuple[Array, Array]:
+def _filtered(axis: Axis, options: Options, dtype: str, pixels: range) -> tuple[Array, Array]:
     radius, widening = filter_radius(options), max(float(1 / axis.scale), 1) if options.antialias else 1
     reach = math.ceil(radius * widening)
-    whole, fraction = positions(axis, options, dtype)
+    whole, fraction = positions(axis, options, dtype, pixels)
     x = np.abs(np.arange(1 - reach, reach + 1) - fraction[:, None]) / widening
     weights = np.sinc(x) * np.sinc(x / radius) if options.mode == "lanczos" else polynomial_weight(x, options)
     weights[(x >= radius) | (np.abs(weights) < _ROUNDING_NOISE)] = 0
     return whole + (1 - reach), weights
 
 
-def _overlaps(axis: Axis) -> tuple[Array, Array]:
+def _overlaps(axis: Axis, pixels: range) -> tuple[Array, Array]:
     """Each input pixel by how much of it the output pixel covers."""
     ratio = 1 / axis.scale
-    edges, denominator = on_line(ratio, Fraction(0), axis.size + 1)
+    edges, denominator = on_line(ratio, Fraction(0), range(pixels.start, pixels.stop + 1))
     first = edges[:-1] // denominator
     left = (first[:, None] + np.arange(math.ceil(ratio) + 1)) * denominator
     covered = np.minimum(left + denominator, edges[1:, None]) - np.maximum(left, edges[:-1, None])
     return first.astype(np.int64), np.maximum(covered, 0).astype(np.float64)
 
 
-def _whole_pixels(axis: Axis) -> tuple[Array, Array]:
+def _whole_pixels(axis: Axis, pixels: range) -> tuple[Array, Array]:
     """Every input pixel that the output pixel touches counts alike: torch's adaptive pooling."""
-    first, weights = _overlaps(axis._replace(scale=Fraction(axis.size, axis.length)))
+    first, weights = _overlaps(axis._replace(scale=Fraction(axis.size, axis.length)), pixels)
     return first, np.sign(weights)
 
 
-def _two_overlaps(axis: Axis) -> tuple[Array, Array]:
+def _two_overlaps(axis: Axis, pixels: range) -> tuple[Array, Array]:
     """OpenCV's area when it enlarges, in its float64 arithmetic."""
-    i, scale = np.arange(axis.size), float(axis.scale)
+    i, scale = np.arange(pixels.start, pixels.stop), float(axis.scale)
     first = np.floor(i * (1 / scale))
     second = np.maximum(i + 1 - (first + 1) * scale, 0).astype(np.float32).astype(np.float64) % 1
     return first.astype(np.int64), np.stack([1 - second, second], axis=1)
 
 
-def _box(axis: Axis) -> tuple[Array, Array]:
+def _box(axis: Axis, pixels: range) -> tuple[Array, Array]:
     """Pillow's box, in its float64 arithmetic, which decides the pixels that lie just on an edge."""
     ratio = float(1 / axis.scale)
-    width, centres = max(ratio, 1), (np.arange(axis.size)[:, None] + 0.5) * ratio
+    width, centres = max(ratio, 1), (np.arange(pixels.start, pixels.stop)[:, None] + 0.5) * ratio
     first, end = np.floor(centres - width / 2 + 0.5), np.floor(centres + width / 2 + 0.5)
-    pixels = first + np.arange(math.ceil(width) + 1)
-    x = (pixels - centres + 0.5) * (1 / width)
-    return first[:, 0].astype(np.int64), ((x > -0.5) & (x <= 0.5) & (pixels < end)).astype(np.float64)
+    taps = first + np.arange(math.ceil(width) + 1)
+    x = (taps - centres + 0.5) * (1 / width)
+    return first[:, 0].astype(np.int64), ((x > -0.5) & (x <= 0.5) & (taps < end)).astype(np.float64)
 
 
-def _within_input(first: Array, weights: Array, length: int, drop: bool) -> Taps:
-    """Drops the taps outside the input, or moves them onto its edge, then trims and normalises the table."""
+class _Stretch(NamedTuple):
+    """The taps of some output pixels."""
+
+    inputs: Array  # the input pixel of each tap
+    weights: Array
+    totals: Array
+    low: Array  # the first and the last input pixel whose weight is not zero
+    high: Array
+
+
+def _within_input(first: Array, weights: Array, length: int, drop: bool) -> _Stretch:
+    """Drops the taps outside the input, or moves them onto its edge."""
     size, reach = weights.shape
     pixels = first[:, None] + np.arange(reach)
     inside = np.minimum(np.maximum(pixels, 0), length - 1)
@@ -140,9 +153,21 @@ def _within_input(first: Array, weights: Array, length: int, drop: bool) -> Taps
 
     used, rows = weights != 0, np.arange(size)
     low, high = inside[rows, used.argmax(axis=1)], inside[rows, reach - 1 - used[:, ::-1].argmax(axis=1)]
-    count = int((high - low).max()) + 1
-    # Starts that never step back let a schedule keep the rows that it has already resampled.
-    starts = np.minimum(np.maximum.accumulate(np.maximum(high - (count - 1), 0)), low)
-    columns = np.minimum(np.maximum(inside - starts[:, None], 0), count - 1) + (rows * count)[:, None]
-    table = np.bincount(columns.ravel(), weights.ravel(), size * count).reshape(size, count)
-    return Taps(starts, table / totals[:, None], length)
+    return _Stretch(inside, weights, totals, low, high)
+
+
+def _table(axis: Axis, stretch: Callable[[range], _Stretch]) -> Taps:
+    """With no more taps than some pixel needs, and weights that sum to one."""
+    parts = stretches(axis.size)
+    count = max(int((each.high - each.low).max()) for each in map(stretch, parts)) + 1
+    starts, table, furthest = np.empty(axis.size, pixel_dtype(axis.length)), np.empty((axis.size, count)), 0
+    for pixels in parts:
+        (inputs, weights, totals, low, high), rows = stretch(pixels), slice(pixels.start, pixels.stop)
+        # Starts that never step back let a schedule keep the rows that it has already resampled.
+        running = np.maximum.accumulate(np.maximum(high - (count - 1), furthest))
+        starts[rows], furthest = np.minimum(running, low), running[-1]
+        columns = np.minimum(np.maximum(inputs - starts[rows, None], 0), count - 1)
+        places = columns + (np.arange(len(pixels)) * count)[:, None]
+        sums = np.bincount(places.ravel(), weights.ravel(), len(pixels) * count)
+        table[rows] = sums.reshape(-1, count) / totals[:, None]
+    return Taps(starts, table, axis.length)

@@ -62,7 +62,9 @@ class Reach:
     def __init__(self, taps: Taps, channels: int, any_ratio: bool) -> None:
         self.channels = channels
         self._any_ratio = any_ratio
-        self._travelled = np.concatenate([[0], np.abs(taps.starts[1:] - taps.starts[:-1]).cumsum()])
+        starts = self._travelled = taps.starts
+        if (starts[1:] < starts[:-1]).any():
+            self._travelled = np.cumsum(np.abs(np.diff(starts, prepend=starts[:1])), dtype=np.int64)
         self._jumps: dict[tuple[int, int], int] = {}
 
     def span(self, outputs: int, depth: int, grain: int) -> float:

@@ -18,6 +18,7 @@ from tuner.backends.expressions import bitcast, concatenate, convert, count, lan
 from tuner.backends.ir import Buffer, Expr, Index, Type, Var
 from tuner.templates.loops import ceil_div, repeat
 from tuner.templates.resize.arithmetic import Arithmetic, Floating
+from tuner.templates.resize.coordinates import pixel_dtype, stretches
 from tuner.templates.resize.passes import Formats
 from tuner.templates.resize.taps import Taps
 from tuner.templates.resize.window_shapes import Shape
@@ -32,7 +33,8 @@ _ZERO_BYTE = 128
 
 
 class Tiles(NamedTuple):
-    pixels: Array  # the output pixels of each tile
+    firsts: Array  # the first output pixel of each tile
+    width: int
     origins: Array  # the input pixel that each tile's row starts at
     channels: int
     held: Type  # in the rows that are read
@@ -66,41 +68,29 @@ class Windows:
         binder: Binder,
     ) -> "Windows":
         """`taps` must be padded to whole steps."""
-        pixels, origins, channels, held, length, exact = tiles
+        channels, exact = tiles.channels, tiles.exact
         arithmetic, weights = formats.weigh(arithmetic, taps, binder)
-        elements, stride = pixels.shape[1] * channels, parts * shape.outputs
+        elements, stride = tiles.width * channels, parts * shape.outputs
         steps, advance = taps.count // shape.depth, shape.depth * channels
         iterations = ceil_div(elements, stride)
 
-        # Spare lanes repeat their neighbour, and so stay inside its window.
-        slot, room = np.arange(iterations * parts * shape.slots), shape.slots // shape.windows
-        if shape.outputs < shape.slots:
-            slot = slot // room * shape.live + np.minimum(slot % room, shape.live - 1)
-        if exact:
-            slot[-stride:] -= iterations * stride - elements
-        column, channel = np.divmod(np.minimum(slot, elements - 1), channels)
-        pixel = pixels[:, column]
-        first = (taps.starts[pixel] - origins[:, None]) * channels + channel
+        rows, lookup = len(tiles.firsts) * iterations, shape.picks and _picks_by_place(shape, tiles, arithmetic.operand)
+        units = weights.view(f"V{shape.depth * weights.itemsize}")  # one output's taps move as a unit
+        tables: list[Array] = []
+        for some in stretches(rows, parts * shape.slots):
+            made = _table_rows(shape, parts, taps, tiles, some, lookup, units)
+            tables = tables or [np.empty((rows, *each.shape[1:]), each.dtype) for each in made]
+            for table, each in zip(tables, made, strict=True):
+                table[some.start : some.stop] = each
+        bases, chosen, ordered = tables[0].reshape(-1), tables[1].reshape(rows * parts, -1), tables[2]
 
         picks: Buffer | Expr | None = None
-        if shape.picks is None:
-            bases = first if shape.window > 1 else first[..., None] + np.arange(shape.depth) * channels
-        else:
-            # A window at the end of the row starts early, so that its last step still lies inside.
-            first = first.reshape(-1, room)
-            bases = np.minimum(np.minimum.reduce(first.T.copy()), length - shape.window - (steps - 1) * advance)
-            lookup = _picks_by_place(shape, held, arithmetic.operand, channels)
-            chosen = lookup.take(first - bases[:, None], axis=0).reshape(len(pixels) * iterations * parts, -1)
+        if shape.picks:
             # A whole ratio repeats with every vector, and then the permute is a fixed shuffle.
-            fixed = not binder.general and (chosen == chosen[0]).all()
+            fixed = not binder.general and np.array_equal(chosen[1:], chosen[:-1])
             picks = lane_values(shape.picks, chosen[0].tolist()) if fixed else binder.table("picks", chosen)
-        bases = bases.reshape(-1).astype(np.int32 if length < 1 << 31 else np.int64)
         spacing = int(bases[:2].sum())
-        even = not binder.general and (bases == spacing * np.arange(len(bases))).all()
-
-        # By tile and iteration, then step, part, limb and lane. One output's taps move as a unit.
-        units = weights.view(f"V{shape.depth * weights.itemsize}").take(pixel.reshape(-1, parts, shape.slots), 0)
-        ordered = np.ascontiguousarray(units.transpose(0, 4, 1, 3, 2)).view(weights.dtype)
+        even = not binder.general and bases[0] == 0 and (np.diff(bases) == spacing).all()
         unrolled = formats.unrolls(steps)
         return cls(
             arithmetic,
@@ -113,7 +103,7 @@ class Windows:
             advance if channels <= 4 else binder.size(advance),
             spacing if even else binder.table("bases", bases),
             picks,
-            binder.table("weights", ordered),
+            binder.table("weights", ordered.view(weights.dtype)),
         )
 
     @property
@@ -202,10 +192,37 @@ class Windows:
         return shuffle([result], sorted(range(lanes), key=lambda lane: lane % room >= shape.live))
 
 
-def _picks_by_place(shape: Shape, held: Type, operand: Type, channels: int) -> Array:
+def _table_rows(
+    shape: Shape, parts: int, taps: Taps, tiles: Tiles, rows: range, lookup: Array | None, weights: Array
+) -> tuple[Array, Array, Array]:
+    """The bases, the picks and the weights of some iterations, counted through all tiles."""
+    channels, room = tiles.channels, shape.slots // shape.windows
+    elements, stride = tiles.width * channels, parts * shape.outputs
+    tile, iteration = np.divmod(np.arange(rows.start, rows.stop)[:, None], ceil_div(elements, stride))
+    slot = np.arange(parts * shape.slots)
+    if shape.outputs < shape.slots:  # spare lanes repeat their neighbour, and so stay inside its window
+        slot = slot // room * shape.live + np.minimum(slot % room, shape.live - 1)
+    start = np.minimum(iteration * stride, elements - stride) if tiles.exact else iteration * stride
+    column, channel = np.divmod(np.minimum(start + slot, elements - 1), channels)
+    pixel = tiles.firsts[tile] + column
+    first = (taps.starts[pixel] - tiles.origins[tile]) * channels + channel
+    if lookup is None:
+        bases = first if shape.window > 1 else first[..., None] + np.arange(shape.depth) * channels
+        picks = np.empty((len(rows), 0))
+    else:
+        # A window at the end of the row starts early, so that its last step still lies inside.
+        first, last = first.reshape(-1, room), tiles.length - shape.window - (taps.count - shape.depth) * channels
+        bases = np.minimum(np.minimum.reduce(first.T.copy()), last)
+        picks = lookup.take(first - bases[:, None], axis=0).reshape(len(rows), -1)
+    # Within an iteration, weights go by step, part, limb and lane.
+    ordered = weights.take(pixel.reshape(-1, parts, shape.slots), 0).transpose(0, 4, 1, 3, 2)
+    return bases.reshape(len(rows), -1).astype(pixel_dtype(tiles.length)), picks, ordered
+
+
+def _picks_by_place(shape: Shape, tiles: Tiles, operand: Type) -> Array:
     """For each place in a window, the picks of an output whose first tap is there."""
     assert shape.picks
-    unit = shape.picks.itemsize
+    unit, held, channels = shape.picks.itemsize, tiles.held, tiles.channels
     places = np.arange(shape.window)[:, None, None] + np.arange(shape.depth)[:, None] * channels
     within = np.arange(operand.itemsize // unit)
     picks = np.where(within < held.itemsize // unit, places * (held.itemsize // unit) + within, _ZERO_BYTE)

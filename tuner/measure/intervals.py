@@ -86,7 +86,7 @@ def _turns(node: Node, operands: Sequence[Bounds], varying: Sequence[Array], cor
     op, dtype, never = node.op, operands[0][0].dtype, np.asarray(False)
     at_zero = [varies & (low <= 0) & (high >= 0) for (low, high), varies in zip(operands, varying, strict=True)]
     if isinstance(op, Where) or op == Cast("bool") or op.name == "logical_not":
-        return at_zero[0] if dtype != bool else never
+        return at_zero[0] if dtype.kind != "b" else never
     if isinstance(op, CustomElementwise):
         return reduce(np.logical_or, at_zero)
     if isinstance(op, Cast):
@@ -95,7 +95,7 @@ def _turns(node: Node, operands: Sequence[Bounds], varying: Sequence[Array], cor
     if op.name in ("equal", "not_equal"):
         (low, high), (other_low, other_high) = operands
         return np.asarray((low <= other_high) & (other_low <= high))
-    if dtype == bool or op.name in ("minimum", "maximum", "less", "less_equal", "sign"):  # a bool has only corners
+    if dtype.kind == "b" or op.name in ("minimum", "maximum", "less", "less_equal", "sign"):
         return never
     if dtype.kind == "f" and op.name in ("remainder", "fmod"):
         return _differ([np.floor_divide(*corner) for corner in corners]) | at_zero[0] | at_zero[1]

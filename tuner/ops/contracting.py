@@ -163,7 +163,7 @@ def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
 class _Phases(NamedTuple):
     """Neighbouring phases of one axis that have the same number of taps, and the same delay."""
 
-    count: int
+    width: int
     first_tap: int = 0  # of the first phase; each other phase starts one tap later
     taps: int = 0
     delay: int = 0  # in steps, from an input to what the first tap makes of it
@@ -175,8 +175,8 @@ def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
     for phase, tap in sorted((tap * dilation % stride, tap) for tap in range(min(size, period))):
         runs += [_Phases(phase - done)] * (phase > done)
         run, done = _Phases(1, tap, len(range(tap, size, period)), tap * dilation // stride), phase + 1
-        if runs and runs[-1][2:] == run[2:] and runs[-1].first_tap + runs[-1].count == tap:
-            run = runs[-1]._replace(count=runs.pop().count + 1)
+        if runs and runs[-1][2:] == run[2:] and runs[-1].first_tap + runs[-1].width == tap:
+            run = runs[-1]._replace(width=runs.pop().width + 1)
         runs.append(run)
     return runs + [_Phases(stride - done)] * (stride > done)
 
@@ -186,7 +186,7 @@ def _by_phase(
 ) -> Tensor:
     """The result as (batch, group, phases of each axis, outputs, steps of each axis), for `runs` of the first axes."""
     (channels, outputs, *kernel), rank, strides = w.shape, len(steps), sliding.strides
-    counts = [*(run.count for run in runs), *strides[len(runs) :]]
+    counts = [*(run.width for run in runs), *strides[len(runs) :]]
     shape = (x.shape[0], group, *counts, outputs, *map(len, steps))
     if not all(run.taps for run in runs):
         return views.zeros(x, shape, x.dtype)
@@ -202,7 +202,7 @@ def _by_phase(
     # Each axis of the kernel becomes (tap, phase). What fills that out is never picked.
     filled = pad(w, [(0, 0), (0, 0), *((0, -size % period) for size, period in zip(kernel, periods, strict=True))])
     pairs = (each for n, period in zip(filled.shape[2:], periods, strict=True) for each in (n // period, period))
-    picks = ((slice(run.taps - 1, None, -1), slice(run.first_tap, run.first_tap + run.count)) for run in runs)
+    picks = ((slice(run.taps - 1, None, -1), slice(run.first_tap, run.first_tap + run.width)) for run in runs)
     picked = filled.reshape(group, channels // group, outputs, *pairs)[..., *itertools.chain(*picks)]
     turned = picked.transpose(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2))
     taps = tuple(run.taps for run in runs)
