@@ -10,7 +10,6 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from tuner.backends import inherited_driver  # noqa: F401  It must see forks before OpenCL is first used.
 from tuner.backends.outputs import allocator
 from tuner.backends.plan import Slot
 

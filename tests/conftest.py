@@ -23,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tuner")
+# TUNER_TEST_CPU=x86-64-v3 runs the CPU's tests with that level's instructions and vector width.
+CPU = ":".join(filter(None, ("cpu", os.environ.get("TUNER_TEST_CPU"))))
 # PoCL would compile each kernel a second time at its first launch, which doubles the time of the OpenCL tests.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
@@ -37,7 +39,7 @@ def _own_environment(tmp_path_factory):
         patch.setenv("TMPDIR", str(folder))
         patch.setattr(tempfile, "tempdir", str(folder))
         patch.setattr(shipped, "FOLDER", folder)  # what is shipped differs from one CPU to the next
-        patch.delenv("TUNER_TARGET", raising=False)
+        patch.setenv("TUNER_TARGET", CPU)
         patch.delenv("TUNER_THREADS", raising=False)
         yield
 
@@ -51,7 +53,7 @@ def opencl():
 
 @pytest.fixture(scope="session", params=["cpu", "opencl"])
 def target(request):
-    return request.getfixturevalue("opencl") if request.param == "opencl" else "cpu"
+    return request.getfixturevalue("opencl") if request.param == "opencl" else CPU
 
 
 @pytest.fixture

@@ -63,3 +63,35 @@ def test_too_many_nodes():
     model.graph.node.extend([model.graph.node[0]] * 100_000)
     with pytest.raises(tuner.TunerError, match="100,001 nodes, and the limit is 100,000"):
         tuner.compile(model)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_folding_keeps_no_intermediate():
+    def program(x):
+        table = ops.cast(ops.arange(1 << 16), "float64")
+        for step in range(300):
+            table = table + step
+        return x + table
+
+    x = np.zeros(1 << 16)
+    assert tuner.compile(program, x)(x)[5] == 5 + sum(range(300))
+    assert peak_bytes(lambda: tuner.compile(program, x)) < 20 * x.nbytes
+
+
+def test_folding_does_not_evaluate_a_huge_range():
+    compiled = tuner.compile(lambda x: x + (ops.arange(1 << 36)[:: 1 << 35] + 1), np.zeros(2, "int64"))
+    assert compiled(np.zeros(2, "int64")).tolist() == [1, (1 << 35) + 1]
+
+
+def test_padding_far_wider_than_its_axis_needs_no_table():
+    x = noise((5,))
+    compiled = tuner.compile(lambda x: ops.pad(x, (1 << 32, 1 << 32), "wrap")[:: 1 << 31], x)
+    assert compiled(x).tolist() == x[[(place - (1 << 32)) % 5 for place in range(0, 5 << 31, 1 << 31)]].tolist()

@@ -18,6 +18,7 @@ if sys.platform == "win32":
     )
 
 from tuner import forks  # noqa: F401 (its hooks must be in place before any name below is loaded)
+from tuner.backends import inherited_driver  # noqa: F401 (it must see every fork)
 from tuner.errors import TunerError
 
 __all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "load", "minimize", "ops", "tune"]

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from tuner.backends.builder import Builder
 from tuner.backends.device import Array
 from tuner.backends.expressions import convert, select, sqrt
 from tuner.backends.ir import Expr
@@ -110,10 +109,5 @@ class Normalise(OverAxes):
         ties = sweep.fold("sum", lambda at: convert(below(at).eq(0.0), sweep.element))
         small = sweep.fold("sum", lambda at: select((gap := below(at)).eq(0.0), 0.0, functions.exp(k, gap)))
         sums = list(zip(small, ties, strict=True))
-        shifts = {pair: _log_one_plus(k, k.let(pair[0] + (pair[1] - 1.0))) for pair in dict.fromkeys(sums)}
+        shifts = {pair: k.let(functions.log1p(k, k.let(pair[0] + (pair[1] - 1.0)))) for pair in dict.fromkeys(sums)}
         return lambda at: below(at) - shifts[sums[at.copy]]
-
-
-def _log_one_plus(k: Builder, x: Expr) -> Expr:
-    rounded = k.let(x + 1.0)
-    return k.let(select(rounded.eq(1.0), x, functions.log(k, rounded) * (x / (rounded - 1.0))))

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import onnx
 import pytest
-from one_node import one_node, run_node
 from scipy import special
 
 import tuner
+from one_node import one_node, run_node
 from support import FLOATS, assert_same_bits, noise
 from tuner import ops
 

@@ -5,11 +5,11 @@ import os
 import numpy as np
 import onnx
 import pytest
-from one_node import one_node
 from onnx import helper, numpy_helper, parser
 from onnxruntime.transformers import float16
 
 import tuner
+from one_node import one_node
 from support import assert_same_bits, noise
 from tuner import onnx_backend
 
@@ -135,6 +135,7 @@ def test_an_initializer_that_is_an_input_may_be_overridden():
         assert prepared.run(inputs)[0].tolist() == expected
     with pytest.raises(tuner.TunerError, match=r"takes \['w \(optional\)', 'x', 'b \(optional\)'\]"):
         prepared.run({"w": ten})
+    assert tuner.compile(model(DEFAULTS), ten, X, ten)(ten, X, ten).tolist() == [0, 30]
 
 
 @pytest.mark.parametrize("operator", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])

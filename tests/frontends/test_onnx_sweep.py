@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from one_node import one_node, run_node
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
+from one_node import one_node, run_node
 from support import DTYPES, FLOATS
 from tuner.frontends.onnx.operators import OPERATORS
 

@@ -9,7 +9,7 @@ from fences import fenced
 from support import assert_same_bits, noise
 from tuner import ops
 from tuner.backends.cpu import backend as cpu
-from tuner.backends.opencl import queues as opencl
+from tuner.backends.opencl import programs as opencl
 
 IMAGE = tuner.Spec((None, None, 3), "uint8")
 SIZES = [(1, 1), (1, 300), (2, 3), (56, 64), (56, 17), (168, 192), (97, 131), (700, 45), (45, 900), (0, 0), (300, 64)]

@@ -38,9 +38,10 @@ def test_nan_infinity_and_ties(target, axis):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("data", ["uniform", "equal"])
+@pytest.mark.parametrize("data", ["uniform", "equal", "equal and ragged"])
 def test_long_sums_are_as_accurate_as_numpys(target, data, seed):
-    x = noise((1 << 22,)) + 1 if data == "uniform" else np.full(1 << 22, 0.1, "float32")
+    length = 3_000_001 if "ragged" in data else 1 << 22
+    x = noise((length,)) + 1 if data == "uniform" else np.full(length, 0.1, "float32")
     exact, total = math.fsum(x.tolist()), sampled(ops.sum, x, seed=seed, target=target)(x)
     assert abs(float(total) - exact) <= max(abs(float(x.sum()) - exact), 2 * np.spacing(total))
 
@@ -69,6 +70,12 @@ def test_layer_norm_far_from_zero(eager):
     np.testing.assert_allclose(ops.layer_norm(x, scale, bias, axis=1), expected, atol=1e-3)
     with pytest.raises(ValueError, match="scale"):
         ops.layer_norm(x, noise((2, 1, 1, 30)))
+
+
+def test_layer_norm_rounds_a_float16_once():
+    x, scale, bias = (noise(shape, "float16", seed) for seed, shape in enumerate([(50, 64), (64,), (64,)]))
+    wide = ops.layer_norm(*(each.astype("float32") for each in (x, scale, bias)))
+    assert_same_bits(ops.layer_norm(x, scale, bias), wide.astype("float16"))
 
 
 def test_reductions_take_open_dimensions():

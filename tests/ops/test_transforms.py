@@ -31,6 +31,8 @@ X = noise((3, 4, 5))
         lambda m: m.pad(X, ((1, 0), (2, 3), (1, 1)), constant_values=((1, 2), (3, 4), (5, 6))),
         lambda m: m.pad(X[:0], 1, constant_values=np.nan),
         lambda m: m.pad(X[:1], (2, 7), "reflect"),
+        lambda m: m.pad(X, (11, 7), "symmetric"),
+        lambda m: m.pad(X, (7, 11), "wrap"),
         lambda m: m.take(X, [[59, -60]]),
         lambda m: m.take(X, np.array([3, 0], "uint8"), -2),
         lambda m: m.take(X, [], 0),
@@ -155,7 +157,7 @@ def test_a_transpose_is_tiled(shape, axes, dtype, target):
         return ops.transpose(x, axes) + np.ones(shape[axes[-1]], dtype)
 
     assert "depth" in tuner.compile(program, x, target=target).kernels[0].config
-    for seed in range(8 if target == "cpu" else 3):
+    for seed in range(8 if target != "opencl" else 3):
         check_config(program, [x], target, seed, general=seed % 3 == 2)
 
 

@@ -22,7 +22,7 @@ def test_case(source, case, target):
         return getattr(ops, case["op"])(*tensors, **case["kwargs"])
 
     default = tuner.compile(program, *inputs, target=target)
-    seeds = [expected.size + turn for turn in range(2 if target == "cpu" else 1)]
+    seeds = [expected.size + turn for turn in range(2 if target != "opencl" else 1)]
     drawn = [[kernel.space.sample(seed) for kernel in default.kernels] for seed in seeds]
     for compiled in [default, *(tuner.compile(program, *inputs, target=target, configs=c) for c in drawn)]:
         actual = compiled(*inputs)

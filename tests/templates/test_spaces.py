@@ -55,6 +55,6 @@ def test_a_space_of_millions_is_sampled_and_mutated(target):
     inputs = Spec((1, 256, 56, 56), "float32"), Spec((512, 256, 3, 3), "float32")
     space, rng = schedule_of(ops.conv, *inputs, target=target, threads=2).space, random.Random(0)
     configs = [space.sample(seed) for seed in range(300)]
-    assert math.log10(space.size) > (8 if target == "cpu" else 5)
+    assert math.log10(space.size) > (8 if target != "opencl" else 5)
     assert len({str(config) for config in configs}) > 280
     assert all(space.draw(rng, config, 2)[0] in space for config in configs)

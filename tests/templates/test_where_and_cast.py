@@ -49,7 +49,7 @@ def test_every_half_converts_alike_with_and_without_the_instruction(target):
     halves = np.arange(1 << 16, dtype="uint16").view("float16")
     with np.errstate(all="ignore"):
         singles = halves.astype("float32").view("uint32")[:, None] + np.array([0, 0xFFF, 0x1000, 0x1001], "uint32")
-        software = "cpu:x86-64-v2" if target == "cpu" and not host_cpu().is_arm else target
+        software = "cpu:x86-64-v2" if target != "opencl" and not host_cpu().is_arm else target
         for x, to in ((halves, "float32"), (singles.view("float32"), "float16")):
             actual = tuner.compile(lambda x, to=to: ops.cast(x, to), x, target=software)(x)
             assert_same_values(actual, x.astype(to))

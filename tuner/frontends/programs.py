@@ -19,6 +19,7 @@ def trace_inputs(program: Source, inputs: Sequence[Any], casts: str = "flood_fil
     if isinstance(program, str | os.PathLike) or type(program).__name__ == "ModelProto":
         program = read_model(program)
     if isinstance(program, Model):
+        program = program.taking(len(inputs))
         return trace(program, program.bind(inputs), [each.name for each in program.inputs], casts, pins=True)
     return trace(program, inputs, argument_names(program, len(inputs)), casts)
 

@@ -2,6 +2,7 @@
 
 import graphlib
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -81,12 +82,16 @@ class _Build:
         }
         with blaming(self.source, "its graph"):
             order = list(graphlib.TopologicalSorter(reads).static_order())
+        unread = Counter([*(each for sources in reads.values() for each in sources), *self.outputs])
         for name in order:
             if name not in nodes:
                 raise ModelError(f"{self.source} reads {name!r}, which is not one of its nodes")
             if (node := nodes[name]).op in OPERATORS:
                 with blaming(self.source, f"{node.op} node {name!r}"), np.errstate(all="ignore"):
                     values[name] = graph.tensor(OPERATORS[node.op](node.attr, *(values[each] for each in reads[name])))
+            unread.subtract(reads[name])
+            for spent in (each for each in reads[name] if not unread[each]):
+                values.pop(spent, None)  # a constant that has been folded into another is then freed
         return [values[name] for name in self.outputs]
 
 

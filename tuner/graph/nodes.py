@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,6 +16,19 @@ from tuner.templates.workload import Input, Node, Operator, Shape
 MAX_NODES = 20_000
 _FOLDED_ELEMENTS = 1 << 16
 """A constant may grow to this by folding. A larger one is cheaper to compute than to load."""
+_EVALUATED_ELEMENTS = 1 << 24
+"""Folding makes no larger temporary. A small part of a larger range is left to a kernel."""
+
+
+class Lease:
+    """Keeps a constant in memory."""
+
+    def __init__(self, number: int, lapsed: list[int]) -> None:
+        self._number, self._lapsed = number, lapsed
+
+    def __del__(self) -> None:
+        # Only a note, since the garbage collector may run between a constant's look-up and its next lease.
+        self._lapsed.append(self._number)
 
 
 class Nodes(list[Node]):
@@ -26,6 +40,8 @@ class Nodes(list[Node]):
         self.fixed: set[int] = set()  # the nodes that depend on no argument
         self._read, self._released = set[int](), set[int]()
         self._numbers: dict[object, int] = {}
+        self._leases: WeakValueDictionary[int, Lease] = WeakValueDictionary()
+        self._lapsed: list[int] = []
 
     def argument(self, shape: Shape, dtype: str) -> int:
         self.append(Node(Input(len(self)), (), shape, dtype))
@@ -37,6 +53,7 @@ class Nodes(list[Node]):
 
     def constant(self, array: Array) -> int:
         """The array must not change afterwards."""
+        self._free_unused()
         array = np.asarray(array, order="C")
         data = array.reshape(-1).view(np.uint8)
         key = array.shape, array.dtype.name, zlib.crc32(data.data)
@@ -48,12 +65,18 @@ class Nodes(list[Node]):
             self.fixed.add(number)
         return number
 
-    def release(self, number: int) -> None:
-        """No tensor stands for this constant any more. If no node reads it either, its memory is given back."""
-        if number in self.constants and number not in self._read:
-            array = self.constants[number]
-            self._released.add(number)
-            self.constants[number] = np.broadcast_to(np.zeros((), array.dtype), array.shape)
+    def lease(self, number: int) -> Lease | None:
+        """Once a constant's last lease is dropped its memory is given back, unless a node reads it."""
+        if number not in self.constants:
+            return None
+        return self._leases.get(number) or self._leases.setdefault(number, Lease(number, self._lapsed))
+
+    def _free_unused(self) -> None:
+        while self._lapsed:
+            if (number := self._lapsed.pop()) not in self._read and number not in self._leases:
+                array = self.constants[number]
+                self._released.add(number)
+                self.constants[number] = np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
     def add(
         self, op: Operator, operands: Sequence[int], shape: Shape, dtype: str, label: str = "", note: str = ""
@@ -76,7 +99,10 @@ class Nodes(list[Node]):
         """A range, or a broadcast, stays as it is: it needs no memory at all."""
         stored = max((self.constants[each].size for each in node.operands if each in self.constants), default=-1)
         room = stored if isinstance(node.op, View) else max(stored, _FOLDED_ELEMENTS)
-        return self.folds and bool(node.operands) and math.prod(node.shape) <= room
+        if not (self.folds and node.operands and math.prod(node.shape) <= room):
+            return False
+        computed = (self[each] for each in self.sources(node.operands) if each not in self.constants)
+        return all(math.prod(each.shape) <= _EVALUATED_ELEMENTS for each in computed)
 
     def sources(self, numbers: Iterable[int]) -> list[int]:
         """These nodes and all that they depend on, in order."""
@@ -89,10 +115,13 @@ class Nodes(list[Node]):
 
     def value(self, number: int, arguments: dict[int, Array] | None = None) -> Array:
         """Of a fixed node, or of one that depends only on these arguments."""
-        values = dict(arguments or {})
-        for each in self.sources([number]):
+        values, sources = dict(arguments or {}), self.sources([number])
+        last_reader = {operand: each for each in sources for operand in self[each].operands}
+        for each in sources:
             if each in self.constants:
                 values[each] = self.constants[each]
             elif each not in values:
                 values[each] = evaluate_node(self[each], [values[operand] for operand in self[each].operands])
+            for spent in {operand for operand in self[each].operands if last_reader[operand] == each}:
+                del values[spent]
         return values[number]

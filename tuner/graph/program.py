@@ -90,14 +90,14 @@ class Rest:
     def program(self, shapes: Sequence[Shape]) -> Program:
         def replay(*tensors: Tensor) -> list[Tensor]:
             graph = tensors[0].graph
-            numbers = {number: x.number for number, x in zip(self.inputs, tensors, strict=True)}
-            numbers |= {number: graph.nodes.constant(array) for number, array in self.constants.items()}
-            results = {}
+            values = dict(zip(self.inputs, tensors, strict=True))
+            values |= {number: graph.adopt(array) for number, array in self.constants.items()}
             for number, call in self.calls.items():
-                given = [Tensor(graph, numbers[x.number], *x[1:]) if isinstance(x, Held) else x for x in call.given]
-                results[number] = graph.apply(call.label, call.build, *given)
-                numbers[number] = results[number].number
-            return [results[number] for number in self.outputs]
+                given = [
+                    Tensor(graph, values[x.number].number, *x[1:]) if isinstance(x, Held) else x for x in call.given
+                ]
+                values[number] = graph.apply(call.label, call.build, *given)
+            return [values[number] for number in self.outputs]
 
         specs = [Spec(shape, spec.dtype) for shape, spec in zip(shapes, self.inputs.values(), strict=True)]
         return trace(replay, specs, self.names, self.casts)

@@ -167,7 +167,7 @@ class Tensor:
 
     def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         self.graph = graph
-        self._number = number
+        self._number, self._lease = number, graph.nodes.lease(number)
         self.dtype = dtype
         self.was_number = was_number  # an input that was a Python number, or arithmetic on such
         node = graph.nodes[number]
@@ -193,7 +193,8 @@ class Tensor:
     def overwrite(self, value: Tensor) -> Tensor:
         """Gives it another value of its shape and dtype, under all its names."""
         self._number, self.is_open, self.is_scalar = value.number, value.is_open, False
-        self._writes = self.storage.writes = self.storage.writes + 1
+        self._lease, self._writes = value._lease, self.storage.writes + 1
+        self.storage.writes = self._writes
         return self
 
     def _view(self, result: Tensor) -> Tensor:

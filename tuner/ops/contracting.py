@@ -12,7 +12,7 @@ from tuner.graph import products, views
 from tuner.graph.arguments import whole_number, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
-from tuner.ops.joining import joined, pad
+from tuner.ops.joining import pad
 from tuner.ops.windows import Sliding, per_axis, require_filled, spatial_rank, trimmed
 from tuner.templates.contraction.meaning import Conv
 from tuner.templates.contraction.packing import pack
@@ -192,7 +192,7 @@ def _by_phase(
         return views.zeros(x, shape, x.dtype)
     if (axis := len(runs)) < rank:
         each_run = _phases(kernel[axis], strides[axis], sliding.dilations[axis])
-        return joined([_by_phase(x, w, sliding, group, steps, (*runs, run)) for run in each_run], 2 + axis)
+        return views.joined([_by_phase(x, w, sliding, group, steps, (*runs, run)) for run in each_run], 2 + axis)
 
     common = list(map(math.gcd, strides, sliding.dilations))
     periods = [min(stride // n, size) for stride, n, size in zip(strides, common, kernel, strict=True)]

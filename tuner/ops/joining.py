@@ -8,11 +8,12 @@ import numpy as np
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import views
 from tuner.graph.arguments import as_axis, known, require_one_of, whole_numbers
-from tuner.graph.arithmetic import promoted
+from tuner.graph.arithmetic import promoted, ufunc
 from tuner.graph.spec import check_size, nested, number_as
 from tuner.graph.tensor import Tensor
 from tuner.ops.dispatch import Operand, as_operand, dispatch
 from tuner.ops.indexing import take
+from tuner.templates.injective.indexed import Gather, Iota
 from tuner.templates.injective.views import Slice
 from tuner.templates.workload import Shape
 
@@ -158,7 +159,10 @@ def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Ten
             shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (before, after)]
             left, right = map(views.broadcast_to, ends, shapes)
         elif most > (usable := length - (mode == "reflect")):
-            x = take(x, np.pad(np.arange(length), (before, after), mode), axis)
+            shape = (*x.shape[:axis], before + length + after, *x.shape[axis + 1 :])
+            indices = _repeating_indices(x, length, before, after, mode)
+            indices = indices.reshape([-1 if each == axis else 1 for each in range(x.ndim)])
+            x = x.graph.add(Gather(axis), [x, indices], shape, x.dtype)
             continue
         else:
             source = x if mode == "wrap" else views.along(x, axis, slice(None, None, -1))
@@ -166,3 +170,10 @@ def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Ten
             right = views.along(source, axis, slice(length - usable, length - usable + after))
         x = views.joined([left, x, right], axis)
     return x
+
+
+def _repeating_indices(x: Tensor, length: int, before: int, after: int, mode: PadMode) -> Tensor:
+    """For padding that is wider than the axis. They are computed, since a table could be larger than memory."""
+    count, period = before + length + after, {"wrap": length, "symmetric": 2 * length}.get(mode, 2 * length - 2)
+    place: Tensor = (x.graph.add(Iota(count), [], (count,), np.dtype(np.int64)) - before) % max(period, 1)
+    return place if mode == "wrap" else ufunc("minimum", place, period - (mode == "symmetric") - place)

@@ -119,9 +119,10 @@ def normalised(x: Tensor, axes: tuple[int, ...], kind: Any, epsilon: float = 0.0
 
 def _layer_norm(x: Tensor, *rest: Any) -> Tensor:
     *tensors, names, axes, epsilon = rest
-    y = normalised(x, axes, "standardise", epsilon)
+    x = _as_floats(x)
+    y = normalised(reductions.computable(x), axes, "standardise", epsilon)
     for name, each in zip(names, tensors, strict=True):
         if broadcast(x=x.shape, **{name: each.shape}) != x.shape:
             raise ArgumentError(f"{name} has shape {each.shape}; pass shape {x.shape[axes[0] :]}")
         y = y * each.astype(y.dtype) if name == "scale" else y + each.astype(y.dtype)
-    return y
+    return y.astype(x.dtype)

@@ -112,31 +112,24 @@ class _Build:
     def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         graph = tracing.get()
         assert graph
-        values, first = {Value(name): tensor for name, tensor in inputs.items()}, len(graph.nodes)
+        values = {Value(name): tensor for name, tensor in inputs.items()}
         unread = Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
-        uses = Counter[int]()  # that each of our nodes has yet to come
-
-        def define(value: Value, tensor: Tensor) -> None:
-            values[value] = tensor
-            uses[tensor.number] += unread[value]
 
         def read(value: Value) -> Tensor:
             if value not in values:
                 if value not in self.stored:
                     raise ModelError(f"{value.name!r} is not an input, an initializer or a node's output")
-                define(value, graph.tensor(array_of(self.stored[value])))
+                values[value] = graph.tensor(array_of(self.stored[value]))
             return values[value]
 
         for node in self.nodes:
             with blaming(self.source, str(node)):
                 results = _converted(node, [read(value) if value else None for value in node.inputs])
-                spent = [values[value].number for value in node.inputs if value]
                 for position, value in enumerate(node.outputs):
                     if value:
-                        define(value, graph.tensor(results[position]))
-            uses.subtract(spent)
-            for number in spent:  # weights that have been packed are not held twice
-                if number >= first and not uses[number]:
-                    graph.nodes.release(number)
+                        values[value] = graph.tensor(results[position])
+            unread.subtract(node.inputs)
+            for spent in (value for value in node.inputs if value and not unread[value]):
+                values.pop(spent, None)  # a constant that has been folded into another is then freed
         with blaming(self.source, "its outputs"):
             return [read(output) for output in self.outputs]
