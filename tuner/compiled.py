@@ -95,6 +95,7 @@ class Compiled:
         if len(arrays) != len(program.arguments):
             wanted = ", ".join(f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True))
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
+        program.check_images(arrays)
         given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
         memory = self._backend.memory(given, pipeline.is_staged)
         with memory:

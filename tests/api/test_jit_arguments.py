@@ -71,7 +71,7 @@ def test_floats_scalars_and_lists_of_numbers_are_inputs(kind):
 
 def test_a_tuple_of_floats_is_an_operand():
     def program(x, mean):
-        return (x - mean) * mean[0]
+        return ops.maximum(x - mean, mean) * mean[0]
 
     jitted = tuner.jit(program)
     for mean in (0.1, 0.2, 0.3), (0.5, 1, 2.5):
@@ -151,6 +151,21 @@ def test_a_nested_call_refuses_an_out_that_it_cannot_write(out):
     inner = tuner.jit(lambda x: x + 1)
     with pytest.raises(tuner.TunerError, match=r"out (must|is)"):
         tuner.jit(lambda x: inner(x, out=out(x)))(X)
+
+
+@pytest.mark.parametrize(
+    ("program", "argument", "compiles"),
+    [
+        (lambda x, n: x * n, 3, True),
+        (lambda x, flip: x[::-1] if flip else -x, True, False),
+        (lambda x, pair: {"y": x * pair[0] + pair[1]}, (X[0], 0.5), False),
+    ],
+)
+def test_the_records_of_tune_serve_the_jitted_call(program, argument, compiles, db):
+    tuner.tune(program, X, argument, trials=4, db=db, sampler="random")
+    assert repr(tuner.jit(program, db=db, strict=True)(X, argument)) == repr(program(X, argument))
+    if compiles:
+        assert_same_bits(tuner.compile(program, X, argument, db=db, strict=True)(X, argument), program(X, argument))
 
 
 def test_a_method_is_compiled_for_each_instance():

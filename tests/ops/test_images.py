@@ -79,6 +79,18 @@ def test_an_image_as_the_input_of_a_program(image_mode, target):
         assert_as_pillow(compiled(image := image_of(image_mode, 1)), image, (60, 20), "linear")
 
 
+def test_a_program_refuses_an_image_that_needs_other_steps(tmp_path):
+    rgba, cmyk = image_of("RGBA"), image_of("CMYK")
+    tuner.compile(resize, rgba).save(tmp_path / "saved")
+    plain = tuner.compile(resize, tuner.Spec((None, None, 4), "uint8"))
+    for compiled, taken, refused in (tuner.load(tmp_path / "saved"), rgba, cmyk), (plain, cmyk, rgba):
+        assert_as_pillow(compiled(taken), taken)
+        assert_as_pillow(compiled(np.asarray(taken)), taken)
+        with pytest.raises(tuner.TunerError, match=f"image is an image of mode {refused.mode}"):
+            compiled(refused)
+    assert_same_bits(tuner.compile(lambda x: x + 1, cmyk)(rgba), np.asarray(rgba) + 1)
+
+
 def test_jit_tells_modes_apart():
     jitted = tuner.jit(resize)
     for image in map(image_of, ("L", "P", "RGBA", "CMYK")):

@@ -13,7 +13,7 @@ from tuner.database.location import Location, locate
 from tuner.database.lookup import Choice, Lookup, program_caches, recorded_keys
 from tuner.graph.arithmetic import operand, ufunc
 from tuner.graph.program import trace
-from tuner.graph.spec import Spec, as_array, is_python_number
+from tuner.graph.spec import Spec, as_array, is_python_number, nested
 from tuner.graph.tensor import Tensor
 from tuner.kernel import Kernel
 from tuner.templates.families import schedule_for
@@ -22,6 +22,9 @@ Operand: TypeAlias = Tensor | Array
 
 
 def as_operand(value: object, name: str) -> Operand:
+    """A list that holds tensors is stacked, as NumPy would stack arrays."""
+    if isinstance(value, list | tuple) and (tensors := nested(value, Tensor)):
+        value = tensors[0].graph.tensor(value, name)
     return value if isinstance(value, Tensor) else as_array(value, name)
 
 

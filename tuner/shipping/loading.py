@@ -150,6 +150,7 @@ class _Archive:
             narrowed=tuple((position, np.dtype(dtype)) for position, dtype in described.narrowed),
             pinned={position: self.array(member) for position, member in described.pinned.items()},
             rest=None,
+            refused_modes={position: frozenset(modes) for position, modes in described.refused_modes.items()},
         )
 
     def described(self, k: manifest.Kernel) -> LoadedKernel:

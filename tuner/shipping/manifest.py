@@ -5,7 +5,7 @@ Nothing here refers to an operator, a template or a knob: a file keeps working w
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 FORMAT = "tensor-tuner program"
@@ -97,3 +97,4 @@ class Manifest(Header):
     constants: dict[Count, Member]
     stages: list[Stage]
     kernels: list[Kernel]
+    refused_modes: dict[Count, list[str]] = field(default_factory=dict)  # of Pillow images, by argument

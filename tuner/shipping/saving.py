@@ -75,6 +75,7 @@ def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) ->
         results=[_tensor("", number, spec) for number, spec in program.results],
         returns_tuple=program.returns_tuple,
         narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
+        refused_modes={position: sorted(modes) for position, modes in program.refused_modes.items()},
         pinned={position: archive.array(value) for position, value in program.pinned.items()},
         constants={number: archive.array(value) for number, value in program.constants.items() if number in read},
         stages=[manifest.Stage(archive.plan(plan), list(reads), list(writes)) for plan, reads, writes in stages],

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -11,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tuner.api.flat_call import FlatCall
+from tuner.api.structures import is_input
 from tuner.backends.device import Array
 from tuner.backends.memory import is_on_device
 from tuner.compiled import checked_argument
@@ -73,6 +76,25 @@ class Result:
 
 
 def jobs_for(program: Source, inputs: Sequence[Any], name: str | None = None) -> list[Job]:
+    """For the kernels that `compile` makes of these inputs, and any others that `jit` would.
+
+    The two differ where `jit` hands the function an integer, a flag or a tuple as it is. One that fails is left out.
+    """
+    jobs, error = list[Job](), None
+    try:
+        jobs = _jobs(program, inputs, name)
+    except Exception as caught:
+        error = caught
+    if callable(program) and (error or not all(map(is_input, inputs))):
+        with suppress(Exception):
+            flat, keys = FlatCall(program, inputs, {}), {job.workload.key for job in jobs}
+            return jobs + [job for job in _jobs(flat, flat.inputs, name) if job.workload.key not in keys]
+    if error:
+        raise error
+    return jobs
+
+
+def _jobs(program: Source, inputs: Sequence[Any], name: str | None) -> list[Job]:
     inputs = [value.get() if is_on_device(value) else value for value in inputs]
     traced = trace_inputs(program, inputs)
     has_data = bool(traced.constants) or not all(isinstance(value, Spec) for value in inputs)
