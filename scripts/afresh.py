@@ -19,7 +19,7 @@ import tuner
 from tuner.database import shipped
 from tuner.frontends.calls import Call
 from tuner.frontends.workload_file import read_workloads
-from tuner.measure.answers import random_array
+from tuner.measure.inputs import random_array
 
 _ROUNDS = 41
 _BURST = 0.01

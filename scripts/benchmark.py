@@ -28,7 +28,8 @@ from tuner.explanation import format_seconds
 from tuner.frontends.calls import Call
 from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_rows
-from tuner.measure.answers import check_for, random_array
+from tuner.measure.answers import check_for
+from tuner.measure.inputs import random_array
 from tuner.templates.evaluation import evaluate
 from tuner.templates.resize.meaning import Resize
 

@@ -23,7 +23,7 @@ from tuner.backends.outputs import allocator
 from tuner.backends.plan import Plan
 from tuner.backends.targets import backend_for, resolve
 from tuner.frontends.workload_file import read_workloads
-from tuner.measure.answers import random_array
+from tuner.measure.inputs import random_array
 from tuner.measure.timing import Timer
 from tuner.templates.families import schedule_for
 from tuner.templates.schedule import Schedule

@@ -23,7 +23,8 @@ from tuner.database.reader import Reader
 from tuner.database.records import Record, RunId, Task
 from tuner.database.store import Store
 from tuner.frontends.programs import trace_inputs
-from tuner.measure.answers import check_for, random_array, random_inputs
+from tuner.measure.answers import check_for, checks_for
+from tuner.measure.inputs import random_array
 from tuner.templates.evaluation import evaluate
 from tuner.templates.families import schedule_for
 
@@ -82,8 +83,8 @@ def check_config(program, inputs, target, seed, *, general=False, device=None):
         is_fenced = target.startswith("cpu") and seed % 4 != 1
         assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
         if seed % 3 == 0:  # tuning also checks each candidate on data of its own
-            check = check_for(step.workload, random_inputs(step.workload, np.random.default_rng(seed)))
-            assert check.fault(Runner(backend, plan, trial=True)) == "", config
+            for check in checks_for(step.workload, None, np.random.default_rng(seed)):
+                assert check.fault(Runner(backend, plan, trial=True)) == "", config
         if step is not traced.steps[-1]:
             values[step.writes] = np.ascontiguousarray(evaluate(step.workload, operands)[-1])
 

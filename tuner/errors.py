@@ -54,7 +54,7 @@ class ClusterError(TunerError):
 
 
 class NotTunedError(TunerError):
-    """`strict=True` met a kernel that has no record."""
+    """A kernel has no record under `strict=True`, or only configs that gave wrong answers."""
 
 
 class InvalidKernelError(TunerError):

@@ -88,6 +88,18 @@ def test_while_llvm_builds_or_unloads(work):
     """)
 
 
+def test_while_sqlite_reads(tmp_path):
+    """Every query on a log takes the mutex of the one connection that holds it."""
+    (tmp_path / "log.jsonl").write_text("\n")
+    run(f"""
+        from tuner.database.connections import _loaded_log
+        from pathlib import Path
+        os.environ["TUNER_DB"] = log = {str(tmp_path / "log.jsonl")!r}
+        _loaded_log(Path(log), os.stat(log).st_mtime_ns, 1).set_progress_handler(linger, 1)
+        fork_during(compiles)
+    """)
+
+
 def test_a_programs_own_import_does_not_hold_up_a_fork(tmp_path):
     (tmp_path / "server.py").write_text("import __main__\n__main__.arrived.set()\n__main__.done.wait()")
     run(f"""

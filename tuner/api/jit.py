@@ -14,6 +14,7 @@ from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input, is_result, mapped, signature, targets
 from tuner.compiled import Compiled
 from tuner.compiler import compile
+from tuner.database.lookup import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.program import tracing
 from tuner.graph.spec import as_any_array, image_mode
@@ -57,6 +58,8 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
     @functools.lru_cache(JIT_CACHE_SIZE)
     def slot_for(*key: Any) -> list[_Entry | None]:
         return [None]
+
+    program_caches.add(slot_for)
 
     @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
     def call(*arguments: Any, **named: Any) -> Any:

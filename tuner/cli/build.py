@@ -14,12 +14,14 @@ from tuner.errors import ArgumentError
 from tuner.shipping.c_library import library_files, write_library
 
 
-def check(what: str, folder: Path | None, saved: Path | None, target: str | None) -> None:
+def check(what: str, folder: Path | None, saved: Path | None, target: str | None, db: str | None) -> None:
     """Before any time goes into tuning."""
     if folder and not resolve(target, None)[0].startswith("cpu"):
         raise ArgumentError("an object file holds CPU code; pick a cpu target, or write a saved program with --save")
     if saved and what.lower().endswith(".toml"):
         raise ArgumentError("--save writes one program, and a workload file may hold many; use -o DIR")
+    for path in filter(None, (folder, saved)):
+        check_output(path, db)
 
 
 def build(what: str, words: Sequence[str], folder: Path | None, saved: Path | None, **options: Any) -> dict[str, Any]:
@@ -33,7 +35,6 @@ def build(what: str, words: Sequence[str], folder: Path | None, saved: Path | No
     if len({os.path.realpath(each) for each in [*files, folder] if each}) < len(files) + bool(folder):
         raise ArgumentError(f"two of the outputs are one file: {', '.join(map(str, files))}; give each its own name")
     if folder:
-        check_output(folder, options["db"])
         write_library(folder, name, programs)
     if saved:
         programs[0][1].save(saved)

@@ -94,7 +94,7 @@ def build(
     """
     from tuner.cli import build
 
-    build.check(what, output, save, target)
+    build.check(what, output, save, target, db)
     if trials is not None or seconds is not None:
         from tuner.cli.search import search
         from tuner.tuning.jobs import Budget

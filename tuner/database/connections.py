@@ -9,7 +9,7 @@ import sqlite3
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from tuner.database.location import REVISIONS, VERSION_TABLE, Location
 from tuner.database.log import read_log
 from tuner.database.records import RunId, Task, config_text
 from tuner.errors import BadDatabaseError, DatabaseError
+from tuner.forks import hold_across_forks
 
 Query: TypeAlias = Callable[[str, Mapping[str, object]], Sequence[Any]]
 
@@ -29,6 +30,9 @@ _ADVICE = {  # by SQLite's name for an error, or PostgreSQL's code
     "55P03": "another connection holds a lock on its tables, so nothing was changed; try again when that has ended",
     "22P05": "use a database that was created with ENCODING 'UTF8'",
 }
+
+_in_sqlite = hold_across_forks(threading.RLock())
+"""SQLite has mutexes for the whole process, which a child must not inherit locked."""
 
 _LOG_TABLES = f"""
     CREATE TABLE {VERSION_TABLE} AS SELECT '{REVISIONS[-1]}' AS version_num;
@@ -62,12 +66,19 @@ def connect(location: Location, seconds: float) -> Iterator[Query | None]:
     if status is None or not status.st_size:
         yield None
     elif location.is_log:
-        yield partial(_on_sqlite, location, _loaded_log(path, status.st_mtime_ns, status.st_size))
+        with _in_sqlite:
+            memory = _loaded_log(path, status.st_mtime_ns, status.st_size)
+        yield partial(_on_sqlite, location, memory)
     elif status.st_size == 1:  # which SQLite would take for empty
         raise BadDatabaseError(f"cannot use {location} as the database: file is not a database")
     else:
-        with closing(_open_file(location, path, seconds)) as file:
+        with _in_sqlite:
+            file = _open_file(location, path, seconds)
+        try:
             yield partial(_on_sqlite, location, file)
+        finally:
+            with _in_sqlite:
+                file.close()
 
 
 def failure(location: Location, error: BaseException) -> DatabaseError:
@@ -96,7 +107,8 @@ def _open_file(location: Location, path: Path, seconds: float) -> sqlite3.Connec
 
 def _on_sqlite(location: Location, file: sqlite3.Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:
     try:
-        return file.execute(sql, parameters).fetchall()
+        with _in_sqlite:
+            return file.execute(sql, parameters).fetchall()
     except (sqlite3.Error, UnicodeError) as error:  # SQLite's message may quote a damaged schema's bytes
         raise failure(location, error) from None
 

@@ -5,14 +5,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tuner.backends.device import Array
-from tuner.measure.inputs import float_summation, index_limits, random_array, random_inputs, signs_input, whole_inputs
+from tuner.measure.inputs import float_summation, random_inputs, signs_input, whole_inputs
 from tuner.measure.intervals import carried
 from tuner.measure.worker import Check
 from tuner.templates.evaluation import evaluate
 from tuner.templates.rounding import Bounds
 from tuner.templates.workload import Workload
-
-__all__ = ["check_for", "checks_for", "index_limits", "random_array", "random_inputs"]
 
 
 def checks_for(

@@ -21,7 +21,7 @@ from tuner.errors import ArgumentError
 from tuner.frontends.programs import Source, trace_inputs
 from tuner.graph.program import Program
 from tuner.graph.spec import Spec
-from tuner.measure.answers import index_limits, random_array
+from tuner.measure.inputs import index_limits, random_array
 from tuner.search.settings import checked_sampler, checked_seed, checked_trials
 from tuner.templates.evaluation import evaluate
 from tuner.templates.space import Config
@@ -53,6 +53,7 @@ class Job:
     workload: Workload
     name: str | None  # what the user calls it
     data: Callable[[np.random.Generator], list[Array]] | None  # the user's, where there is any
+    constants: tuple[int, ...] = ()  # the positions of the inputs that never change
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ def _jobs(program: Source, inputs: Sequence[Any], name: str | None) -> list[Job]
     has_data = bool(traced.constants) or not all(isinstance(value, Spec) for value in inputs)
     values = _Values(traced, inputs)
     return [
-        Job(workload, name, partial(values.read_by, n) if has_data and n < len(traced.steps) else None)
+        Job(workload, name, partial(values.read_by, n), values.constants_of(n))
+        if has_data and n < len(traced.steps)
+        else Job(workload, name, None)
         for n, workload in enumerate(traced.workloads())
         if 0 not in workload.output.shape
     ]
@@ -117,6 +120,10 @@ class _Values:
         self._last_read = {value: number for number, step in enumerate(program.steps) for value in step.reads}
         self._held: dict[int, Array] = {}
         self._lock = threading.Lock()  # the benches of a cluster share it
+
+    def constants_of(self, step: int) -> tuple[int, ...]:
+        reads = self._program.steps[step].reads
+        return tuple(position for position, value in enumerate(reads) if value in self._program.constants)
 
     def read_by(self, step: int, rng: np.random.Generator) -> list[Array]:
         steps = self._program.steps

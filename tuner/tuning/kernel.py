@@ -182,7 +182,7 @@ class KernelTuning:
         if self._setup is None:
             rng = np.random.default_rng(self._means.budget.seed)
             given = self._job.data(rng) if self._job.data else None
-            self._setup = Setup(uuid.uuid4().hex, checks_for(self._job.workload, given, rng))
+            self._setup = Setup(uuid.uuid4().hex, checks_for(self._job.workload, given, rng, self._job.constants))
         return self._setup
 
     def _plan(self, config: Config) -> Plan | Outcome:
