@@ -95,8 +95,8 @@ def trimmed(op: W, x: Tensor) -> tuple[W, Tensor, tuple[slice, ...]] | None:
         crops.append(slice(max(-before, 0), length + min(after, 0)))
         taps.append(slice(first, end))
         axes.append((end - first, stride, dilation if end - first > 1 else 1, max(before, 0), max(after, 0)))
-    kernel, strides, dilations, befores, afters = zip(*axes, strict=True)
-    op = replace(op, kernel=kernel, strides=strides, dilations=dilations, pads=befores + afters)
+    kernel, strides, dilations, starts, ends = zip(*axes, strict=True)
+    op = replace(op, kernel=kernel, strides=strides, dilations=dilations, pads=starts + ends)
     if any(crop != slice(0, length) for crop, length in zip(crops, window.lengths, strict=True)):
         x = x[..., *crops]
     reaches = map(op.window(x.shape).reach, range(rank))
