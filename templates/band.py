@@ -8,13 +8,10 @@ from tuner.backends.builder import Builder
 from tuner.backends.expressions import maximum, minimum
 from tuner.backends.ir import Buffer, Expr, Index, splat
 from tuner.templates.accessor import Accessor
-from tuner.templates.loops import power_below, vectors, vectors_then_scalars
+from tuner.templates.loops import Span, power_below, vectors, vectors_then_scalars
 from tuner.templates.placement import dense_strides
 from tuner.templates.window import Window
 from tuner.templates.workload import Shape
-
-Span = tuple[Index, Index]
-"""A start and a stop."""
 
 
 class Band(NamedTuple):

@@ -7,6 +7,8 @@ from tuner.backends.builder import Builder
 from tuner.backends.expressions import convert, maximum, minimum
 from tuner.backends.ir import I64, Expr, Index
 
+Span = tuple[Index, Index]
+"""A start and a stop."""
 N = TypeVar("N", bound=Index)
 
 

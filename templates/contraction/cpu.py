@@ -12,26 +12,55 @@ The last tile steps back over its neighbour, and so does the last vector.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from typing import NamedTuple
 
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import minimum, zeros
-from tuner.backends.ir import Expr, Index, Kernel, Type, Var
+from tuner.backends.ir import Buffer, Expr, Index, Var
 from tuner.backends.plan import Plan
-from tuner.templates.band import Band, Span, Staging
-from tuner.templates.contraction.arithmetic import multiply_add, only_where
-from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs, step_cycles
+from tuner.templates.band import Band, Staging
+from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs
 from tuner.templates.contraction.family import ContractionSchedule
 from tuner.templates.contraction.moving import Drain, pack_panels
 from tuner.templates.contraction.packing import panel_width
-from tuner.templates.loops import ceil_div, flatten, power_below, repeat, share, unflatten
+from tuner.templates.loops import Span, ceil_div, flatten, power_below, repeat, share, unflatten
+from tuner.templates.lowering.microkernel.cpu import multiply, step_cycles
+from tuner.templates.lowering.microkernel.sums import Sums
 from tuner.templates.nest import Nest
-from tuner.templates.reduction.folds import combined
 from tuner.templates.space import Pick
 
-_FEW_CHANNELS = 4
 _PREFETCHED_FROM = 256 << 10
-"""Bytes of constant weights. A model's come from memory, though a kernel that is timed alone finds them cached."""
+"""Bytes of constant weights. In a model the weights come from memory; timed alone, a kernel finds them cached."""
+
+
+class _Scratch(NamedTuple):
+    """A task's memory."""
+
+    panels: Buffer  # of the right operand
+    partial: Buffer  # sums over the earlier blocks of channels
+    finished: Drain
+    held_left: Var  # which block of each operand is in scratch
+    held_right: Var
+
+
+class _Block(NamedTuple):
+    """Tiles of rows by panels of columns, and the channels that are being added to them."""
+
+    batch: Index
+    group: Index
+    tiles: Span
+    panels: Span
+    rows: Span
+    columns: Span
+    depth_block: Index
+    channels: Span
+
+
+class _Tile(NamedTuple):
+    number: Expr
+    panel: Expr
+    top: Expr  # its first row
+    columns: Sequence[Expr]  # the first of each vector
 
 
 class CpuContraction(ContractionSchedule[Knobs]):
@@ -61,177 +90,172 @@ class CpuContraction(ContractionSchedule[Knobs]):
         )
 
     def lower(self, knobs: Knobs) -> Plan:
-        kernel = _Kernel(self.workload.symbol, knobs, self.element, self.native_lanes, self.device.has_fma).build()
-        return self.finish(self.binder(), [kernel])
-
-
-class _Kernel:
-    """The attributes that `build` sets say where its loops are."""
-
-    def __init__(self, name: str, knobs: Knobs, element: Type, native: int, has_fma: bool) -> None:
-        self.k, self.knobs, self.product = Builder(name), knobs, knobs.product
-        self.element, self.native, self.has_fma = element, native, has_fma
-        self.line = math.prod(self.product.window.results[1:])  # rows in one step of the first spatial axis
-
-    def build(self) -> Kernel:
-        k, knobs, product, (tiles, panels, channels) = self.k, self.knobs, self.product, self.knobs.block
-        order = -1 if knobs.columns_outside else 1
+        k, product, order = Builder(self.workload.symbol), knobs.product, -1 if knobs.columns_outside else 1
         blocks = [product.batches, product.groups, *[knobs.row_blocks, knobs.column_blocks][::order]]
         with k.parallel(knobs.tasks) as task:
-            held = k.variable(-1, "held_left"), k.variable(-1, "held_right")
-            self.packed = k.allocate(
-                "panels", self.element, knobs.stages_right * panels * product.window.taps * channels * knobs.width
-            )
-            self.partial = k.allocate(
-                "partial", self.element, (knobs.depth_blocks > 1) * tiles * panels * knobs.rows * knobs.width
-            )
-            counts = {"registers": (0, 0), "tile": (1, 1), "block": (tiles, panels)}[knobs.stores]
-            self.drain = Drain(k, product, self.element, counts[0] * knobs.rows, counts[1] * knobs.width, knobs.lanes)
+            scratch = self._scratch(k, knobs)
             with k.loop("piece", *share(k, task, knobs.tasks, math.prod(blocks))) as piece:
-                self.batch, self.group, *block = unflatten(k, piece, blocks)
-                row_block, column_block = block[::order]
-                self.tiles = _part(k, row_block, knobs.row_blocks, knobs.tiles)
-                self.panels = _part(k, column_block, knobs.column_blocks, knobs.panels)
-                self.rows = _covered(k, self.tiles, knobs.rows, knobs.rows, product.rows)
-                self.columns = _covered(k, self.panels, knobs.width, knobs.lanes, product.columns)
-                for self.depth_block in repeat(k, "depth_block", knobs.depth_blocks, knobs.depth_blocks == 1):
-                    self.channels = _part(k, self.depth_block, knobs.depth_blocks, product.depth)
-                    self.band = self.left_band(held[0], row_block)
-                    if knobs.stages_right:
-                        with self.unless_held(held[1], column_block, knobs.column_blocks):
-                            where = self.batch, self.group, self.panels, self.channels
-                            pack_panels(k, knobs, self.packed, *where)
-                    order = -1 if knobs.panels_outside else 1
-                    with ExitStack() as loops:
-                        spans = [("tile", self.tiles), ("panel", self.panels)][::order]
-                        self.tile(*[loops.enter_context(k.loop(name, *span)) for name, span in spans][::order])
-                if knobs.stores == "block":
-                    least = min(product.rows, max(1, knobs.tiles // knobs.row_blocks - 1) * knobs.rows)
-                    self.drain.write(self.batch, self.group, self.rows, self.columns, min(self.native, least))
-        return k.finish()
+                batch, group, *numbers = unflatten(k, piece, blocks)
+                self._block(k, knobs, scratch, batch, group, *numbers[::order])
+        return self.finish(self.binder(), [k.finish()])
 
-    @contextmanager
-    def unless_held(self, held: Var, block: Index, blocks: int) -> Iterator[None]:
-        counts = [self.product.batches, self.product.groups, blocks, self.knobs.depth_blocks]
-        wanted = self.k.let(flatten([self.batch, self.group, block, self.depth_block], counts))
-        with self.k.when(held.ne(wanted)):
-            yield
-            self.k.assign(held, wanted)
+    def _scratch(self, k: Builder, knobs: Knobs) -> _Scratch:
+        product, (tiles, panels, channels) = knobs.product, knobs.block
+        packed = knobs.stages_right * panels * product.window.taps * channels * knobs.width
+        partial = (knobs.depth_blocks > 1) * tiles * panels * knobs.rows * knobs.width
+        down, across = {"registers": (0, 0), "tile": (1, 1), "block": (tiles, panels)}[knobs.stores]
+        return _Scratch(
+            k.allocate("panels", self.element, packed),
+            k.allocate("partial", self.element, partial),
+            Drain(k, product, self.element, down * knobs.rows, across * knobs.width, knobs.lanes),
+            k.variable(-1, "held_left"),
+            k.variable(-1, "held_right"),
+        )
 
-    def left_band(self, held: Var, row_block: Index) -> Band:
-        k, knobs, product, line = self.k, self.knobs, self.product, self.line
+    def _block(
+        self, k: Builder, knobs: Knobs, scratch: _Scratch, batch: Index, group: Index, down: Index, across: Index
+    ) -> None:
+        product, order = knobs.product, -1 if knobs.panels_outside else 1
+        tiles = _part(k, down, knobs.row_blocks, knobs.tiles)
+        panels = _part(k, across, knobs.column_blocks, knobs.panels)
+        rows = _covered(k, tiles, knobs.rows, knobs.rows, product.rows)
+        columns = _covered(k, panels, knobs.width, knobs.lanes, product.columns)
+        for depth_block in repeat(k, "depth_block", knobs.depth_blocks, knobs.depth_blocks == 1):
+            channels = _part(k, depth_block, knobs.depth_blocks, product.depth)
+            block = _Block(batch, group, tiles, panels, rows, columns, depth_block, channels)
+            left = self._left(k, knobs, block, scratch.held_left, down)
+            if knobs.stages_right:
+                with _unless_held(k, knobs, block, scratch.held_right, across, knobs.column_blocks):
+                    pack_panels(k, knobs, scratch.panels, batch, group, panels, channels)
+            with ExitStack() as loops:
+                spans = [("tile", tiles), ("panel", panels)][::order]
+                number, panel = [loops.enter_context(k.loop(name, *span)) for name, span in spans][::order]
+                tile = _tile_at(k, knobs, block, number, panel)
+                sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), self.device.has_fma)
+                _accumulate(sums, knobs, left, scratch.panels, block, tile)
+                _finish(sums, knobs, scratch, block, tile)
+        if knobs.stores == "block":
+            least = min(product.rows, max(1, knobs.tiles // knobs.row_blocks - 1) * knobs.rows)
+            scratch.finished.write(batch, group, rows, columns, min(self.native_lanes, least))
+
+    def _left(self, k: Builder, knobs: Knobs, block: _Block, held: Var, row_block: Index) -> Band:
+        """The block's part of the left operand."""
+        product, lanes, (tiles, _, channels) = knobs.product, self.native_lanes, knobs.block
         if not knobs.stages_left:
-            return Band.in_place(k, product.left, self.batch)
-        tiles, _, most = knobs.block
+            return Band.in_place(k, product.left, block.batch)
+        line = math.prod(product.window.results[1:])  # rows in one step of the first spatial axis
         interleaved = product.left.stride(-1) == 1 or product.left.stride(-2) != 1
-        lanes = min(self.native, power_below(product.depth // knobs.depth_blocks)) if interleaved else self.native
+        lanes = min(lanes, power_below(product.depth // knobs.depth_blocks)) if interleaved else lanes
         lines = min(product.window.results[0], ceil_div(tiles * knobs.rows - 1, line) + 1)
-        staging = Staging(k, product.window, zeros(self.element), lines, most, interleaved, lanes)
-        first, end = (self.group * product.depth + each for each in self.channels)
-        part = (self.rows[0] // line, ceil_div(self.rows[1], line)), (first, end)
-        with self.unless_held(held, row_block, knobs.row_blocks):
-            staging.copy(product.left, self.batch, *part)
+        staging = Staging(k, product.window, zeros(self.element), lines, channels, interleaved, lanes)
+        first, end = (block.group * product.depth + each for each in block.channels)
+        part = (block.rows[0] // line, ceil_div(block.rows[1], line)), (first, end)
+        with _unless_held(k, knobs, block, held, row_block, knobs.row_blocks):
+            staging.copy(product.left, block.batch, *part)
         return staging.band(*part)
 
-    def tile(self, tile: Expr, panel: Expr) -> None:
-        k, knobs, product = self.k, self.knobs, self.product
-        top = _stepped(k, tile * knobs.rows, knobs.rows, product.rows, knobs.rows)
-        columns = [
-            _stepped(k, panel * knobs.width + vector * knobs.lanes, knobs.lanes, product.columns, knobs.width)
-            for vector in range(knobs.vectors)
-        ]
-        places = [(top + row, column) for row in range(knobs.rows) for column in columns]
-        for row, column in places if knobs.prefetches else ():
-            at = [self.batch, row, column + self.group * product.columns]
+
+@contextmanager
+def _unless_held(k: Builder, knobs: Knobs, block: _Block, held: Var, number: Index, count: int) -> Iterator[None]:
+    """Skips the packing of an operand's block if the task packed that one last."""
+    counts = [knobs.product.batches, knobs.product.groups, count, knobs.depth_blocks]
+    wanted = k.let(flatten([block.batch, block.group, number, block.depth_block], counts))
+    with k.when(held.ne(wanted)):
+        yield
+        k.assign(held, wanted)
+
+
+def _tile_at(k: Builder, knobs: Knobs, block: _Block, number: Expr, panel: Expr) -> _Tile:
+    product = knobs.product
+    top = _stepped(k, number * knobs.rows, knobs.rows, product.rows, knobs.rows)
+    columns = [
+        _stepped(k, panel * knobs.width + vector * knobs.lanes, knobs.lanes, product.columns, knobs.width)
+        for vector in range(knobs.vectors)
+    ]
+    for row in range(knobs.rows * knobs.prefetches):
+        for column in columns:
+            at = [block.batch, top + row, column + block.group * product.columns]
             k.prefetch(product.result.output, product.result.target.position(at))
-        sums = [k.variable(zeros(self.element.times(knobs.lanes)), "sum") for _ in places]
-        self.multiply(sums, top, tile, panel, columns)
-        with ExitStack() as last:
-            if knobs.depth_blocks > 1:
-                first = k.let(((tile - self.tiles[0]) * knobs.block[1] + (panel - self.panels[0])) * len(sums))
-                with k.when(k.index(self.depth_block) > 0):
-                    for n, total in enumerate(sums):
-                        k.assign(
-                            total, combined("sum", total, k.load(self.partial, (first + n) * knobs.lanes, knobs.lanes))
-                        )
-                with k.when(k.index(self.depth_block) < knobs.depth_blocks - 1):
-                    for n, total in enumerate(sums):
-                        k.store(self.partial, (first + n) * knobs.lanes, total)
-                last.enter_context(k.otherwise())
-            corner = places[0] if knobs.stores == "tile" else (self.rows[0], self.columns[0])
-            for (row, column), total in zip(places, sums, strict=True):
-                if knobs.stores == "registers":
-                    product.result.write(k, [self.batch, row, column + self.group * product.columns], k.let(total))
-                else:
-                    self.drain.keep(row - corner[0], column - corner[1], total)
-            if knobs.stores == "tile":
-                spans = (top, top + knobs.rows), (columns[0], columns[-1] + knobs.lanes)
-                self.drain.write(self.batch, self.group, *spans, knobs.rows)
+    return _Tile(number, panel, top, columns)
 
-    def row_starts(self, top: Expr) -> list[Expr]:
-        """Where each row's first tap lies in the band."""
-        k, band, window, rows = self.k, self.band, self.product.window, self.knobs.rows
-        origin = band.origin + self.group * (self.product.depth * band.pitches[-1])
 
-        def start(row: Expr) -> Expr:
-            return k.let(origin + band.offset(unflatten(k, row, window.results), window.strides), "row")
+def _accumulate(sums: Sums, knobs: Knobs, band: Band, panels: Buffer, block: _Block, tile: _Tile) -> None:
+    """Adds the products of every tap, over the block's channels."""
+    k, product, window = sums.k, knobs.product, knobs.product.window
+    rows = _row_starts(k, knobs, band, block.group, tile.top)
+    starts = [product.start(k, block.group, column) for column in tile.columns]
+    upcoming = _upcoming_weights(k, knobs, block, tile, starts[0])
+    with ExitStack() as loops:
+        taps = [loops.enter_context(k.loop("tap", 0, n)) if n > 1 else 0 for n in window.kernel]
+        tap, offset = flatten(taps, window.kernel), band.offset(taps, window.dilations)
 
-        if len(window.results) > 1 and window.results[-1] % rows:
-            return [start(top + row) for row in range(rows)]
-        first = start(top)
-        return [first + row * window.strides[-1] * band.pitches[-2] for row in range(rows)]
+        def left(row: int, channel: Index) -> Expr:
+            return k.load(band.buffer, rows[row] + (offset + channel * band.pitches[-1]))
 
-    def multiply(self, sums: Sequence[Var], top: Expr, tile: Expr, panel: Expr, columns: Sequence[Expr]) -> None:
-        k, knobs, product, band, window = self.k, self.knobs, self.product, self.band, self.product.window
-        rows = self.row_starts(top)
-        starts, ahead = [product.start(k, self.group, column) for column in columns], None
-        if product.packed and product.steps * product.columns * self.element.itemsize >= _PREFETCHED_FROM:
-            ahead = self.ahead(tile, starts[0])
-        with ExitStack() as loops:
-            taps = [loops.enter_context(k.loop("tap", 0, n)) if n > 1 else 0 for n in window.kernel]
-            tap, offset = flatten(taps, window.kernel), band.offset(taps, window.dilations)
-            if window.skips_padding:
-                counts = [window.counts(k, unflatten(k, top + row, window.results), taps) for row in range(len(rows))]
-                by_row = [sums[n : n + len(columns)] for n in range(0, len(sums), len(columns))]
-                loops.enter_context(only_where(k, by_row, counts))
-            for channel in self.each_channel():
-                if knobs.stages_right:
-                    step = flatten(
-                        [panel - self.panels[0], tap, channel - self.channels[0]], [1, window.taps, knobs.block[2]]
-                    )
-                    right = [
-                        k.load(self.packed, step * knobs.width + n * knobs.lanes, knobs.lanes)
-                        for n in range(len(starts))
-                    ]
-                else:
-                    right = list(
-                        map(partial(product.read_right, k, self.batch, tap, channel, lanes=knobs.lanes), starts)
-                    )
-                if ahead is not None:
-                    assert product.right.plain
-                    assert product.right.plain.buffer
-                    k.prefetch(
-                        product.right.plain.buffer,
-                        ahead + (tap * product.depth + channel) * panel_width(product.columns),
-                    )
-                for number, row in enumerate(rows):
-                    left = k.load(band.buffer, row + (offset + channel * band.pitches[-1]))
-                    for total, vector in zip(sums[number * len(right) :], right, strict=False):
-                        k.assign(total, multiply_add(left, vector, total, self.has_fma))
+        def right(vector: int, channel: Index) -> Expr:
+            if not knobs.stages_right:
+                return product.read_right(k, block.batch, tap, channel, starts[vector], knobs.lanes)
+            at = [tile.panel - block.panels[0], tap, channel - block.channels[0]]
+            step = flatten(at, [1, window.taps, knobs.block[2]])
+            return k.load(panels, step * knobs.width + vector * knobs.lanes, knobs.lanes)
 
-    def each_channel(self) -> Iterator[Index]:
-        if self.product.depth <= _FEW_CHANNELS:
-            yield from range(self.product.depth)
-        else:
-            with self.k.loop("channel", *self.channels, unroll=self.knobs.unroll) as channel:
-                yield channel
+        def prefetch(channel: Index) -> None:
+            if upcoming:
+                k.prefetch(upcoming[0], upcoming[1] + (tap * product.depth + channel) * panel_width(product.columns))
 
-    def ahead(self, tile: Expr, start: Expr) -> Expr:
-        """The weights that come next. Each tile of rows asks for one of their streams."""
-        knobs, width = self.knobs, panel_width(self.product.columns)
-        stream, streams = self.product.steps * width, ceil_div(knobs.width, width)
-        onward = knobs.block[2] * width if knobs.depth_blocks > 1 and knobs.block[1] == 1 else streams * stream
-        return self.k.let(start + onward + minimum(tile - self.tiles[0], streams - 1) * stream, "ahead")
+        if window.skips_padding:
+            pixels = (unflatten(k, tile.top + row, window.results) for row in range(knobs.rows))
+            loops.enter_context(sums.only_where(window.counts(k, pixel, taps) for pixel in pixels))
+        multiply(sums, left, right, block.channels, knobs.unroll, prefetch)
+
+
+def _finish(sums: Sums, knobs: Knobs, scratch: _Scratch, block: _Block, tile: _Tile) -> None:
+    """Adds the earlier channels' sums. After the last channels it writes the result, and before them it keeps it."""
+    k, product = sums.k, knobs.product
+    with ExitStack() as last:
+        if knobs.depth_blocks > 1:
+            place = (tile.number - block.tiles[0]) * knobs.block[1] + (tile.panel - block.panels[0])
+            start = k.let(place * (knobs.rows * knobs.width))
+            with k.when(k.index(block.depth_block) > 0):
+                sums.add_stored(scratch.partial, start)
+            with k.when(k.index(block.depth_block) < knobs.depth_blocks - 1):
+                sums.store(scratch.partial, start)
+            last.enter_context(k.otherwise())
+        corner = (tile.top, tile.columns[0]) if knobs.stores == "tile" else (block.rows[0], block.columns[0])
+        places = ((tile.top + row, column) for row in range(knobs.rows) for column in tile.columns)
+        for (row, column), total in zip(places, sums, strict=True):
+            if knobs.stores == "registers":
+                product.result.write(k, [block.batch, row, column + block.group * product.columns], k.let(total))
+            else:
+                scratch.finished.keep(row - corner[0], column - corner[1], total)
+        if knobs.stores == "tile":
+            spans = (tile.top, tile.top + knobs.rows), (tile.columns[0], tile.columns[-1] + knobs.lanes)
+            scratch.finished.write(block.batch, block.group, *spans, knobs.rows)
+
+
+def _row_starts(k: Builder, knobs: Knobs, band: Band, group: Index, top: Expr) -> list[Expr]:
+    """Where each row's first tap lies in the band."""
+    window, origin = knobs.product.window, band.origin + group * (knobs.product.depth * band.pitches[-1])
+
+    def start(row: Expr) -> Expr:
+        return k.let(origin + band.offset(unflatten(k, row, window.results), window.strides), "row")
+
+    if len(window.results) > 1 and window.results[-1] % knobs.rows:
+        return [start(top + row) for row in range(knobs.rows)]
+    first = start(top)
+    return [first + row * window.strides[-1] * band.pitches[-2] for row in range(knobs.rows)]
+
+
+def _upcoming_weights(k: Builder, knobs: Knobs, block: _Block, tile: _Tile, start: Expr) -> tuple[Buffer, Expr] | None:
+    """Each row tile prefetches one upcoming weight panel. None unless the weights are packed and large."""
+    product, weights, width = knobs.product, knobs.product.right.plain, panel_width(knobs.product.columns)
+    if not (product.packed and weights and weights.buffer):
+        return None
+    if product.steps * product.columns * weights.type.itemsize < _PREFETCHED_FROM:
+        return None
+    panel, panels = product.steps * width, ceil_div(knobs.width, width)
+    onward = knobs.block[2] * width if knobs.depth_blocks > 1 and knobs.block[1] == 1 else panels * panel
+    return weights.buffer, k.let(start + onward + minimum(tile.number - block.tiles[0], panels - 1) * panel, "ahead")
 
 
 def _part(k: Builder, number: Index, parts: int, total: int) -> Span:

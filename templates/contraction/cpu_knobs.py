@@ -1,7 +1,6 @@
 """The knobs of a contraction on a CPU, and their defaults."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 
 from tuner.backends.device import Device
@@ -9,19 +8,16 @@ from tuner.templates.band import can_lie_in_place
 from tuner.templates.contraction.family import Product
 from tuner.templates.knobs import pick_tasks
 from tuner.templates.loops import ceil_div, round_up
+from tuner.templates.lowering.microkernel.cpu import ROWS, VECTORS, tile_shapes
 from tuner.templates.space import Pick
 
 Stores = Literal["registers", "tile", "block"]
 """Where sums are taken from for what is fused after them: as they are, or from scratch after each tile or block."""
 
-_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14)
-_VECTORS = (1, 2, 3, 4, 5, 6, 8)
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 _DEPTHS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _MOST_FUSED = 20
 """With more terms after the product, a copy of their code for each register takes long to compile."""
-_MOST_POINTERS = 8
-"""Rows that are not evenly spaced each need a general register."""
 
 
 @dataclass(frozen=True)
@@ -61,26 +57,6 @@ class Knobs:
         return tiles, panels, ceil_div(self.product.depth, self.depth_blocks)
 
 
-def step_cycles(rows: int, vectors: int) -> float:
-    """Of one step of a tile: bound by multiplying, by loading, by the second-level cache or by a sum's latency."""
-    return max(rows * vectors / 2, (rows + vectors) / 2, 2 * vectors, 4) + 0.25 * vectors + 0.1 * rows
-
-
-@lru_cache(maxsize=1024)
-def _tile_shapes(rows: int, line: int, vectors: int, registers: int) -> list[tuple[int, int]]:
-    """Those that fit in the registers, with the most promising first. Rows are evenly spaced within a `line`."""
-    spare = 1 + registers // 16  # with fewer, LLVM spills a sum
-    shapes = [
-        (m, n)
-        for m in _ROWS
-        for n in _VECTORS
-        if m <= rows and n <= vectors and m * n + n + spare <= registers
-        if m <= _MOST_POINTERS or line == rows or line % m == 0
-    ]
-    shapes.sort(key=lambda shape: ceil_div(rows, shape[0]) * ceil_div(vectors, shape[1]) * step_cycles(*shape))
-    return [(m, n) for m, n in shapes if 4 * m * n > shapes[0][0] * shapes[0][1]]
-
-
 def _fitting(sizes: tuple[int, ...], each: float, room: float) -> int:
     return max((n for n in sizes if n * each <= room), default=sizes[0])
 
@@ -91,10 +67,10 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     widest = min(product.most_lanes, device.vector_bytes // itemsize)
     lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
     registers = device.vector_registers - (not device.has_fma)
-    shapes = _tile_shapes(product.rows, window.results[-1], ceil_div(product.columns, lanes), registers)
-    vectors = pick("tile_vectors", _VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
+    shapes = tile_shapes(product.rows, window.results[-1], ceil_div(product.columns, lanes), registers)
+    vectors = pick("tile_vectors", VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
     wanted = next(m for m, n in shapes if n == vectors)
-    rows = pick("tile_rows", _ROWS, wanted, lambda m: (m, vectors) in shapes)
+    rows = pick("tile_rows", ROWS, wanted, lambda m: (m, vectors) in shapes)
     tiles, panels = ceil_div(product.rows, rows), ceil_div(product.columns, lanes * vectors)
 
     can_left = can_lie_in_place(product.left, window)

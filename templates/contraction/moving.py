@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from tuner.backends.builder import Builder
 from tuner.backends.expressions import BLOCK_BYTES, concatenate, minimum
 from tuner.backends.ir import Buffer, Expr, Index, Type
-from tuner.templates.band import Span
 from tuner.templates.contraction.cpu_knobs import Knobs
 from tuner.templates.contraction.family import Product
 from tuner.templates.injective.tiled import transposed
-from tuner.templates.loops import flatten, power_below, vectors
+from tuner.templates.loops import Span, flatten, power_below, vectors
 
 
 def _turned(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:

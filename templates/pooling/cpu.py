@@ -13,9 +13,9 @@ from tuner.backends.builder import Builder
 from tuner.backends.expressions import minimum
 from tuner.backends.ir import Expr, Index, splat
 from tuner.backends.plan import Plan
-from tuner.templates.band import Band, Span, Staging, can_lie_in_place
+from tuner.templates.band import Band, Staging, can_lie_in_place
 from tuner.templates.knobs import pick_tasks, prefetch_output
-from tuner.templates.loops import ceil_div, share, unflatten
+from tuner.templates.loops import Span, ceil_div, share, unflatten
 from tuner.templates.nest import Nest
 from tuner.templates.pooling.family import PoolingSchedule
 from tuner.templates.reads import Along, Read, Run

@@ -10,7 +10,7 @@ import numpy as np
 
 from tuner.backends.device import Array
 from tuner.backends.ir import Expr, Type
-from tuner.templates.contraction.arithmetic import multiply_add
+from tuner.templates.lowering.microkernel.sums import multiply_add
 from tuner.templates.reduction.folds import combined, neutral, nothing
 from tuner.templates.rounding import Summation, widened
 from tuner.templates.window import Windowed

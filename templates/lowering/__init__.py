@@ -1,0 +1,1 @@
+"""What schedules share: padded tiles, the micro-kernel, and transposes in registers."""

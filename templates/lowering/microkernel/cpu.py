@@ -1,0 +1,63 @@
+"""The micro-kernel on a CPU, and the tile shapes that suit one."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+from tuner.backends.builder import Builder
+from tuner.backends.ir import Expr, Index
+from tuner.templates.loops import Span, ceil_div
+from tuner.templates.lowering.microkernel.sums import Sums
+
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14)
+VECTORS = (1, 2, 3, 4, 5, 6, 8)
+_MOST_POINTERS = 8
+"""Rows that are not evenly spaced each need a general register."""
+_FEW_STEPS = 4
+
+
+def multiply(
+    sums: Sums,
+    left: Callable[[int, Index], Expr],
+    right: Callable[[int, Index], Expr],
+    depth: Span,
+    unroll: int = 1,
+    prefetch: Callable[[Index], None] = lambda step: None,
+) -> None:
+    """Adds the products of these steps. `left` takes a row and a step, and `right` a vector and a step."""
+    for step in _steps(sums.k, depth, unroll):
+        vectors = [right(vector, step) for vector in range(sums.vectors)]
+        prefetch(step)
+        # Each scalar is loaded just before its row uses it, so that all of them share one register.
+        sums.add_products((left(row, step) for row in range(len(sums.rows))), vectors)
+
+
+def _steps(k: Builder, depth: Span, unroll: int) -> Iterator[Index]:
+    start, stop = depth
+    if isinstance(start, int) and isinstance(stop, int) and stop - start <= _FEW_STEPS:
+        yield from range(start, stop)
+    else:
+        with k.loop("step", start, stop, unroll=unroll) as step:
+            yield step
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """Of one step of a tile: bound by multiplying, by loading, by the second-level cache or by a sum's latency."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, 2 * vectors, 4) + 0.25 * vectors + 0.1 * rows
+
+
+@lru_cache(maxsize=1024)
+def tile_shapes(rows: int, line: int, vectors: int, registers: int) -> list[tuple[int, int]]:
+    """The (rows, vectors) that fit in the registers, most promising first, for a product of so many of each.
+
+    The left operand's rows are evenly spaced in runs of `line`.
+    """
+    spare = 1 + registers // 16  # with fewer, LLVM spills a sum
+    shapes = [
+        (m, n)
+        for m in ROWS
+        for n in VECTORS
+        if m <= rows and n <= vectors and m * n + n + spare <= registers
+        if m <= _MOST_POINTERS or line == rows or line % m == 0
+    ]
+    shapes.sort(key=lambda shape: ceil_div(rows, shape[0]) * ceil_div(vectors, shape[1]) * step_cycles(*shape))
+    return [(m, n) for m, n in shapes if 4 * m * n > shapes[0][0] * shapes[0][1]]

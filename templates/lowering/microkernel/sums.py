@@ -1,0 +1,70 @@
+"""A tile of sums that stays in registers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from tuner.backends.builder import Builder
+from tuner.backends.expressions import bitcast, fma, select, zeros
+from tuner.backends.ir import Buffer, Expr, Index, Type, Var, unify
+from tuner.templates.injective.elementwise import bits_of
+from tuner.templates.reduction.folds import combined
+
+
+def multiply_add(a: Expr, b: Expr, total: Expr, has_fma: bool) -> Expr:
+    """Integers wrap."""
+    if total.type.kind == "f":
+        return fma(a, b, total) if has_fma else a * b + total
+    x, y, z = map(bits_of, unify(a, b, total))
+    return bitcast(x * y + z, total.type)
+
+
+@dataclass(frozen=True)
+class Sums:
+    k: Builder
+    rows: tuple[tuple[Var, ...], ...]  # each has the same number of vectors
+    has_fma: bool
+
+    @classmethod
+    def zeroed(cls, k: Builder, rows: int, vectors: int, accumulator: Type, has_fma: bool) -> Self:
+        """`accumulator` is the type of one vector."""
+        totals = tuple(tuple(k.variable(zeros(accumulator), "sum") for _ in range(vectors)) for _ in range(rows))
+        return cls(k, totals, has_fma)
+
+    def __iter__(self) -> Iterator[Var]:
+        """Row by row."""
+        return (total for row in self.rows for total in row)
+
+    @property
+    def vectors(self) -> int:
+        return len(self.rows[0])
+
+    def add_products(self, left: Iterable[Expr], right: Sequence[Expr]) -> None:
+        """One step: a scalar for each row, times a vector for each column."""
+        for row, scalar in zip(self.rows, left, strict=True):
+            for total, vector in zip(row, right, strict=True):
+                self.k.assign(total, multiply_add(scalar, vector, total, self.has_fma))
+
+    def store(self, buffer: Buffer, start: Index) -> None:
+        for number, total in enumerate(self):
+            self.k.store(buffer, start + number * total.type.lanes, total)
+
+    def add_stored(self, buffer: Buffer, start: Index) -> None:
+        """Adds what `store` left there."""
+        for number, total in enumerate(self):
+            lanes = total.type.lanes
+            self.k.assign(total, combined("sum", total, self.k.load(buffer, start + number * lanes, lanes)))
+
+    @contextmanager
+    def only_where(self, conditions: Iterable[Expr | None]) -> Iterator[None]:
+        """What the block adds to a row is undone unless that row's condition holds. None always holds."""
+        saved = [
+            (total, condition, self.k.let(total))
+            for row, condition in zip(self.rows, conditions, strict=True)
+            if condition is not None
+            for total in row
+        ]
+        yield
+        for total, condition, before in saved:
+            self.k.assign(total, select(condition, total, before))
