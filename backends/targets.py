@@ -7,7 +7,7 @@ from numbers import Integral
 
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.host import MAX_THREADS, NAMED_CPUS, default_threads
-from tuner.backends.device import Backend
+from tuner.backends.runtime.device import Backend
 from tuner.errors import ArgumentError, DeviceError, not_one_of
 
 _TARGETS = ("cpu", *(f"cpu:{name}" for name in NAMED_CPUS), "opencl", "opencl:N")

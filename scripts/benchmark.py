@@ -22,16 +22,16 @@ from peers import LIBRARIES, Path, Row
 from program_rows import PROGRAMS, Program
 
 import tuner
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.explanation import format_seconds
+from tuner.compiled.explanation import format_seconds
 from tuner.frontends.calls import Call
 from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_rows
 from tuner.measure.answers import check_for
 from tuner.measure.inputs import random_array
 from tuner.templates.evaluation import evaluate
-from tuner.templates.resize.meaning import Resize
+from tuner.templates.resize.meaning.operator import Resize
 
 _SUITE = pathlib.Path(__file__).with_name("workloads.toml")
 _PAUSE = 0.02

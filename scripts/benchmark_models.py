@@ -20,7 +20,7 @@ from networks import NETWORKS
 import tuner
 from tuner import ops
 from tuner.backends.targets import backend_for, resolve
-from tuner.explanation import format_seconds
+from tuner.compiled.explanation import format_seconds
 
 _FRESH_PROCESS = """
 import sys, time, numpy as np

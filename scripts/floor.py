@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from peers import Path, Row
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import zeros
-from tuner.backends.ir import U8, Buffer
-from tuner.backends.plan import Launch, Plan, Slot
-from tuner.backends.runner import Runner
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import zeros
+from tuner.backends.ir.grammar import U8, Buffer
+from tuner.backends.runtime.plan import Launch, Plan, Slot
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for
-from tuner.templates.loops import share
+from tuner.templates.scheduling.loops import share
 
 _LINE = 64
 _LINES_A_STEP = 16

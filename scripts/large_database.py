@@ -19,8 +19,8 @@ from tuner.database.log import write_log
 from tuner.database.lookup import Lookup
 from tuner.database.records import Record, RunId, Task
 from tuner.frontends.programs import trace_inputs
-from tuner.templates.families import schedule_for
-from tuner.templates.schedule import Schedule
+from tuner.templates.registry import schedule_for
+from tuner.templates.scheduling.schedule import Schedule
 
 
 def schedule(number: int) -> Schedule:

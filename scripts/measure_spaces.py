@@ -16,18 +16,18 @@ from pathlib import Path
 import numpy as np
 
 from tuner.backends.cpu.backend import CpuExecutable
+from tuner.backends.cpu.binding import bind
 from tuner.backends.cpu.jit import Library, build_object
-from tuner.backends.cpu.runtime import bind
 from tuner.backends.cpu.translate import translate
-from tuner.backends.outputs import allocator
-from tuner.backends.plan import Plan
+from tuner.backends.runtime.output_pool import allocator
+from tuner.backends.runtime.plan import Plan
 from tuner.backends.targets import backend_for, resolve
 from tuner.frontends.workload_file import read_workloads
 from tuner.measure.inputs import random_array
 from tuner.measure.timing import Timer
-from tuner.templates.families import schedule_for
-from tuner.templates.schedule import Schedule
-from tuner.templates.space import Config
+from tuner.templates.registry import schedule_for
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config
 from tuner.tuning.jobs import jobs_for
 
 IN_DEPTH = ("unet-decoder-linear", "camera-down-linear", "photo-antialias-cubic", "where-attention-mask")

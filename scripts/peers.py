@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.templates.resize.meaning import Resize
+from tuner.templates.resize.meaning.operator import Resize
 
 # Importing OpenVINO's converter sends telemetry.
 sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]

@@ -16,9 +16,9 @@ from tuner.database.nearness import carry_over, distance
 from tuner.database.records import Task
 from tuner.search.domains import Drawn, ListDomain
 from tuner.search.knobs import Knobs, Matrix, Points
-from tuner.search.model import CostModel, Lesson
+from tuner.search.model import CostModel, PriorTrials
 from tuner.search.study import Search
-from tuner.tuning.experience import HINTS, lesson_from
+from tuner.tuning.experience import HINTS, prior_from
 
 _TRIALS = 50
 _RECORDS = 100
@@ -27,12 +27,12 @@ _RECORDS = 100
 class MeasuredDomain(ListDomain):
     """The configs of a space that have been measured, with their features."""
 
-    def __init__(self, lesson: Lesson, knobs: Knobs) -> None:
-        points = knobs.points(lesson.configs)
+    def __init__(self, prior: PriorTrials, knobs: Knobs) -> None:
+        points = knobs.points(prior.configs)
         super().__init__(knobs, points)
-        self.default = lesson.default
+        self.default = prior.default
         self.places = {key: place for place, key in enumerate(knobs.keys(points).tolist())}
-        self.costs, self.features = np.array(lesson.costs), np.array(lesson.features, np.float32)
+        self.costs, self.features = np.array(prior.costs), np.array(prior.features, np.float32)
         self.everything = Drawn(points, self.features)
 
     def describe(self, points: Points) -> Matrix:
@@ -40,14 +40,14 @@ class MeasuredDomain(ListDomain):
 
 
 @cache
-def lesson(folder: Path, name: str, count: int | None = None) -> Lesson:
+def prior(folder: Path, name: str, count: int | None = None) -> PriorTrials:
     """A file's first row is the default, and the rest are in random order."""
-    return lesson_from(schedules()[name], read_space(folder / f"{name}.csv.gz")[:count])
+    return prior_from(schedules()[name], read_space(folder / f"{name}.csv.gz")[:count])
 
 
 @cache
 def domain(folder: Path, name: str) -> MeasuredDomain:
-    return MeasuredDomain(lesson(folder, name), Knobs(schedules()[name].space.knobs))
+    return MeasuredDomain(prior(folder, name), Knobs(schedules()[name].space.knobs))
 
 
 def others(folder: Path, name: str) -> list[str]:
@@ -61,7 +61,7 @@ def others(folder: Path, name: str) -> list[str]:
 
 def search(folder: Path, name: str, sampler: str, taught: bool, from_default: bool, seed: int) -> np.ndarray:
     here, space = domain(folder, name), schedules()[name].space
-    records = {other: lesson(folder, other, _RECORDS) for other in others(folder, name) if taught}
+    records = {other: prior(folder, other, _RECORDS) for other in others(folder, name) if taught}
     winners = [carry_over(r.configs[np.argmin(r.costs)], schedules()[other], space) for other, r in records.items()]
     hints = [config for config in winners[: 3 * HINTS] if config != space.default][:HINTS]
     hints = [here.knobs.config(here.nearest(point)) for point in here.knobs.points(hints)]
@@ -78,7 +78,7 @@ def search(folder: Path, name: str, sampler: str, taught: bool, from_default: bo
 def left_out(folder: Path, name: str) -> tuple[float, float]:
     """The share of pairs that the model puts in the right order, and the best of its top five against the optimum."""
     here = domain(folder, name)
-    model = CostModel(here.knobs, here.default, [lesson(folder, other, _RECORDS) for other in others(folder, name)])
+    model = CostModel(here.knobs, here.default, [prior(folder, other, _RECORDS) for other in others(folder, name)])
     speeds, costs = model.predict(*here.everything)[1:, 0], here.costs[1:]  # the default would be an easy pick
     faster = costs[:, None] < costs
     return (speeds[:, None] > speeds)[faster].mean(), costs.min() / costs[np.argsort(-speeds)[:5]].min()

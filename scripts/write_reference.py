@@ -8,7 +8,7 @@ from pathlib import Path
 from tuner import ops
 from tuner.frontends import tensorflow
 from tuner.frontends.onnx import operators as onnx
-from tuner.templates.injective.ufuncs import DEFINITIONS
+from tuner.templates.operators.ufuncs import DEFINITIONS
 
 PATH = Path(__file__).parents[1] / "docs" / "reference.md"
 _SECTIONS = {

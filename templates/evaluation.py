@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for
-from tuner.templates.families import schedule_for
-from tuner.templates.workload import Input, Node, Workload
+from tuner.templates.operators.workload import Input, Node, Workload
+from tuner.templates.registry import schedule_for
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import layers
 from support import DTYPES, any_bits, noise
 from tuner import ops
-from tuner.templates.resize.options import Coordinates, Library, Mode, NearestMode
+from tuner.templates.resize.meaning.options import Coordinates, Library, Mode, NearestMode
 
 INTERPOLATED = ["float32", "uint8"] * 3 + ["float16", "float64", "int8", "int16", "uint16", "int32"]
 SHORT = [1, 1, 2, 3, 3, 4, 5, 7, 8, 13]

@@ -4,11 +4,11 @@ import numpy as np
 
 from support import noise
 from tuner import ops
-from tuner.backends.device import Device, GroupLimits
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.device import Device, GroupLimits
+from tuner.backends.runtime.runner import Runner
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for
-from tuner.templates.families import schedule_for
+from tuner.templates.registry import schedule_for
 
 GPU = Device(
     *("opencl", "a GPU", "OpenCL C 1.2", 64, "1"),

@@ -9,7 +9,7 @@ import numpy as np
 
 from tuner.backends.cpu.jit import Library, build_object
 from tuner.backends.cpu.translate import translate
-from tuner.backends.expressions import evaluate
+from tuner.backends.ir.expressions import evaluate
 from tuner.backends.targets import backend_for
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

@@ -8,7 +8,7 @@ import numpy as np
 
 from support import DTYPES, any_bits, noise
 from tuner import ops
-from tuner.templates.injective.cast import Cast
+from tuner.templates.operators.cast import Cast
 
 
 def _scatter_nd(x, indices, updates):

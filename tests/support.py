@@ -16,7 +16,7 @@ from hypothesis import given, settings
 
 import tuner
 from fences import Fenced
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import locate
 from tuner.database.reader import Reader
@@ -26,7 +26,7 @@ from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for, checks_for
 from tuner.measure.inputs import random_array
 from tuner.templates.evaluation import evaluate
-from tuner.templates.families import schedule_for
+from tuner.templates.registry import schedule_for
 
 ROOT = Path(__file__).parents[1]
 TUNE = [sys.executable, "-c", "from tuner.cli.main import main; main()"]

@@ -18,27 +18,27 @@ if sys.platform == "win32":
     )
 
 from tuner import forks  # noqa: F401 (its hooks must be in place before any name below is loaded)
-from tuner.backends import inherited_driver  # noqa: F401 (it must see every fork)
+from tuner.backends.runtime import inherited_driver  # noqa: F401 (it must see every fork)
 from tuner.errors import TunerError
 
 __all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "load", "minimize", "ops", "tune"]
 
 if TYPE_CHECKING:
     from tuner import extend, ops
+    from tuner.api.compiler import compile
     from tuner.api.jit import jit
-    from tuner.compiled import Compiled
-    from tuner.compiler import compile
+    from tuner.api.loading import load
+    from tuner.compiled.compiled import Compiled
     from tuner.graph.spec import Spec
     from tuner.search.listed import minimize
-    from tuner.shipping.loading import load
     from tuner.tuning import tune
 else:
     _HOMES = {
-        "Compiled": "compiled",
+        "Compiled": "compiled.compiled",
         "Spec": "graph.spec",
-        "compile": "compiler",
+        "compile": "api.compiler",
         "jit": "api.jit",
-        "load": "shipping.loading",
+        "load": "api.loading",
         "minimize": "search.listed",
         "tune": "tuning",
     }

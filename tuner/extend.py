@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.builder import Builder
-from tuner.backends.device import Array, Device
-from tuner.backends.expressions import convert, fma, maximum, minimum, select, sqrt
-from tuner.backends.ir import Expr, type_of
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import convert, fma, maximum, minimum, select, sqrt
+from tuner.backends.ir.grammar import Expr, type_of
+from tuner.backends.runtime.device import Array, Device
 from tuner.errors import ArgumentTypeError
 from tuner.graph.arguments import broadcast, require_numbers
 from tuner.graph.arithmetic import promoted
 from tuner.graph.fingerprint import fingerprint
 from tuner.graph.spec import Spec, is_python_number
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, as_operand_or_number, dispatch
-from tuner.templates.custom import CustomElementwise, CustomTemplate, Operand
-from tuner.templates.grid import pick_grid
-from tuner.templates.loops import vector_or_scalars
-from tuner.templates.space import Pick
+from tuner.ops.eager import as_operand, as_operand_or_number, dispatch
+from tuner.templates.custom.schedule import Operand
+from tuner.templates.operators.custom import CustomElementwise, CustomTemplate
+from tuner.templates.scheduling.grid import pick_grid
+from tuner.templates.scheduling.loops import vector_or_scalars
+from tuner.templates.scheduling.space import Pick
 
 __all__ = [
     "Elementwise",

@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
+from tuner.api.compiler import compile
 from tuner.api.jit import JIT_CACHE_SIZE
 from tuner.backends.targets import backend_for, resolve
-from tuner.compiled import Compiled
-from tuner.compiler import compile
+from tuner.compiled.compiled import Compiled
 from tuner.errors import ArgumentError, ModelError, TunerError
 from tuner.frontends.onnx.reader import read_onnx
 

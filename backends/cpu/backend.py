@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from tuner.backends.cpu.binding import bind
 from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
 from tuner.backends.cpu.jit import Effort, Library, build_object, cached_object, load_kernel
-from tuner.backends.cpu.runtime import bind
 from tuner.backends.cpu.translate import translate
-from tuner.backends.device import Array, Device
-from tuner.backends.ir import Kernel
-from tuner.backends.memory import HOST, Memory
-from tuner.backends.plan import Plan, Prebuilt
+from tuner.backends.ir.grammar import Kernel
+from tuner.backends.runtime.device import Array, Device
+from tuner.backends.runtime.memory import HOST, Memory
+from tuner.backends.runtime.plan import Plan, Prebuilt
 from tuner.errors import DeviceError
 
 

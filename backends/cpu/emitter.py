@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuner.backends.ir import Type
+from tuner.backends.ir.grammar import Type
 
 
 def type_name(of: Type) -> str:

@@ -10,8 +10,8 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from tuner.backends.cache import cached
 from tuner.backends.cpu.host import Cpu, host_cpu
+from tuner.backends.runtime.code_cache import cached
 from tuner.forks import hold_across_forks
 
 # llvmlite's own lock, since the garbage collector also calls LLVM, in any thread, to unload a library.

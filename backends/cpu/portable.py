@@ -4,7 +4,7 @@ import numpy as np
 
 from tuner.backends.cpu.emitter import Emitter, Value, constant, overload, type_name
 from tuner.backends.cpu.host import Cpu
-from tuner.backends.ir import BOOL, I32, I64, U8, Type
+from tuner.backends.ir.grammar import BOOL, I32, I64, U8, Type
 
 
 class Portable:

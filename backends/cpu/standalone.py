@@ -11,14 +11,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tuner.backends.cpu.binding import lay_out, pool_source, scratch_of
 from tuner.backends.cpu.cpu_check import baseline, check_source
 from tuner.backends.cpu.emitter import Emitter
 from tuner.backends.cpu.host import MAX_THREADS, Cpu
 from tuner.backends.cpu.jit import build_linked
-from tuner.backends.cpu.runtime import lay_out, pool_source, scratch_of
 from tuner.backends.cpu.translate import translate
-from tuner.backends.expressions import evaluate
-from tuner.backends.plan import FAULT, Launch, Plan
+from tuner.backends.ir.expressions import evaluate
+from tuner.backends.runtime.plan import FAULT, Launch, Plan
 
 
 class Status(IntEnum):

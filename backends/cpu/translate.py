@@ -10,13 +10,13 @@ scratch buffer within `scratch`.
 
 from collections.abc import Sequence
 
-from tuner.backends import ir
 from tuner.backends.cpu.emitter import Emitter, Value, constant, overload, type_name
 from tuner.backends.cpu.host import Cpu
 from tuner.backends.cpu.neon import Neon
 from tuner.backends.cpu.portable import Portable
 from tuner.backends.cpu.x86 import X86
-from tuner.backends.halves import convert_half
+from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.halves import convert_half
 from tuner.errors import InvalidKernelError
 
 # For signed integers, unsigned integers and floats.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tuner.backends.cpu.emitter import Emitter, Value, constant
 from tuner.backends.cpu.host import Cpu
 from tuner.backends.cpu.portable import Portable
-from tuner.backends.ir import BOOL, F32, I16, I32, Type
+from tuner.backends.ir.grammar import BOOL, F32, I16, I32, Type
 
 # Intrinsics by the bytes in their operands.
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}

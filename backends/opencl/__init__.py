@@ -2,7 +2,7 @@
 
 import os
 
-from tuner.backends.cache import can_write_user_cache
+from tuner.backends.runtime.code_cache import can_write_user_cache
 
 # pyopencl reads this when it is imported, and otherwise fails where it cannot keep a cache of its own.
 if not can_write_user_cache():

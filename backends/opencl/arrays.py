@@ -9,10 +9,10 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from tuner.backends.device import Array
-from tuner.backends.memory import HOST, Memory, Span, clusters
 from tuner.backends.opencl.queues import Queue, region_of
-from tuner.backends.plan import Slot
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.memory import HOST, Memory, Span, clusters
+from tuner.backends.runtime.plan import Slot
 
 
 class DeviceMemory(Memory):

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from tuner.backends import inherited_driver
-from tuner.backends.device import Array
-from tuner.backends.expressions import evaluate
-from tuner.backends.ir import Kernel
-from tuner.backends.memory import HOST, Memory
+from tuner.backends.ir.expressions import evaluate
+from tuner.backends.ir.grammar import Kernel
 from tuner.backends.opencl.arrays import DeviceMemory
 from tuner.backends.opencl.devices import choose_device, describe, target_of
 from tuner.backends.opencl.lifetime import Driver
 from tuner.backends.opencl.queues import Queue
 from tuner.backends.opencl.translate import launch_shape
-from tuner.backends.plan import FAULT, Plan
+from tuner.backends.runtime import inherited_driver
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.memory import HOST, Memory
+from tuner.backends.runtime.plan import FAULT, Plan
 from tuner.errors import ArgumentError
 
 

@@ -2,9 +2,9 @@
 
 import pyopencl as cl
 
-from tuner.backends import inherited_driver
-from tuner.backends.device import Device, GroupLimits
 from tuner.backends.opencl.exact import Gap
+from tuner.backends.runtime import inherited_driver
+from tuner.backends.runtime.device import Device, GroupLimits
 from tuner.errors import ArgumentError, DeviceError
 
 NO_DRIVER = (

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import pyopencl as cl
 
-from tuner.backends import inherited_driver
+from tuner.backends.runtime import inherited_driver
 from tuner.errors import DeviceError
 
 _EXIT_SECONDS = 10.0

@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 import pyopencl as cl
 
-from tuner.backends.cache import cached
-from tuner.backends.device import GroupLimitError
-from tuner.backends.ir import Kernel
+from tuner.backends.ir.grammar import Kernel
 from tuner.backends.opencl.devices import describe, float32_gaps
 from tuner.backends.opencl.exact import Gap
 from tuner.backends.opencl.translate import PREAMBLE, for_any_group, group_items, needs_of, translate
-from tuner.backends.plan import Prebuilt
+from tuner.backends.runtime.code_cache import cached
+from tuner.backends.runtime.device import GroupLimitError
+from tuner.backends.runtime.plan import Prebuilt
 from tuner.errors import DeviceError
 
 _OPTION_VARIABLES = (

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 import pyopencl as cl
 
-from tuner.backends.device import Array
 from tuner.backends.opencl.lifetime import Driver, in_flight
 from tuner.backends.opencl.programs import Programs
+from tuner.backends.runtime.device import Array
 from tuner.errors import DeviceError
 
 _KEPT_BYTES = 256 << 20

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tuner.backends import ir
-from tuner.backends.expressions import known_factor
-from tuner.backends.halves import convert_half
+from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.expressions import known_factor
+from tuner.backends.ir.halves import convert_half
 from tuner.backends.opencl.exact import CONVERSIONS, FUNCTIONS, Gap, gaps_affecting
 from tuner.errors import InvalidKernelError
 

@@ -4,15 +4,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import compress, convert, count, lane_values, minimum, shuffle
-from tuner.backends.ir import I64, U16, U32, Buffer, Expr, Kernel, Type, Var
-from tuner.backends.plan import Plan
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import compress, convert, count, lane_values, minimum, shuffle
+from tuner.backends.ir.grammar import I64, U16, U32, Buffer, Expr, Kernel, Type, Var
+from tuner.backends.runtime.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
-from tuner.templates.knobs import pick_tasks
-from tuner.templates.loops import ceil_div, round_up, vectors_then_scalars
-from tuner.templates.nest import Nest
-from tuner.templates.space import Pick
+from tuner.templates.scheduling.knobs import pick_tasks
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, round_up, vectors_then_scalars
+from tuner.templates.scheduling.space import Pick
 
 _PACKED_LANES = 8
 
@@ -42,10 +42,10 @@ class CpuCompaction(CompactionSchedule[tuple[Knobs, int]]):
         )
         return knobs, pick_tasks(pick, self.device, 4 * self.elements, ceil_div(self.elements, 1024))
 
-    def nest(self, knobs: tuple[Knobs, int]) -> Nest:
+    def loop_features(self, knobs: tuple[Knobs, int]) -> LoopFeatures:
         settings, tasks = knobs
         steps = (settings.count_lanes, settings.scan_lanes, settings.write_lanes)
-        return Nest(
+        return LoopFeatures(
             operations=(1 + self.elements) * sum(1 / lanes for lanes in steps),
             vector_bytes=settings.write_lanes * I64.itemsize,
             inner_turns=settings.block / settings.scan_lanes,

@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import convert, shuffle
-from tuner.backends.ir import I64, Buffer, Expr, Index, Kernel
-from tuner.backends.plan import Plan, Slot
-from tuner.templates.accessor import Accessor
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import convert, shuffle
+from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Kernel
+from tuner.backends.runtime.plan import Plan, Slot
 from tuner.templates.compaction.meaning import Positions
-from tuner.templates.formula import Formula, inline
-from tuner.templates.injective.elementwise import truth
-from tuner.templates.loops import unflatten
-from tuner.templates.schedule import Binder, Schedule
-from tuner.templates.space import Knobs
+from tuner.templates.fusion.accessor import Accessor
+from tuner.templates.fusion.formula import Formula, inline
+from tuner.templates.operators.elementwise import truth
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.loops import unflatten
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Knobs
 
 OFFSETS = Buffer("offsets", I64)
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import convert, count, maximum, minimum, select, shuffle
-from tuner.backends.ir import I64, U16, Const, Expr, Index, Type
-from tuner.backends.plan import Plan
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import convert, count, maximum, minimum, select, shuffle
+from tuner.backends.ir.grammar import I64, U16, Const, Expr, Index, Type
+from tuner.backends.runtime.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
-from tuner.templates.loops import ceil_div, power_below, vectors_then_scalars
-from tuner.templates.nest import Nest
-from tuner.templates.space import Pick
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, power_below, vectors_then_scalars
+from tuner.templates.scheduling.space import Pick
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class GpuCompaction(CompactionSchedule[Knobs]):
         staged = pick("local_tile", (False, True), limits.lockstep, lambda s: fits or not s)
         return Knobs(group, items, lanes, scan_group, staged)
 
-    def nest(self, knobs: Knobs) -> Nest:
-        return Nest(
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
+        return LoopFeatures(
             operations=(1 + self.elements) * (1 + 2 / knobs.lanes + 4 * knobs.group.bit_length() / knobs.items),
             vector_bytes=knobs.lanes,
             inner_turns=knobs.items / knobs.lanes,

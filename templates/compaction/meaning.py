@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.templates.workload import Operator
+from tuner.backends.runtime.device import Array
+from tuner.templates.operators.workload import Operator
 
 
 @dataclass(frozen=True)

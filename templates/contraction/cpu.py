@@ -14,20 +14,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum, zeros
-from tuner.backends.ir import Buffer, Expr, Index, Var
-from tuner.backends.plan import Plan
-from tuner.templates.band import Band, Staging
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum, zeros
+from tuner.backends.ir.grammar import Buffer, Expr, Index, Var
+from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs
+from tuner.templates.contraction.cpu_scratch import EpilogueBuffer, pack_panels
 from tuner.templates.contraction.family import ContractionSchedule
-from tuner.templates.contraction.moving import Drain, pack_panels
 from tuner.templates.contraction.packing import panel_width
-from tuner.templates.loops import Span, ceil_div, flatten, power_below, repeat, share, unflatten
 from tuner.templates.lowering.microkernel.cpu import multiply, step_cycles
 from tuner.templates.lowering.microkernel.sums import Sums
-from tuner.templates.nest import Nest
-from tuner.templates.space import Pick
+from tuner.templates.lowering.padded_tile import PaddedTile, Staging
+from tuner.templates.lowering.windows import contributes
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import Span, ceil_div, flatten, power_below, repeat, share, unflatten
+from tuner.templates.scheduling.space import Pick
 
 _PREFETCHED_FROM = 256 << 10
 """Bytes of constant weights. In a model the weights come from memory; timed alone, a kernel finds them cached."""
@@ -38,7 +39,7 @@ class _Scratch(NamedTuple):
 
     panels: Buffer  # of the right operand
     partial: Buffer  # sums over the earlier blocks of channels
-    finished: Drain
+    finished: EpilogueBuffer
     held_left: Var  # which block of each operand is in scratch
     held_right: Var
 
@@ -68,18 +69,18 @@ class CpuContraction(ContractionSchedule[Knobs]):
     version = 1
 
     def knobs(self, pick: Pick) -> Knobs:
-        fused = len(self.landing.after.terms) - 1
+        fused = len(self.output_map.after.terms) - 1
         return pick_knobs(pick, self.pick_product(pick), self.device, self.element.itemsize, fused)
 
-    def nest(self, knobs: Knobs) -> Nest:
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
         product, (tiles, panels, channels), itemsize = knobs.product, knobs.block, self.element.itemsize
         outer, sums = product.batches * product.groups, knobs.rows * knobs.vectors
         left = knobs.stages_left * product.rows * product.depth * (knobs.column_blocks if knobs.columns_outside else 1)
         again = min(knobs.row_blocks, knobs.tasks) if knobs.columns_outside else knobs.row_blocks
         right = knobs.stages_right * product.steps * product.columns * again
         each = 2 * product.steps * step_cycles(knobs.rows, knobs.vectors)
-        each += sums * (2 * knobs.depth_blocks + len(self.landing.after.terms) + 2 * (knobs.stores != "registers"))
-        return Nest(
+        each += sums * (2 * knobs.depth_blocks + len(self.output_map.after.terms) + 2 * (knobs.stores != "registers"))
+        return LoopFeatures(
             operations=outer * (knobs.tiles * knobs.panels * each + 4 * (left + right) / self.native_lanes),
             vector_bytes=knobs.lanes * itemsize,
             inner_turns=channels / knobs.unroll,
@@ -107,7 +108,7 @@ class CpuContraction(ContractionSchedule[Knobs]):
         return _Scratch(
             k.allocate("panels", self.element, packed),
             k.allocate("partial", self.element, partial),
-            Drain(k, product, self.element, down * knobs.rows, across * knobs.width, knobs.lanes),
+            EpilogueBuffer(k, product, self.element, down * knobs.rows, across * knobs.width, knobs.lanes),
             k.variable(-1, "held_left"),
             k.variable(-1, "held_right"),
         )
@@ -138,11 +139,11 @@ class CpuContraction(ContractionSchedule[Knobs]):
             least = min(product.rows, max(1, knobs.tiles // knobs.row_blocks - 1) * knobs.rows)
             scratch.finished.write(batch, group, rows, columns, min(self.native_lanes, least))
 
-    def _left(self, k: Builder, knobs: Knobs, block: _Block, held: Var, row_block: Index) -> Band:
+    def _left(self, k: Builder, knobs: Knobs, block: _Block, held: Var, row_block: Index) -> PaddedTile:
         """The block's part of the left operand."""
         product, lanes, (tiles, _, channels) = knobs.product, self.native_lanes, knobs.block
         if not knobs.stages_left:
-            return Band.in_place(k, product.left, block.batch)
+            return PaddedTile.in_place(k, product.left, block.batch)
         line = math.prod(product.window.results[1:])  # rows in one step of the first spatial axis
         interleaved = product.left.stride(-1) == 1 or product.left.stride(-2) != 1
         lanes = min(lanes, power_below(product.depth // knobs.depth_blocks)) if interleaved else lanes
@@ -179,7 +180,7 @@ def _tile_at(k: Builder, knobs: Knobs, block: _Block, number: Expr, panel: Expr)
     return _Tile(number, panel, top, columns)
 
 
-def _accumulate(sums: Sums, knobs: Knobs, band: Band, panels: Buffer, block: _Block, tile: _Tile) -> None:
+def _accumulate(sums: Sums, knobs: Knobs, band: PaddedTile, panels: Buffer, block: _Block, tile: _Tile) -> None:
     """Adds the products of every tap, over the block's channels."""
     k, product, window = sums.k, knobs.product, knobs.product.window
     rows = _row_starts(k, knobs, band, block.group, tile.top)
@@ -205,7 +206,7 @@ def _accumulate(sums: Sums, knobs: Knobs, band: Band, panels: Buffer, block: _Bl
 
         if window.skips_padding:
             pixels = (unflatten(k, tile.top + row, window.results) for row in range(knobs.rows))
-            loops.enter_context(sums.only_where(window.counts(k, pixel, taps) for pixel in pixels))
+            loops.enter_context(sums.only_where(contributes(k, window, pixel, taps) for pixel in pixels))
         multiply(sums, left, right, block.channels, knobs.unroll, prefetch)
 
 
@@ -233,7 +234,7 @@ def _finish(sums: Sums, knobs: Knobs, scratch: _Scratch, block: _Block, tile: _T
             scratch.finished.write(block.batch, block.group, *spans, knobs.rows)
 
 
-def _row_starts(k: Builder, knobs: Knobs, band: Band, group: Index, top: Expr) -> list[Expr]:
+def _row_starts(k: Builder, knobs: Knobs, band: PaddedTile, group: Index, top: Expr) -> list[Expr]:
     """Where each row's first tap lies in the band."""
     window, origin = knobs.product.window, band.origin + group * (knobs.product.depth * band.pitches[-1])
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tuner.backends.device import Device
-from tuner.templates.band import can_lie_in_place
+from tuner.backends.runtime.device import Device
 from tuner.templates.contraction.family import Product
-from tuner.templates.knobs import pick_tasks
-from tuner.templates.loops import ceil_div, round_up
 from tuner.templates.lowering.microkernel.cpu import ROWS, VECTORS, tile_shapes
-from tuner.templates.space import Pick
+from tuner.templates.lowering.padded_tile import can_lie_in_place
+from tuner.templates.scheduling.knobs import pick_tasks
+from tuner.templates.scheduling.loops import ceil_div, round_up
+from tuner.templates.scheduling.space import Pick
 
 Stores = Literal["registers", "tile", "block"]
 """Where sums are taken from for what is fused after them: as they are, or from scratch after each tile or block."""

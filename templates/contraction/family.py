@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tuner.backends.builder import Builder
-from tuner.backends.ir import Expr, Index
-from tuner.templates.accessor import Accessor, Writer
-from tuner.templates.anchored import AnchoredSchedule
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.grammar import Expr, Index
 from tuner.templates.contraction.meaning import Contraction, Conv
 from tuner.templates.contraction.packing import packed_position, panel_width
-from tuner.templates.loops import ceil_div
-from tuner.templates.space import Knobs, Pick
-from tuner.templates.window import Window
+from tuner.templates.fusion.accessor import Accessor, Writer
+from tuner.templates.lowering.anchored import AnchoredSchedule
+from tuner.templates.operators.window import Window
+from tuner.templates.scheduling.loops import ceil_div
+from tuner.templates.scheduling.space import Knobs, Pick
 
 
 class Product(NamedTuple):

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum, zeros
-from tuner.backends.ir import Expr, Index
-from tuner.backends.plan import Plan
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum, zeros
+from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.family import ContractionSchedule, Product
-from tuner.templates.loops import ceil_div, power_above, unflatten
 from tuner.templates.lowering.microkernel.gpu import GroupTile, Item, Operand, multiply, results
 from tuner.templates.lowering.microkernel.sums import Sums
-from tuner.templates.nest import Nest
-from tuner.templates.space import Pick
+from tuner.templates.lowering.windows import contributes, read_tap
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, power_above, unflatten
+from tuner.templates.scheduling.space import Pick
 
 _SIDES = (1, 2, 4, 8, 16, 32, 64)
 
@@ -84,12 +85,12 @@ class GpuContraction(ContractionSchedule[Knobs]):
         unroll = pick("unroll", (1, 2, 4, 8), 1 if host else 4, lambda n: n <= (slab or product.depth))
         return Knobs(lanes, rows, vectors, down, across, slab, unroll, product, rows_first)
 
-    def nest(self, knobs: Knobs) -> Nest:
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
         product, (down, across), items = knobs.product, knobs.blocks, knobs.down * knobs.across
         groups, sums = product.batches * product.groups * down * across, knobs.rows * knobs.vectors
         loads = (knobs.height + knobs.width / knobs.lanes) / items if knobs.slab else knobs.rows + knobs.vectors
         each = sums * ceil_div(knobs.lanes, self.native_lanes) + knobs.rows + knobs.vectors + 3 * loads
-        return Nest(
+        return LoopFeatures(
             operations=groups * items * product.steps * each,
             vector_bytes=knobs.lanes * self.element.itemsize,
             inner_turns=(knobs.slab or product.depth) / knobs.unroll,
@@ -123,16 +124,14 @@ class GpuContraction(ContractionSchedule[Knobs]):
         taps = unflatten(k, tap, window.kernel)
 
         def left(row: Expr) -> Callable[[Index], Expr]:
-            pixel, first = block.pixel(row), block.group * product.depth
-            return lambda step: window.read(
-                k, product.left, [block.batch, *pixel, first + step], taps, zeros(self.element)
-            )
+            pixel, first, zero = block.pixel(row), block.group * product.depth, zeros(self.element)
+            return lambda step: read_tap(k, window, product.left, [block.batch, *pixel, first + step], taps, zero)
 
         def right(vector: Expr) -> Callable[[Index], Expr]:
             start = product.start(k, block.group, block.column(vector))
             return lambda step: product.read_right(k, block.batch, tap, step, start, knobs.lanes)
 
         operands = Operand(left, product.left.stride(-1) == 1), Operand(right, product.right.stride(-1) != 1)
-        counts = [window.counts(k, block.pixel(row), taps) if window.skips_padding else None for row in item.rows]
+        counts = [contributes(k, window, block.pixel(row), taps) if window.skips_padding else None for row in item.rows]
         with sums.only_where(counts):
             multiply(sums, knobs, item, *operands, product.depth)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tuner.backends.device import Array
+from tuner.backends.runtime.device import Array
 from tuner.templates.contraction.packing import pack, unpack
-from tuner.templates.rounding import Summation, widened
-from tuner.templates.window import Windowed
-from tuner.templates.workload import EXTENT, Operator, Shape
+from tuner.templates.operators.tolerances import Summation, widened
+from tuner.templates.operators.window import Windowed
+from tuner.templates.operators.workload import EXTENT, Epilogue, Operator, Shape
 
 
 @dataclass(frozen=True)
 class Contraction(Operator):
     packed: int = field(metadata=EXTENT)  # if the second operand is in panels, the columns of each group; else 0
     is_anchor = True
-    fuses_after = "in any order"
+    epilogue = Epilogue.ANY_ORDER
 
     def _products(self, x: Array, w: Array) -> Array:
         raise NotImplementedError

@@ -6,11 +6,11 @@ its neighbour, so that no panel has padding.
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.expressions import select
-from tuner.backends.ir import Expr
-from tuner.backends.outputs import aligned_empty
-from tuner.templates.loops import ceil_div, power_below
+from tuner.backends.ir.expressions import select
+from tuner.backends.ir.grammar import Expr
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.output_pool import aligned_empty
+from tuner.templates.scheduling.loops import ceil_div, power_below
 
 
 def panel_width(columns: int) -> int:

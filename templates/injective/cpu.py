@@ -8,17 +8,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum
-from tuner.backends.ir import Index, Kernel, Var
-from tuner.templates.accessor import Writer
-from tuner.templates.formula import Formula, restricted
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum
+from tuner.backends.ir.grammar import Index, Kernel, Var
+from tuner.templates.fusion.accessor import Writer
+from tuner.templates.fusion.formula import Formula, restricted
 from tuner.templates.injective.family import InjectiveSchedule
-from tuner.templates.knobs import Stores, pick_stores, pick_tasks, prefetch_output
-from tuner.templates.loops import ceil_div, power_below, round_up, share, unflatten, vectors
-from tuner.templates.nest import Nest
-from tuner.templates.schedule import Binder
-from tuner.templates.space import Pick
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.knobs import Stores, pick_stores, pick_tasks, prefetch_output
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, power_below, round_up, share, unflatten, vectors
+from tuner.templates.scheduling.space import Pick
 
 _MOST_CHANNELS = 8
 _MOST_SEGMENTS = 16
@@ -87,11 +87,11 @@ class CpuInjective(InjectiveSchedule[Knobs]):
         tasks = pick_tasks(pick, device, self.bytes_moved, ceil_div(self.elements, 256))
         return Knobs(fold, channels, lanes, unroll, stores, ahead, tasks)
 
-    def nest(self, knobs: Knobs) -> Nest:
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
         row = self.extents[-2 if knobs.fold else -1]
         registers = ceil_div(knobs.lanes, self.native_lanes) * knobs.channels
         turns = self.elements / (knobs.lanes * knobs.channels)
-        return Nest(
+        return LoopFeatures(
             operations=turns * (registers * len(self.workload.nodes) + 2 / knobs.unroll),
             vector_bytes=self.workload.output.nbytes / turns,
             inner_turns=row / knobs.lanes / knobs.unroll,

@@ -6,11 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tuner.backends.ir import Kernel
-from tuner.backends.plan import Plan
-from tuner.templates.formula import Formula, inline
-from tuner.templates.schedule import Binder, Schedule
-from tuner.templates.space import Knobs, Pick
+from tuner.backends.ir.grammar import Kernel
+from tuner.backends.runtime.plan import Plan
+from tuner.templates.fusion.formula import Formula, inline
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Knobs, Pick
 
 
 class InjectiveSchedule(Schedule[Knobs]):

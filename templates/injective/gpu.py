@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tuner.backends.builder import Builder
-from tuner.backends.ir import Index, Kernel, Type, Var
-from tuner.templates.accessor import Writer
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.grammar import Index, Kernel, Type, Var
+from tuner.templates.fusion.accessor import Writer
 from tuner.templates.injective.family import InjectiveSchedule
-from tuner.templates.knobs import pick_group
-from tuner.templates.loops import ceil_div, round_up, unflatten, vector_or_scalars
-from tuner.templates.nest import Nest
-from tuner.templates.schedule import Binder
-from tuner.templates.space import Pick
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.knobs import pick_group
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, round_up, unflatten, vector_or_scalars
+from tuner.templates.scheduling.space import Pick
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class GpuInjective(InjectiveSchedule[Knobs]):
         group = pick_group(pick, self.device, ceil_div(length, lanes * items), math.prod(outer))
         return Knobs(lanes, items, interleaved, group)
 
-    def nest(self, knobs: Knobs) -> Nest:
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
         *outer, length = self.extents
         (across, down), vectors = knobs.group, self.elements / knobs.lanes
-        return Nest(
+        return LoopFeatures(
             operations=vectors
             * (ceil_div(knobs.lanes, self.native_lanes) * len(self.workload.nodes) + 8 / knobs.items),
             vector_bytes=self.workload.output.nbytes / vectors,

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tuner.templates.formula import Formula
+from tuner.templates.fusion.formula import Formula
 from tuner.templates.injective.cpu import CpuInjective
 from tuner.templates.injective.family import InjectiveSchedule
 from tuner.templates.injective.gpu import GpuInjective
-from tuner.templates.injective.tiled import Tiled
-from tuner.templates.schedule import Schedule
+from tuner.templates.injective.transpose import Tiled
+from tuner.templates.scheduling.schedule import Schedule
 
 
 def injective_schedule(like: Schedule[Any], formula: Formula) -> InjectiveSchedule[Any]:

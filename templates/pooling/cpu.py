@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum
-from tuner.backends.ir import Expr, Index, splat
-from tuner.backends.plan import Plan
-from tuner.templates.band import Band, Staging, can_lie_in_place
-from tuner.templates.knobs import pick_tasks, prefetch_output
-from tuner.templates.loops import Span, ceil_div, share, unflatten
-from tuner.templates.nest import Nest
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum
+from tuner.backends.ir.grammar import Expr, Index, splat
+from tuner.backends.runtime.plan import Plan
+from tuner.templates.fusion.reads import Along, Read, Run
+from tuner.templates.lowering.padded_tile import PaddedTile, Staging, can_lie_in_place
 from tuner.templates.pooling.family import PoolingSchedule
-from tuner.templates.reads import Along, Read, Run
-from tuner.templates.space import Pick
+from tuner.templates.scheduling.knobs import pick_tasks, prefetch_output
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import Span, ceil_div, share, unflatten
+from tuner.templates.scheduling.space import Pick
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
@@ -88,12 +88,12 @@ class CpuPooling(PoolingSchedule[Knobs]):
         lines, channels = self._units(steps := self._steps(knobs.lanes, knobs.tile))
         return ceil_div(lines, knobs.line_blocks) * steps[1], ceil_div(channels, knobs.channel_blocks) * steps[-1]
 
-    def nest(self, knobs: Knobs) -> Nest:
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
         tiles = math.prod(map(ceil_div, self.extents, self._steps(knobs.lanes, knobs.tile)))
         band = self._band_bytes(*self._block(knobs))
         copied = knobs.staged * band * self.extents[0] * knobs.line_blocks * knobs.channel_blocks
         each = self.window.taps * (knobs.tile + 2) + knobs.tile * len(self.workload.nodes)
-        return Nest(
+        return LoopFeatures(
             operations=tiles * each + 2 * copied / self.device.vector_bytes,
             vector_bytes=knobs.lanes * self.element.itemsize,
             inner_turns=self._block(knobs)[1] / knobs.lanes,
@@ -115,12 +115,12 @@ class CpuPooling(PoolingSchedule[Knobs]):
                     start = k.let(minimum(first * steps[axis], extents[axis] - steps[axis]))
                     spans[axis] = start, k.let(minimum(end * steps[axis], extents[axis]))
             if knobs.staged:
-                fill, lanes = self.op.start(self.element), knobs.lanes if interleaved else self.native_lanes
+                fill, lanes = self.start(), knobs.lanes if interleaved else self.native_lanes
                 staging = Staging(k, self.window, fill, *self._block(knobs), interleaved, lanes)
                 staging.copy(self.source, batch, spans[1], spans[-1])
                 band = staging.band(spans[1], spans[-1])
             else:
-                band = Band.in_place(k, self.source, batch)
+                band = PaddedTile.in_place(k, self.source, batch)
             with ExitStack() as loops:
                 at, spatial = [batch] * len(extents), range(1, len(extents) - 1)
                 for axis in (*spatial, -1) if interleaved else (-1, *spatial):
@@ -129,7 +129,7 @@ class CpuPooling(PoolingSchedule[Knobs]):
                 self._tile(k, band, at, knobs)
         return self.finish(self.binder(), [k.finish()])
 
-    def _tile(self, k: Builder, band: Band, at: Sequence[Index], knobs: Knobs) -> None:
+    def _tile(self, k: Builder, band: PaddedTile, at: Sequence[Index], knobs: Knobs) -> None:
         window = self.window
         corner = k.let(band.origin + band.offset(at[1:-1], window.strides) + at[-1] * band.pitches[-1])
         apart = [0, *(pitch * stride for pitch, stride in zip(band.pitches, (*window.strides, 1), strict=True))]

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import lane_values, select
-from tuner.backends.ir import Expr, Index
-from tuner.templates.accessor import Accessor, Writer
-from tuner.templates.anchored import AnchoredSchedule
-from tuner.templates.loops import flatten, repeat
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import lane_values, select
+from tuner.backends.ir.grammar import Expr, Index
+from tuner.templates.fusion.accessor import Accessor, Writer
+from tuner.templates.lowering.anchored import AnchoredSchedule
+from tuner.templates.lowering.folds import combined, nothing
+from tuner.templates.lowering.microkernel.sums import multiply_add
+from tuner.templates.lowering.windows import contributes
+from tuner.templates.operators.window import Window
 from tuner.templates.pooling.meaning import Pool
-from tuner.templates.space import Knobs
-from tuner.templates.window import Window
+from tuner.templates.scheduling.loops import flatten, repeat
+from tuner.templates.scheduling.space import Knobs
 
 _MOST_UNROLLED = 7
 
@@ -75,8 +78,8 @@ class PoolingSchedule(AnchoredSchedule[Knobs]):
         load: Callable[[int, Sequence[Index]], Expr],
     ) -> None:
         """Writes `count` vectors along the tile axis. `load` takes one's number, and a tap."""
-        window, op, axis = self.window, self.op, len(at) + self.tile_axis - 1
-        totals = [k.variable(op.start(self.element.times(lanes)), "total") for _ in range(count)]
+        window, axis = self.window, len(at) + self.tile_axis - 1
+        totals = [k.variable(self.start(lanes), "total") for _ in range(count)]
         others = [each for each in range(len(window.kernel)) if each != axis]
         for tap in self._taps(k, others, unrolled):
             loaded: dict[Index, Expr] = {}
@@ -89,11 +92,20 @@ class PoolingSchedule(AnchoredSchedule[Knobs]):
                     place = number * window.strides[axis] + whole[axis] * window.dilations[axis]
                     if place not in loaded:
                         loaded[place] = load(number, whole)
-                    updated = op.step(total, loaded[place], weight, self.device.has_fma)
-                    counts = window.counts(k, self.lanes_at(k, self.moved(at, number), lanes)[1:-1], whole)
+                    updated = self._step(total, loaded[place], weight)
+                    counts = contributes(k, window, self.lanes_at(k, self.moved(at, number), lanes)[1:-1], whole)
                     k.assign(total, updated if counts is None else select(counts, updated, total))
         for number, total in enumerate(totals):
             self.result.write(k, self.moved(at, number), k.let(total), self.vector_axis)
+
+    def start(self, lanes: int = 1) -> Expr:
+        """What a result starts from, and what padding holds."""
+        return nothing(self.op.kind, self.element.times(lanes))
+
+    def _step(self, total: Expr, value: Expr, weight: Expr | None) -> Expr:
+        if weight is None:
+            return combined(self.op.kind, total, value)
+        return multiply_add(value, weight, total, self.device.has_fma)
 
     def lanes_at(self, k: Builder, at: Sequence[Index], lanes: int) -> list[Index]:
         """With each lane's own coordinate, where the lanes lie along a spatial axis."""

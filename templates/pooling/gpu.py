@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum
-from tuner.backends.ir import Expr, Index
-from tuner.backends.plan import Plan
-from tuner.templates.knobs import pick_group
-from tuner.templates.loops import ceil_div, unflatten
-from tuner.templates.nest import Nest
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum
+from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.runtime.plan import Plan
+from tuner.templates.lowering.windows import read_tap
 from tuner.templates.pooling.family import PoolingSchedule
-from tuner.templates.space import Pick
+from tuner.templates.scheduling.knobs import pick_group
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, unflatten
+from tuner.templates.scheduling.space import Pick
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class GpuPooling(PoolingSchedule[Knobs]):
         *outer, columns = self._counts(lanes, tile).values()
         return Knobs(lanes, tile, unrolled, pick_group(pick, self.device, columns, math.prod(outer)))
 
-    def nest(self, knobs: Knobs) -> Nest:
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
         items = math.prod(self._counts(knobs.lanes, knobs.tile).values())
-        return Nest(
+        return LoopFeatures(
             operations=items * self.window.taps * (knobs.tile + 6),
             vector_bytes=knobs.lanes * self.element.itemsize,
             inner_turns=self.window.taps,
@@ -64,7 +65,7 @@ class GpuPooling(PoolingSchedule[Knobs]):
 
             def load(number: int, tap: Sequence[Index]) -> Expr:
                 place = self.lanes_at(k, self.moved(at, number), lanes)
-                return self.window.read(k, self.source, place, tap, self.op.start(self.element), lanes)
+                return read_tap(k, self.window, self.source, place, tap, self.start(), lanes)
 
             self.tile(k, at, lanes, knobs.tile, knobs.unrolled, load)
         return self.finish(binder, [k.finish()])

@@ -8,13 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.ir import Expr, Type
-from tuner.templates.lowering.microkernel.sums import multiply_add
-from tuner.templates.reduction.folds import combined, neutral, nothing
-from tuner.templates.rounding import Summation, widened
-from tuner.templates.window import Windowed
-from tuner.templates.workload import Shape
+from tuner.backends.runtime.device import Array
+from tuner.templates.operators.identities import neutral
+from tuner.templates.operators.tolerances import Summation, widened
+from tuner.templates.operators.window import Windowed
+from tuner.templates.operators.workload import Shape
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,3 @@ class Pool(Windowed):
         return self.weighted(
             widened(x), lambda tap, seen: seen if weights is None else seen * weights[tap].reshape(by_channel)
         )
-
-    def start(self, of: Type) -> Expr:
-        return nothing(self.kind, of)
-
-    def step(self, total: Expr, value: Expr, weight: Expr | None, has_fma: bool) -> Expr:
-        return combined(self.kind, total, value) if weight is None else multiply_add(value, weight, total, has_fma)

@@ -7,13 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.expressions import convert, select, sqrt
-from tuner.backends.ir import Expr
-from tuner.templates.injective import functions
-from tuner.templates.reduction.folds import Kind
-from tuner.templates.reduction.sweep import Spot, Sweep, Values
-from tuner.templates.rounding import (
+from tuner.backends.runtime.device import Array
+from tuner.templates.operators.tolerances import (
     Bounds,
     Summation,
     around,
@@ -22,7 +17,9 @@ from tuner.templates.rounding import (
     unbounded_where,
     widened,
 )
-from tuner.templates.workload import Operator, Shape
+from tuner.templates.operators.workload import Epilogue, Operator, Shape
+
+Kind = Literal["sum", "max", "min", "argmax", "argmin"]
 
 _ROUNDINGS = 64
 """Above the most that an element meets on its way into a sum, whatever the length and the config."""
@@ -32,7 +29,7 @@ _ROUNDINGS = 64
 class OverAxes(Operator):
     axes: tuple[int, ...]
     is_anchor = True
-    fuses_after = "in any order"
+    epilogue = Epilogue.ANY_ORDER
 
     def arguments(self) -> str:
         return f"axes={','.join(map(str, self.axes))}"
@@ -87,27 +84,3 @@ class Normalise(OverAxes):
         if self.kind == "log_softmax":
             return logarithm, 2 - logarithm
         return np.exp(logarithm), np.exp(logarithm) * (2 - below / 16)
-
-    def values(self, sweep: Sweep, x: Values) -> Values:
-        """The result in IR."""
-        k, count = sweep.k, float(sweep.length)
-        if self.kind == "standardise":
-            mean = [k.let(total / count) for total in sweep.fold("sum", x)]
-            squares = sweep.fold("sum", lambda at: (centred := k.let(x(at) - mean[at.copy])) * centred)
-            scale = [k.let(1.0 / sqrt(total / count + self.epsilon)) for total in squares]
-            return lambda at: (x(at) - mean[at.copy]) * scale[at.copy]
-        top = sweep.fold("max", x)
-
-        def below(at: Spot) -> Expr:
-            return k.let(x(at) - top[at.copy])
-
-        if self.kind == "softmax":
-            powers = sweep.keep(lambda at: functions.exp(k, below(at)))
-            scale = [k.let(1.0 / total) for total in sweep.fold("sum", powers)]
-            return lambda at: powers(at) * scale[at.copy]
-        # The largest element's 1 is kept out of the sum, where it would swamp the digits of the small ones.
-        ties = sweep.fold("sum", lambda at: convert(below(at).eq(0.0), sweep.element))
-        small = sweep.fold("sum", lambda at: select((gap := below(at)).eq(0.0), 0.0, functions.exp(k, gap)))
-        sums = list(zip(small, ties, strict=True))
-        shifts = {pair: k.let(functions.log1p(k, k.let(pair[0] + (pair[1] - 1.0)))) for pair in dict.fromkeys(sums)}
-        return lambda at: below(at) - shifts[sums[at.copy]]

@@ -11,19 +11,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum
-from tuner.backends.ir import Buffer, Expr, Index, Kernel
-from tuner.backends.plan import Plan, Slot
-from tuner.templates.accessor import Accessor, Writer
-from tuner.templates.anchored import AnchoredSchedule
-from tuner.templates.formula import Anchored, Formula
-from tuner.templates.grid import Grid, pick_grid
-from tuner.templates.loops import ceil_div, power_above, power_below, share
-from tuner.templates.nest import Nest
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum
+from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel
+from tuner.backends.runtime.plan import Plan, Slot
+from tuner.templates.fusion.accessor import Accessor, Writer
+from tuner.templates.fusion.formula import Anchored, Formula
+from tuner.templates.lowering.anchored import AnchoredSchedule
 from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce
-from tuner.templates.reduction.sweep import Manner, Spot, Sweep
-from tuner.templates.space import Pick
+from tuner.templates.reduction.normalisations import normalised
+from tuner.templates.reduction.sweep import Spot, Sweep, Vectorisation
+from tuner.templates.scheduling.grid import Grid, pick_grid
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, power_above, power_below, share
+from tuner.templates.scheduling.space import Pick
 
 
 class Extents(NamedTuple):
@@ -34,7 +35,7 @@ class Extents(NamedTuple):
 
 @dataclass(frozen=True)
 class Knobs:
-    manner: Manner
+    vectors: Vectorisation
     parts: int
     ahead: int
     grid: Grid
@@ -56,7 +57,7 @@ class Reduction(AnchoredSchedule[Knobs]):
     def groups(self) -> list[list[int]]:
         """The inner axes are the last of the output, as far as every read runs straight through them."""
         shape, axes = self.operands[0].shape, self.op.axes
-        order = [axis for axis in self.landing.order if shape[axis] > 1]
+        order = [axis for axis in self.output_map.order if shape[axis] > 1]
         kept, reduced = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
         if isinstance(self.op, Reduce):
             reduced.sort(key=lambda axis: -abs(self.reader(0, [[each] for each in range(len(shape))]).stride(axis)))
@@ -94,15 +95,15 @@ class Reduction(AnchoredSchedule[Knobs]):
             most = min(limits.items, limits.items_by_axis[0], limits.local_bytes // 32, power_above(length // lanes))
             wanted = 1 if device.is_host else min(256, length // lanes // 4) if length >= 16 * lanes else 1
             team = pick("team", (1, 8, 32, 64, 128, 256), wanted, lambda n: n == 1 or (along and n <= most))
-        vectors = ceil_div(room, lanes * team)
-        wanted = min(4, vectors // 2) if along else 4 if vectors > 8 else math.gcd(vectors, 4)
-        copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= vectors)
+        count = ceil_div(room, lanes * team)
+        wanted = min(4, count // 2) if along else 4 if count > 8 else math.gcd(count, 4)
+        copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= count)
         held = length * (1 if along else lanes * copies) * self.element.itemsize
         can_keep = normalises and not limits and held <= device.cache_bytes[1] // 2
         keeps = pick("keep", (False, True), can_keep, lambda keep: can_keep or not keep)
-        manner = Manner(along, lanes, copies, team, keeps)
+        vectors = Vectorisation(along, lanes, copies, team, keeps)
 
-        columns, rounds = inner if along else ceil_div(inner, lanes * copies), length // manner.stride
+        columns, rounds = inner if along else ceil_div(inner, lanes * copies), length // vectors.stride
         # Parts give idle threads work. Across wide rows they also keep to as many streams as a cache can follow.
         items = device.threads * (8 if device.is_host else 2048)
         wanted = min(items // (outer * columns * team), nbytes >> 17 if device.is_host else rounds // 16)
@@ -116,22 +117,22 @@ class Reduction(AnchoredSchedule[Knobs]):
         grid = pick_grid(
             pick, device, *((1, 1) if team > 1 else (outer * parts, columns)), nbytes * (1 + 3 * normalises)
         )
-        return Knobs(manner, parts, ahead, replace(grid, rows=outer * parts, columns=columns))
+        return Knobs(vectors, parts, ahead, replace(grid, rows=outer * parts, columns=columns))
 
-    def nest(self, knobs: Knobs) -> Nest:
-        manner, (outer, length, inner), grid = knobs.manner, self.extents, knobs.grid
-        registers, items = ceil_div(manner.lanes, self.native_lanes), outer * inner * knobs.parts
-        each = len(self.workload.nodes) * (4 if isinstance(self.op, Normalise) else 1) * registers + 2 / manner.copies
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
+        vectors, (outer, length, inner), grid = knobs.vectors, self.extents, knobs.grid
+        registers, items = ceil_div(vectors.lanes, self.native_lanes), outer * inner * knobs.parts
+        each = len(self.workload.nodes) * (4 if isinstance(self.op, Normalise) else 1) * registers + 2 / vectors.copies
         assert isinstance(grid.tasks, int)
-        return Nest(
-            operations=items * (length / knobs.parts / manner.lanes * each + 20 * manner.along * manner.team),
-            vector_bytes=manner.lanes * self.element.itemsize,
-            inner_turns=length / knobs.parts / manner.stride,
+        return LoopFeatures(
+            operations=items * (length / knobs.parts / vectors.lanes * each + 20 * vectors.along * vectors.team),
+            vector_bytes=vectors.lanes * self.element.itemsize,
+            inner_turns=length / knobs.parts / vectors.stride,
             tasks=items if grid.group else grid.tasks,
-            group=manner.team * math.prod(grid.group or ()),
-            working_bytes=manner.keeps * length * self.element.itemsize,
+            group=vectors.team * math.prod(grid.group or ()),
+            working_bytes=vectors.keeps * length * self.element.itemsize,
             temporary_bytes=(knobs.parts > 1) * items * self.element.itemsize,
-            sums=registers * manner.copies,
+            sums=registers * vectors.copies,
         )
 
     def lower(self, knobs: Knobs) -> Plan:
@@ -142,10 +143,10 @@ class Reduction(AnchoredSchedule[Knobs]):
         buffer = Buffer(slot.name, self.element)
         held = Formula.of_buffer(buffer, slot.shape)
         to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), buffer, axes, binder)
-        lanes = min(knobs.manner.lanes, power_below(inner if inner > 1 else parts))
+        lanes = min(knobs.vectors.lanes, power_below(inner if inner > 1 else parts))
         columns = ceil_div(inner, lanes)
         grid = Grid(outer, columns, min(outer * columns, self.device.threads), knobs.grid.group)
-        last = Knobs(Manner(inner == 1, lanes, 1, joins_parts=True), 1, 0, grid)
+        last = Knobs(Vectorisation(inner == 1, lanes, 1, joins_parts=True), 1, 0, grid)
         kernels = [
             self._kernel(self.source, to_parts, self.extents, knobs),
             self._kernel(Accessor.bind(held, axes, binder), self.result, Extents(*slot.shape), last),
@@ -153,23 +154,23 @@ class Reduction(AnchoredSchedule[Knobs]):
         return self.finish(binder, kernels, [slot])
 
     def _kernel(self, source: Accessor, result: Writer, extents: Extents, knobs: Knobs) -> Kernel:
-        k, op, manner = Builder(self.workload.symbol, self.binder().index_type), self.op, knobs.manner
-        (_, length, inner), lanes, axis = extents, manner.lanes, -2 if manner.along else -1
-        with _items(k, knobs.grid, manner.team) as (row, column, member):
+        k, op, vectors = Builder(self.workload.symbol, self.binder().index_type), self.op, knobs.vectors
+        (_, length, inner), lanes, axis = extents, vectors.lanes, -2 if vectors.along else -1
+        with _items(k, knobs.grid, vectors.team) as (row, column, member):
             outer, part = k.let(row // knobs.parts), k.let(row % knobs.parts)
-            start, stop = (each * manner.stride for each in share(k, part, knobs.parts, length // manner.stride))
+            start, stop = (each * vectors.stride for each in share(k, part, knobs.parts, length // vectors.stride))
             is_last = part.eq(knobs.parts - 1) if knobs.parts > 1 else None
-            sweep = Sweep(k, manner, self.element, length, start, stop, is_last, member)
+            sweep = Sweep(k, vectors, self.element, length, start, stop, is_last, member)
             columns = [
-                column if manner.along else k.let(minimum((column * manner.copies + copy) * lanes, inner - lanes))
-                for copy in range(manner.copies)
+                column if vectors.along else k.let(minimum((column * vectors.copies + copy) * lanes, inner - lanes))
+                for copy in range(vectors.copies)
             ]
 
             def read(spot: Spot) -> Expr:
                 return source.along(k, [outer, spot.position, columns[spot.copy]], axis, lanes, knobs.ahead)
 
             if isinstance(op, Normalise):
-                values = op.values(sweep, read if source.plain else sweep.keep(read))
+                values = normalised(op, sweep, read if source.plain else sweep.keep(read))
                 for spot in sweep.spots():
                     result.write(k, [outer, spot.position, columns[spot.copy]], k.let(values(spot)), axis)
             else:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import convert, lane_values, minimum, select, shuffle
-from tuner.backends.ir import I32, I64, Const, Expr, Index, Type, Var, splat
-from tuner.templates.injective.elementwise import magnitude
-from tuner.templates.reduction.folds import State, merged, nothing
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import convert, lane_values, minimum, select, shuffle
+from tuner.backends.ir.grammar import I32, I64, Const, Expr, Index, Type, Var, splat
+from tuner.templates.lowering.folds import State, merged, nothing
+from tuner.templates.operators.elementwise import magnitude
 
 _RUN = 4
 _BLOCK = 4 * _RUN
@@ -29,7 +29,7 @@ Values = Callable[[Spot], Expr]
 
 
 @dataclass(frozen=True)
-class Manner:
+class Vectorisation:
     along: bool
     lanes: int
     copies: int
@@ -46,7 +46,7 @@ class Manner:
 @dataclass(frozen=True)
 class Sweep:
     k: Builder
-    manner: Manner
+    vectors: Vectorisation
     element: Type
     length: int
     start: Index  # this item's part: whole rounds, and then the rest if it `is_last`
@@ -60,8 +60,11 @@ class Sweep:
 
     def keep(self, values: Values) -> Values:
         """The same values, for a later pass."""
-        k, (along, lanes, copies) = self.k, (self.manner.along, self.manner.lanes, self.manner.copies)
-        if not self.manner.keeps:
+        k, (along, lanes, copies) = (
+            self.k,
+            (self.vectors.along, self.vectors.lanes, self.vectors.copies),
+        )
+        if not self.vectors.keeps:
             return values
         kept = k.allocate("kept", self.element, self.length * (1 if along else lanes * copies))
 
@@ -74,30 +77,30 @@ class Sweep:
 
     def fold(self, kind: str, values: Values) -> list[Expr]:
         """A result for each copy. Along the axis they are all one scalar."""
-        k, manner, states = self.k, self.manner, self._states(kind)
-        is_long = manner.joins_parts or self.length > _BLOCK * manner.stride
+        k, vectors, states = self.k, self.vectors, self._states(kind)
+        is_long = vectors.joins_parts or self.length > _BLOCK * vectors.stride
         if kind == "sum" and self.element.kind == "f" and is_long:
             self._long_sum(values, [total for (total,) in states])
         else:
             self._take(kind, states, values, self._rounds(self.start, self.stop))
         self._take(kind, states, values, self._rest())
         ends: list[State] = [tuple(map(k.let, state)) for state in states]
-        if manner.along:
-            ends = [self._joined(kind, ends)] * manner.copies
+        if vectors.along:
+            ends = [self._joined(kind, ends)] * vectors.copies
         return [convert(end[1], I64) if len(end) > 1 else end[0] for end in ends]
 
     def _rounds(self, start: Index, stop: Index) -> Iterator[Spot]:
-        manner = self.manner
-        with self.k.loop("step", start, stop, manner.stride) as step:
-            for copy in range(manner.copies):
-                yield Spot(copy, self.k.let(step + self._offset(copy)) if manner.along else step)
+        vectors = self.vectors
+        with self.k.loop("step", start, stop, vectors.stride) as step:
+            for copy in range(vectors.copies):
+                yield Spot(copy, self.k.let(step + self._offset(copy)) if vectors.along else step)
 
     def _offset(self, copy: int) -> Index:
-        return (self.member + copy * self.manner.team) * self.manner.lanes
+        return (self.member + copy * self.vectors.team) * self.vectors.lanes
 
     def _rest(self) -> Iterator[Spot]:
-        k, lanes, left = self.k, self.manner.lanes, self.length % self.manner.stride
-        copies = math.ceil(left / (lanes * self.manner.team))
+        k, lanes, left = self.k, self.vectors.lanes, self.length % self.vectors.stride
+        copies = math.ceil(left / (lanes * self.vectors.team))
 
         def each() -> Iterator[Spot]:
             for copy in range(copies):
@@ -112,25 +115,25 @@ class Sweep:
             yield from each()
 
     def _states(self, kind: str) -> list[tuple[Var, ...]]:
-        starts = [nothing(kind, self.element.times(self.manner.lanes))]
+        starts = [nothing(kind, self.element.times(self.vectors.lanes))]
         if kind.startswith("arg"):
-            starts.append(Const((I32 if self.length < 1 << 31 else I64).times(self.manner.lanes), 0))
-        return [tuple(self.k.variable(start, "so_far") for start in starts) for _ in range(self.manner.copies)]
+            starts.append(Const((I32 if self.length < 1 << 31 else I64).times(self.vectors.lanes), 0))
+        return [tuple(self.k.variable(start, "so_far") for start in starts) for _ in range(self.vectors.copies)]
 
     def _take(self, kind: str, states: Sequence[tuple[Var, ...]], values: Values, spots: Iterator[Spot]) -> None:
-        k, lanes = self.k, self.manner.lanes
+        k, lanes = self.k, self.vectors.lanes
         for spot in spots:
             state, value = states[spot.copy], values(spot)
             new = [k.let(value if spot.fresh is None else select(spot.fresh, value, nothing(kind, value.type)))]
             if len(state) > 1:
                 position = splat(convert(k.index(spot.position), state[1].type), lanes)
-                new.append(position + lane_values(position.type, range(lanes)) if self.manner.along else position)
+                new.append(position + lane_values(position.type, range(lanes)) if self.vectors.along else position)
             for variable, updated in zip(state, merged(k, kind, state, tuple(new), in_order=True), strict=True):
                 k.assign(variable, updated)
 
     def _long_sum(self, values: Values, totals: Sequence[Var]) -> None:
-        k, errors, stride = self.k, self._states("sum"), self.manner.stride
-        run, block = (stride, stride) if self.manner.joins_parts else (_RUN * stride, _BLOCK * stride)
+        k, errors, stride = self.k, self._states("sum"), self.vectors.stride
+        run, block = (stride, stride) if self.vectors.joins_parts else (_RUN * stride, _BLOCK * stride)
         with k.loop("block", self.start, self.stop, block) as first:
             sums = self._states("sum")
             with k.loop("run", first, minimum(first + block, self.stop), run) as start:
@@ -148,7 +151,7 @@ class Sweep:
 
     def _joined(self, kind: str, states: list[State]) -> State:
         """Merges the copies, then the lanes, then the team's members, each in pairs."""
-        k, team = self.k, self.manner.team
+        k, team = self.k, self.vectors.team
         while len(states) > 1:
             states = [merged(k, kind, a, b) for a, b in zip(states[::2], states[1::2], strict=True)]
         state = states[0]

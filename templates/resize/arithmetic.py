@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import convert, dot_pairs, fma, narrow, round_to_int, select, zeros
-from tuner.backends.ir import F32, I16, I32, Const, Expr, Index, Type, Var
-from tuner.templates.injective.cast import cast_number
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import convert, dot_pairs, fma, narrow, round_to_int, select, zeros
+from tuner.backends.ir.grammar import F32, I16, I32, Const, Expr, Index, Type, Var
+from tuner.templates.operators.cast import cast_number
 
 LIMB_BITS = 11
 """A weight too fine for 16 bits is split in two, the lower part with so many bits."""

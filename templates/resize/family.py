@@ -4,16 +4,17 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-from tuner.backends.ir import Kernel
-from tuner.templates.formula import Formula
+from tuner.backends.ir.grammar import Kernel
+from tuner.templates.fusion.formula import Formula
+from tuner.templates.fusion.output_map import OutputMap, map_output, operand_formula
 from tuner.templates.injective.schedules import injective_schedule
-from tuner.templates.landing import Landing, land, operand_formula
-from tuner.templates.resize.meaning import Resize
+from tuner.templates.operators.workload import Shape
+from tuner.templates.resize.meaning.operator import Resize
+from tuner.templates.resize.meaning.taps import Taps, filter_radius
 from tuner.templates.resize.passes import Formats
-from tuner.templates.resize.taps import Taps, filter_radius
-from tuner.templates.schedule import Binder, Schedule
-from tuner.templates.space import Knobs
-from tuner.templates.workload import Shape
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Knobs
 
 
 class Dimension(NamedTuple):
@@ -31,20 +32,20 @@ class Dimension(NamedTuple):
 
 class ResizeSchedule(Schedule[Knobs]):
     @cached_property
-    def landing(self) -> Landing:
-        landing = land(self.workload, self.strides)
-        assert landing, "fusion lets only such a resize join a kernel"
-        return landing
+    def output_map(self) -> OutputMap:
+        output_map = map_output(self.workload, self.strides)
+        assert output_map, "fusion lets only such a resize join a kernel"
+        return output_map
 
     @cached_property
     def before(self) -> Formula:
-        needed = zip(self.input_shape, self.landing.ranges, strict=True)
+        needed = zip(self.input_shape, self.output_map.ranges, strict=True)
         ranges = [range(n) if axis in self.op.axes else span for axis, (n, span) in enumerate(needed)]
-        return operand_formula(self.workload, self.strides, self.landing.order, ranges)
+        return operand_formula(self.workload, self.strides, self.output_map.order, ranges)
 
     @property
     def after(self) -> Formula:
-        return self.landing.after
+        return self.output_map.after
 
     @cached_property
     def op(self) -> Resize:
@@ -66,12 +67,12 @@ class ResizeSchedule(Schedule[Knobs]):
         if self.steady and self.op.mode not in ("nearest", "area") and not self.op.antialias:
             # Some ratios need fewer taps than the filter has.
             tables = {axis: taps.padded(2 * filter_radius(self.op)) for axis, taps in tables.items()}
-        return {axis: taps.cut(self.landing.ranges[axis]) for axis, taps in tables.items()}
+        return {axis: taps.cut(self.output_map.ranges[axis]) for axis, taps in tables.items()}
 
     @cached_property
     def dimensions(self) -> list[Dimension]:
         """Outermost first. The last keeps its length, and is called the channels; it may be 1 long."""
-        order, tables = self.landing.order, self.tables
+        order, tables = self.output_map.order, self.tables
         dimensions, kept = [], []
         for loop, axis in enumerate(order):
             if axis not in tables:
@@ -103,7 +104,7 @@ class ResizeSchedule(Schedule[Knobs]):
 
     def border_kernels(self, binder: Binder) -> list[Kernel]:
         """They write the parts of the output that the resize does not reach."""
-        schedules = [injective_schedule(self, formula) for formula in self.landing.border]
+        schedules = [injective_schedule(self, formula) for formula in self.output_map.border]
         return [each.kernel(each.space.default_knobs, binder, f"border{n}") for n, each in enumerate(schedules)]
 
     def allows(self, order: list[int]) -> bool:

@@ -6,17 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from tuner.backends.builder import Builder
-from tuner.backends.device import Array, Device
-from tuner.backends.expressions import BLOCK_BYTES, bitcast, minimum, shuffle
-from tuner.backends.ir import I16, I32, U8, U16, Buffer, Expr, Index, splat, type_of
-from tuner.templates.loops import repeat
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import BLOCK_BYTES, bitcast, minimum, shuffle
+from tuner.backends.ir.grammar import I16, I32, U8, U16, Buffer, Expr, Index, splat, type_of
+from tuner.backends.runtime.device import Array, Device
 from tuner.templates.resize.arithmetic import LIMB_BITS, Arithmetic, Fixed, Floating
-from tuner.templates.resize.meaning import Resize
-from tuner.templates.resize.precision import even_weights, float_dtype, gain, library_weights
-from tuner.templates.resize.taps import Taps
-from tuner.templates.resize.wide import WidePass
-from tuner.templates.schedule import Binder
+from tuner.templates.resize.meaning.operator import Resize
+from tuner.templates.resize.meaning.precision import even_weights, float_dtype, gain, library_weights
+from tuner.templates.resize.meaning.taps import Taps
+from tuner.templates.resize.meaning.wide_pass import WidePass
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.loops import repeat
 
 _WEIGHT_BITS = 14
 _BETWEEN_BITS = 6

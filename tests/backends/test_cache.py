@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tuner.backends import cache
+from tuner.backends.runtime import code_cache as cache
 
 
 @pytest.fixture

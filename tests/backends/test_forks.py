@@ -42,7 +42,7 @@ def run(code):
     run_python(_START + textwrap.dedent(code))
 
 
-@pytest.mark.parametrize("module", ["tuner.kernel", "llvmlite.binding.targets"])
+@pytest.mark.parametrize("module", ["tuner.compiled.kernel", "llvmlite.binding.targets"])
 def test_during_the_first_import(module):
     run(f"""
         def watch(event, arguments):
@@ -60,7 +60,7 @@ def test_during_an_import_that_folding_a_constant_needs():
             if event == "import" and arguments[0].startswith("scipy.special."):
                 linger()
         def erf():
-            from tuner.templates.injective.ufuncs import DEFINITIONS
+            from tuner.templates.operators.ufuncs import DEFINITIONS
             return DEFINITIONS["erf"].reference(x)[1] > 0.99
         sys.addaudithook(watch)
         fork_during(erf, erf)
@@ -69,7 +69,7 @@ def test_during_an_import_that_folding_a_constant_needs():
 
 def test_during_a_cached_property():
     run("""
-        from tuner.templates.schedule import Schedule
+        from tuner.templates.scheduling.schedule import Schedule
         plan = Schedule.plan
         Schedule.plan = lambda *arguments: linger() or plan(*arguments)
         fork_during(compiles)

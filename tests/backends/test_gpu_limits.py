@@ -16,12 +16,12 @@ import tuner
 from families import FAMILIES, GPU, checks_of
 from support import ROOT, unavailable
 from tuner import Spec, ops
-from tuner.backends import ir
-from tuner.backends.device import GroupLimits
+from tuner.backends.ir import grammar as ir
 from tuner.backends.opencl.translate import translate
+from tuner.backends.runtime.device import GroupLimits
 from tuner.backends.targets import backend_for
 from tuner.frontends.programs import trace_inputs
-from tuner.templates.families import schedule_for
+from tuner.templates.registry import schedule_for
 
 SMALL_GPU = replace(GPU, has_float64=False, groups=GroupLimits(64, (64, 16), 2048, True, 1 << 20))
 

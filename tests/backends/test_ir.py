@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 
 from support import noise
-from tuner.backends import expressions as e
-from tuner.backends import ir
-from tuner.backends.builder import Builder
 from tuner.backends.cpu.backend import CpuBackend
+from tuner.backends.cpu.binding import runtime_source
 from tuner.backends.cpu.host import NAMED_CPUS, Cpu, host_cpu
 from tuner.backends.cpu.jit import build_object
-from tuner.backends.cpu.runtime import runtime_source
 from tuner.backends.cpu.translate import translate
-from tuner.backends.plan import Launch, Plan, Slot
-from tuner.backends.printer import format_kernel
-from tuner.backends.runner import Runner
+from tuner.backends.ir import expressions as e
+from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.printer import format_kernel
+from tuner.backends.runtime.plan import Launch, Plan, Slot
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for
 from tuner.errors import InvalidKernelError
 

@@ -10,9 +10,9 @@ import tuner
 from families import GPU
 from support import schedule_of
 from tuner import Spec, ops
-from tuner.backends import ir
+from tuner.backends.ir import grammar as ir
 from tuner.frontends.programs import trace_inputs
-from tuner.templates.families import schedule_for
+from tuner.templates.registry import schedule_for
 
 
 class Ranges:

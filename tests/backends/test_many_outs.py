@@ -8,9 +8,9 @@ import pyopencl.array as cla
 import pytest
 
 import tuner
-from tuner.backends.memory import HOST
 from tuner.backends.opencl import arrays
 from tuner.backends.opencl.devices import choose_device
+from tuner.backends.runtime.memory import HOST
 
 COUNT = 60
 

@@ -11,8 +11,8 @@ import pytest
 import tuner
 from support import assert_same_bits, noise, run_python
 from tuner import ops
-from tuner.backends import outputs
 from tuner.backends.cpu.host import default_threads
+from tuner.backends.runtime import output_pool as outputs
 
 SHAPE = (4, 200, 200)
 

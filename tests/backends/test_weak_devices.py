@@ -8,7 +8,8 @@ import tuner
 from families import FAMILIES
 from support import any_bits, assert_same_bits, noise
 from tuner import Spec, ops
-from tuner.backends import builder, expressions, ir
+from tuner.backends.ir import builder, expressions
+from tuner.backends.ir import grammar as ir
 from tuner.backends.opencl.backend import open_backend
 from tuner.backends.opencl.exact import Gap
 from tuner.backends.opencl.programs import Programs

@@ -9,7 +9,7 @@ from support import ROOT, made_up_run, noise, schedule_of, write
 from tuner import ops
 from tuner.database.log import read_log, write_log
 from tuner.database.records import Task
-from tuner.ops import dispatch
+from tuner.ops import eager as dispatch
 
 X = tuner.Spec((5000,), "float32")
 NEAR = tuner.Spec((6000,), "float32")

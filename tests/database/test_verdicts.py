@@ -13,7 +13,7 @@ from support import made_up_run, noise, query, read, schedule_of, write
 from tuner import extend, ops
 from tuner.database.log import write_log
 from tuner.database.records import Task
-from tuner.templates.schedule import Schedule
+from tuner.templates.scheduling.schedule import Schedule
 
 X = tuner.Spec((5000,), "float32")
 

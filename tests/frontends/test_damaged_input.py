@@ -18,7 +18,7 @@ from tuner import Spec, ops
 from tuner.database.log import write_log
 from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_workloads
-from tuner.templates.families import schedule_for
+from tuner.templates.registry import schedule_for
 
 EFFORT = int(os.environ.get("TUNER_TEST_EFFORT", 1))
 WORDS = [

@@ -7,7 +7,7 @@ import tuner
 from support import assert_same_bits, check_config, noise, sampled
 from tuner import ops
 from tuner.frontends.programs import trace_inputs
-from tuner.templates.injective.cast import Cast
+from tuner.templates.operators.cast import Cast
 
 MEAN, DEVIATION = np.array([123.7, 116.3, 103.5], "float32"), np.array([58.4, 57.1, 57.4], "float32")
 

@@ -6,11 +6,11 @@ import pytest
 import tuner
 from support import noise, query
 from tuner import ops
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import checks_for
-from tuner.templates.families import schedule_for
+from tuner.templates.registry import schedule_for
 
 BANK, W = abs(noise((96, 40), seed=1)), noise((96, 40), seed=2)
 LOOKUP = noise((256,), seed=3)

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tuner.measure import turns
-from tuner.measure.turns import OutOfTime, turn
+from tuner.measure import device_lock as turns
+from tuner.measure.device_lock import OutOfTime, turn
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def holder():
-    code = "from tuner.measure.turns import turn\nwith turn(None): print(flush=True); input()"
+    code = "from tuner.measure.device_lock import turn\nwith turn(None): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         yield process

@@ -8,10 +8,10 @@ import pytest
 
 import tuner
 from support import assert_same_bits, noise, query, run_python
-from tuner.backends.builder import Builder
-from tuner.backends.ir import F32, Buffer
-from tuner.backends.plan import Launch
-from tuner.templates.schedule import Schedule
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.grammar import F32, Buffer
+from tuner.backends.runtime.plan import Launch
+from tuner.templates.scheduling.schedule import Schedule
 
 X = noise([5000])
 Y = Buffer("y", F32)

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from support import eventually
+from tuner.measure.device_lock import OutOfTime, turn
 from tuner.measure.timing import Heat, time_beside, time_heat
-from tuner.measure.turns import OutOfTime, turn
 from tuner.tuning.verdict import judge
 
 
@@ -88,7 +88,9 @@ def test_turns_never_overlap_and_no_one_is_starved():
 
 
 def test_a_killed_process_gives_up_its_turn(tmp_path):
-    code = f"from tuner.measure.turns import turn\nwith turn(None): open({str(tmp_path / 'held')!r}, 'w'); input()"
+    code = (
+        f"from tuner.measure.device_lock import turn\nwith turn(None): open({str(tmp_path / 'held')!r}, 'w'); input()"
+    )
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as holder:
         assert eventually((tmp_path / "held").exists)
         with pytest.raises(OutOfTime), turn(None, time.monotonic()):

@@ -6,8 +6,8 @@ import pytest
 import tuner
 from support import DTYPES, FLOATS, any_bits, noise
 from tuner import ops
-from tuner.ops.dispatch import elementwise
-from tuner.templates.injective.ufuncs import DEFINITIONS, Ufunc
+from tuner.ops.eager import elementwise
+from tuner.templates.operators.ufuncs import DEFINITIONS, Ufunc
 
 BINARY = [
     "add",

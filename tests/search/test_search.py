@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from tuner.search.domains import SpaceDomain
-from tuner.search.model import CostModel, Lesson, knob_shares
+from tuner.search.model import CostModel, PriorTrials, knob_shares
 from tuner.search.study import Search
-from tuner.templates.space import Space
+from tuner.templates.scheduling.space import Space
 
 POWERS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -46,22 +46,22 @@ def test_a_space_too_large_to_list_is_searched_better_than_at_random():
     assert mean_best(80) < 0.8 * mean_best(80, "random")
 
 
-def lesson(best, describe=lambda config: ()):
+def prior(best, describe=lambda config: ()):
     space = Space(knobs)
     configs = [space.sample(seed) for seed in range(300)]
-    return Lesson(configs, [cost(config, best) for config in configs], list(map(describe, configs)), space.default)
+    return PriorTrials(configs, [cost(config, best) for config in configs], list(map(describe, configs)), space.default)
 
 
 def test_a_related_task_helps_and_a_misleading_one_is_overruled():
-    assert mean_best(10, seeds=20, lessons=[lesson((16, 8, 64, 8))]) < 0.8 * mean_best(10, seeds=20)
-    assert mean_best(80, lessons=[lesson((1, 128, 1, 128))]) < 0.9 * mean_best(80, "random")
+    assert mean_best(10, seeds=20, priors=[prior((16, 8, 64, 8))]) < 0.8 * mean_best(10, seeds=20)
+    assert mean_best(80, priors=[prior((1, 128, 1, 128))]) < 0.9 * mean_best(80, "random")
 
 
 def test_features_carry_a_rule_over_to_a_task_with_other_knob_values():
     """Each task is fastest where `a` fits its cache, which only the feature shows."""
 
     def taught(cache):
-        return lesson((cache, 4, 64, 8), lambda config: [config["a"] / cache])
+        return prior((cache, 4, 64, 8), lambda config: [config["a"] / cache])
 
     domain, unseen = SpaceDomain(Space(knobs)), taught(16)
     model = CostModel(domain.knobs, domain.default, [taught(cache) for cache in (2, 4, 64, 128)])

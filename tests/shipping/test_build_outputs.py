@@ -12,7 +12,7 @@ import onnx.parser
 import tuner
 from support import made_up_run, schedule_of, unavailable, write
 from tuner import ops
-from tuner.shipping.c_library import write_library
+from tuner.compiled.c_export import write_library
 
 ROW = '[[workload]]\nname = {}\nop = "abs"\ninputs = ["int8:5"]\n'
 ABS = ("build", "abs", "int8:5")

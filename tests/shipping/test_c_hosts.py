@@ -12,7 +12,7 @@ from support import unavailable
 from tuner.backends.cpu.cpu_check import baseline, check_source
 from tuner.backends.cpu.host import Cpu, host_cpu
 from tuner.backends.cpu.jit import build_object
-from tuner.shipping.c_library import write_library
+from tuner.compiled.c_export import write_library
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it links x86-64 code with this machine's compiler")
 

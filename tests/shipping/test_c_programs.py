@@ -11,7 +11,7 @@ import tuner
 from families import FAMILIES, checks_of
 from support import assert_same_bits, noise, unavailable
 from tuner import ops
-from tuner.shipping.c_library import write_library
+from tuner.compiled.c_export import write_library
 
 TOOLS = {"cpu": ("cc", []), "cpu:arm64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64"])}
 _START = """

@@ -192,7 +192,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(saved):
 def test_a_file_of_each_format_version_still_loads():
     """They hold `several`, for the lowest CPU of each kind."""
     files = list(Path(__file__).with_name("formats").glob("*-arm64" if host_cpu().is_arm else "*-x86-64-v2"))
-    assert len(files) == tuner.shipping.manifest.VERSION
+    assert len(files) == tuner.compiled.manifest.VERSION
     for file in files:
         for actual, expected in zip(tuner.load(file)(*INPUTS), several(*INPUTS), strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-5)

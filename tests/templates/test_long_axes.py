@@ -7,7 +7,7 @@ import pytest
 import tuner
 from support import assert_same_bits, noise
 from tuner import ops
-from tuner.templates.resize import coordinates
+from tuner.templates.resize.meaning import coordinates
 
 CASES = [
     {"mode": "nearest", "like": "pillow"},

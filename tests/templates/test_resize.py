@@ -15,7 +15,7 @@ from support import any_bits, assert_same_bits, noise, sampled
 from tuner import ops
 from tuner.frontends.programs import trace_inputs
 from tuner.templates.evaluation import evaluate
-from tuner.templates.resize.options import Coordinates, NearestMode
+from tuner.templates.resize.meaning.options import Coordinates, NearestMode
 
 HALF = Fraction(1, 2)
 

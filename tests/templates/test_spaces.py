@@ -7,7 +7,7 @@ import pytest
 import tuner
 from support import schedule_of
 from tuner import Spec, ops
-from tuner.templates.families import workload_from_json
+from tuner.templates.registry import workload_from_json
 
 
 def kernel(shape, target="cpu", sizes=(256, 256), **options):

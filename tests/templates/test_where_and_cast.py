@@ -9,7 +9,7 @@ from fences import fenced
 from support import DTYPES, any_bits, assert_same_bits, noise, sampled
 from tuner import ops
 from tuner.backends.cpu.host import host_cpu
-from tuner.templates.injective.cast import Cast
+from tuner.templates.operators.cast import Cast
 
 
 def edge_values(dtype):

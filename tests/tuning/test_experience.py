@@ -11,7 +11,7 @@ from tuner import ops
 from tuner.database.location import locate
 from tuner.database.log import write_log
 from tuner.database.records import Task
-from tuner.templates.features import describer
+from tuner.templates.scheduling.cost_features import describer
 from tuner.tuning.experience import Experience
 
 X = tuner.Spec((5000,), "float32")
@@ -45,8 +45,8 @@ def test_the_cost_model_learns_from_the_database_and_the_shipped_logs(db, shippe
     schedules = [schedule_of(abs, tuner.Spec((n,), "float32")) for n in (5000, 9000, 99000)]
     write(db, made_up_run(schedules[0], 3) + made_up_run(schedules[2], 20))
     write_log(shipped_folder / "trials" / "cpu.jsonl.gz", made_up_run(schedules[1], 30))
-    lessons = Experience(locate(db), schedules[0].device).advise(schedules[0], 1000).lessons
-    assert [len(lesson.costs) for lesson in lessons] == [30, 20]
+    priors = Experience(locate(db), schedules[0].device).advise(schedules[0], 1000).priors
+    assert [len(prior.costs) for prior in priors] == [30, 20]
     tuner.tune(abs, X, db=db, trials=6, seed=1)
     assert any(record.predicted_seconds for record in read(db) if record.run.seed == 1)
 

@@ -10,7 +10,7 @@ import tuner
 from support import assert_same_bits, noise, query, run_python
 from tuner import ops
 from tuner.api import jit
-from tuner.ops import dispatch
+from tuner.ops import eager as dispatch
 
 X = noise((3, 40, 50))
 

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.api.captures import Captures
+from tuner.api.compiler import compile
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input, is_result, mapped, signature, targets
-from tuner.compiled import Compiled
-from tuner.compiler import compile
+from tuner.compiled.compiled import Compiled
 from tuner.database.lookup import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
-from tuner.graph.program import tracing
 from tuner.graph.spec import as_any_array, image_mode
 from tuner.graph.tensor import Tensor
+from tuner.passes.program import tracing
 
 JIT_CACHE_SIZE = 64
 _WARNS_AT_COMPILATION = 9

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.memory import is_on_device
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.memory import is_on_device
 from tuner.errors import TunerError
 from tuner.graph.spec import as_array, image_mode
 

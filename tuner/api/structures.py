@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.memory import is_on_device
+from tuner.backends.runtime.memory import is_on_device
 from tuner.errors import ArgumentTypeError
 from tuner.graph.spec import MAX_RANK, Spec
 from tuner.graph.tensor import Tensor

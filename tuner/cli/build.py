@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tuner.api.compiler import compile
 from tuner.backends.targets import resolve
 from tuner.cli import display
 from tuner.cli.outputs import check_output
 from tuner.cli.programs import files_read, for_each
-from tuner.compiler import compile
+from tuner.compiled.c_export import library_files, write_library
 from tuner.errors import ArgumentError
-from tuner.shipping.c_library import library_files, write_library
 
 
 def check(what: str, folder: Path | None, saved: Path | None, target: str | None, db: str | None) -> None:

@@ -12,8 +12,8 @@ from rich.table import Column, Table
 
 from tuner.backends.cpu.host import NAMED_CPUS
 from tuner.backends.targets import backend_for, resolve
+from tuner.compiled.explanation import format_seconds
 from tuner.database.location import without_secrets
-from tuner.explanation import format_seconds
 
 if TYPE_CHECKING:
     from tuner.tuning import allocation

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from tuner.backends.printer import format_kernel
+from tuner.backends.ir.printer import format_kernel
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.records import Identity, Record
 from tuner.errors import TunerError

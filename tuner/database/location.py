@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import platformdirs
 
-from tuner.backends.cache import user_folder
+from tuner.backends.runtime.code_cache import user_folder
 from tuner.errors import ArgumentError, ArgumentTypeError
 
 Database: TypeAlias = str | os.PathLike[str] | None

@@ -19,7 +19,7 @@ from msgspec import Meta, Raw, Struct
 from tuner.database.records import Identity, Phase, Record, RunId, Status, Task
 from tuner.errors import ArgumentError, DatabaseError
 from tuner.files import atomic_write
-from tuner.templates.workload import digest
+from tuner.templates.operators.workload import digest
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 20

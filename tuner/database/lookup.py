@@ -9,15 +9,15 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 from weakref import WeakSet
 
-from tuner.backends.device import Device
+from tuner.backends.runtime.device import Device
 from tuner.database.location import Location
 from tuner.database.nearness import carry_over, distance
 from tuner.database.reader import Reader
 from tuner.database.records import Identity, Record, Task
 from tuner.database.shipped import shipped_winners
 from tuner.errors import DatabaseError, NotTunedError, TunerError
-from tuner.templates.schedule import Schedule
-from tuner.templates.space import Config
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config
 
 Origin = Literal["tuned", "shipped", "nearest", "default", "given"]
 T = TypeVar("T")

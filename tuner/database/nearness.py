@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.database.records import Identity, Task
-from tuner.templates.schedule import Schedule
-from tuner.templates.space import Config, Space
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config, Space
 
 _OTHER_STRUCTURE = 4.0
 

@@ -12,7 +12,7 @@ from tuner.database.connections import connect
 from tuner.database.location import REVISIONS, VERSION_TABLE, Location
 from tuner.database.records import PHASES, Identity, Phase, Record, RunId, Status, Task, config_text, export_order
 from tuner.errors import BadDatabaseError, DatabaseError
-from tuner.templates.space import Config
+from tuner.templates.scheduling.space import Config
 
 _PAGE = 2000
 _FASTEST = 64

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
-from tuner.backends.device import Device
-from tuner.templates.families import schedule_for, workload_from_json
-from tuner.templates.schedule import Schedule
-from tuner.templates.space import Config
+from tuner.backends.runtime.device import Device
+from tuner.templates.registry import schedule_for, workload_from_json
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config
 
 Phase = Literal["winner", "playoff", "search"]
 Status = Literal["ok", "wrong", "error", "crashed", "timeout"]

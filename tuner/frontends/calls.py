@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.backends.device import Array
+from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError, not_one_of
 from tuner.graph.spec import NUMBERS, Spec
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tuner.backends.memory import is_on_device
-from tuner.compiled import checked_argument
+from tuner.backends.runtime.memory import is_on_device
+from tuner.compiled.compiled import checked_argument
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
-from tuner.graph.program import tracing
 from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
+from tuner.passes.program import tracing
 
 MAX_MODEL_NODES = 100_000
 """Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tuner.errors import ModelError, TunerError
 from tuner.frontends.model import Model
-from tuner.graph.program import Program, argument_names, trace
+from tuner.passes.program import Program, argument_names, trace
 
 Source: TypeAlias = Any
 """A function over `ops`, the path of an `.onnx` or a `.pb` file, or an `onnx.ModelProto`."""

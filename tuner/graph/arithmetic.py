@@ -10,9 +10,9 @@ import numpy as np
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.arguments import broadcast, require_numbers
 from tuner.graph.spec import NUMBERS, is_python_number, number_as
-from tuner.templates.injective.cast import Cast
-from tuner.templates.injective.ufuncs import Ufunc
-from tuner.templates.workload import Input
+from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.ufuncs import Ufunc
+from tuner.templates.operators.workload import Input
 
 if TYPE_CHECKING:
     from tuner.graph.tensor import Graph, Tensor

@@ -7,11 +7,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tuner.backends.device import Array
+from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError
 from tuner.templates.evaluation import evaluate_node
-from tuner.templates.injective.views import View
-from tuner.templates.workload import Input, Node, Operator, Shape
+from tuner.templates.operators.views import View
+from tuner.templates.operators.workload import Input, Node, Operator, Shape
 
 MAX_NODES = 20_000
 _FOLDED_ELEMENTS = 1 << 16

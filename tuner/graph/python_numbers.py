@@ -9,7 +9,7 @@ import numpy as np
 from tuner.errors import NO_PYTHON_ANSWER, IndexRangeError
 from tuner.graph.arithmetic import ufunc
 from tuner.graph.spec import is_python_number
-from tuner.templates.injective.indexed import Gather
+from tuner.templates.operators.indexed import Gather
 
 if TYPE_CHECKING:
     from tuner.graph.tensor import Tensor

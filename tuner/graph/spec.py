@@ -10,11 +10,11 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tuner.backends.device import Array
-from tuner.backends.memory import is_on_device
-from tuner.backends.plan import OPEN
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.memory import is_on_device
+from tuner.backends.runtime.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.templates.workload import Shape, format_spec
+from tuner.templates.operators.workload import Shape, format_spec
 
 NUMBERS = {
     np.dtype(name): name
@@ -87,7 +87,7 @@ class Spec:
     def __str__(self) -> str:
         return format_spec(self._marked, self.dtype)
 
-    def in_words(self) -> tuple[Shape, str]:
+    def storage_layout(self) -> tuple[Shape, str]:
         """How kernels see it. An element of any other dtype is a run of unsigned words along one more axis."""
         if self.dtype in NUMBERS:
             return self._marked, NUMBERS[self.dtype]

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.outputs import aligned_empty
-from tuner.backends.plan import OPEN
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.output_pool import aligned_empty
+from tuner.backends.runtime.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import arithmetic, products, python_numbers, reductions, views, writes
 from tuner.graph.arguments import as_axes, whole_numbers
 from tuner.graph.nodes import Nodes
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size, nested
-from tuner.templates.injective.cast import Cast
-from tuner.templates.workload import Input, Operator, Shape
+from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.workload import Input, Operator, Shape
 
 
 class Held(NamedTuple):
@@ -51,7 +51,7 @@ class Graph:
         self.label = ""  # of the operator that is being built
 
     def input(self, spec: Spec) -> Tensor:
-        return Tensor(self, self.nodes.argument(*spec.in_words()), spec.dtype)
+        return Tensor(self, self.nodes.argument(*spec.storage_layout()), spec.dtype)
 
     def tensor(self, value: object, name: str = "") -> Tensor:
         """A tensor of this graph as it is, and anything else as a constant."""
@@ -68,7 +68,7 @@ class Graph:
                 "another name; write y = y + z, not y += z"
             )
         spec = Spec(array.shape, array.dtype)
-        shape, dtype = spec.in_words()
+        shape, dtype = spec.storage_layout()
         copy = aligned_empty(array.shape, spec.dtype)
         copy[...] = array
         return Tensor(self, self.nodes.constant(copy.reshape(-1).view(dtype).reshape(shape)), spec.dtype)
@@ -89,7 +89,7 @@ class Graph:
         self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any], note: str = ""
     ) -> Tensor:
         check_size(shape, dtype)
-        held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).in_words()
+        held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).storage_layout()
         label = "cast" if isinstance(op, Cast) else self.label
         return Tensor(self, self.nodes.add(op, [x.number for x in operands], *held, label, note), dtype)
 
@@ -122,7 +122,7 @@ class Graph:
                 ) from None
         shape = [n if n == other else None for n, other in zip(results[0].shape, results[1].shape, strict=True)]
         call = Deferred(label, build, tuple(x.held if isinstance(x, Tensor) else x for x in given))
-        held = Spec(shape, results[0].dtype).in_words()
+        held = Spec(shape, results[0].dtype).storage_layout()
         return Tensor(self, self.nodes.add(call, [x.number for x in tensors], *held), results[0].dtype)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph.arguments import as_axes, require_numbers
 from tuner.graph.arithmetic import promoted
-from tuner.templates.injective.indexed import Concatenate
-from tuner.templates.injective.views import Reshape, Slice, Transpose, View
-from tuner.templates.workload import Shape
+from tuner.templates.operators.indexed import Concatenate
+from tuner.templates.operators.views import Reshape, Slice, Transpose, View
+from tuner.templates.operators.workload import Shape
 
 if TYPE_CHECKING:
     from tuner.graph.tensor import Tensor

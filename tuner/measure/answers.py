@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tuner.backends.device import Array
+from tuner.backends.runtime.device import Array
 from tuner.measure.inputs import float_summation, random_inputs, signs_input, whole_inputs
 from tuner.measure.intervals import carried
 from tuner.measure.worker import Check
 from tuner.templates.evaluation import evaluate
-from tuner.templates.rounding import Bounds
-from tuner.templates.workload import Workload
+from tuner.templates.operators.tolerances import Bounds
+from tuner.templates.operators.workload import Workload
 
 
 def checks_for(

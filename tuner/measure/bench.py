@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from tuner.backends.device import Device
-from tuner.backends.plan import Plan
+from tuner.backends.runtime.device import Device
+from tuner.backends.runtime.plan import Plan
 from tuner.backends.targets import runnable_backend
+from tuner.measure.device_lock import turn
 from tuner.measure.supervisor import Played, Supervisor
-from tuner.measure.turns import turn
 from tuner.measure.worker import Measure, Outcome, Setup
 
 

@@ -10,8 +10,8 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from tuner.backends.device import Device
-from tuner.backends.plan import Plan
+from tuner.backends.runtime.device import Device
+from tuner.backends.runtime.plan import Plan
 from tuner.errors import ArgumentError, ClusterError
 from tuner.measure import remote
 from tuner.measure.supervisor import Played

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.templates.injective.cast import Cast
-from tuner.templates.injective.ufuncs import Ufunc
-from tuner.templates.injective.views import View
-from tuner.templates.rounding import Summation
-from tuner.templates.workload import Input, Shape, Workload
+from tuner.backends.runtime.device import Array
+from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.tolerances import Summation
+from tuner.templates.operators.ufuncs import Ufunc
+from tuner.templates.operators.views import View
+from tuner.templates.operators.workload import Input, Shape, Workload
 
 _FEW_RESULTS = 64
 

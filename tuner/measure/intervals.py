@@ -6,13 +6,13 @@ from itertools import product
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.templates.custom import CustomElementwise
+from tuner.backends.runtime.device import Array
 from tuner.templates.evaluation import evaluate_node
-from tuner.templates.injective.cast import Cast
-from tuner.templates.injective.elementwise import Elementwise, Where
-from tuner.templates.rounding import Bounds, unbounded_where
-from tuner.templates.workload import Node, Workload
+from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.custom import CustomElementwise
+from tuner.templates.operators.elementwise import Elementwise, Where
+from tuner.templates.operators.tolerances import Bounds, unbounded_where
+from tuner.templates.operators.workload import Node, Workload
 
 _MONOTONIC = {
     *("add", "subtract", "negative", "sign", "minimum", "maximum", "floor", "ceil", "rint", "less", "less_equal"),

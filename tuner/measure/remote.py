@@ -4,10 +4,10 @@ import threading
 from importlib.metadata import version
 from typing import Any
 
-from tuner.backends.device import Device
+from tuner.backends.runtime.device import Device
 from tuner.errors import TunerError
+from tuner.measure.device_lock import turn
 from tuner.measure.supervisor import Supervisor
-from tuner.measure.turns import turn
 from tuner.measure.worker import Setup
 
 Target = tuple[str, int | None]

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from tuner.backends.device import Device
-from tuner.backends.plan import Plan
+from tuner.backends.runtime.device import Device
+from tuner.backends.runtime.plan import Plan
 from tuner.errors import DeviceError, TunerError
 from tuner.measure.timing import Heat
 from tuner.measure.worker import Enter, Measure, Outcome, PlayOff, Setup

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tuner.backends.device import Array, Backend
-from tuner.backends.outputs import allocator
-from tuner.backends.plan import Plan
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.device import Array, Backend
+from tuner.backends.runtime.output_pool import allocator
+from tuner.backends.runtime.plan import Plan
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import resolve, runnable_backend
 from tuner.errors import TunerError
 from tuner.measure.timing import Heat, Timer, time_beside, time_heat

@@ -7,7 +7,7 @@ import numpy as np
 from tuner.graph.arguments import whole_number
 from tuner.graph.arithmetic import fits, ufunc
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, as_operand_or_number, dispatch, elementwise
+from tuner.ops.eager import as_operand, as_operand_or_number, dispatch, elementwise
 
 
 def add(x: Any, y: Any) -> Any:

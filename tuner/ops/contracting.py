@@ -11,7 +11,7 @@ from tuner.errors import ArgumentError
 from tuner.graph import products, views
 from tuner.graph.arguments import whole_number, whole_numbers
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import Operand, as_operand, dispatch
+from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.joining import pad
 from tuner.ops.windows import Sliding, per_axis, require_filled, spatial_rank, trimmed
 from tuner.templates.contraction.meaning import Conv

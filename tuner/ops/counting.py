@@ -10,15 +10,15 @@ from numpy.typing import DTypeLike
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import views
 from tuner.graph.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
-from tuner.graph.program import tracing
 from tuner.graph.spec import as_array, as_dtype, check_size, is_python_number, number_as
 from tuner.graph.tensor import Graph, Tensor
-from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.indexing import as_indices
 from tuner.ops.selecting import where
-from tuner.templates.injective.indexed import Iota
-from tuner.templates.serial.cumsum import Cumsum
-from tuner.templates.workload import Shape
+from tuner.passes.program import tracing
+from tuner.templates.operators.indexed import Iota
+from tuner.templates.operators.workload import Shape
+from tuner.templates.scan.meaning import Cumsum
 
 _INT64 = np.dtype(np.int64)
 

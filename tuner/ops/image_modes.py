@@ -11,8 +11,8 @@ from tuner.graph.spec import image_mode
 from tuner.graph.tensor import Tensor
 from tuner.ops.indexing import take
 from tuner.ops.selecting import where
-from tuner.templates.resize.meaning import Resize
-from tuner.templates.resize.wide import WidePass
+from tuner.templates.resize.meaning.operator import Resize
+from tuner.templates.resize.meaning.wide_pass import WidePass
 
 
 class Treatment(Enum):

@@ -10,10 +10,10 @@ from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph import views
 from tuner.graph.arguments import as_axis, broadcast, require_numbers, require_one_of, whole_number
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import Operand, as_operand, dispatch
-from tuner.templates.injective.indexed import Gather
-from tuner.templates.serial.scatter import Reduction, Scatter
-from tuner.templates.workload import Shape
+from tuner.ops.eager import Operand, as_operand, dispatch
+from tuner.templates.operators.indexed import Gather
+from tuner.templates.operators.workload import Shape
+from tuner.templates.scatter.meaning import Reduction, Scatter
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Any:

@@ -11,11 +11,11 @@ from tuner.graph.arguments import as_axis, known, require_one_of, whole_numbers
 from tuner.graph.arithmetic import promoted, ufunc
 from tuner.graph.spec import check_size, nested, number_as
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import Operand, as_operand, dispatch
+from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.indexing import take
-from tuner.templates.injective.indexed import Gather, Iota
-from tuner.templates.injective.views import Slice
-from tuner.templates.workload import Shape
+from tuner.templates.operators.indexed import Gather, Iota
+from tuner.templates.operators.views import Slice
+from tuner.templates.operators.workload import Shape
 
 PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner.graph.arithmetic import ufunc
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, dispatch, elementwise
+from tuner.ops.eager import as_operand, dispatch, elementwise
 
 
 def equal(x: Any, y: Any) -> Any:

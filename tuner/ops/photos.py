@@ -1,15 +1,15 @@
-"""The short way from an 8-bit array to the kernels of `templates/resize/photos.py`, with no tracing."""
+"""The short way from an 8-bit array to the kernels of `templates/resize/cpu/photos.py`, with no tracing."""
 
 import numpy as np
 
-from tuner.backends.device import Array
-from tuner.backends.runner import Runner
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for
-from tuner.kernel import is_crop, memory_of
-from tuner.ops.dispatch import environment
-from tuner.templates.resize.meaning import Resize
-from tuner.templates.resize.photos import photo_plan
-from tuner.templates.workload import Input, Node, Workload
+from tuner.compiled.kernel import is_crop, memory_of
+from tuner.ops.eager import environment
+from tuner.templates.operators.workload import Input, Node, Workload
+from tuner.templates.resize.cpu.photos import photo_plan
+from tuner.templates.resize.meaning.operator import Resize
 
 
 def resize_photo(x: Array, op: Resize) -> Array | None:

@@ -9,11 +9,11 @@ from tuner.graph import views
 from tuner.graph.arguments import as_flag
 from tuner.graph.reductions import computable
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.windows import Sliding, per_axis, spatial_rank, trimmed
+from tuner.templates.operators.identities import neutral
+from tuner.templates.operators.workload import Shape
 from tuner.templates.pooling.meaning import Pool
-from tuner.templates.reduction.folds import neutral
-from tuner.templates.workload import Shape
 
 
 def max_pool(

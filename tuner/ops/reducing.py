@@ -11,7 +11,7 @@ from tuner.errors import ArgumentError
 from tuner.graph import reductions
 from tuner.graph.arguments import as_axes, as_axis, broadcast, require_numbers
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.eager import as_operand, dispatch
 from tuner.templates.reduction.meaning import Normalise
 
 

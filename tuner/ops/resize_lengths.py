@@ -12,10 +12,10 @@ import numpy as np
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.arguments import as_axes, known
 from tuner.graph.spec import as_array, check_size
-from tuner.templates.resize.coordinates import Axis, simplest_fraction
-from tuner.templates.resize.meaning import Resize
-from tuner.templates.resize.options import Options
-from tuner.templates.workload import Shape
+from tuner.templates.operators.workload import Shape
+from tuner.templates.resize.meaning.coordinates import Axis, simplest_fraction
+from tuner.templates.resize.meaning.operator import Resize
+from tuner.templates.resize.meaning.options import Options
 
 MAX_LENGTH = 1 << 27
 """Of a resized axis of the result: each of its pixels has a row in a table."""

@@ -10,15 +10,15 @@ from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.arguments import as_flag, require_one_of
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.image_modes import Treatment, resize_image, treatment_of
 from tuner.ops.photos import resize_photo
 from tuner.ops.resize_lengths import REAL, Request
-from tuner.templates.injective.cast import Cast
-from tuner.templates.injective.elementwise import Where
-from tuner.templates.resize.coordinates import inside
-from tuner.templates.resize.meaning import Resize
-from tuner.templates.resize.options import Coordinates, Library, Mode, NearestMode, Options, preset
+from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.elementwise import Where
+from tuner.templates.resize.meaning.coordinates import inside
+from tuner.templates.resize.meaning.operator import Resize
+from tuner.templates.resize.meaning.options import Coordinates, Library, Mode, NearestMode, Options, preset
 
 P = ParamSpec("P")
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.plan import OPEN
+from tuner.backends.runtime.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.arguments import broadcast, require_numbers
 from tuner.graph.arithmetic import promotion_note, settled
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import Operand, as_operand, dispatch
+from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.templates.compaction.meaning import Positions
-from tuner.templates.injective.elementwise import Where
+from tuner.templates.operators.elementwise import Where
 
 
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:

@@ -13,7 +13,7 @@ from tuner.graph.arguments import as_axes, as_axis, known, whole_number, whole_n
 from tuner.graph.nodes import MAX_NODES
 from tuner.graph.spec import as_dtype
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import as_operand, dispatch
+from tuner.ops.eager import as_operand, dispatch
 
 
 def cast(x: Any, dtype: DTypeLike) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from tuner.errors import ArgumentError
 from tuner.graph.arguments import require_one_of, whole_numbers
 from tuner.graph.tensor import Tensor
-from tuner.templates.window import Windowed
-from tuner.templates.workload import Shape
+from tuner.templates.operators.window import Windowed
+from tuner.templates.operators.workload import Shape
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LARGEST = 1 << 31

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import jinja2
 
+from tuner.compiled.explanation import format_seconds
 from tuner.database.code import code_of
 from tuner.database.reader import Reader
-from tuner.explanation import format_seconds
 from tuner.report import plots
 from tuner.report.findings import MOST_TRIALS, findings
 

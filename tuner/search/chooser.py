@@ -12,9 +12,9 @@ from scipy.special import ndtr
 from threadpoolctl import ThreadpoolController
 
 from tuner.search.domains import Domain, Drawn
+from tuner.search.gaussian_process import GaussianProcess
 from tuner.search.knobs import Matrix, Points
 from tuner.search.model import CostModel
-from tuner.search.process import Process
 
 _BATCH = 4
 _UNGUIDED = 8
@@ -45,7 +45,7 @@ def _libraries() -> Any:
 class Chooser:
     def __init__(self, domain: Domain, model: CostModel, rng: random.Random) -> None:
         self._domain, self._model, self._rng = domain, model, rng
-        self._process = Process(len(domain.knobs.owners))
+        self._process = GaussianProcess(len(domain.knobs.owners))
         self._adapted = 0
         self._pool = domain.knobs.points([])
         self._opinions = np.empty((0, len(model)), np.float32)  # the cost model's, of the pool
@@ -53,7 +53,7 @@ class Chooser:
         self._learnt: list[tuple[float, int, Points]] = []  # cost, turn and point
         self._learnt_opinions: dict[int, Matrix] = {}
         self._turns = 0
-        self.hope = 0.0
+        self.expected_improvement = 0.0
         """The share of the best time that the most promising candidate is expected to take off it."""
 
     def observe(self, point: Sequence[int], cost: float) -> None:
@@ -128,7 +128,7 @@ class Chooser:
         candidates, their_trends, expected = self._inputs(self._pool, self._opinions, opinions.mean(0))
         forecast = self._process.forecast(x, trends, y, candidates, their_trends)
         speed = speeds.mean() + spread * (forecast.mean + expected)
-        self.hope = _expected_gain(speed, spread * forecast.deviation)
+        self.expected_improvement = _expected_gain(speed, spread * forecast.deviation)
 
         chosen: list[int] = []
         for deviations in (_TAUGHT_DEVIATIONS if len(self._model) else _DEVIATIONS)[: len(speed)]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tuner.search.knobs import Knobs, Matrix, Points
-from tuner.templates.space import Config, Space
+from tuner.templates.scheduling.space import Config, Space
 
 _NEIGHBOURS = 256
 

@@ -45,7 +45,7 @@ def minimize(
         raise ArgumentTypeError(f"cost is a {type(cost).__name__}; pass a function from a config to its seconds")
     listed = _checked_configs(configs)
     tasks = _checked_history(history)
-    from tuner.search.model import Lesson  # XGBoost and Optuna load only now
+    from tuner.search.model import PriorTrials  # XGBoost and Optuna load only now
     from tuner.search.study import Search
 
     flat = [_flat(config) for config in listed]
@@ -53,15 +53,15 @@ def minimize(
     columns = [[config.get(name, _ABSENT) for config in flat] for name in names]
     knobs = Knobs({name: _distinct(column) for name, column in zip(names, columns, strict=True)})
     points = knobs.by_columns(columns, len(listed))
-    lessons = [
-        Lesson(
+    priors = [
+        PriorTrials(
             [{name: config.get(name, _ABSENT) for name in names} for config, _ in task], [t for _, t in task], [], None
         )
         for task in tasks
     ]
     domain = ListDomain(knobs, points)
-    hints = [knobs.config(domain.nearest(knobs.closest(config))) for config in _winners(lessons)]
-    search = Search(domain, *settings, hints=hints, lessons=lessons)
+    hints = [knobs.config(domain.nearest(knobs.closest(config))) for config in _winners(priors)]
+    search = Search(domain, *settings, hints=hints, priors=priors)
     by_key: dict[int, C] = dict(zip(knobs.keys(points)[::-1].tolist(), listed[::-1], strict=True))
     for _ in range(trials):
         if (proposal := search.ask()) is None:
@@ -118,11 +118,10 @@ def _distinct(values: Sequence[Any]) -> list[Any]:
     return sorted(dict.fromkeys(values), key=lambda value: float(value) if isinstance(value, Real) else math.inf)
 
 
-def _winners(lessons: Sequence[Any]) -> list[dict[Any, Any]]:
+def _winners(priors: Sequence[Any]) -> list[dict[Any, Any]]:
     """Each task's best, and where the tasks are few, its next best too."""
     ranked = [
-        [lesson.configs[n] for n in np.argsort(lesson.costs)[:_HINTS] if lesson.costs[n] < math.inf]
-        for lesson in lessons
+        [prior.configs[n] for n in np.argsort(prior.costs)[:_HINTS] if prior.costs[n] < math.inf] for prior in priors
     ]
     in_turn = [configs[rank] for rank in range(_HINTS) for configs in ranked if rank < len(configs)]
-    return in_turn[: min(max(len(lessons), _HINTS), _MOST_HINTS)]
+    return in_turn[: min(max(len(priors), _HINTS), _MOST_HINTS)]

@@ -21,7 +21,7 @@ _SEPARATE = 6
 _LEAST_TRIALS = 8
 
 
-class Lesson(NamedTuple):
+class PriorTrials(NamedTuple):
     """The trials of one other task."""
 
     configs: list[Any]
@@ -42,10 +42,10 @@ class CostModel:
     can find out which of them this task resembles.
     """
 
-    def __init__(self, knobs: Knobs, default: Mapping[Any, Any] | None, lessons: Sequence[Lesson]) -> None:
-        known = [config for lesson in lessons for config in (*lesson.configs, lesson.default or {})]
+    def __init__(self, knobs: Knobs, default: Mapping[Any, Any] | None, priors: Sequence[PriorTrials]) -> None:
+        known = [config for prior in priors for config in (*prior.configs, prior.default or {})]
         self._knobs, self._default = knobs.widened(known), default
-        taught = [found for lesson in lessons if (found := self._examples(lesson))]
+        taught = [found for prior in priors if (found := self._examples(prior))]
         count = 1 if default else min(len(taught), _SEPARATE)
         self._trees = []
         for group in filter(None, (taught[first::count] for first in range(count))):
@@ -64,14 +64,14 @@ class CostModel:
             columns += [columns[0] - self._knobs.coordinates(usual), (points != usual).sum(1, keepdims=True)]
         return np.concatenate(columns, axis=1, dtype=np.float32)
 
-    def _examples(self, lesson: Lesson) -> tuple[Matrix, Any] | None:
-        usable = [number for number, config in enumerate(lesson.configs) if self._knobs.point(config) is not None]
-        costs = np.array(lesson.costs)[usable]
+    def _examples(self, prior: PriorTrials) -> tuple[Matrix, Any] | None:
+        usable = [number for number, config in enumerate(prior.configs) if self._knobs.point(config) is not None]
+        costs = np.array(prior.costs)[usable]
         if len(usable) < 2 or costs.min() == math.inf:
             return None
-        features = np.array(lesson.features, np.float32)[usable] if lesson.features else np.empty((len(usable), 0), "f")
-        points = self._knobs.points(lesson.configs)
-        return self._rows(points, features, lesson.default), costs.min() / costs
+        features = np.array(prior.features, np.float32)[usable] if prior.features else np.empty((len(usable), 0), "f")
+        points = self._knobs.points(prior.configs)
+        return self._rows(points, features, prior.default), costs.min() / costs
 
     def predict(self, points: Points, features: Matrix) -> Matrix:
         """A column for each opinion."""

@@ -11,7 +11,7 @@ import optuna
 
 from tuner.search.chooser import Chooser
 from tuner.search.domains import Domain
-from tuner.search.model import CostModel, Lesson
+from tuner.search.model import CostModel, PriorTrials
 from tuner.search.sampler import ModelSampler, SpaceSpent, Tried, distributions, parameters_of, point_of
 from tuner.search.settings import Sampler
 
@@ -47,9 +47,9 @@ class Search:
         sampler: Sampler = "model",
         measured: Iterable[tuple[Mapping[Any, Any], float]] = (),
         hints: Sequence[Mapping[Any, Any]] = (),
-        lessons: Sequence[Lesson] = (),
+        priors: Sequence[PriorTrials] = (),
     ) -> None:
-        """`measured` holds this task's earlier costs, oldest first. The baselines use no hints and no lessons."""
+        """`measured` holds this task's earlier costs, oldest first. The baselines use no hints and no priors."""
         self._domain, self._tried, self._distributions = domain, Tried(domain), distributions(domain.knobs)
         self._leaders: list[tuple[float, tuple[int, ...]]] = []
         self._trials = self._last_progress = 0
@@ -62,7 +62,7 @@ class Search:
         self._rng = random.Random(f"{seed} {len(earlier)}")
         self._chooser = None
         if sampler == "model":
-            self._chooser = Chooser(domain, CostModel(domain.knobs, domain.default, lessons), self._rng)
+            self._chooser = Chooser(domain, CostModel(domain.knobs, domain.default, priors), self._rng)
         self._is_random = sampler == "random"
         with _quietly():
             self._study = optuna.create_study(
@@ -129,10 +129,10 @@ class Search:
         return self._trials - self._last_progress >= max(_PATIENCE, self._trials / 2)
 
     @property
-    def hope(self) -> float:
+    def expected_improvement(self) -> float:
         """The share of the best time that the next trial is expected to save.
 
         The process is often too sure of itself, so it gets the benefit of what so many trials usually leave.
         """
         usual = 0.3 / math.pow(1 + self._earlier + self._trials, 1.5)
-        return usual + min(self._chooser.hope if self._chooser else 0, 3 * usual)
+        return usual + min(self._chooser.expected_improvement if self._chooser else 0, 3 * usual)

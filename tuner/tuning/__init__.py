@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.database.location import Database
 from tuner.frontends.programs import Source
-from tuner.measure.turns import OutOfTime, turn
+from tuner.measure.device_lock import OutOfTime, turn
 from tuner.tuning.jobs import Budget, Result, jobs_for
 
 if TYPE_CHECKING:

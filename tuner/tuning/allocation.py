@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tuner.errors import ClusterError, DatabaseError, TunerError
 from tuner.measure.bench import Bench
-from tuner.measure.turns import OutOfTime
+from tuner.measure.device_lock import OutOfTime
 from tuner.tuning.jobs import Budget, KernelResult
 from tuner.tuning.kernel import KernelTuning
 

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tuner.backends.device import Device
+from tuner.backends.runtime.device import Device
 from tuner.database.location import Location
 from tuner.database.nearness import carry_over, distance
 from tuner.database.reader import Reader
 from tuner.database.records import Record, Task
 from tuner.database.shipped import shipped_trials, shipped_winners
 from tuner.errors import ArgumentError, DatabaseError
-from tuner.search.model import Lesson
-from tuner.templates.features import describer
-from tuner.templates.schedule import Schedule
-from tuner.templates.space import Config
+from tuner.search.model import PriorTrials
+from tuner.templates.scheduling.cost_features import describer
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config
 
 _MOST_TASKS = 2000
 _TRIALS_A_TASK = 200
@@ -25,7 +25,7 @@ HINTS = 4
 
 class Advice(NamedTuple):
     hints: list[Config]  # to try first
-    lessons: list[Lesson]  # for the cost model
+    priors: list[PriorTrials]  # for the cost model
 
 
 def usual_seconds(records: Iterable[Record], default: Config) -> float | None:
@@ -40,21 +40,21 @@ def costs(records: Iterable[Record], usual: float | None) -> list[tuple[Config, 
     return [(each.config, (each.seconds or math.inf) / (each.default_seconds or usual or 1.0)) for each in records]
 
 
-def lesson_from(schedule: Schedule[Any], measured: Iterable[tuple[Config, float]]) -> Lesson:
+def prior_from(schedule: Schedule[Any], measured: Iterable[tuple[Config, float]]) -> PriorTrials:
     """Configs that are not in today's space teach nothing."""
-    lesson, space, describe = Lesson([], [], [], schedule.space.default), schedule.space, describer(schedule)
+    prior, space, describe = PriorTrials([], [], [], schedule.space.default), schedule.space, describer(schedule)
     for config, cost in measured:
         with suppress(ArgumentError):
-            lesson.features.append(describe(space.read(config)))
-            lesson.configs.append(config)
-            lesson.costs.append(cost)
-    return lesson
+            prior.features.append(describe(space.read(config)))
+            prior.configs.append(config)
+            prior.costs.append(cost)
+    return prior
 
 
 class Experience:
     def __init__(self, location: Location, device: Device) -> None:
         self._location, self._device = location, device
-        self._lessons: dict[tuple[Location, Task], Lesson] = {}
+        self._priors: dict[tuple[Location, Task], PriorTrials] = {}
 
     def advise(self, schedule: Schedule[Any], trials: int) -> Advice:
         """From the nearest tasks, as far as so many of their trials reach."""
@@ -68,18 +68,18 @@ class Experience:
                     elif len(hints) < HINTS and (source := other.schedule(like=self._device)):
                         hints.append(carry_over(record.config, source, space))
                     hints = [each for n, each in enumerate(hints) if each != space.default and each not in hints[:n]]
-        lessons = []
+        priors = []
         for place, other in self._related(task, shipped_trials()):
             if trials <= 0:
                 break
             with suppress(DatabaseError):
-                lessons.append(self._lesson(place, other))
-                trials -= max(len(lessons[-1].costs), 10)
-        return Advice(hints[: 2 * HINTS], lessons)
+                priors.append(self._prior(place, other))
+                trials -= max(len(priors[-1].costs), 10)
+        return Advice(hints[: 2 * HINTS], priors)
 
     def forget(self, task: Task) -> None:
         """Call it when a task has new records."""
-        self._lessons.pop((self._location, task), None)
+        self._priors.pop((self._location, task), None)
 
     def _related(self, task: Task, shipped: list[Location]) -> Iterator[tuple[Location, Task]]:
         """Nearest first. The task's own records are left out, since the search has those already."""
@@ -90,12 +90,12 @@ class Experience:
                 found += [(distance(task, each), place, each) for each in others if each != task or place in shipped]
         return ((place, other) for apart, place, other in sorted(found, key=lambda each: each[0]) if apart < math.inf)
 
-    def _lesson(self, place: Location, task: Task) -> Lesson:
-        if (place, task) not in self._lessons:
+    def _prior(self, place: Location, task: Task) -> PriorTrials:
+        if (place, task) not in self._priors:
             with Reader(place) as reader:
                 records = list(itertools.islice(reader.records(task, "search"), _TRIALS_A_TASK))
-            lesson = Lesson([], [], [], {})
+            prior = PriorTrials([], [], [], {})
             if len(records) > 1 and (schedule := task.schedule(like=self._device)):
-                lesson = lesson_from(schedule, costs(records, usual_seconds(records, schedule.space.default)))
-            self._lessons[place, task] = lesson
-        return self._lessons[place, task]
+                prior = prior_from(schedule, costs(records, usual_seconds(records, schedule.space.default)))
+            self._priors[place, task] = prior
+        return self._priors[place, task]

@@ -14,18 +14,18 @@ import numpy as np
 
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input
-from tuner.backends.device import Array
-from tuner.backends.memory import is_on_device
-from tuner.compiled import checked_argument
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.memory import is_on_device
+from tuner.compiled.compiled import checked_argument
 from tuner.errors import ArgumentError
 from tuner.frontends.programs import Source, trace_inputs
-from tuner.graph.program import Program
 from tuner.graph.spec import Spec
 from tuner.measure.inputs import index_limits, random_array
+from tuner.passes.program import Program
 from tuner.search.settings import checked_sampler, checked_seed, checked_trials
 from tuner.templates.evaluation import evaluate
-from tuner.templates.space import Config
-from tuner.templates.workload import Workload
+from tuner.templates.operators.workload import Workload
+from tuner.templates.scheduling.space import Config
 
 
 class Budget:
@@ -144,7 +144,7 @@ class _Values:
         values = dict(program.constants)
         for number, (spec, name) in enumerate(zip(program.arguments, program.names, strict=True)):
             if number in self._last_read:
-                (shape, dtype), given = spec.in_words(), self._inputs[number] if self._inputs else spec
+                (shape, dtype), given = spec.storage_layout(), self._inputs[number] if self._inputs else spec
                 if isinstance(given, Spec):
                     values[number] = random_array(shape, dtype, rng, limits.get(number))
                 else:

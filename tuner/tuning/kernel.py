@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuner.backends.plan import Plan
+from tuner.backends.runtime.plan import Plan
 from tuner.database.lookup import Choice, Lookup, none_right
 from tuner.database.reader import Reader
 from tuner.database.records import Phase, Task, config_text
@@ -22,9 +22,9 @@ from tuner.measure.bench import Bench
 from tuner.measure.worker import Measure, Outcome, Setup
 from tuner.search.domains import SpaceDomain
 from tuner.search.study import Search
-from tuner.templates.families import schedule_for
-from tuner.templates.features import describer
-from tuner.templates.space import Config
+from tuner.templates.registry import schedule_for
+from tuner.templates.scheduling.cost_features import describer
+from tuner.templates.scheduling.space import Config
 from tuner.tuning.experience import Experience, costs, usual_seconds
 from tuner.tuning.jobs import Budget, Job, KernelResult
 from tuner.tuning.recorder import Recorder
@@ -40,7 +40,7 @@ _WITHIN_REACH = 1.15
 _RUNS_AN_ENTRANT = 20
 
 
-class Means(NamedTuple):
+class TuningContext(NamedTuple):
     """What all the kernels on one bench share."""
 
     bench: Bench
@@ -50,9 +50,9 @@ class Means(NamedTuple):
 
 
 class KernelTuning:
-    def __init__(self, means: Means, job: Job, uses: int, reader: Reader, lookup: Lookup) -> None:
-        self._means, self._job, self._uses = means, job, uses
-        self.schedule = schedule_for(job.workload, means.bench.device)
+    def __init__(self, context: TuningContext, job: Job, uses: int, reader: Reader, lookup: Lookup) -> None:
+        self._context, self._job, self._uses = context, job, uses
+        self.schedule = schedule_for(job.workload, context.bench.device)
         self.task = Task.of(self.schedule, job.name)
         self._default = self.schedule.space.default
         self._earlier: Choice | None = None  # if `compile` has only wrong configs for it
@@ -94,7 +94,7 @@ class KernelTuning:
         """The seconds that each second of further search is expected to take off a run of the program."""
         if self._search is None or self.best_seconds is None:
             return math.inf
-        return self._uses * self.best_seconds * self._search.hope / self._trial_seconds
+        return self._uses * self.best_seconds * self._search.expected_improvement / self._trial_seconds
 
     def closing_seconds(self, playing: float) -> float:
         """How long its play-off would take, if the heats get so long."""
@@ -121,21 +121,21 @@ class KernelTuning:
             self._try([(self._default, None)], lambda _, cost: setattr(self, "_default_works", cost < math.inf))
             return
         if self._retries:  # an older check rejected these
-            configs = self._retries[: min(most, self._means.bench.width)]
+            configs = self._retries[: min(most, self._context.bench.width)]
             self._try([(c, None) for c in configs], lambda number, cost: self._retried.append((configs[number], cost)))
             done = [config for config, _ in self._retried]
             self._retries = [config for config in self._retries if config not in done]
             return
         search = self._search = self._search or self._start_search(seconds_left)
-        proposals = list(itertools.islice(iter(search.ask, None), min(most, self._means.bench.width)))
+        proposals = list(itertools.islice(iter(search.ask, None), min(most, self._context.bench.width)))
         self._try([each[:2] for each in proposals], lambda number, cost: search.tell(proposals[number], cost))
-        self._means.experience.forget(self.task)
+        self._context.experience.forget(self.task)
         self.is_done = not proposals or search.has_converged
 
     def _start_search(self, seconds_left: float) -> Search:
         # Learning from 300 trials takes about a tenth of a second.
-        hints, lessons = self._means.experience.advise(self.schedule, int(min(max(300 * seconds_left, 300), 4000)))
-        domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._means.budget
+        hints, priors = self._context.experience.advise(self.schedule, int(min(max(300 * seconds_left, 300), 4000)))
+        domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._context.budget
         others = [record for record in self._records if record.config != self._default]
         if self._default_works:
             measured = [
@@ -146,7 +146,7 @@ class KernelTuning:
             measured = [*((record.config, record.seconds or math.inf) for record in others), (self._default, math.inf)]
         measured += [*self._retried, *((config, math.inf) for config in self._wrong)]
         self._records = []
-        return Search(domain, budget.seed, budget.sampler, measured, hints, lessons)
+        return Search(domain, budget.seed, budget.sampler, measured, hints, priors)
 
     def _try(self, configs: Sequence[tuple[Config, float | None]], tell: Callable[[int, float], None]) -> None:
         """Each config comes with its predicted cost."""
@@ -154,7 +154,7 @@ class KernelTuning:
         best, plans = min((cost for _, cost in self._leaders()), default=math.inf), [self._plan(c) for c, _ in configs]
         yardstick = self._yardstick if self._default_works else None
         requests = [Measure(plan, yardstick, best) for plan in plans if isinstance(plan, Plan)]
-        measured = iter(self._means.bench.measure(setup, requests, self._timeout))
+        measured = iter(self._context.bench.measure(setup, requests, self._timeout))
         for number, ((config, predicted), plan) in enumerate(zip(configs, plans, strict=True)):
             outcome = next(measured) if isinstance(plan, Plan) else plan
             if outcome is None:
@@ -180,7 +180,7 @@ class KernelTuning:
 
     def _data(self) -> Setup:
         if self._setup is None:
-            rng = np.random.default_rng(self._means.budget.seed)
+            rng = np.random.default_rng(self._context.budget.seed)
             given = self._job.data(rng) if self._job.data else None
             self._setup = Setup(uuid.uuid4().hex, checks_for(self._job.workload, given, rng, self._job.constants))
         return self._setup
@@ -192,7 +192,7 @@ class KernelTuning:
             return Outcome("error", message=str(error))
 
     def _record(self, phase: Phase, config: Config, outcome: Outcome, predicted: float | None = None) -> None:
-        self._means.recorder.add(self.task, phase, config, outcome, predicted)
+        self._context.recorder.add(self.task, phase, config, outcome, predicted)
         if outcome.status == "wrong":
             self._wrong.append(config)
         if outcome.seconds is None:
@@ -227,7 +227,7 @@ class KernelTuning:
         if entrants == [self._default] and self._default_seconds and self._has_checked_default:
             return self._crown(self._default, self._default_seconds, self._default_seconds)
 
-        bench = self._means.bench
+        bench = self._context.bench
         failures, heats = bench.play_off(self._data(), list(map(self.schedule.plan, entrants)), playing, self._timeout)
         for number, outcome in failures.items():
             self._record("playoff", entrants[number], outcome)

@@ -14,7 +14,7 @@ from tuner.database.records import Phase, Record, RunId, Task
 from tuner.database.store import Store
 from tuner.errors import DatabaseError
 from tuner.measure.worker import Outcome
-from tuner.templates.space import Config
+from tuner.templates.scheduling.space import Config
 
 
 class Recorder:

@@ -17,7 +17,7 @@ from tuner.measure.bench import Bench, LocalBench
 from tuner.tuning.allocation import Allocation, Progress
 from tuner.tuning.experience import Experience
 from tuner.tuning.jobs import Budget, Job, KernelResult, Result
-from tuner.tuning.kernel import KernelTuning, Means
+from tuner.tuning.kernel import KernelTuning, TuningContext
 from tuner.tuning.recorder import Recorder
 
 
@@ -71,9 +71,9 @@ class Run:
     def _kernels(self, bench: Bench, jobs: Sequence[Job]) -> list[KernelTuning]:
         location, uses = self.recorder.location, Counter(job.workload.key for job in jobs)
         firsts = {job.workload.key: job for job in reversed(jobs)}
-        means = Means(bench, self._budget, self.recorder, Experience(location, bench.device))
+        context = TuningContext(bench, self._budget, self.recorder, Experience(location, bench.device))
         with Reader(location) as reader, Lookup(location) as lookup:
-            kernels = [KernelTuning(means, firsts[key], count, reader, lookup) for key, count in uses.items()]
+            kernels = [KernelTuning(context, firsts[key], count, reader, lookup) for key, count in uses.items()]
         self.recorder.check_writable([kernel.task for kernel in kernels])
         return kernels
 

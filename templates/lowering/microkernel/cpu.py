@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from tuner.backends.builder import Builder
-from tuner.backends.ir import Expr, Index
-from tuner.templates.loops import Span, ceil_div
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.grammar import Expr, Index
 from tuner.templates.lowering.microkernel.sums import Sums
+from tuner.templates.scheduling.loops import Span, ceil_div
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8)

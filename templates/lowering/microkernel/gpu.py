@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import minimum
-from tuner.backends.ir import Expr, Index
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum
+from tuner.backends.ir.grammar import Expr, Index
 from tuner.templates.lowering.microkernel.sums import Sums
 
 

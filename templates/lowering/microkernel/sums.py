@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from tuner.backends.builder import Builder
-from tuner.backends.expressions import bitcast, fma, select, zeros
-from tuner.backends.ir import Buffer, Expr, Index, Type, Var, unify
-from tuner.templates.injective.elementwise import bits_of
-from tuner.templates.reduction.folds import combined
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import bitcast, fma, select, zeros
+from tuner.backends.ir.grammar import Buffer, Expr, Index, Type, Var, unify
+from tuner.templates.lowering.folds import combined
+from tuner.templates.operators.elementwise import bits_of
 
 
 def multiply_add(a: Expr, b: Expr, total: Expr, has_fma: bool) -> Expr:

@@ -7,7 +7,7 @@ from tuner import ops
 from tuner.frontends.arithmetic import rounded_once
 from tuner.graph.arguments import require_one_of
 from tuner.graph.tensor import Tensor
-from tuner.ops.dispatch import elementwise
+from tuner.ops.eager import elementwise
 
 
 def _elu(x: Tensor, alpha: float) -> Any:

@@ -19,8 +19,8 @@ from tuner.frontends.onnx.external_data import load_external_data
 from tuner.frontends.onnx.nodes import LAST_OPSET, Node, Value, nodes_of
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.frontends.onnx.tensors import Stored, array_of, dtype_of
-from tuner.graph.program import tracing
 from tuner.graph.tensor import Tensor
+from tuner.passes.program import tracing
 
 FIRST_OPSET = 9
 

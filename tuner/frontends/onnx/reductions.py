@@ -10,7 +10,7 @@ from tuner import ops
 from tuner.frontends.arithmetic import widened
 from tuner.graph.arguments import as_axis, whole_numbers
 from tuner.graph.tensor import Tensor
-from tuner.templates.reduction.folds import neutral
+from tuner.templates.operators.identities import neutral
 
 
 def _reduction(function: Callable[[Tensor, Any], Any]) -> Callable[..., Any]:

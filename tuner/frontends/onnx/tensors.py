@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from tuner.backends.device import Array
+from tuner.backends.runtime.device import Array
 from tuner.errors import ModelError
 from tuner.graph.spec import NUMBERS, check_size
 

@@ -1,0 +1,1 @@
+"""The kernel IR: its grammar, a builder, a validator and a printer."""

@@ -1,0 +1,136 @@
+"""The IR's operations that have no Python operator."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.grammar import Const, Expr, Index, Op, Operand, Shuffle, Type, Var, splat, unify
+
+BLOCK_BYTES = 16
+"""Every instruction set can shuffle bytes within a block of this size."""
+
+
+def minimum(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else ir.binary("min", a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else ir.binary("max", a, b)
+
+
+def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
+    a, b = unify(then, otherwise)
+    lanes = max(a.type.lanes, condition.type.lanes)
+    return Op(a.type.times(lanes), "select", tuple(splat(x, lanes) for x in (condition, a, b)))
+
+
+def fma(a: Expr, b: Operand, c: Operand) -> Expr:
+    """a * b + c with one rounding."""
+    args = unify(a, b, c)
+    return Op(args[0].type, "fma", args)
+
+
+def sqrt(value: Expr) -> Expr:
+    return Op(value.type, "sqrt", (value,))
+
+
+def floor(value: Expr) -> Expr:
+    return Op(value.type, "floor", (value,))
+
+
+def rint(value: Expr) -> Expr:
+    """The nearest whole float, halves to even."""
+    return Op(value.type, "rint", (value,))
+
+
+def convert(value: Expr, to: Type) -> Expr:
+    """Integers wrap and floats round to nearest. A float that becomes an integer is truncated, and must fit."""
+    to = to.times(value.type.lanes)
+    return value if value.type == to else Op(to, "convert", (value,))
+
+
+def bitcast(value: Expr, to: Type) -> Expr:
+    """The same bytes as elements of `to`, in as many lanes as they fill."""
+    to = to.times(value.type.nbytes // to.itemsize)
+    return value if value.type == to else Op(to, "bitcast", (value,))
+
+
+def round_to_int(value: Expr) -> Expr:
+    """The nearest i32, halves to even. It must fit."""
+    return Op(ir.I32.times(value.type.lanes), "round", (value,))
+
+
+def narrow(value: Expr, to: Type) -> Expr:
+    """A signed integer in a narrower type, saturated."""
+    to = to.times(value.type.lanes)
+    return value if value.type == to else Op(to, "narrow", (value,))
+
+
+def dot_pairs(a: Expr, b: Expr) -> Expr:
+    """Lane i is a[2i] * b[2i] + a[2i + 1] * b[2i + 1], from i16 to i32."""
+    return Op(ir.I32.times(a.type.lanes // 2), "dot_pairs", (a, b))
+
+
+def permute(table: Expr, picks: Expr) -> Expr:
+    """Lanes of `table` chosen at run time.
+
+    u32 picks choose from the whole table. u8 picks choose within their own block of 16 bytes, and a pick
+    of 128 gives zero.
+    """
+    return Op(picks.type, "permute", (table, picks))
+
+
+def compress(value: Expr, keep: Expr) -> Expr:
+    """The kept lanes moved to the front, in order. The other lanes hold anything."""
+    return Op(value.type, "compress", (value, keep))
+
+
+def count(mask: Expr) -> Expr:
+    """How many lanes are true."""
+    return Op(ir.I32, "count", (mask,))
+
+
+def shuffle(args: Sequence[Expr], picks: Iterable[int]) -> Expr:
+    picks = tuple(picks)
+    if len(args) == 1 and picks == tuple(range(args[0].type.lanes)):
+        return args[0]
+    return Shuffle(args[0].type.times(len(picks)), tuple(args), picks)
+
+
+def concatenate(args: Sequence[Expr]) -> Expr:
+    return shuffle(args, range(sum(arg.type.lanes for arg in args)))
+
+
+def zeros(of: Type) -> Expr:
+    return bitcast(Const(of.unsigned, 0), of)
+
+
+def lane_values(element: Type, values: Iterable[int]) -> Expr:
+    """A constant with its own value in each lane."""
+    values = tuple(values)
+    return Const(element.times(len(values)), values if len(values) > 1 else values[0])
+
+
+def known_factor(value: Index, factors: Mapping[str, int]) -> int:
+    """A number that surely divides an integer, given such numbers for variables."""
+    match value:
+        case int(number) | Const(value=int(number)):
+            return abs(number)
+        case Var(name=name):
+            return factors.get(name, 1)
+        case Op(name="mul", args=args):
+            return math.prod(known_factor(arg, factors) for arg in args)
+        case Op(name="add" | "sub" | "min" | "max" | "rem" | "select" as name, args=args):
+            return math.gcd(*(known_factor(arg, factors) for arg in args[name == "select" :]))
+    return 1
+
+
+def evaluate(size: Index, sizes: Mapping[str, int]) -> int:
+    """The value of an extent, given the run-time sizes that it is made of."""
+    if isinstance(size, Var):
+        return sizes[size.name]
+    if isinstance(size, Op):
+        return ir.INTEGER_OPS[size.name](evaluate(size.args[0], sizes), evaluate(size.args[1], sizes))
+    value = size.value if isinstance(size, Const) else size
+    assert isinstance(value, int)
+    return value

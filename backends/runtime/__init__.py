@@ -1,0 +1,1 @@
+"""Plans, and what every backend needs to link and run them."""

@@ -1,0 +1,116 @@
+"""What a template may know about a device, and what a backend offers for one."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from tuner.backends.ir.grammar import Kernel
+from tuner.backends.runtime.memory import Memory
+from tuner.backends.runtime.plan import Plan
+from tuner.errors import DeviceError
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class GroupLimits:
+    """What one work-group may use."""
+
+    items: int
+    items_by_axis: tuple[int, int]
+    local_bytes: int
+    lockstep: bool  # neighbouring work-items run as one and share memory transactions, as on a GPU
+    allocation_bytes: int = 1 << 40  # of one buffer
+    private_bytes: ClassVar[int] = 512 << 10  # of all its work-items; a CPU's driver keeps them on one thread's stack
+
+    def excess(self, kernel: Kernel) -> str:
+        """The limit that a kernel breaks, or nothing."""
+        group = [axis.group or 1 for axis in kernel.grid]
+        if math.prod(group) > self.items or any(n > most for n, most in zip(group, self.items_by_axis, strict=False)):
+            return f"its work-group is {'x'.join(map(str, group))}, and the limit is {self.items} work-items"
+        local = sum(n * b.type.itemsize for b, n in kernel.scratch if b.space == "local" and isinstance(n, int))
+        return f"it needs {local} bytes of local memory, of {self.local_bytes}" if local > self.local_bytes else ""
+
+
+class GroupLimitError(DeviceError):
+    """A kernel's work-group is larger than the `limit` that the driver gives for that kernel."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+@dataclass(frozen=True)
+class Device:
+    # These five say whose measurements these are.
+    backend: str
+    model: str
+    features: str
+    threads: int
+    driver: str
+
+    vector_bytes: int
+    cache_bytes: tuple[int, int, int]  # a core's first and second level, and the last level
+    has_fma: bool = True
+    has_float64: bool = True
+    groups: GroupLimits | None = None  # None where work is shared between threads, not work-groups
+    vector_registers: int = 16
+
+    @property
+    def is_host(self) -> bool:
+        """Whether its kernels run on the cores that run everything else."""
+        return not (self.groups and self.groups.lockstep)
+
+    def __str__(self) -> str:
+        if self.groups:
+            return f"{self.model} (OpenCL, {self.threads} compute units, driver {self.driver})"
+        return f"{self.model} ({self.features}, {self.threads} thread{'s' * (self.threads != 1)})"
+
+
+class Executable(Protocol):
+    """A loaded Plan. Any number of threads may run it at once."""
+
+    @property
+    def run(self) -> Callable[..., bool]:
+        """Takes the inputs, then the plan's `written` arrays, and fills those.
+
+        Returns False, having done nothing, unless each is a C-contiguous, aligned ndarray with the shape
+        and the dtype of its slot, or else a device array that the backend's `Memory` has fitted.
+        """
+
+    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
+        """A function that runs the plan so many times, on data already in place, and gives seconds a run.
+
+        `inputs` are all the arrays but the last. Runs write to the one or two outputs in turn: a loop of
+        `y = f(x)` holds one while it makes the next.
+        """
+
+
+class Backend(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def refusal(self) -> str:
+        """Why this machine cannot run its code, which can then only be saved; or nothing."""
+
+    def source(self, plan: Plan) -> str:
+        """The generated code."""
+
+    def code(self, kernel: Kernel) -> tuple[str, bytes]:
+        """What a `Prebuilt` of it holds."""
+
+    def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
+        """For a call with these arguments. A `staged` one hands arrays from one plan to another."""
+
+    def build(self, plan: Plan) -> None:
+        """Does the slow part of `load` in advance. The code lasts as long as the plan's kernels do."""
+
+    def load(self, plan: Plan, trial: bool = False) -> Executable:
+        """Builds the plan's kernels.
+
+        A `trial` stays out of our code cache, and whatever it fails to write keeps its value in the output.
+        """

@@ -1,0 +1,1 @@
+"""Inlines the operators around an anchor into its loads and stores."""

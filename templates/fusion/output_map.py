@@ -1,0 +1,93 @@
+"""Where an anchor's elements land in the output, through whatever is fused after it.
+
+A schedule loops over the anchor's axes in the order that the output holds them, so a transpose after the anchor
+becomes strided reads before it. Likewise a slice or a flip after it chooses which elements are computed at all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from tuner.templates.fusion.formula import Anchored, Formula, Lookup, inline, restricted
+from tuner.templates.operators.affine import Box, Linear, dense_strides
+from tuner.templates.operators.workload import Epilogue, Workload
+from tuner.templates.scheduling.schedule import Strides
+
+
+@dataclass(frozen=True)
+class OutputMap:
+    order: list[int]  # the anchor's axes, as the output holds them
+    ranges: list[range]  # for each of its axes, the elements that are needed, in the output's order
+    after: Formula  # with an axis for each of `order`
+    border: list[Formula]  # the rest of the output, such as padding
+
+    def is_contiguous(self, axis: int) -> bool:
+        """Whether this axis of the anchor and those that follow it in `order` fill a stretch of the output."""
+        loops = self.after.loops_of(range(self.order.index(axis), len(self.order)))
+        dense = dense_strides([self.after.loops[loop] for loop in loops])
+        return all(self.after.target.strides[loop] == stride for loop, stride in zip(loops, dense, strict=True))
+
+
+def map_output(workload: Workload, strides: Strides) -> OutputMap | None:
+    """None unless each element of the anchor goes to one element of the output at most, axis by axis."""
+    whole = inline(workload, len(workload.nodes) - 1, strides)
+    found = list(_anchors(whole))
+    if len(found) != 1 or found[0] not in whole.terms or found[0].coordinates is None:
+        return None
+    coordinates, box = found[0].coordinates, found[0].box
+    moving = [loop for loop, span in enumerate(box) if len(span) > 1]
+    loops = [[loop for loop in moving if coordinate.strides[loop]] for coordinate in coordinates]
+    moved = sorted((axis for axis, own in enumerate(loops) if own), key=loops.__getitem__)
+    if [loop for axis in moved for loop in loops[axis]] != moving:
+        return None
+    ranges = []
+    for coordinate, own in zip(coordinates, loops, strict=True):
+        steps, first = coordinate.strides, coordinate.first(box)
+        if any(steps[outer] != steps[inner] * len(box[inner]) for outer, inner in pairwise(own)):
+            return None
+        ranges.append(
+            range(first, first + steps[own[0]] * len(box[own[0]]), steps[own[-1]]) if own else range(first, first + 1)
+        )
+    in_turn = iter(moved)
+    order = [next(in_turn) if own else axis for axis, own in enumerate(loops)]
+    border = [restricted(workload, whole, part, strides) for part in _around(box, tuple(map(range, whole.loops)))]
+    after = restricted(workload, whole, box, strides) if border else whole.by_loop()
+    return OutputMap(order, ranges, replace(after, axes=tuple(after.loops_of(loops[axis]) for axis in order)), border)
+
+
+def can_fuse_epilogue(workload: Workload) -> bool:
+    """Whether the anchor's schedules can compute the whole workload."""
+    assert workload.anchor is not None
+    anchor = workload.nodes[workload.anchor]
+    if 0 in workload.output.shape or anchor.op.epilogue is Epilogue.NONE:
+        return anchor.op.epilogue is not Epilogue.NONE
+    output_map = map_output(workload, {})
+    if output_map is None:
+        return False
+    if anchor.op.epilogue is Epilogue.WHOLE_ROWS:
+        return output_map.is_contiguous(anchor.op.row_axis(output_map.order))
+    is_whole = output_map.ranges == list(map(range, anchor.shape)) and not output_map.border
+    return is_whole and (anchor.op.epilogue is Epilogue.ANY_ORDER or output_map.order == sorted(output_map.order))
+
+
+def operand_formula(workload: Workload, strides: Strides, order: list[int], ranges: list[range]) -> Formula:
+    """These elements of the anchor's first operand, with its axes in this order."""
+    assert workload.anchor is not None
+    operand = workload.nodes[workload.anchor].operands[0]
+    apart = dense_strides(workload.nodes[operand].shape)
+    at = Linear(Linear(0, apart).first(tuple(ranges)), tuple(apart[axis] * ranges[axis].step for axis in order))
+    return inline(workload, operand, strides, tuple(len(ranges[axis]) for axis in order), at)
+
+
+def _anchors(formula: Formula) -> Iterator[Anchored]:
+    for term in formula.terms:
+        if isinstance(term, Anchored):
+            yield term
+        elif isinstance(term, Lookup):
+            yield from (each._replace(coordinates=None) for each in _anchors(term.source))
+
+
+def _around(box: Box, whole: Box) -> Iterator[Box]:
+    for loop, (inside, span) in enumerate(zip(box, whole, strict=True)):
+        for outside in filter(None, (range(inside.start), range(inside.stop, span.stop))):
+            yield (*box[:loop], outside, *whole[loop + 1 :])

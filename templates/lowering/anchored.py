@@ -1,0 +1,61 @@
+"""The base of schedules that follow their operands' and their result's layouts, whatever those are."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from tuner.backends.ir.grammar import Type, type_of
+from tuner.backends.runtime.plan import Slot
+from tuner.templates.fusion.accessor import Accessor, Writer
+from tuner.templates.fusion.formula import Formula, inline
+from tuner.templates.fusion.output_map import OutputMap, map_output
+from tuner.templates.operators.window import Windowed
+from tuner.templates.operators.workload import Node
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Knobs
+
+Groups = Sequence[Sequence[int]]
+"""For each axis of an accessor, the node's axes that it runs through."""
+
+
+class AnchoredSchedule(Schedule[Knobs]):
+    """Its tiles hang on its sizes, so each shape has code of its own, even where a general kernel is asked for."""
+
+    def binder(self, *others: Slot) -> Binder:
+        if isinstance(op := self.node.op, Windowed):  # a window's coordinates run through the padding too
+            others += (Slot("padding", (sum(op.pads + op.strides + op.dilations),), self.node.dtype),)
+        return Binder(False, super().binder(*others).index_type)
+
+    @cached_property
+    def node(self) -> Node:
+        assert self.workload.anchor is not None
+        return self.workload.nodes[self.workload.anchor]
+
+    @cached_property
+    def operands(self) -> list[Node]:
+        return [self.workload.nodes[number] for number in self.node.operands]
+
+    @cached_property
+    def element(self) -> Type:
+        return type_of(self.operands[0].dtype)
+
+    @property
+    def native_lanes(self) -> int:
+        return self.device.vector_bytes // self.element.itemsize
+
+    @cached_property
+    def output_map(self) -> OutputMap:
+        output_map = map_output(self.workload, self.strides)
+        assert output_map
+        return output_map
+
+    @cached_property
+    def _formulas(self) -> list[Formula]:
+        return [inline(self.workload, number, self.strides) for number in self.node.operands]
+
+    def reader(self, operand: int, groups: Groups) -> Accessor:
+        return Accessor.bind(self._formulas[operand], groups, self.binder())
+
+    def writer(self, groups: Groups) -> Writer:
+        placed = [[self.output_map.order.index(axis) for axis in group] for group in groups]
+        return Writer.bind(self.output_map.after, self.output, placed, self.binder())

@@ -1,0 +1,26 @@
+"""Transposes squares of elements in registers."""
+
+from collections.abc import Sequence
+
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import shuffle
+from tuner.backends.ir.grammar import Expr
+
+
+def interleaved(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
+    """One round of `transposed`: within each square, the first half of the rows is interleaved with the second."""
+    side, lanes = len(vectors), vectors[0].type.lanes
+    half = side // 2
+    low = [square + i + other for square in range(0, lanes, side) for i in range(half) for other in (0, lanes)]
+    return [
+        k.let(shuffle([vectors[i], vectors[i + half]], (pick + first for pick in low)))
+        for i in range(half)
+        for first in (0, half)
+    ]
+
+
+def transposed(k: Builder, vectors: Sequence[Expr]) -> Sequence[Expr]:
+    """The vectors are rows of squares that lie side by side. Each square is transposed."""
+    for _ in range(len(vectors).bit_length() - 1):
+        vectors = interleaved(k, vectors)
+    return vectors

@@ -1,0 +1,254 @@
+"""exp, expm1, log, log1p, tanh, sigmoid, erf, the normal distribution and pow on vectors of f32 or f64.
+
+They use only the four basic operations, each with its own rounding, so every lane on every device gets the same bits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import bitcast, convert, floor, select
+from tuner.backends.ir.grammar import I32, Const, Expr
+from tuner.backends.runtime.device import Array
+from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit, with_sign_of
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    ln2_bits: int  # so few that the product with any exponent is exact
+    underflow: float  # where exp has become zero
+    overflow: float
+    saturated: float  # where erf has become one; tanh has at four times that
+    # The terms of each series, for a last one below the precision.
+    exp_terms: int
+    log_terms: int
+    erf_terms: int
+    tail_terms: int
+    normal_terms: int
+
+
+_FORMATS = {
+    32: _Format(23, 127, 15, -104.0, 89.0, 4.0, 6, 4, 11, 8, 10),
+    64: _Format(52, 1023, 40, -746.0, 710.0, 6.0, 12, 10, 19, 25, 23),
+}
+
+
+def _format(x: Expr) -> _Format:
+    return _FORMATS[x.type.bits]
+
+
+def _ln2(x: Expr) -> tuple[float, float]:
+    high = round(math.log(2) * 2 ** _format(x).ln2_bits) / 2 ** _format(x).ln2_bits
+    return high, float(Decimal(2).ln() - Decimal(high))
+
+
+def _polynomial(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The constant comes first."""
+    total: Expr = Const(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = k.let(total * x + coefficient)
+    return total
+
+
+def _at_most(x: Expr, limit: float) -> Expr:
+    """NaN stays."""
+    return select(x > limit, limit, x)
+
+
+def _halvings(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
+    """The whole number n nearest to x / ln 2, and two floats whose product is 2 ** n, which alone may not be one."""
+    fraction_bits, bias = _format(x)[:2]
+    # Adding this pushes the fraction out, and leaves n in the lowest bits.
+    shifter = Const(x.type, 1.5 * 2.0**fraction_bits)
+    shifted = k.let(x * (1 / math.log(2)) + shifter)
+    exponents = k.let(bits_of(shifted) - bits_of(shifter) + 2 * bias)
+    half = k.let(exponents >> 1)
+    first, second = (bitcast(exponent << fraction_bits, x.type) for exponent in (half, exponents - half))
+    return k.let(shifted - shifter), first, second
+
+
+def _exp_beyond_linear(k: Builder, r: Expr) -> Expr:
+    """exp(r) - 1 - r, for r within half of ln 2."""
+    return r * r * _polynomial(k, r, [1 / math.factorial(n + 2) for n in range(_format(r).exp_terms)])
+
+
+def _exp_parts(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
+    """p, a and b with exp(x) = (1 + p) * a * b."""
+    (high, low), (n, first, second) = _ln2(x), _halvings(k, x)
+    r = k.let(x - n * high - n * low)
+    return k.let(r + _exp_beyond_linear(k, r)), first, second
+
+
+def exp(k: Builder, x: Expr) -> Expr:
+    underflow, overflow = _format(x).underflow, _format(x).overflow
+    p, first, second = _exp_parts(k, k.let(select(x < underflow, underflow, _at_most(x, overflow))))
+    return (p + 1.0) * first * second
+
+
+def _minus_one(k: Builder, p: Expr, first: Expr, second: Expr) -> Expr:
+    """exp(x) - 1 from the parts of exp(x), without the cancellation. `first * second` must be finite."""
+    scale = k.let(first * second)
+    return k.let(p * scale + (scale - 1.0))
+
+
+def expm1(k: Builder, x: Expr) -> Expr:
+    far = 8 * _format(x).saturated  # beyond this, the smaller of exp(x) and 1 is lost in rounding
+    p, first, second = _exp_parts(k, k.let(select(x < -far, -far, _at_most(x, _format(x).overflow))))
+    return select(x > far, (p + 1.0) * first * second, select(x.eq(0.0), x, _minus_one(k, p, first, second)))
+
+
+def tanh(k: Builder, x: Expr) -> Expr:
+    growth = _minus_one(k, *_exp_parts(k, k.let(_at_most(k.let(magnitude(x)), 4 * _format(x).saturated) * 2.0)))
+    return with_sign_of(magnitude(growth / (growth + 2.0)), x)
+
+
+def sigmoid(k: Builder, x: Expr) -> Expr:
+    small = k.let(exp(k, k.let(0.0 - magnitude(x))))
+    return select(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+def _fitted(function: Callable[[Array], Any], terms: int) -> list[float]:
+    """The polynomial that meets a function at Chebyshev's points between -1 and 1."""
+    chebyshev = np.polynomial.chebyshev
+    return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(function, terms - 1))))
+
+
+@cache
+def _erf_tail(end: float, terms: int) -> list[float]:
+    """A polynomial for log(erfc(x)) + x * x, where -1 to 1 stands for x from 1 to `end`."""
+
+    def smooth(points: Array) -> Any:
+        return np.array([math.log(math.erfc(x) * math.exp(x * x)) for x in 1 + (points + 1) * (end - 1) / 2])
+
+    return _fitted(smooth, terms)
+
+
+def erf(k: Builder, x: Expr) -> Expr:
+    form = _format(x)
+    size = k.let(_at_most(k.let(magnitude(x)), form.saturated))
+    square = k.let(size * size)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(form.erf_terms)]
+    near = size + size * _polynomial(k, square, [series[0] - 1, *series[1:]])
+    place = k.let((size - (form.saturated + 1) / 2) * (2 / (form.saturated - 1)))
+    p, first, second = _exp_parts(k, k.let(_polynomial(k, place, _erf_tail(form.saturated, form.tail_terms)) - square))
+    return with_sign_of(magnitude(select(size < 1.0, near, 1.0 - (p + 1.0) * first * second)), x)
+
+
+def _octave(k: Builder, x: Expr) -> tuple[Expr, Expr]:
+    """e and f with x = 2 ** e * (1 + f), and 1 + f within a factor of the root of 2 of one. x is above 0 and finite."""
+    fraction_bits, bias = _format(x)[:2]
+    subnormal = k.let(x < 2.0 ** (1 - bias))
+    lowest, one = (bits_of(Const(x.type, value)) for value in (math.sqrt(0.5), 1.0))
+    bits = k.let(bits_of(select(subnormal, x * 2.0**fraction_bits, x)) + (one - lowest))
+    exponent = convert(convert(bits >> fraction_bits, I32), x.type)
+    mantissa = bitcast((bits & (1 << fraction_bits) - 1) + lowest, x.type)
+    return k.let(exponent - select(subnormal, Const(x.type, bias + fraction_bits), bias)), k.let(mantissa - 1.0)
+
+
+def _log_series(k: Builder, s: Expr, terms: int) -> Expr:
+    """With s = f / (2 + f), log(1 + f) is s * (2 + this)."""
+    square = k.let(s * s)
+    return square * _polynomial(k, square, [2 / (2 * n + 3) for n in range(terms)])
+
+
+def _log_of_octave(k: Builder, x: Expr, e: Expr, f: Expr, correction: Expr | None = None) -> Expr:
+    """log(x) plus a small correction, where x = 2 ** e * (1 + f)."""
+    (high, low), s = _ln2(x), k.let(f / (f + 2.0))
+    small = e * low if correction is None else e * low + correction
+    result = e * high + (f + (small - s * (f - _log_series(k, s, _format(x).log_terms))))
+    special = select(x.eq(0.0), -math.inf, select(x < 0.0, math.nan, x))
+    return select((x > 0.0) & (x < math.inf), result, special)
+
+
+def log(k: Builder, x: Expr) -> Expr:
+    return _log_of_octave(k, x, *_octave(k, x))
+
+
+def log1p(k: Builder, x: Expr) -> Expr:
+    rounded = k.let(x + 1.0)
+    e, f = _octave(k, rounded)
+    # In the octave around 1, x is itself the fraction. Elsewhere, what the sum lost is put back to first order.
+    lost = select(e.eq(0.0), 0.0, (x - (rounded - 1.0)) / rounded)
+    return select(x.eq(0.0), x, _log_of_octave(k, rounded, e, k.let(select(e.eq(0.0), x, f)), lost))
+
+
+def _upper_half(k: Builder, x: Expr) -> Expr:
+    """With half of its bits, so that the product of two is exact."""
+    return k.let(bitcast(bits_of(x) & 2 * sign_bit(x) - (1 << _format(x).fraction_bits // 2 + 1), x.type))
+
+
+def _scaled_normal_tail(x: float) -> float:
+    """normal_cdf(-x) * exp(x * x / 2). Far out, where both factors leave float64's range, by a continued fraction."""
+    if x < 1:
+        return math.erfc(x * math.sqrt(0.5)) * math.exp(x * x / 2) / 2
+    return 1 / (reduce(lambda rest, n: x + n / rest, range(500, 0, -1), x) * math.sqrt(2 * math.pi))
+
+
+@cache
+def _normal_tail(terms: int) -> list[float]:
+    """A polynomial in (x - 4) / (x + 4) for (x + 4) times the scaled tail."""
+
+    def smooth(points: Array) -> Any:
+        return np.array([(x + 4) * _scaled_normal_tail(x) for x in 4 * (1 + points) / (1 - points)])
+
+    # Fitting the residual too removes the first fit's rounding errors.
+    rough = _fitted(smooth, terms)
+    residual = _fitted(lambda points: smooth(points) - np.polynomial.polynomial.polyval(points, rough), terms)
+    return [a + b for a, b in zip(rough, residual, strict=True)]
+
+
+def normal_cdf(k: Builder, x: Expr) -> Expr:
+    """(1 + erf(x / sqrt(2))) / 2, without the cancellation below 0."""
+    form, (high, low) = _format(x), _ln2(x)
+    size = k.let(_at_most(k.let(magnitude(x)), math.sqrt(-2 * form.underflow)))
+    # The square is kept in two parts, since exp would magnify its rounding error.
+    upper = _upper_half(k, size)
+    most, rest = k.let(upper * upper * -0.5), (upper - size) * (upper + size) * 0.5
+    n, first, second = _halvings(k, most)
+    r = k.let(most - n * high + (rest - n * low))
+    inverse = k.let(1.0 / (size + 4.0))
+    scaled = k.let(_polynomial(k, k.let((size - 4.0) * inverse), _normal_tail(form.normal_terms)) * inverse)
+    tail = k.let((scaled + scaled * (r + _exp_beyond_linear(k, r))) * first * second)
+    return select(x < 0.0, tail, 1.0 - tail)
+
+
+def _long_log(k: Builder, x: Expr) -> tuple[Expr, Expr]:
+    """The logarithm as an upper half and a remainder, which together hold more bits than a float."""
+    (high, low), (e, f) = _ln2(x), _octave(k, x)
+    divisor = k.let(f + 2.0)
+    s_high, divisor_high = _upper_half(k, f / divisor), _upper_half(k, divisor)
+    s_low = k.let((f - s_high * divisor_high - s_high * (f - (divisor_high - 2.0))) / divisor)
+    s = k.let(s_high + s_low)
+    rest = k.let(e * low + s_low * 2.0 + s * _log_series(k, s, _format(x).log_terms + 2))
+    upper = _upper_half(k, e * high + s_high * 2.0 + rest)
+    return upper, k.let(e * high - upper + s_high * 2.0 + rest)
+
+
+def power(k: Builder, x: Expr, y: Expr) -> Expr:
+    """With C's special cases. An answer that a float can hold, such as 10 ** 3, comes out exactly."""
+    form, (high, low), base = _format(x), _ln2(x), k.let(magnitude(x))
+    # Beyond this, every base but 1 overflows or underflows.
+    held = k.let(with_sign_of(_at_most(k.let(magnitude(y)), 2.0 ** (form.fraction_bits + 12)), y))
+    (log_high, log_low), y_high = _long_log(k, base), _upper_half(k, held)
+    most, rest = k.let(y_high * log_high), k.let((held - y_high) * log_high + held * log_low)
+    exponent = k.let(most + rest)
+    n, first, second = _halvings(k, exponent)
+    r_high, r_low = k.let(most - n * high), k.let(rest - n * low)
+    r = k.let(r_high + r_low)
+    linear = k.let(r + 1.0)
+    lost = (r - (linear - 1.0)) + (r_low - (r - r_high)) * linear
+    result = (linear + (lost + _exp_beyond_linear(k, r))) * first * second
+
+    result = select(exponent > form.overflow, math.inf, select(exponent < form.underflow, 0.0, result))
+    extreme = select(base.eq(0.0) ^ (y > 0.0), Const(x.type, math.inf), 0.0)
+    result = k.let(select(base.eq(0.0) | base.eq(math.inf), extreme, result))
+    whole = k.let(floor(y).eq(y))
+    result = select(whole & (floor(y * 0.5) * 2.0).ne(y), with_sign_of(result, x), result)
+    undefined = x.ne(x) | y.ne(y) | ((x < 0.0) & (x > -math.inf) & floor(y).ne(y))
+    return select(y.eq(0.0) | x.eq(1.0), 1.0, select(undefined, math.nan, result))

@@ -1,0 +1,170 @@
+"""A workload: the small graph that one kernel computes, and the key of its records."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import OPEN, Slot
+from tuner.templates.operators.tolerances import Bounds, Summation
+
+Shape = tuple[int, ...]
+
+EXTENT = {"extent": True}
+"""Metadata of an operator's field that changes with the shape, and so is no part of the structure."""
+OPTIONAL = {"optional": True}
+"""Metadata of a field that is left out of a workload's key while it has its default."""
+LAYOUT = "layout"
+"""The label of a transpose that the compiler added. It is left out of a kernel's name."""
+
+
+class Epilogue(Enum):
+    """What may be fused after an anchor."""
+
+    NONE = auto()
+    SAME_ORDER = auto()  # operators that keep every element, and the order of the axes
+    ANY_ORDER = auto()  # operators that keep every element
+    WHOLE_ROWS = auto()  # operators that keep rows contiguous; they may crop and pad
+
+
+@dataclass(frozen=True)
+class Operator:
+    """What a node computes. Its fields are canonical, so equal operators compare equal, and fit in JSON."""
+
+    is_anchor: ClassVar[bool] = False
+    """An anchor has a schedule family of its own. Other operators are inlined into its loads and stores."""
+    epilogue: ClassVar[Epilogue] = Epilogue.NONE
+    copies_bits: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def reference(self, *operands: Array) -> Array:
+        """The meaning of the operator, in plain NumPy."""
+        raise NotImplementedError
+
+    def summation(self, shapes: Sequence[Shape]) -> Summation | None:
+        """For operands of these shapes, if each result is a sum of their products."""
+        return None
+
+    def bounds(self, *operands: Array) -> Bounds | None:
+        """The lowest and highest right answers, for an operator that may differ from its reference."""
+        summation = self.summation([x.shape for x in operands])
+        return summation.bounds(operands) if summation and operands[0].dtype.kind == "f" else None
+
+    def approximates(self, dtype: str) -> bool:
+        """Whether its results of this dtype may differ from the reference, though all schedules give the same."""
+        return False
+
+    def moved_operands(self, count: int) -> range:
+        """Of so many operands, those whose elements make up the result unchanged. A cast may cross those."""
+        return range(0)
+
+    def index_limits(self, shapes: Sequence[Shape]) -> dict[int, int]:
+        """For operands of these shapes: each that holds indices, and the length of the axis that they pick from."""
+        return {}
+
+    def admissible(self, position: int, data: Array) -> Array:
+        """Arbitrary data, changed as far as it must be to stand as the operand in this position."""
+        return data
+
+    def row_axis(self, order: Sequence[int]) -> int:
+        """For `Epilogue.WHOLE_ROWS`: the outermost axis of a row, when the axes are looped over in this order."""
+        raise NotImplementedError
+
+    def revision(self, dtype: str, operands: int) -> str:
+        """For an operator from outside the project, text that changes whenever it is edited."""
+        return ""
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that go into a workload's key."""
+        fields = ((f, getattr(self, f.name)) for f in dataclasses.fields(self) if f.compare)
+        return {f.name: value for f, value in fields if f.metadata != OPTIONAL or value != f.default}
+
+    def arguments(self) -> str:
+        """The fields that tell this operator from others of its name, for people."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Input(Operator):
+    position: int
+    copies_bits = True
+
+
+class Node(NamedTuple):
+    op: Operator
+    operands: tuple[int, ...]  # earlier nodes
+    shape: Shape
+    dtype: str
+    # These two are for people, and no part of a workload's key.
+    label: str = ""  # the function of `ops` that made it
+    note: str = ""
+
+
+def format_spec(shape: Shape, dtype: object) -> str:
+    return f"{dtype}:{'x'.join('?' if n == OPEN else str(n) for n in shape)}"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Inputs first, in order, and the result last. At most one node is an anchor."""
+
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Slot, ...]:
+        return tuple(Slot(f"x{n.op.position}", n.shape, n.dtype) for n in self.nodes if isinstance(n.op, Input))
+
+    @cached_property
+    def output(self) -> Slot:
+        return Slot("y", self.nodes[-1].shape, self.nodes[-1].dtype)
+
+    @cached_property
+    def anchor(self) -> int | None:
+        return next((number for number, node in enumerate(self.nodes) if node.op.is_anchor), None)
+
+    @cached_property
+    def name(self) -> str:
+        from_last = dict.fromkeys(node.label or node.op.name for node in reversed(self.nodes[len(self.inputs) :]))
+        return "+".join(name for name in reversed(from_last) if name != LAYOUT)
+
+    @property
+    def symbol(self) -> str:
+        """The kernel's name in generated code."""
+        name = self.nodes[-1 if self.anchor is None else self.anchor].op.name
+        return f"{name if name.isascii() and name.isidentifier() else 'user'}_kernel"
+
+    def __str__(self) -> str:
+        inputs = " ".join(format_spec(slot.shape, slot.dtype) for slot in self.inputs)
+        arguments = "".join(f" {text}" for node in self.nodes if (text := node.op.arguments()))
+        return f"{self.name} {inputs} -> {format_spec(self.output.shape, self.output.dtype)}{arguments}"
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {"op": type(op).__name__, "operands": operands, "shape": shape, "dtype": dtype, "fields": op.identity()}
+            for op, operands, shape, dtype, *_ in self.nodes
+        ]
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.to_json())
+
+    @cached_property
+    def structure(self) -> str:
+        """The same for workloads that differ only in their extents."""
+
+        def fields(op: Operator) -> list[object]:
+            return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and not f.metadata]
+
+        return digest([[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes])

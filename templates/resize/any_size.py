@@ -1,0 +1,95 @@
+"""One kernel for every size of a resize or an injective workload: element by element, with all sizes at run time.
+
+It is slow. It takes the sizes, mostly tiny ones, that a program with open dimensions has no faster kernel for.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.grammar import Expr, Index, Kernel, Type, Var
+from tuner.backends.runtime.device import Device
+from tuner.backends.runtime.plan import Plan
+from tuner.templates.fusion.accessor import Accessor, Writer
+from tuner.templates.fusion.formula import Formula, inline
+from tuner.templates.operators.workload import Workload
+from tuner.templates.resize.family import ResizeSchedule
+from tuner.templates.resize.meaning.operator import Resize
+from tuner.templates.resize.passes import Pass
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.grid import Grid, pick_grid
+from tuner.templates.scheduling.loops import unflatten
+from tuner.templates.scheduling.space import Pick
+
+
+@dataclass(frozen=True)
+class Layout:
+    index_type: Type
+    grid: Grid
+    extents: tuple[Index, ...]
+    result: Writer
+    source: Accessor | None
+    passes: tuple[tuple[int, Pass], ...]
+
+
+def any_size_plan(workload: Workload, device: Device) -> Plan | None:
+    """None for a workload of another family."""
+    if workload.anchor is None or isinstance(workload.nodes[workload.anchor].op, Resize):
+        return _AnySize(workload, device, steady=True).plan()
+    return None
+
+
+class _AnySize(ResizeSchedule[Grid]):
+    def knobs(self, pick: Pick) -> Grid:
+        return pick_grid(pick, self.device, 1024, 8, self.bytes_moved)
+
+    def lower(self, knobs: Grid) -> Plan:
+        binder, workload = self.binder(), self.workload
+        binder.opaque = True
+        if workload.anchor is None:
+            whole = inline(workload, len(workload.nodes) - 1, {})
+            return self.finish(binder, [self._kernel(knobs, binder, whole)])
+        # The loops follow the resize's own axes: the order of the output's is not settled where some are 1 long.
+        groups = [[self.output_map.order.index(axis)] for axis in range(len(self.input_shape))]
+        exact = self.op.rounds_each_pass(self.dtype)
+        order = self.op.library_order(self.input_shape) if exact else self.op.axes[::-1]
+        ways = {axis: self.formats.arithmetic(False, axis == order[0], axis == order[-1]) for axis in order}
+        passes = tuple((axis, Pass.bind(self.formats, how, self.tables[axis], binder)) for axis, how in ways.items())
+        source = Accessor.bind(self.before, groups, binder)
+        kernels = [self._kernel(knobs, binder, self.after, groups, source, passes)]
+        return self.finish(binder, kernels + [self._kernel(knobs, binder, part) for part in self.output_map.border])
+
+    def _kernel(
+        self,
+        grid: Grid,
+        binder: Binder,
+        formula: Formula,
+        groups: Sequence[Sequence[int]] = (),
+        source: Accessor | None = None,
+        passes: tuple[tuple[int, Pass], ...] = (),
+    ) -> Kernel:
+        groups = groups or [[axis] for axis in range(len(formula.axes))] or [[]]
+        *outer, length = extents = [formula.extent(group) for group in groups]
+        grid = Grid(math.prod(outer), length, grid.tasks, grid.group).bind(binder)
+        result = Writer.bind(formula, self.output, groups, binder)
+        layout = Layout(binder.index_type, grid, tuple(map(binder.size, extents)), result, source, passes)
+        return _kernel(layout, binder.variables)
+
+
+@lru_cache(maxsize=64)
+def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+    k, result = Builder("any_size_kernel", layout.index_type), layout.result
+
+    def blended(source: Accessor, at: Sequence[Index], passes: Sequence[tuple[int, Pass]]) -> Expr:
+        if not passes:
+            return source.read(k, at)
+        axis, last = passes[-1]
+        return last.blend(k, at[axis], 1, lambda tap: blended(source, [*at[:axis], tap, *at[axis + 1 :]], passes[:-1]))
+
+    with layout.grid.items(k) as (row, column):
+        at = [*unflatten(k, row, layout.extents[:-1]), column]
+        anchor = blended(layout.source, at, layout.passes) if layout.source else None
+        k.store(result.output, result.target.position(at), result.after.read(k, at, anchor=anchor))
+    return k.finish(sizes)

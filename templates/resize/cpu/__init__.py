@@ -1,0 +1,1 @@
+"""Resize on a CPU: separable passes over a ring of rows."""

@@ -1,0 +1,117 @@
+"""The ways to run the horizontal pass on a CPU, where each lane of a vector needs other taps.
+
+A vector of taps is put together from one or more loads of neighbouring elements, its windows:
+
+    block    each 16-byte block of the vector has a window of 16 bytes, and a byte shuffle picks from it
+    shared   all blocks pick from one such window: for enlarging
+    vector   one window as wide as the vector, and a permute of 32-bit words
+    double   the same from a window twice as wide: for shrinking by up to two
+    gather   a load for each lane, which works for anything
+    dotN     a window holds N taps of one output, and lanes are added up at the end: for one channel
+
+Where a window cannot feed every lane, the spare lanes are computed and dropped.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tuner.backends.ir.expressions import BLOCK_BYTES
+from tuner.backends.ir.grammar import U8, U32, Type
+from tuner.templates.resize.arithmetic import Arithmetic, Floating
+from tuner.templates.resize.meaning.taps import Taps
+from tuner.templates.scheduling.loops import ceil_div
+
+Method = Literal["block", "shared", "vector", "double", "gather", "dot2", "dot4", "dot8", "dot16"]
+
+
+class Shape(NamedTuple):
+    """How a vector of taps is put together."""
+
+    lanes: int  # taps in it
+    windows: int
+    window: int  # elements in each
+    depth: int  # taps of one output
+    live: int  # outputs of one window that are kept
+    picks: Type | None  # the unit of the permute, if there is one
+
+    @property
+    def slots(self) -> int:
+        """Outputs that the vector has room for."""
+        return self.lanes // self.depth
+
+    @property
+    def outputs(self) -> int:
+        return self.slots if self.picks is None else self.live * self.windows
+
+    def row_needed(self, taps: int, channels: int) -> int:
+        """The elements that a row must have for every window to lie inside it."""
+        advance = self.depth * channels
+        return (ceil_div(taps, self.depth) - 1) * advance + max(advance, self.window)
+
+    def cost(self, taps: int) -> float:
+        """Roughly, instructions for each output element."""
+        permutes = 0 if self.picks is None else 4 if self.window > self.lanes and self.picks == U32 else 1
+        return (ceil_div(taps, self.depth) * (1.5 * self.windows + permutes + 2) + self.windows + 1) / self.outputs
+
+
+class Reach:
+    """How far apart the taps of neighbouring outputs lie."""
+
+    def __init__(self, taps: Taps, channels: int, any_ratio: bool) -> None:
+        self.channels = channels
+        self._any_ratio = any_ratio
+        starts = self._travelled = taps.starts
+        if (starts[1:] < starts[:-1]).any():
+            self._travelled = np.cumsum(np.abs(np.diff(starts, prepend=starts[:1])), dtype=np.int64)
+        self._jumps: dict[tuple[int, int], int] = {}
+
+    def span(self, outputs: int, depth: int, grain: int) -> float:
+        """The most elements that one step reads for so many outputs, which start at a multiple of that number.
+
+        Tiles start and end at multiples of `grain` pixels.
+        """
+        channels = self.channels
+        if channels % outputs == 0:
+            return outputs + (depth - 1) * channels
+        apart, every = ceil_div(outputs - 1, channels), 1
+        if outputs % channels == 0:
+            apart, every = outputs // channels - 1, math.gcd(outputs // channels, grain)
+        if self._any_ratio and apart:
+            return math.inf
+        apart = min(apart, len(self._travelled) - 1)
+        if (apart, every) not in self._jumps:
+            ends = self._travelled[apart::every]
+            self._jumps[apart, every] = int((ends - self._travelled[::every][: len(ends)]).max())
+        return (self._jumps[apart, every] + depth) * channels
+
+
+def shape_for(
+    method: Method, held: Type, arithmetic: Arithmetic, vector_bytes: int, reach: Reach, grain: int
+) -> Shape | None:
+    """None if the method cannot resample a row of `held` elements."""
+    operand, step = arithmetic.operand, arithmetic.step
+    lanes = vector_bytes // operand.itemsize
+    if method == "gather":
+        return Shape(lanes, lanes, 1, step, 1, None)
+    if method.startswith("dot"):
+        depth = int(method[3:])
+        in_order = isinstance(arithmetic, Floating) and arithmetic.as_pillow
+        possible = reach.channels == 1 and arithmetic.limbs and depth <= lanes and not in_order
+        return Shape(lanes, lanes // depth, depth, depth, 1, None) if possible else None
+    if method != "block" and vector_bytes == BLOCK_BYTES:
+        return None
+    if method in ("block", "shared"):
+        windows = vector_bytes // BLOCK_BYTES if method == "block" else 1
+        window, picks = BLOCK_BYTES // held.itemsize, U8
+    elif held == operand and held.bits >= 32:
+        windows, window, picks = 1, lanes * (2 if method == "double" else 1), U32
+    else:
+        return None
+    room = lanes // step // windows
+    whole_pixels = room - room % reach.channels
+    for live in (room, whole_pixels, room * 3 // 4, whole_pixels - reach.channels, room // 2, reach.channels):
+        if room / 4 < live <= room and reach.span(live, step, grain) <= window:
+            return Shape(lanes, windows, window, step, live, picks)
+    return None

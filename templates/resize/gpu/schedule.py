@@ -1,0 +1,192 @@
+"""Resize on work-groups: its knobs, and its launches. The passes share one launch, or have one each."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from tuner.backends.ir.grammar import Buffer
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Plan, Slot
+from tuner.templates.fusion.accessor import Accessor, Writer
+from tuner.templates.fusion.formula import Formula
+from tuner.templates.resize.arithmetic import Arithmetic
+from tuner.templates.resize.family import ResizeSchedule
+from tuner.templates.resize.gpu.kernels import Layout, Tile, Tiling, kernel
+from tuner.templates.resize.passes import Pass
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.knobs import pick_group
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.loops import ceil_div, power_above
+from tuner.templates.scheduling.space import Pick
+
+_ROWS = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Knobs:
+    order: list[int]
+    separate: bool
+    tiled: bool
+    tiling: Tiling
+
+
+class GpuResize(ResizeSchedule[Knobs]):
+    template = "resize.gpu"
+    version = 2
+
+    def _extents(self, order: Sequence[int]) -> list[list[int]]:
+        """The extents of the dimensions after each pass."""
+        return [
+            [d.size if number in order[: done + 1] else d.length for number, d in enumerate(self.dimensions)]
+            for done in range(len(order))
+        ]
+
+    def _taps_apart(self, order: Sequence[int]) -> int:
+        """The taps of separate passes, counting a trip through memory as a few."""
+        counts = [self.taps(d).count for d in order]
+        return sum(math.prod(n) * (count + 4) for n, count in zip(self._extents(order), counts, strict=True))
+
+    def _taps_tiled(self, order: Sequence[int], height: int) -> float:
+        """The taps with a tile for so many rows of the last pass. One in local memory counts as half."""
+        last = self.taps(order[-1])
+        earlier = math.prod(self.taps(d).count for d in order[:-1])
+        return self.elements * (earlier * self._bands(order[-1], height)[1] / min(height, last.size) + last.count / 2)
+
+    @cached_property
+    def _bands(self) -> Callable[[int, int], tuple[Array, int]]:
+        dimensions = self.dimensions
+
+        @cache
+        def bands(dimension: int, height: int) -> tuple[Array, int]:
+            """The first input row of each band of so many output rows, and the most rows that one reads."""
+            taps = dimensions[dimension].taps
+            assert taps
+            edges = np.arange(0, taps.size, height)
+            firsts = np.minimum.reduceat(taps.starts, edges)
+            return firsts, int((np.maximum.reduceat(taps.starts, edges) - firsts).max()) + taps.count
+
+        return bands
+
+    def _arithmetic(self, order: Sequence[int]) -> list[Arithmetic]:
+        return [self.formats.arithmetic(False, d == order[0], d == order[-1]) for d in order]
+
+    def _tile_rows(self, dimension: int, height: int) -> int:
+        span = self._bands(dimension, height)[1]
+        return power_above(span) if self.general else span
+
+    def knobs(self, pick: Pick) -> Knobs:
+        limits, host = self.device.groups, self.device.is_host
+        assert limits
+        resized = [d for d, dimension in enumerate(self.dimensions) if dimension.taps]
+        several = len(resized) > 1 and self.op.mode != "nearest"
+        orders = {False: resized, True: resized[::-1]}
+        cheaper = self._taps_apart(orders[True]) <= self._taps_apart(orders[False])
+        order = orders[pick("inner_first", (False, True), cheaper, lambda i: (i or several) and self.allows(orders[i]))]
+        between = self._arithmetic(order)[0].result.itemsize
+        row, last = self.dimensions[-2].size * self.channels, order[-1]
+
+        def fits(columns: int, height: int) -> bool:
+            return self._tile_rows(last, height) * columns * between <= limits.local_bytes
+
+        # Fused, a work-item reads the product of the passes' taps. Separate passes go through memory, and a tile
+        # keeps the rows that the last pass reads in local memory.
+        fused, apart = self.elements * math.prod(taps.count for taps in self.formats.tables), self._taps_apart(order)
+        can_tile = several and last < len(self.dimensions) - 2 and not self.steady and fits(8, 1)
+        in_tiles = self._taps_tiled(order, 32) if can_tile and fits(32, 32) else math.inf
+        can_part = several and max(map(math.prod, self._extents(order)[:-1])) * between <= limits.allocation_bytes
+        separate = pick(
+            "separate_passes",
+            (False, True),
+            apart < min(fused, in_tiles),
+            lambda s: can_part if s else fused < 50 * apart or can_tile or not can_part,
+        )
+        tiled = pick(
+            "local_tile",
+            (False, True),
+            in_tiles < fused * (1 if host else 0.7),
+            lambda t: can_tile and not separate if t else separate or fused < 50 * apart or not can_tile,
+        )
+
+        # On a GPU, lanes that are not one load make neighbouring work-items skip over each other.
+        whole = math.gcd(self.channels, self.device.vector_bytes // between if host else 16 // between)
+        wanted = (16 if whole < 4 else whole) if host else whole
+        lanes = pick("lanes", (1, 2, 4, 8, 16), wanted, lambda n: n <= row and (not tiled or fits(8 * n, 1)))
+        height = self.dimensions[last].size if tiled else self.elements // row
+        wanted = 32 if host else 4
+        rows = pick("rows", _ROWS, wanted, lambda n: n < 2 * height and (not tiled or fits(8 * lanes, n)))
+        group = pick_group(
+            pick,
+            self.device,
+            ceil_div(row, lanes),
+            ceil_div(height, rows),
+            (16, 1) if host else (32, 8) if tiled else None,
+            lambda across, down: not tiled or fits(across * lanes, down * rows),
+        )
+        return Knobs(order, separate, tiled, Tiling(lanes, rows, group))
+
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
+        tiling, (across, down) = knobs.tiling, knobs.tiling.group
+        row, taps = self.dimensions[-2].size * self.channels, math.prod(t.count for t in self.formats.tables)
+        reads: float = self._taps_apart(knobs.order) if knobs.separate else self.elements * taps
+        held = 0
+        if knobs.tiled:
+            reads = self._taps_tiled(knobs.order, down * tiling.rows)
+            held = 4 * self._tile_rows(knobs.order[-1], down * tiling.rows) * across * tiling.lanes
+        return LoopFeatures(
+            operations=reads / math.gcd(tiling.lanes, self.channels) + 8 * self.elements / tiling.lanes / tiling.rows,
+            vector_bytes=tiling.lanes * self.output.type.itemsize,
+            inner_turns=tiling.rows,
+            tasks=ceil_div(row, tiling.lanes * across) * ceil_div(self.elements // row, tiling.rows * down),
+            group=across * down,
+            working_bytes=held,
+            temporary_bytes=8 * sum(map(math.prod, self._extents(knobs.order)[:-1])) * knobs.separate,
+        )
+
+    def _tile(self, knobs: Knobs, binder: Binder) -> Tile:
+        last, height = knobs.order[-1], knobs.tiling.rows * knobs.tiling.group[1]
+        firsts, span = self._bands(last, height)
+        table = binder.table("firsts", firsts.astype(binder.index_type.dtype))
+        return Tile(table, binder.size(span), self._tile_rows(last, height), binder.size(self.taps(last).length))
+
+    def lower(self, knobs: Knobs) -> Plan:
+        order, dimensions, channels = knobs.order, self.dimensions, self.channels
+        arithmetic, extents = self._arithmetic(order), self._extents(order)
+        ends = range(1, len(order) + 1) if knobs.separate else [len(order)]
+        temporaries = [
+            Slot(f"pass{end}", tuple(extents[end - 1]), arithmetic[end - 1].result.dtype.name) for end in ends[:-1]
+        ]
+        binder = self.binder(*temporaries)
+        groups = [d.loops for d in dimensions[:-2]] + [dimensions[-2].loops + dimensions[-1].loops]
+
+        layouts, source = [], Accessor.bind(self.before, groups, binder)
+        for (start, end), temporary in itertools.zip_longest(itertools.pairwise([0, *ends]), temporaries):
+            *outer, width = map(binder.size, extents[end - 1][:-1])
+            output = Buffer(temporary.name, arithmetic[end - 1].result) if temporary else self.output
+            layouts.append(
+                Layout(
+                    name=f"{self.workload.symbol}{end}",
+                    index_type=binder.index_type,
+                    source=source,
+                    result=output if temporary else Writer.bind(self.after, output, groups, binder),
+                    outer=tuple(outer),
+                    width=width,
+                    channels=binder.small(channels),
+                    within_pixel=channels % knobs.tiling.lanes == 0,
+                    passes=tuple(
+                        (d, Pass.bind(self.formats, how, self.taps(d), binder))
+                        for d, how in zip(order[start:end], arithmetic[start:end], strict=True)
+                    ),
+                    tiling=knobs.tiling,
+                    tile=self._tile(knobs, binder) if knobs.tiled else None,
+                )
+            )
+            if temporary:
+                rank = len(dimensions)
+                by_row = [(d,) for d in range(rank - 2)] + [(rank - 2, rank - 1)]
+                source = Accessor.bind(Formula.of_buffer(output, temporary.shape), by_row, binder)
+        kernels = [kernel(layout, binder.variables) for layout in layouts]
+        return self.finish(binder, [*kernels, *self.border_kernels(binder)], temporaries)

@@ -1,0 +1,1 @@
+"""What a resize computes: its options, coordinates, taps and number formats."""

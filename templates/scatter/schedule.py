@@ -1,0 +1,102 @@
+"""Updates by index. After a copy, each item owns some rows and columns, and applies their updates in order."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import minimum
+from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type, Var
+from tuner.backends.runtime.plan import Plan
+from tuner.templates.fusion.accessor import Accessor
+from tuner.templates.fusion.formula import inline
+from tuner.templates.injective.schedules import injective_schedule
+from tuner.templates.operators.indexed import checked_index
+from tuner.templates.operators.ufuncs import Ufunc
+from tuner.templates.operators.workload import Shape
+from tuner.templates.scatter.meaning import FUNCTIONS, Scatter
+from tuner.templates.scheduling.grid import Grid, pick_grid
+from tuner.templates.scheduling.knobs import pick_columns
+from tuner.templates.scheduling.loops import ceil_div, flatten, vectors_then_scalars
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Pick
+
+
+@dataclass(frozen=True)
+class Knobs:
+    lanes: int
+    block: int
+    grid: Grid  # its rows are bands of the output's
+
+
+@dataclass(frozen=True)
+class Layout:
+    index_type: Type
+    updates: Accessor
+    indices: tuple[Accessor, ...]
+    lengths: tuple[Index, ...]
+    count: Index
+    width: Index
+    combine: Ufunc | None
+    dtype: str
+    output: Buffer
+    knobs: Knobs
+
+
+class ScatterSchedule(Schedule[Knobs]):
+    version = 1
+
+    @property
+    def template(self) -> str:  # type: ignore[override]
+        return "scatter.gpu" if self.device.groups else "scatter.cpu"
+
+    @cached_property
+    def updates(self) -> Shape:
+        return self.workload.nodes[self.workload.nodes[-1].operands[1]].shape
+
+    def knobs(self, pick: Pick) -> Knobs:
+        (count, width), device, itemsize = self.updates, self.device, self.output.type.itemsize
+        lanes, block = pick_columns(pick, device, width, itemsize)
+        rows, columns = math.prod(self.workload.output.shape) // width, ceil_div(width, block)
+        # Every band reads all the indices, so there are only enough to keep the device busy.
+        wanted = (device.threads if width >= 16 else 1) if device.is_host else ceil_div(4096, columns)
+        bands = pick("bands", (1, 2, 4, 8, 16, 64, 256, 1024, 4096), wanted, lambda n: n <= rows)
+        return Knobs(lanes, block, pick_grid(pick, device, bands, columns, 3 * count * width * itemsize))
+
+    def lower(self, knobs: Knobs) -> Plan:
+        binder, node = self.binder(), self.workload.nodes[-1]
+        assert isinstance(node.op, Scatter)
+        data, updates, *indices = (inline(self.workload, operand, self.strides) for operand in node.operands)
+        copy = injective_schedule(self, data)
+        copying = copy.kernel(copy.space.default_knobs, binder, "copy_kernel")
+        layout = Layout(
+            index_type=binder.index_type,
+            updates=Accessor.bind(updates, [[0], [1]], binder),
+            indices=tuple(Accessor.bind(index, [[0]], binder) for index in indices),
+            lengths=tuple(map(binder.size, node.shape[: len(indices)])),
+            count=binder.size(self.updates[0]),
+            width=binder.size(self.updates[1]),
+            combine=Ufunc(FUNCTIONS[node.op.reduction]) if node.op.reduction in FUNCTIONS else None,
+            dtype=node.dtype,
+            output=self.output,
+            knobs=replace(knobs, grid=knobs.grid.bind(binder)),
+        )
+        return self.finish(binder, [copying, _kernel(layout, binder.variables)])
+
+
+@lru_cache(maxsize=64)
+def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+    k, knobs = Builder("scatter_kernel", layout.index_type), layout.knobs
+    with knobs.grid.items(k) as (band, column):
+        height = k.let(ceil_div(math.prod(layout.lengths), knobs.grid.rows))
+        top, left = k.let(band * height), k.let(column * knobs.block)
+        with k.loop("update", 0, layout.count) as update:
+            picks = zip(layout.indices, layout.lengths, strict=True)
+            row = k.let(flatten([checked_index(k, each.read(k, [update]), n) for each, n in picks], layout.lengths))
+            with k.when((row >= top) & (row < top + height)):
+                for x, lanes in vectors_then_scalars(k, left, minimum(left + knobs.block, layout.width), knobs.lanes):
+                    position, value = k.let(row * layout.width + x), layout.updates.read(k, [update, x], lanes)
+                    if layout.combine:
+                        value = layout.combine.compute(k, layout.dtype, k.load(layout.output, position, lanes), value)
+                    k.store(layout.output, position, value)
+    return k.finish(sizes)

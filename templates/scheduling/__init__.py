@@ -1,0 +1,1 @@
+"""What every schedule is made of: algorithms, spaces of knobs, loops and grids."""

@@ -1,0 +1,51 @@
+"""Independent items in rows and columns, on either kind of device: shared between threads, or in work-groups."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.expressions import maximum, minimum
+from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.runtime.device import Device
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.knobs import pick_group, pick_tasks
+from tuner.templates.scheduling.loops import ceil_div, share
+from tuner.templates.scheduling.space import Pick
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: Index
+    columns: Index  # neighbours in a row run one after another on a thread, and side by side on a GPU
+    tasks: Index
+    group: tuple[int, int] | None
+
+    def bind(self, binder: Binder) -> "Grid":
+        """With its extents as the kernel's sizes."""
+        rows, columns, tasks = (
+            binder.size(n) if isinstance(n, int) else n for n in (self.rows, self.columns, self.tasks)
+        )
+        return replace(self, rows=rows, columns=columns, tasks=tasks)
+
+    @contextmanager
+    def items(self, k: Builder) -> Iterator[tuple[Expr, Expr]]:
+        """The outermost loops of a kernel. It gives the row and the column."""
+        if self.group:
+            with k.grid((self.columns, self.rows), self.group) as (column, row):
+                yield row, column
+            return
+        with k.parallel(self.tasks) as task:
+            first, end = share(k, task, self.tasks, self.rows * self.columns)
+            with k.loop("row", first // self.columns, ceil_div(end, self.columns)) as row:
+                start = k.let(row * self.columns)
+                with k.loop("column", maximum(first - start, 0), minimum(end - start, self.columns)) as column:
+                    yield row, column
+
+
+def pick_grid(pick: Pick, device: Device, rows: int, columns: int, work: int, scratch: int = 0) -> Grid:
+    """Adds the knobs that share out so many items. They move about `work` bytes in all, and each holds `scratch`."""
+    if limits := device.groups:
+        group = pick_group(pick, device, columns, rows, fits=lambda x, y: x * y * scratch <= limits.private_bytes)
+        return Grid(rows, columns, 1, group)
+    return Grid(rows, columns, pick_tasks(pick, device, work, rows * columns), None)

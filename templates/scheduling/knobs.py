@@ -1,0 +1,95 @@
+"""Knobs that mean the same in several families."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+from tuner.backends.ir.builder import Builder
+from tuner.backends.ir.grammar import Buffer, Index
+from tuner.backends.runtime.device import Device
+from tuner.templates.scheduling.loops import power_above
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Pick
+
+Stores = Literal["plain", "prefetched", "aligned", "streaming"]
+
+_WORTH_A_THREAD = 96 << 10
+"""Bytes of traffic that take about as long as bringing in another thread."""
+
+
+def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: int | None = None) -> int:
+    """How many tasks share `pieces` independent pieces, which move `work` bytes in all.
+
+    By default there are no more than are `worthwhile`, or one for each thread.
+    """
+    # More tasks than threads let the others make up for one that starts late. Zero is a single task.
+    most = min(work >> 19, pieces if worthwhile is None else worthwhile)
+    default = 0 if work < 2 * _WORTH_A_THREAD else min(8, max(1, most // device.threads))
+    per_thread = pick(
+        "tasks_per_thread",
+        (0, 1, 2, 4, 8, 32),
+        default,
+        lambda n: n == 0 or (device.threads > 1 and max(1, n // 2 * device.threads) < pieces),
+    )
+    return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _WORTH_A_THREAD)))
+
+
+def pick_stores(
+    pick: Pick, schedule: Schedule[Any], row_bytes: int, store_bytes: int, scattered: bool = False
+) -> Stores:
+    """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache.
+
+    Stores that are `scattered` over many rows while the reads run straight on are better off cached.
+    """
+    device, output_bytes, general = schedule.device, schedule.workload.output.nbytes, schedule.general
+    store_bytes *= not schedule.steady
+    ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
+    possible: dict[Stores, bool] = {
+        "plain": True,
+        "prefetched": general or output_bytes > device.cache_bytes[1] // 2,
+        "aligned": ragged and store_bytes >= 16,
+        "streaming": output_bytes > device.cache_bytes[1] // 2 and store_bytes >= 16,
+    }
+    # The last level is shared with other cores, and often with other machines' guests.
+    outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
+    default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
+    if outgrows_cache and possible["streaming"] and not scattered and (not ragged or row_bytes >= 2048):
+        default = "streaming"
+    return pick("stores", get_args(Stores), default, possible.__getitem__)
+
+
+def prefetch_output(k: Builder, output: Buffer, position: Index, lanes: int) -> None:
+    """Asks for the lines that stores will soon reach. Stores wait in order, so one miss holds up all."""
+    line, ahead = 64 // output.type.itemsize, 1024 // output.type.itemsize
+    for offset in range(0, lanes, line):
+        k.prefetch(output, position + (ahead + offset))
+
+
+def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple[int, int]:
+    """The lanes of a vector, and the elements of a row that one item takes."""
+    native = device.vector_bytes // itemsize
+    lanes = pick("lanes", (1, 2, 4, 8, 16), native if device.is_host else 1, lambda n: n <= width)
+    vectors = pick(
+        "vectors", (1, 4, 16, 64, 256), 64 if device.is_host else 1, lambda n: n == 1 or n * lanes < 4 * width
+    )
+    return lanes, lanes * vectors
+
+
+def pick_group(
+    pick: Pick,
+    device: Device,
+    width: int,
+    height: int,
+    default: tuple[int, int] | None = None,
+    fits: Callable[[int, int], bool] = lambda across, down: True,
+) -> tuple[int, int]:
+    """The shape of a work-group, for a grid of so many work-items. It `fits` at least with 8 by 1."""
+    limits = device.groups
+    assert limits
+    sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+    items = min(limits.items, sizes[-1])
+    widest = min(items, limits.items_by_axis[0], power_above(width))
+    wanted = default[0] if default else 256 if height == 1 else 64
+    across = pick("group_width", sizes, wanted, lambda n: min(widest, 8) <= n <= widest and fits(n, 1))
+    tallest = min(items // across, limits.items_by_axis[1], power_above(height))
+    wanted = default[1] if default else max(1, 256 // across)
+    return across, pick("group_height", sizes[:9], wanted, lambda n: n <= tallest and fits(across, n))

@@ -1,1 +1,0 @@
-"""Operators that go through one axis in order, so that every schedule gives the same bits: cumsum and scatter."""

@@ -1,0 +1,196 @@
+"""Reads a saved program. Its code is loaded as it is, with no database, template or compiler."""
+
+import ast
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tuner.backends.cpu.binding import offer_runtime
+from tuner.backends.cpu.host import Cpu, refusal
+from tuner.backends.ir import grammar as ir
+from tuner.backends.runtime.device import Array, Backend
+from tuner.backends.runtime.plan import OPEN, Launch, Plan, Prebuilt, Slot
+from tuner.backends.targets import backend_for, resolve
+from tuner.compiled import manifest
+from tuner.compiled.archive import unzipped
+from tuner.compiled.compiled import Compiled
+from tuner.compiled.pipeline import Pipeline, Stage
+from tuner.compiled.saving import as_path, encoded
+from tuner.errors import DeviceError, ModelError, TunerError
+from tuner.graph.spec import Spec
+from tuner.passes.program import Program
+from tuner.templates.scheduling.space import Config
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    TokenError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
+    """Reads what `Compiled.save` wrote. The file is code: load only one that you would trust as a library."""
+    file, threads = as_path(path), resolve("cpu", threads)[1]
+    with _blaming(file):
+        members = unzipped(file)
+    return Loaded(members, file, threads)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DeviceError as error:
+        raise DeviceError(f"cannot load {path}: {error}") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except _DAMAGE as error:
+        cause = error if isinstance(error, TunerError) else f"it is damaged, or is no saved program ({error})"
+        raise ModelError(f"cannot load {path}: {cause}") from None
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    """What a file tells of a kernel. It has no `space`, which only the template knows."""
+
+    name: str
+    description: str
+    config: Config = field(repr=False)
+    origin: str
+    seconds: float | None = field(repr=False)
+    estimated_seconds: float = field(repr=False)
+    notes: tuple[str, ...] = field(repr=False)
+    source: str = field(repr=False)
+
+
+class Loaded(Compiled):
+    def __init__(self, members: manifest.Members, path: Path, threads: int) -> None:
+        """The path is for messages."""
+        self._origin, archive = (members, path, threads), _Archive(members)
+        with _blaming(path):
+            described = archive.description()
+            backend = archive.backend(described.machine, threads)
+            program, stages = archive.program(described), archive.stages(described)
+            kernels = list(map(archive.described, described.kernels))
+            self._start(program, kernels, backend, Pipeline(program, stages, backend))
+        self._where = f"{backend.device}, loaded from a file that was built for {described.device}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaded, self._origin
+
+    def _members(self) -> manifest.Members:
+        members = self._origin[0]
+        return members | {"program.json": encoded(_Archive(members).description())}
+
+
+class _Archive:
+    def __init__(self, members: manifest.Members) -> None:
+        self._members, self._has_binaries = members, True
+        self._texts: dict[str, str] = {}  # equal kernels share their source
+
+    def read(self, member: str) -> bytes:
+        return bytes(self._members[member])
+
+    def text(self, member: str) -> str:
+        if member not in self._texts:
+            self._texts[member] = self.read(member).decode()
+        return self._texts[member]
+
+    def array(self, member: str) -> Array:
+        return np.asarray(self._members[member])
+
+    def description(self) -> manifest.Manifest:
+        text = self.read("program.json")
+        header = msgspec.json.decode(text, type=manifest.Header)
+        if header.format != manifest.FORMAT:
+            raise ValueError(f"its format is {header.format!r:.40}")
+        if header.version > manifest.VERSION:
+            raise ModelError(
+                f"it has format version {header.version}, and this release reads up to {manifest.VERSION}; "
+                "upgrade tensor-tuner"
+            )
+        return msgspec.json.decode(text, type=manifest.Manifest)
+
+    def backend(self, machine: manifest.Cpu | manifest.OpenCl, threads: int) -> Backend:
+        if isinstance(machine, manifest.Cpu):
+            if why := refusal(Cpu(machine.triple, "", frozenset(machine.features))):
+                raise DeviceError(f"{why}; save it again on this machine, or with a target that it has (tune devices)")
+            offer_runtime(machine.runtime_digest, self.read(machine.runtime))
+            return backend_for("cpu", threads)
+        from tuner.backends.opencl.devices import describe, list_devices, target_of
+
+        same = next((each for each in list_devices() if describe(each).model == machine.model), None)
+        backend = backend_for(target_of(same) if same else "opencl", threads)
+        self._has_binaries = (backend.device.model, backend.device.driver) == (machine.model, machine.driver)
+        return backend
+
+    def program(self, described: manifest.Manifest) -> Program:
+        return Program(
+            arguments=tuple(map(_spec, described.arguments)),
+            names=tuple(each.name for each in described.arguments),
+            constants={number: self.array(member) for number, member in described.constants.items()},
+            steps=(),
+            results=tuple((each.value, _spec(each)) for each in described.results),
+            returns_tuple=described.returns_tuple,
+            narrowed=tuple((position, np.dtype(dtype)) for position, dtype in described.narrowed),
+            pinned={position: self.array(member) for position, member in described.pinned.items()},
+            rest=None,
+            refused_modes={position: frozenset(modes) for position, modes in described.refused_modes.items()},
+        )
+
+    def described(self, k: manifest.Kernel) -> LoadedKernel:
+        times = k.seconds, k.estimated_seconds
+        return LoadedKernel(k.name, k.description, k.config, k.origin, *times, tuple(k.notes), self.text(k.source))
+
+    def stages(self, described: manifest.Manifest) -> list[Stage]:
+        return [Stage(self.plan(each.plan), tuple(each.reads), tuple(each.writes)) for each in described.stages]
+
+    def plan(self, plan: manifest.Plan) -> Plan:
+        *earlier, last = _slots(plan.outputs)
+        sizes = {f"{n}.{m}": size for n, each in enumerate(plan.launches) for m, (size, _) in enumerate(each.sizes)}
+        return Plan(
+            inputs=_slots(plan.inputs),
+            output=last,
+            launches=tuple(Launch(self.kernel(each, number)) for number, each in enumerate(plan.launches)),
+            temporaries=_slots(plan.temporaries),
+            constants={name: self.array(member) for name, member in plan.constants.items()},
+            sizes=sizes,
+            sequel=self.plan(plan.sequel) if plan.sequel else None,
+            earlier_outputs=tuple(earlier),
+        )
+
+    def kernel(self, launch: manifest.Launch, number: int) -> Prebuilt:
+        return Prebuilt(
+            name=launch.name,
+            buffers=tuple(ir.Buffer(name, ir.U8) for name in launch.slots),
+            sizes=tuple(ir.Var(ir.type_of(dtype), f"{number}.{n}") for n, (_, dtype) in enumerate(launch.sizes)),
+            scratch=tuple((ir.Buffer("", ir.U8, space), nbytes) for nbytes, space in launch.scratch),
+            grid=tuple(ir.GridAxis(ir.Var(ir.I64, ""), extent, group) for extent, group in launch.grid),
+            body=(),
+            source=self.text(launch.source),
+            code=self.read(launch.code) if self._has_binaries else b"",
+        )
+
+
+def _slots(slots: list[manifest.Slot]) -> tuple[Slot, ...]:
+    return tuple(Slot(each.name, each.shape, each.dtype) for each in slots)
+
+
+def _spec(tensor: manifest.Tensor) -> Spec:
+    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(tensor.dtype))
+    return Spec([None if n == OPEN else n for n in tensor.shape], dtype)

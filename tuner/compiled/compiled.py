@@ -1,0 +1,193 @@
+"""A compiled program, and the checks on what it is called with."""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.runtime.device import Array, Backend, GroupLimitError
+from tuner.backends.runtime.memory import HOST, Memory, is_on_device
+from tuner.backends.targets import backend_for
+from tuner.compiled.explanation import explain
+from tuner.compiled.group_limits import within_group_limits
+from tuner.compiled.kernel import Kernel
+from tuner.compiled.open_sizes import OpenSizes
+from tuner.compiled.pipeline import Pipeline
+from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
+from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, number_as
+from tuner.passes.program import Program
+
+
+class Compiled:
+    """What `tuner.compile` returns. Threads may share one, and it can be pickled for other processes."""
+
+    def __init__(self, program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> None:
+        """After a kernel for each of the program's steps come those of its open part."""
+        self._target, backend, pipeline = target, backend_for(*target), None
+        if not backend.refusal:
+            try:
+                pipeline = _pipeline(program, kernels, target)
+            except GroupLimitError:
+                kernels = within_group_limits(kernels, len(program.steps), target)
+                pipeline = _pipeline(program, kernels, target)
+        self._start(program, kernels, backend, pipeline)
+
+    def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, pipeline: Pipeline | None) -> None:
+        """Without a pipeline, it is for another machine."""
+        self.kernels = tuple(kernels)
+        self._program, self._backend, self._pipeline, self._where = program, backend, pipeline, str(backend.device)
+        # A call on clean arrays goes straight to the native entry, which checks them itself.
+        self._allocate: Callable[[], Array] | None = None
+        if pipeline and not (pipeline.is_staged or program.returns_tuple or program.narrowed or program.pinned):
+            (plan, reads, _), runner = pipeline.stages[0], pipeline.runners[0]
+            if (
+                not (plan.checks_indices or plan.sequel or backend.device.groups)
+                and reads == tuple(range(len(program.arguments)))
+                and all(spec.dtype in NUMBERS for spec in (*program.arguments, program.results[0][1]))
+            ):
+                self._allocate, self._run = runner.allocate, runner.executable.run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self._program, self.kernels, self._target)
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        """Returns an array, or a tuple of them. `out`, an array or a tuple likewise, receives the result.
+
+        On OpenCL, given any `pyopencl.array.Array`, it runs on the first one's queue and leaves its results there.
+        """
+        if out is None and self._allocate:
+            result = self._allocate()
+            if self._run(*arrays, result):
+                return result
+            del result
+        return self._call_checked(arrays, out)
+
+    def explain(self) -> str:
+        """Each kernel's operators, its schedule and where that came from, then each one's share of the time."""
+        stages = self._pipeline.stages if self._pipeline else ()
+        blocks = [block for stage in stages for block in stage.plan.temporaries]
+        return explain(self._program, self.kernels, blocks, self._where)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes its code and constants as one file, for `tuner.load`."""
+        from tuner.compiled.archive import zipped
+        from tuner.compiled.saving import as_path, write_whole
+
+        write_whole(as_path(path), zipped(self._members()))
+
+    def _members(self) -> dict[str, bytes | Array]:
+        from tuner.compiled.saving import members_of
+
+        return members_of(self._program, self.kernels, self._backend)
+
+    def _takes(self, arrays: Sequence[Array]) -> bool:
+        """Whether it was compiled for their shapes, and for the values of those that set a shape."""
+        program = self._program
+        same_shapes = [array.shape for array in arrays] == [spec.shape for spec in program.arguments]
+        return same_shapes and all(np.array_equal(arrays[number], value) for number, value in program.pinned.items())
+
+    def _call_checked(self, arrays: Sequence[Any], out: Any) -> Any:
+        program, pipeline = self._program, self._pipeline
+        if pipeline is None:
+            raise DeviceError(f"{self._backend.refusal}; it can be saved for another machine, but not called here")
+        if len(arrays) != len(program.arguments):
+            wanted = ", ".join(f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True))
+            raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
+        program.check_images(arrays)
+        given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
+        memory = self._backend.memory(given, pipeline.is_staged)
+        with memory:
+            return self._call_in(memory, pipeline, arrays, out)
+
+    def _call_in(self, memory: Memory, pipeline: Pipeline, arrays: Sequence[Any], out: Any) -> Any:
+        program = self._program
+        inputs = [
+            checked_argument(*each, memory) for each in zip(arrays, program.arguments, program.names, strict=True)
+        ]
+        targets = {} if out is None else self._targets(out, memory)
+        apart = dict(compress(targets.items(), memory.apart([*targets.values()], inputs))) if targets else {}
+        values = pipeline.run(inputs, apart, memory)
+        results = {
+            n: values[n] if spec.dtype in NUMBERS else memory.viewed(values[n], values[n].shape[:-1], spec.dtype)
+            for n, spec in program.results
+        }
+        if out is None:
+            stays = memory is HOST or any(map(is_on_device, arrays))
+            returned = tuple(results.values() if stays else map(memory.fetch, results.values()))
+            return returned if program.returns_tuple else returned[0]
+
+        for number, target in targets.items():
+            if target.shape != results[number].shape:  # an open length is known only now
+                _check(target, Spec(results[number].shape, target.dtype), "out")
+        # An `out` that overlaps an input is written only now that nothing more will be read.
+        for number, target in targets.items():
+            if target is not results[number] and not memory.any_shared([target, results[number]]):
+                memory.copy(target, results[number])
+        return tuple(out) if program.returns_tuple else out
+
+    def _targets(self, out: Any, memory: Memory) -> dict[int, Any]:
+        """The arrays of `out`, checked, by the values that they receive."""
+        program = self._program
+        if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
+            raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
+        targets: dict[int, Any] = {}
+        sized_later = set(program.rest.writes if program.rest else ())
+        for given, (number, spec) in zip(out if program.returns_tuple else [out], program.results, strict=True):
+            if None in spec.shape and number not in sized_later:
+                raise ArgumentError("out cannot receive a result whose length depends on the data; leave it out")
+            if memory is not HOST and is_on_device(given):
+                target = _on_device(given, spec, "out", memory)
+            elif hasattr(given, "__dlpack_device__") or is_on_device(given):
+                _check(target := as_array(given, "out"), spec, "out")
+                if not target.flags.writeable:
+                    raise ArgumentError("out is read-only; pass an array that can be written to, or leave it out")
+            else:
+                raise ArgumentTypeError(f"out is a {type(given).__name__}; pass an array that can be written to")
+            targets[number] = target
+        if len(targets) > 1 and memory.any_shared([*targets.values()]):
+            raise ArgumentError("two arrays of out overlap; give each result its own")
+        return targets
+
+
+def _pipeline(program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> Pipeline:
+    count = len(program.steps)
+    later = OpenSizes(program.rest, kernels[count:], target) if program.rest else None
+    pipeline = Pipeline.of(program, kernels[:count], backend_for(*target), later)
+    if later:
+        later.prepare()
+    return pipeline
+
+
+def _check(array: Array, spec: Spec, name: str) -> None:
+    mend = "or compile for it (tuner.jit does so by itself)" if name != "out" else "or leave it out"
+    if array.shape != spec.shape and not spec.takes(array.shape):
+        raise ArgumentError(f"{name} has shape {array.shape}; pass shape {spec.shape}, {mend}")
+    if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
+        raise ArgumentTypeError(f"{name} has dtype {array.dtype}; pass {spec.dtype}, {mend}")
+
+
+def _on_device(array: Any, spec: Spec, name: str, memory: Memory) -> Any:
+    if (array.size and not array.flags.c_contiguous) or not array.dtype.isnative:
+        raise ArgumentError(f"{name} is a device array that is not contiguous; slice or transpose it in the program")
+    if array.dtype == np.int8 and spec.dtype == np.bool_:  # what pyopencl's comparisons give
+        array = memory.viewed(array, array.shape, spec.dtype)
+    _check(array, spec, name)
+    return array
+
+
+def checked_argument(value: Any, spec: Spec, name: str, memory: Memory = HOST) -> Any:
+    if memory is not HOST and is_on_device(value):
+        array = _on_device(value, spec, name, memory)
+    else:
+        array = as_array(value, name)
+        # Python's numbers have no dtype of their own, so they take any that is of their kind or a wider one.
+        if (isinstance(value, list | tuple) or is_python_number(value)) and spec.dtype in NUMBERS:
+            kinds = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}.get(array.dtype.kind, "")
+            if spec.dtype.kind in kinds or not array.size:
+                array = number_as(value, spec.dtype, name)
+        _check(array, spec, name)
+        if spec.dtype not in NUMBERS:
+            array = np.asarray(array, spec.dtype)
+    return array if spec.dtype in NUMBERS else memory.viewed(array, *Spec(array.shape, spec.dtype).storage_layout())

@@ -1,0 +1,141 @@
+"""One kernel of a compiled program: its workload, its config, and where that came from."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.memory import HOST
+from tuner.backends.runtime.plan import Plan, Slot
+from tuner.backends.runtime.runner import Runner
+from tuner.backends.targets import backend_for
+from tuner.database.lookup import Choice
+from tuner.templates.operators.indexed import Gather
+from tuner.templates.operators.views import Reshape
+from tuner.templates.operators.workload import Shape, Workload
+from tuner.templates.registry import schedule_for
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config, Space
+
+_READ_IN_PLACE_FROM = 64 << 10
+"""A smaller crop is copied in less time than it takes to plan for its strides."""
+_MOST_VARIANTS = 8
+
+
+class Kernel:
+    def __init__(
+        self,
+        workload: Workload,
+        target: tuple[str, int],
+        choice: Choice,
+        general: bool = False,
+        steady: bool = False,
+        plan: Plan | None = None,
+    ) -> None:
+        """With a `plan`, it runs that and nothing else."""
+        self.workload = workload
+        self.origin, self._config, self.seconds, *_ = self._choice = choice
+        self.backend = backend_for(*target)
+        self._target, self._general, self._steady, self._plan = target, general, steady, plan
+        self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.workload, self._target, self._choice, self._general, self._steady)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.workload}: {self.origin}>"
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    @property
+    def description(self) -> str:
+        return str(self.workload)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self._choice.notes, *dict.fromkeys(node.note for node in self.workload.nodes if node.note))
+
+    @cached_property
+    def estimated_seconds(self) -> float:
+        """From its loop nest, at a common core's rates. It is good only for ranking a program's kernels."""
+        schedule = self._schedule()
+        operations = schedule.loop_features(schedule.space.read(self.config)).operations
+        return round(1e-6 + (operations / 4e9 + schedule.bytes_moved / 4e10) / self.backend.device.threads, 9)
+
+    @cached_property
+    def space(self) -> Space[Any]:
+        return self._schedule().space
+
+    @property
+    def config(self) -> Config:
+        return self.space.default if self._config is None else dict(self._config)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self._plan or self._schedule().plan(self._config)
+
+    @property
+    def source(self) -> str:
+        """LLVM IR or OpenCL C."""
+        return self.backend.source(self.plan)
+
+    def takes_crop(self, inputs: Sequence[Array]) -> bool:
+        """Whether it would read some of these in place, though they are not contiguous."""
+        return any(map(self._in_place, inputs, self.workload.inputs))
+
+    def on_crops(self, inputs: Sequence[Array], out: Array | None) -> Array:
+        """The inputs have the right shapes and dtypes, in any layout. `out` must fit its slot."""
+        arrays, strides = [], []
+        for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
+            if self._in_place(array, slot):
+                strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
+                arrays.append(memory_of(array).view(slot.dtype))
+            else:
+                arrays.append(HOST.fitted(array, slot))
+        return self._for_strides(tuple(strides))(arrays, out)
+
+    def _schedule(self) -> Schedule[Any]:
+        return schedule_for(self.workload, self.backend.device, self._general, steady=self._steady)
+
+    def _in_place(self, array: Array, slot: Slot) -> bool:
+        if self._plan or self.backend.device.groups or not is_crop(array) or array.dtype != slot.dtype:
+            return False
+        # Behind these, other strides would need other loops.
+        return not any(isinstance(node.op, Reshape | Gather) for node in self.workload.nodes)
+
+    def _for_strides(self, strides: tuple[tuple[int, Shape], ...]) -> Runner:
+        """The same config as a general kernel, so that another pitch needs no more code."""
+        runner = self._strided.get(strides)
+        if runner is None:
+            schedule = schedule_for(self.workload, self.backend.device, general=True, strides=dict(strides))
+            runner = Runner(self.backend, schedule.plan(self._config and schedule.space.fit(self._config)))
+            self._strided = {
+                **(self._strided if len(self._strided) < _MOST_VARIANTS else {}),
+                strides: runner,
+            }
+        return runner
+
+
+def memory_of(crop: Array) -> Array:
+    """The flat stretch from a crop's first element to its last."""
+    span = sum((n - 1) * stride for n, stride in zip(crop.shape, crop.strides, strict=True)) // crop.itemsize + 1
+    return np.lib.stride_tricks.as_strided(crop, (span,), (crop.itemsize,))
+
+
+def is_crop(array: Array) -> bool:
+    """Whether an array is long contiguous rows with gaps between them."""
+    if array.flags.c_contiguous or array.nbytes < _READ_IN_PLACE_FROM:
+        return False
+    if not array.flags.aligned or min(array.strides) < 0:
+        return False
+    row = array.itemsize
+    for n, stride in zip(reversed(array.shape), reversed(array.strides), strict=True):
+        if n > 1 and stride != row:
+            break
+        row *= n
+    return row >= 64 and math.gcd(*array.strides) % array.itemsize == 0

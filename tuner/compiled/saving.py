@@ -1,0 +1,151 @@
+"""Describes a compiled program as the members of an archive."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import numpy as np
+
+from tuner.backends.cpu.backend import CpuBackend
+from tuner.backends.cpu.binding import runtime_object
+from tuner.backends.ir.expressions import evaluate
+from tuner.backends.runtime.device import Array, Backend
+from tuner.backends.runtime.plan import OPEN, Launch, Plan, Slot
+from tuner.compiled import manifest
+from tuner.compiled.kernel import Kernel
+from tuner.compiled.pipeline import stages_of
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.files import atomic_write
+from tuner.graph.spec import Spec
+from tuner.passes.program import Program
+
+
+def require_fixed(program: Program, what: str) -> None:
+    if program.rest:
+        raise ArgumentError(
+            f"a program with open dimensions, or one that computes on the result of argwhere, plans each size as it "
+            f"comes, so it cannot be {what}; compile it for fixed shapes"
+        )
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path is a {type(path).__name__}; pass the name of a file")
+    if "\0" in str(path):
+        raise ArgumentError(f"path is {path!r}, with a null character; pass the name of a file")
+    return Path(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """`atomic_write`, with an error for users."""
+    try:
+        with atomic_write(path) as file:
+            yield file
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+def encoded(described: manifest.Manifest) -> bytes:
+    """The text of `program.json`. Why the records could not be read is left out, since it tells where they are."""
+    for kernel in described.kernels:
+        kernel.notes = [note for note in kernel.notes if not note.startswith("cannot read records")]
+    return msgspec.json.format(msgspec.json.encode(described))
+
+
+def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) -> manifest.Members:
+    require_fixed(program, "saved")
+    stages, archive = stages_of(program, kernels), _Archive(backend)
+    read = {number for stage in stages for number in stage.reads}
+    described = manifest.Manifest(
+        format=manifest.FORMAT,
+        version=manifest.VERSION,
+        machine=archive.machine(),
+        device=str(backend.device),
+        arguments=list(map(_tensor, program.names, range(len(program.names)), program.arguments)),
+        results=[_tensor("", number, spec) for number, spec in program.results],
+        returns_tuple=program.returns_tuple,
+        narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
+        refused_modes={position: sorted(modes) for position, modes in program.refused_modes.items()},
+        pinned={position: archive.array(value) for position, value in program.pinned.items()},
+        constants={number: archive.array(value) for number, value in program.constants.items() if number in read},
+        stages=[manifest.Stage(archive.plan(plan), list(reads), list(writes)) for plan, reads, writes in stages],
+        kernels=list(map(cache(archive.kernel), kernels)),
+    )
+    return {"program.json": encoded(described), **archive.members}
+
+
+def _tensor(name: str, value: int, spec: Spec) -> manifest.Tensor:
+    shape = tuple(OPEN if n is None else n for n in spec.shape)
+    return manifest.Tensor(name, value, shape, repr(np.lib.format.dtype_to_descr(spec.dtype)))
+
+
+def _slots(slots: Sequence[Slot]) -> list[manifest.Slot]:
+    return [manifest.Slot(*slot) for slot in slots]
+
+
+class _Archive:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._code = cache(backend.code)  # a network repeats its layers
+        self.members: manifest.Members = {}
+        self._names: dict[bytes | int, str] = {}
+
+    def member(self, folder: str, suffix: str, content: bytes | Array) -> str:
+        key = content if isinstance(content, bytes) else id(content)
+        name = self._names.setdefault(key, f"{folder}/{len(self._names)}{suffix}")
+        self.members[name] = content
+        return name
+
+    def text(self, source: str) -> str:
+        return self.member("source", ".txt", source.encode())
+
+    def array(self, array: Array) -> str:
+        return self.member("constants", ".npy", array)
+
+    def machine(self) -> manifest.Cpu | manifest.OpenCl:
+        backend = self._backend
+        if not isinstance(backend, CpuBackend):
+            return manifest.OpenCl(backend.device.model, backend.device.driver)
+        digest, code = runtime_object(backend.cpu)
+        return manifest.Cpu(backend.cpu.triple, sorted(backend.cpu.features), self.member("code", ".bin", code), digest)
+
+    def kernel(self, k: Kernel) -> manifest.Kernel:
+        times = k.seconds, k.estimated_seconds
+        source = self.text("\n".join(self._code(kernel)[0] for kernel in k.plan.kernels))
+        return manifest.Kernel(k.name, k.description, k.config, k.origin, *times, list(k.notes), source)
+
+    def plan(self, plan: Plan) -> manifest.Plan:
+        return manifest.Plan(
+            inputs=_slots(plan.inputs),
+            outputs=_slots([*plan.earlier_outputs, plan.output]),
+            temporaries=_slots(plan.temporaries),
+            constants={name: self.array(table) for name, table in plan.constants.items()},
+            launches=[self.launch(launch, plan) for launch in plan.launches],
+            sequel=self.plan(plan.sequel) if plan.sequel else None,
+        )
+
+    def launch(self, launch: Launch, plan: Plan) -> manifest.Launch:
+        kernel, sizes = launch.kernel, launch.sizes(plan)
+        source, code = self._code(kernel)
+        return manifest.Launch(
+            name=kernel.name,
+            source=self.text(source),
+            code=self.member("code", ".bin", code),
+            slots=launch.slots,
+            sizes=[(sizes[size.name], size.type.dtype.name) for size in kernel.sizes],
+            scratch=[
+                (evaluate(length, sizes) * buffer.type.itemsize, "local" if buffer.space == "local" else "scratch")
+                for buffer, length in kernel.scratch
+            ],
+            grid=[(evaluate(axis.extent, sizes), axis.group) for axis in kernel.grid],
+        )

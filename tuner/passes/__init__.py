@@ -1,0 +1,1 @@
+"""Lowers a graph to the workloads that one device runs."""

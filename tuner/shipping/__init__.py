@@ -1,1 +1,0 @@
-"""Programs that run without the tuner: saved files, and object files for C."""
