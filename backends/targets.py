@@ -4,6 +4,7 @@ import os
 import re
 from functools import cache
 from numbers import Integral
+from typing import Any, Literal, NamedTuple, assert_never
 
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.host import MAX_THREADS, NAMED_CPUS, default_threads
@@ -13,7 +14,20 @@ from tuner.errors import ArgumentError, DeviceError, not_one_of
 _TARGETS = ("cpu", *(f"cpu:{name}" for name in NAMED_CPUS), "opencl", "opencl:N")
 
 
-def resolve(target: str | None, threads: int | None) -> tuple[str, int]:
+class Target(NamedTuple):
+    """Where a program runs."""
+
+    backend: Literal["cpu", "opencl"]
+    variant: str  # a CPU's level or a device's number; empty for the default
+    threads: int
+
+    @property
+    def name(self) -> str:
+        """As the `target` option spells it."""
+        return f"{self.backend}:{self.variant}" if self.variant else self.backend
+
+
+def resolve(target: str | None, threads: int | None) -> Target:
     """The options, checked, with the environment's defaults filled in."""
     what = "target"
     if target is None:
@@ -27,22 +41,28 @@ def resolve(target: str | None, threads: int | None) -> tuple[str, int]:
         given = int(text) if text.isdecimal() else text or default_threads()
     if isinstance(given, bool) or not isinstance(given, (int, Integral)) or not 1 <= int(given) <= MAX_THREADS:
         raise ArgumentError(f"{what} is {given!r}; pass a whole number from 1 to {MAX_THREADS}")
-    return target, int(given)
+    backend: Any
+    backend, _, variant = target.partition(":")
+    return Target(backend, variant, int(given))
 
 
 @cache
-def backend_for(target: str, threads: int) -> Backend:
-    """The backend for options that `resolve` returned."""
-    kind, _, which = target.partition(":")
-    if kind == "cpu":
-        return CpuBackend.for_host(which or None, threads)
-    from tuner.backends.opencl.backend import open_backend
+def backend_for(target: Target) -> Backend:
+    match target.backend:
+        case "cpu":
+            return CpuBackend.for_host(target.variant or None, target.threads)
+        case "opencl":
+            from tuner.backends.opencl.backend import open_backend
 
-    return open_backend(int(which) if which else None)
+            return open_backend(int(target.variant) if target.variant else None)
+        case _:
+            assert_never(target.backend)
 
 
-def runnable_backend(target: str, threads: int) -> Backend:
-    backend = backend_for(target, threads)
+def runnable_backend(target: Target) -> Backend:
+    backend = backend_for(target)
     if backend.refusal:
-        raise DeviceError(f"cannot measure on {target}: {backend.refusal}; tune on such a CPU, or use the target 'cpu'")
+        raise DeviceError(
+            f"cannot measure on {target.name}: {backend.refusal}; tune on such a CPU, or use the target 'cpu'"
+        )
     return backend

@@ -23,7 +23,7 @@ from program_rows import PROGRAMS, Program
 
 import tuner
 from tuner.backends.runtime.runner import Runner
-from tuner.backends.targets import backend_for, resolve
+from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.explanation import format_seconds
 from tuner.frontends.calls import Call
 from tuner.frontends.programs import trace_inputs
@@ -117,8 +117,8 @@ def burst(path: Path) -> float:
     return statistics.median(samples)
 
 
-def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str, int], db: str) -> Timed:
-    arrays, settings = make_inputs(call), {"target": where[0], "threads": where[1], "db": db}
+def time_row(call: Call | Program, options: argparse.Namespace, where: Target, db: str) -> Timed:
+    arrays, settings = make_inputs(call), {"target": where.name, "threads": where.threads, "db": db}
     if options.seconds:
         tuner.tune(call, *arrays, seconds=options.seconds, seed=0, **settings)
     tuned = tuner.compile(call, *arrays, **settings)
@@ -129,7 +129,7 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str
     operands = [{**dict(enumerate(arrays)), **traced.constants}[number] for number in traced.steps[0].reads]
     check = check_for(kernel.workload, operands)
     for compiled in (tuned, default):
-        if fault := check.fault(Runner(backend_for(*where), compiled.kernels[0].plan)):
+        if fault := check.fault(Runner(backend_for(where), compiled.kernels[0].plan)):
             raise SystemExit(f"{call.name}: {fault}")
 
     op = kernel.workload.nodes[-1].op
@@ -146,15 +146,15 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: tuple[str
         arrays,
         expected,
         op if isinstance(op, Resize) else None,
-        where[1],
+        where.threads,
         tolerance,
         getattr(call, "arguments", {}),
     )
-    if where[0].startswith("cpu"):
+    if where.backend == "cpu":
         paths = {"Tuned": [Path(lambda: tuned(*arrays))], "Default": [Path(lambda: default(*arrays))]}
-        paths["Floor"] = [] if call.op in ("matmul", "conv") else list(floor_paths(row, where[0]))
+        paths["Floor"] = [] if call.op in ("matmul", "conv") else list(floor_paths(row, where.name))
     else:
-        queue = device_peers.queue_of(where[0])
+        queue = device_peers.queue_of(where.name)
         peers = {name: partial(peer, queue=queue) for name, peer in device_peers.LIBRARIES.items()}
         peers = {} if isinstance(call, Program) else peers
         paths = {
@@ -238,7 +238,7 @@ def main() -> None:
     options = parser.parse_args()
 
     where = resolve(options.target, options.threads)
-    device = str(backend_for(*where).device)
+    device = str(backend_for(where).device)
     rows, unsupported = [], []
     with tempfile.TemporaryDirectory() as folder:
         for name, read in (row for file in options.workloads for row in read_rows(file)):

@@ -129,8 +129,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=(names := [*NETWORKS, "segmentation"]), default=names)
     options = parser.parse_args()
-    target, threads = resolve(options.target, options.threads)
-    print(f"{backend_for(target, threads).device}\n")
+    where = resolve(options.target, options.threads)
+    target, threads = where.name, where.threads
+    print(f"{backend_for(resolve(target, threads)).device}\n")
     with tempfile.TemporaryDirectory() as folder:
         settings = {"target": target, "threads": threads, "db": options.db or f"{folder}/tuning.db"}
         speeds, spent = [], []

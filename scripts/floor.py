@@ -1,5 +1,7 @@
 """The floor of a row: kernels that read its inputs and write its output once, and compute nothing."""
 
+from collections.abc import Callable
+from tuner.backends.runtime.output_pool import allocator
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +12,7 @@ from tuner.backends.ir.expressions import zeros
 from tuner.backends.ir.grammar import U8, Buffer
 from tuner.backends.runtime.plan import Launch, Plan, Slot
 from tuner.backends.runtime.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 from tuner.templates.scheduling.loops import share
 
 _LINE = 64
@@ -33,10 +35,12 @@ def floor_paths(row: Row, target: str) -> Iterator[Path]:
                         k.assign(mixed, mixed ^ k.load(Buffer(slot.name, U8), line * _LINE, _LINE))
                 with k.loop("line", *share(k, step, steps, output.nbytes // _LINE)) as line:
                     k.store(Buffer(output.name, U8), line * _LINE, mixed, streaming)
-        runner = Runner(backend_for(target, row.threads), Plan(tuple(slots), output, (Launch(k.finish()),)))
+        runner = Runner(backend_for(resolve(target, row.threads)), Plan(tuple(slots), (output,), (Launch(k.finish()),)))
 
-        def run(runner: Runner = runner) -> np.ndarray:
-            out = runner.allocate()
+        allocate = allocator(output.shape, output.dtype)
+
+        def run(runner: Runner = runner, allocate: Callable[[], np.ndarray] = allocate) -> np.ndarray:
+            out = allocate()
             runner.executable.run(*inputs, out)
             return out
 

@@ -26,7 +26,7 @@ from tuner.templates.scheduling.schedule import Schedule
 def schedule(number: int) -> Schedule:
     spec = tuner.Spec((3, 100, 100 + number), "float32")
     (step,) = trace_inputs(lambda x: ops.resize(x, (224, 224), axes=(1, 2), mode="linear"), [spec]).steps
-    return schedule_for(step.workload, backend_for(*resolve("cpu", None)).device)
+    return schedule_for(step.workload, backend_for(resolve("cpu", None)).device)
 
 
 def records(measurements: int, workloads: int) -> Iterator[Record]:

@@ -38,7 +38,7 @@ _PASSES = ((1, 5), (1 / 4, 4), (1 / 16, 12), (1 / 64, 24))
 @cache
 def schedules() -> dict[str, Schedule]:
     """The workloads of the suite and of common models, by name."""
-    device = backend_for(*resolve("cpu", None)).device
+    device = backend_for(resolve("cpu", None)).device
     files = (Path(__file__).with_name(name) for name in ("workloads.toml", "model_shapes.toml"))
     jobs = [job for file in files for call in read_workloads(file) for job in jobs_for(call, call.inputs, call.name)]
     return {job.name: schedule_for(job.workload, device) for job in jobs}
@@ -56,7 +56,7 @@ def draw(schedule: Schedule, count: int) -> list[Config]:
 
 
 def build(name: str, config: Config) -> tuple[Plan, bytes]:
-    plan, cpu = schedules()[name].plan(config), backend_for(*resolve("cpu", None)).cpu
+    plan, cpu = schedules()[name].plan(config), backend_for(resolve("cpu", None)).cpu
     return plan, build_object(translate(plan.kernels[0], cpu), cpu)
 
 
@@ -68,7 +68,7 @@ def measure(name: str, configs: list[Config]) -> list[float]:
     inputs = [random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs]
     outputs = [allocator(workload.output.shape, workload.output.dtype)() for _ in range(2)]
     timers = [
-        Timer(CpuExecutable(bind(plan, [Library(code, ["kernel"])], threads)).timer(inputs, outputs))
+        Timer(CpuExecutable(bind(plan, [Library(code, ["kernel"])], threads)).timer([[*inputs, y] for y in outputs]))
         for plan, code in built
     ]
     ratios: list[list[float]] = [[] for _ in configs]
@@ -92,11 +92,11 @@ def main() -> None:
     parser.add_argument("--configs", type=int, default=2000, help="of each space that is measured in depth")
     parser.add_argument("--others", type=int, default=100, help="configs of each other workload")
     options = parser.parse_args()
-    os.environ["TUNER_THREADS"] = str(resolve("cpu", None)[1])  # or the pool's processes would plan for one
+    os.environ["TUNER_THREADS"] = str(resolve("cpu", None).threads)  # or the pool's processes would plan for one
     options.folder.mkdir(parents=True, exist_ok=True)
     for name, schedule in schedules().items():
         path = options.folder / f"{name}.csv.gz"
-        if path.exists() or schedule.plan().sequel:
+        if path.exists() or schedule.plan().binds_counts:
             continue
         configs = draw(schedule, options.configs if name in IN_DEPTH else options.others)
         times = measure(name, configs)

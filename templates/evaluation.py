@@ -6,7 +6,7 @@ import numpy as np
 
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 from tuner.templates.operators.workload import Input, Node, Workload
 from tuner.templates.registry import schedule_for
 
@@ -23,9 +23,12 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
     if bounds is None:
         return exact
     inputs = [Node(Input(position), (), x.shape, x.dtype.name) for position, x in enumerate(operands)]
-    alone, backend = Workload((*inputs, node._replace(operands=tuple(range(len(inputs)))))), backend_for("cpu", 1)
+    alone, backend = (
+        Workload((*inputs, node._replace(operands=tuple(range(len(inputs)))))),
+        backend_for(resolve("cpu", 1)),
+    )
     runner = Runner(backend, schedule_for(alone, backend.device, general=True).plan())
-    computed = runner([np.array(x, order="C").view(x.dtype.name) for x in operands])
+    (computed,) = runner([np.array(x, order="C").view(x.dtype.name) for x in operands])
     return np.where((computed >= bounds[0]) & (computed <= bounds[1]), computed, exact)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tuner.backends.cpu.jit import Library, build_object
 from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.expressions import evaluate
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
@@ -31,7 +31,7 @@ class Fenced:
     """Runs a CPU's plan twice: with a fence before each array, table, temporary and scratch buffer, then after."""
 
     def __init__(self, target):
-        self.cpu = backend_for(target, 1).cpu
+        self.cpu = backend_for(resolve(target, 1)).cpu
 
     def load(self, plan, trial=False):
         libraries = [

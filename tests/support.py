@@ -71,7 +71,7 @@ def sampled(program, *inputs, seed, **options):
 
 def check_config(program, inputs, target, seed, *, general=False, device=None):
     """Runs a drawn config of each of a program's kernels against the reference. Seed 0 is the default config."""
-    backend, traced = backend_for(target, 3), trace_inputs(program, inputs)
+    backend, traced = backend_for(resolve(target, 3)), trace_inputs(program, inputs)
     values = {**dict(enumerate(inputs)), **traced.constants}
     assert traced.steps
     for step in traced.steps:
@@ -86,7 +86,7 @@ def check_config(program, inputs, target, seed, *, general=False, device=None):
             for check in checks_for(step.workload, None, np.random.default_rng(seed)):
                 assert check.fault(Runner(backend, plan, trial=True)) == "", config
         if step is not traced.steps[-1]:
-            values[step.writes] = np.ascontiguousarray(evaluate(step.workload, operands)[-1])
+            values[step.writes[0]] = np.ascontiguousarray(evaluate(step.workload, operands)[-1])
 
 
 def for_examples(target, on_cpu, *strategies):
@@ -123,7 +123,7 @@ def eventually(condition):
 
 def schedule_of(program, *inputs, target="cpu", threads=None):
     (step,) = trace_inputs(program, inputs).steps
-    return schedule_for(step.workload, backend_for(*resolve(target, threads)).device)
+    return schedule_for(step.workload, backend_for(resolve(target, threads)).device)
 
 
 def made_up_run(schedule, trials=5, *, day=0, winner=None, speed_up=2.0, task=None):

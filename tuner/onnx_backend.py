@@ -62,7 +62,7 @@ def supports_device(device: str) -> bool:
     """The device "CUDA" needs a GPU that OpenCL can use."""
     try:
         target = _target(device)
-        return target is None or not backend_for(*resolve(target, None)).device.is_host
+        return target is None or not backend_for(resolve(target, None)).device.is_host
     except TunerError:
         return False
 

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 
 from tuner.backends.cpu.binding import bind
 from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
-from tuner.backends.cpu.jit import Effort, Library, build_object, cached_object, load_kernel
+from tuner.backends.cpu.jit import Library, build_object, cached_object, load_kernel
 from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.grammar import Kernel
 from tuner.backends.runtime.device import Array, Device
 from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.plan import Plan, Prebuilt
+from tuner.backends.runtime.plan import Code, OptLevel, Plan, Prebuilt
 from tuner.errors import DeviceError
 
 
@@ -21,8 +21,8 @@ from tuner.errors import DeviceError
 class CpuExecutable:
     run: Callable[..., bool]
 
-    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
-        calls = [(*inputs, outputs[0]), (*inputs, outputs[-1])]
+    def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
+        calls = [tuple(calls[0]), tuple(calls[-1])]
         run = self.run
         for call in calls:
             run(*call)
@@ -40,6 +40,8 @@ class CpuExecutable:
 
 
 class CpuBackend:
+    shares_host_memory = True
+
     def __init__(self, cpu: Cpu, threads: int) -> None:
         self.cpu, self.refusal = cpu, refusal(cpu)
         self.device = Device(
@@ -53,7 +55,7 @@ class CpuBackend:
             has_fma=cpu.is_arm or "fma" in cpu.features,
             vector_registers=32 if cpu.is_arm or "avx512f" in cpu.features else 16,
         )
-        self._loaded: WeakKeyDictionary[Kernel, Library] = WeakKeyDictionary()
+        self._loaded: WeakKeyDictionary[Code, Library] = WeakKeyDictionary()
 
     @classmethod
     def for_host(cls, name: str | None, threads: int) -> "CpuBackend":
@@ -81,15 +83,13 @@ class CpuBackend:
     def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
         if self.refusal:
             raise DeviceError(f"{self.refusal}; use the target 'cpu'")
-        libraries = [
-            self._library(launch.kernel, trial, "quick" if plan.hurried else "full") for launch in plan.launches
-        ]
+        libraries = [self._library(launch.kernel, trial, plan.opt_level) for launch in plan.launches]
         return CpuExecutable(bind(plan, libraries, self.device.threads))
 
-    def _library(self, kernel: Kernel, trial: bool, effort: Effort) -> Library:
+    def _library(self, kernel: Code, trial: bool, level: OptLevel) -> Library:
         library = self._loaded.get(kernel)
         if library is None:
             build = build_object if trial else cached_object
-            code = kernel.code if isinstance(kernel, Prebuilt) else build(translate(kernel, self.cpu), self.cpu, effort)
+            code = kernel.code if isinstance(kernel, Prebuilt) else build(translate(kernel, self.cpu), self.cpu, level)
             library = self._loaded[kernel] = load_kernel(code)
         return library

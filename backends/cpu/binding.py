@@ -23,6 +23,7 @@ from tuner.backends.runtime.plan import Launch, Plan, Slot
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
+_ANY_LENGTH = -1
 _KEEPS_GIL_BELOW = 32 << 10
 """Bytes in the largest array. Less work than this costs less than handing the GIL to another thread."""
 _POOLS_WORKSPACE_FROM = 8 << 20
@@ -103,7 +104,7 @@ def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
 def scratch_of(launch: Launch, plan: Plan) -> tuple[list[int], int]:
     """The layout of one thread's scratch buffers."""
     sizes = launch.sizes(plan)
-    return lay_out([evaluate(length, sizes) * buffer.type.itemsize for buffer, length in launch.kernel.scratch])
+    return lay_out([evaluate(nbytes, sizes) for nbytes, _ in launch.signature.scratch])
 
 
 def _placed(table: Array) -> Array:
@@ -131,23 +132,23 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
     words: list[int] = []
     for position, (slot, dtype) in enumerate(zip(arrays, dtypes, strict=True)):
         flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(plan.inputs) else 0)
-        words += [id(dtype), flags, len(slot.shape), *slot.shape]
+        words += [id(dtype), flags, len(slot.shape), *slot.shape_with(_ANY_LENGTH)]
     scratch_bytes = 0
     for launch, library in zip(plan.launches, libraries, strict=True):
-        kernel, sizes = launch.kernel, launch.sizes(plan)
+        sizes = launch.sizes(plan)
         offsets, stride = scratch_of(launch, plan)
         arguments = [places[name] for name in launch.slots] + [(zero, n) for n in (*sizes.values(), *offsets)]
-        tasks = evaluate(kernel.grid[0].extent, sizes)
+        tasks = evaluate(launch.signature.grid[0][0], sizes)
         sharing = min(threads, tasks)
         scratch_bytes = max(scratch_bytes, stride * sharing)
         words += [library["kernel"], tasks, sharing, scratch_at, stride, len(arguments)]
         words += [word for argument in arguments for word in argument]
 
-    is_long = any(abs(slot.nbytes) >= _KEEPS_GIL_BELOW for slot in (*arrays, *plan.temporaries))
+    is_long = any(slot.nbytes >= _KEEPS_GIL_BELOW for slot in (*arrays, *plan.temporaries))
     words = [len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(libraries), *words]
     records = struct.pack(f"{len(words)}q", *words)
     function: Callable[..., bool] = _new_function(_method(), (records, constants, dtypes, libraries), None)
     if not pooled:
         return function
-    allocate = allocator(*pooled[0][1:])
+    allocate = allocator(pooled[0].shape, pooled[0].dtype)
     return lambda *given: function(*given, allocate())

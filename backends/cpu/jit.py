@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakValueDictionary
 
 import llvmlite
@@ -12,6 +12,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tuner.backends.cpu.host import Cpu, host_cpu
 from tuner.backends.runtime.code_cache import cached
+from tuner.backends.runtime.plan import OptLevel
 from tuner.forks import hold_across_forks
 
 # llvmlite's own lock, since the garbage collector also calls LLVM, in any thread, to unload a library.
@@ -19,10 +20,6 @@ _lock = hold_across_forks(llvm.ffi.lib._lock._lock)
 _libraries = itertools.count()
 _LIBRARIES_A_LINKER = 128
 """A linker keeps 9 KB of each library that it has unloaded, until it goes itself. Its trackers keep it alive."""
-
-
-Effort = Literal["none", "quick", "full"]
-"""How long LLVM works on code. Its full pipeline doubles the time to compile, mostly to hoist loads from loops."""
 
 
 @cache
@@ -34,14 +31,15 @@ def _machine(cpu: Cpu, optimises: bool = True) -> Any:
     )
 
 
-def _optimise(module: Any, machine: Any, effort: Effort) -> None:
+def _optimise(module: Any, machine: Any, level: OptLevel) -> None:
+    """LLVM's full pipeline doubles the time to compile, mostly to hoist loads from loops."""
     # Schedules choose their own vectors and unrolling.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager() if effort == "full" else llvm.create_new_module_pass_manager()
-    if effort == "quick":
+    passes = builder.getModulePassManager() if level == "full" else llvm.create_new_module_pass_manager()
+    if level == "quick":
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
@@ -52,14 +50,14 @@ def _optimise(module: Any, machine: Any, effort: Effort) -> None:
     passes.detach()
 
 
-def build_object(source: str, cpu: Cpu, effort: Effort = "full") -> bytes:
-    return build_linked([source], cpu, None, effort)
+def build_object(source: str, cpu: Cpu, level: OptLevel = "full") -> bytes:
+    return build_linked([source], cpu, None, level)
 
 
-def build_linked(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | None, effort: Effort = "full") -> bytes:
+def build_linked(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | None, level: OptLevel = "full") -> bytes:
     """One object file from several modules. Given `exports`, no other function is visible outside it."""
     with _lock:
-        machine = _machine(cpu, effort != "none")
+        machine = _machine(cpu, level != "none")
         with llvm.create_context() as context, llvm.parse_assembly(sources[0], context) as module:
             for source in sources[1:]:
                 module.link_in(llvm.parse_assembly(source, context))
@@ -69,13 +67,13 @@ def build_linked(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | No
             module.triple = cpu.triple
             module.data_layout = str(machine.target_data)
             module.verify()
-            _optimise(module, machine, effort)
+            _optimise(module, machine, level)
             return bytes(machine.emit_object(module))
 
 
-def cached_object(source: str, cpu: Cpu, effort: Effort) -> bytes:
-    recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, effort, source))
-    return cached(recipe, lambda: build_object(source, cpu, effort))
+def cached_object(source: str, cpu: Cpu, level: OptLevel) -> bytes:
+    recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, level, source))
+    return cached(recipe, lambda: build_object(source, cpu, level))
 
 
 @lru_cache(maxsize=1)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from tuner.backends.cpu.binding import lay_out, pool_source, scratch_of
 from tuner.backends.cpu.cpu_check import baseline, check_source
@@ -18,7 +18,7 @@ from tuner.backends.cpu.host import MAX_THREADS, Cpu
 from tuner.backends.cpu.jit import build_linked
 from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.expressions import evaluate
-from tuner.backends.runtime.plan import FAULT, Launch, Plan
+from tuner.backends.runtime.plan import FAULT, BindCount, Launch, Plan
 
 
 class Status(IntEnum):
@@ -33,8 +33,7 @@ class Status(IntEnum):
 class Function(NamedTuple):
     name: str
     plan: Plan
-    parameters: Sequence[str]  # slots of the plan, or names that it does not use
-    counts: Mapping[str, str]  # for each parameter that receives a count, the slot that ends with it
+    parameters: Sequence[str]  # slots and counts of the plan, or names that it does not use
 
 
 def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> bytes:
@@ -72,9 +71,8 @@ class _Module:
         own = {slot.name: slot for slot in (*plan.written, *plan.temporaries) if slot.name not in places}
         offsets, scratch_at = lay_out([slot.nbytes for slot in own.values()])
         stride = max((scratch_of(launch, plan)[1] for launch in plan.launches), default=0)
-        words = max(
-            (len(each.slots) + len(each.kernel.sizes + each.kernel.scratch) for each in plan.launches), default=1
-        )
+        signatures = [launch.signature for launch in plan.launches]
+        words = max((len(each.buffers) + len(each.sizes) + len(each.scratch) for each in signatures), default=1)
 
         out.do(f"%arguments = alloca i64, i64 {words}")
         out.do("%memory = alloca ptr")
@@ -96,11 +94,15 @@ class _Module:
             places[name] = out.named(f"getelementptr i8, ptr %workspace, i64 {offset}")
         if plan.checks_indices:
             out.do(f"store i64 0, ptr {places[FAULT.name]}")
-        for launch in plan.launches:
-            self.launch(out, launch, plan, places)
-        for parameter, name in function.counts.items():
-            last = out.named(f"getelementptr i64, ptr {places[name]}, i64 {own[name].shape[0] - 1}")
-            out.do(f"store i64 {out.named(f'load i64, ptr {last}')}, ptr {places[parameter]}")
+        for step in plan.steps:
+            match step:
+                case Launch():
+                    self.launch(out, step, plan, places)
+                case BindCount(name, slot):
+                    last = out.named(f"getelementptr i64, ptr {places[slot]}, i64 {own[slot].shape[0] - 1}")
+                    out.do(f"store i64 {out.named(f'load i64, ptr {last}')}, ptr {places[name]}")
+                case _:
+                    assert_never(step)
         fault = out.named(f"load i64, ptr {places[FAULT.name]}") if plan.checks_indices else "0"
         out.do("call void @free(ptr %workspace)")
         failed = out.named(f"icmp ne i64 {fault}, 0")
@@ -116,7 +118,7 @@ class _Module:
         for position, argument in enumerate(arguments):
             out.do(f"store {argument}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}")
         symbol = self.kernels.setdefault(self.source(launch.kernel), f"kernel.{len(self.kernels)}")
-        tasks = evaluate(launch.kernel.grid[0].extent, sizes)
+        tasks = evaluate(launch.signature.grid[0][0], sizes)
         sharing = out.named(f"call i64 @llvm.umin.i64(i64 %threads, i64 {tasks})")
         job = "poison"
         fields = (f"ptr @{symbol}", "ptr %arguments", f"i64 {tasks}", f"i64 {sharing}", "ptr %scratch", f"i64 {stride}")

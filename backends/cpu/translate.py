@@ -9,6 +9,7 @@ scratch buffer within `scratch`.
 """
 
 from collections.abc import Sequence
+from typing import assert_never
 
 from tuner.backends.cpu.emitter import Emitter, Value, constant, overload, type_name
 from tuner.backends.cpu.host import Cpu
@@ -128,6 +129,10 @@ class _Translator:
                         self.block(branch)
                         out.do(f"br label %{end}")
                     out.label(end)
+                case ir.Barrier():
+                    raise InvalidKernelError("a barrier needs work-groups, which a CPU does not have")
+                case _:
+                    assert_never(stmt)
 
     def declare(self, var: ir.Var, initial: Value) -> None:
         self.stack_slots.append(f"  %{var.name} = alloca {type_name(var.type)}")
@@ -184,7 +189,7 @@ class _Translator:
         return self.out.value(of, f"load {type_name(of)}, ptr {self.address(buffer, index)}, align {of.itemsize}")
 
     def expr(self, expr: ir.Expr) -> Value:
-        match expr:
+        match node := ir.kind_of(expr):
             case ir.Const(of, value):
                 return constant(of, value)
             case ir.Var(of, name):
@@ -197,7 +202,8 @@ class _Translator:
                 return self.convert_half(arg, of)
             case ir.Op(of, name, args):
                 return self.operation(of, name, [self.expr(arg) for arg in args])
-        raise TypeError(expr)
+            case _:
+                assert_never(node)
 
     def operation(self, of: ir.Type, name: ir.Opcode, args: list[Value]) -> Value:
         out, first = self.out, args[0]
@@ -224,7 +230,12 @@ class _Translator:
                 return self.isa.permute(*args)
             case "compress":
                 return self.isa.compress(*args)
-        return out.value(of, f"{_INSTRUCTIONS[name][_COLUMN[first.type.kind]]} {first}, {args[1].text}")
+            case (
+                "add" | "sub" | "mul" | "div" | "rem" | "and" | "or" | "xor" | "shl" | "shr" | "eq" | "ne" | "lt" | "le"
+            ):
+                return out.value(of, f"{_INSTRUCTIONS[name][_COLUMN[first.type.kind]]} {first}, {args[1].text}")
+            case _:
+                assert_never(name)
 
     def convert(self, value: Value, to: ir.Type) -> Value:
         source = value.type

@@ -20,8 +20,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal, NamedTuple, TypeAlias
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -141,11 +141,22 @@ class Load(Expr):
     index: Expr
 
 
+ExprKind: TypeAlias = Const | Var | Op | Shuffle | Load
+"""Every `Expr` is one of these. A translator matches on `kind_of(expr)`, so that it cannot leave one out."""
+
+
+def kind_of(expr: Expr) -> ExprKind:
+    return cast(ExprKind, expr)
+
+
+Space: TypeAlias = Literal["global", "scratch", "local"]
+"""Scratch belongs to one thread or work-item, and local memory to one work-group."""
+
+
 class Buffer(NamedTuple):
     name: str
     type: Type
-    # Scratch belongs to one thread or work-item, local memory to one work-group.
-    space: Literal["global", "scratch", "local"] = "global"
+    space: Space = "global"
 
 
 @dataclass(frozen=True)
@@ -208,6 +219,16 @@ class GridAxis(NamedTuple):
     group: int | None = None  # the work-group's extent; None for a CPU's parallel loop
 
 
+class Signature(NamedTuple):
+    """All that is needed to launch a kernel. Its extents are expressions of the sizes."""
+
+    name: str
+    buffers: tuple[str, ...]
+    sizes: tuple[Var, ...]
+    scratch: tuple[tuple[Index, Space], ...]  # each one's bytes
+    grid: tuple[tuple[Index, int | None], ...]  # each axis's extent, and its work-group's
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
@@ -216,6 +237,16 @@ class Kernel:
     scratch: tuple[tuple[Buffer, Index], ...]  # with their lengths
     grid: tuple[GridAxis, ...]
     body: tuple[Stmt, ...]
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(
+            self.name,
+            tuple(buffer.name for buffer in self.buffers),
+            self.sizes,
+            tuple((length * buffer.type.itemsize, buffer.space) for buffer, length in self.scratch),
+            tuple((axis.extent, axis.group) for axis in self.grid),
+        )
 
 
 INTEGER_OPS: dict[Opcode, Callable[[int, int], int]] = {

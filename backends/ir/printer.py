@@ -1,12 +1,15 @@
 """The IR as text, for people."""
 
 from collections.abc import Iterator, Sequence
+from typing import assert_never
 
 from tuner.backends.ir import grammar as ir
 
 
 def format_expr(expr: ir.Index) -> str:
-    match expr:
+    if isinstance(expr, int):
+        return str(expr)
+    match node := ir.kind_of(expr):
         case ir.Const(value=value):
             return str(value)
         case ir.Var(name=name):
@@ -19,7 +22,8 @@ def format_expr(expr: ir.Index) -> str:
             return f"shuffle({', '.join(map(format_expr, args))}, {list(picks)})"
         case ir.Load(buffer=buffer, index=index):
             return f"{buffer.name}[{format_expr(index)}]"
-    return str(expr)
+        case _:
+            assert_never(node)
 
 
 def _lines(block: Sequence[ir.Stmt], indent: str) -> Iterator[str]:
@@ -46,6 +50,8 @@ def _lines(block: Sequence[ir.Stmt], indent: str) -> Iterator[str]:
                     yield from _lines(otherwise, indent + "  ")
             case ir.Barrier():
                 yield f"{indent}barrier"
+            case _:
+                assert_never(stmt)
 
 
 def format_kernel(kernel: ir.Kernel) -> str:

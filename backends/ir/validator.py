@@ -1,6 +1,7 @@
 """The rules that every kernel obeys. They are checked first because LLVM aborts on some invalid input."""
 
 from collections.abc import Sequence
+from typing import assert_never
 
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.expressions import known_factor
@@ -51,6 +52,8 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
             return args == [result, mask] and result.nbytes == 16 and result.lanes <= 8
         case "count":
             return len(args) == 1 and first.kind == "b" and result == ir.I32
+        case _:
+            assert_never(name)
 
 
 class _Checker:
@@ -69,7 +72,7 @@ class _Checker:
         self.require(value.scalar == buffer.type, f"{buffer.name} holds {buffer.type}, not {value}", index)
 
     def expr(self, expr: ir.Expr, scope: Scope) -> None:
-        match expr:
+        match node := ir.kind_of(expr):
             case ir.Const(result, value):
                 fits = not isinstance(value, tuple) or len(value) == result.lanes
                 whole = result.kind == "f" or not isinstance(value, float)
@@ -91,6 +94,8 @@ class _Checker:
             case ir.Load(result, buffer, index):
                 self.access(buffer, index, result, scope)
                 self.require(index.type.lanes in (1, result.lanes), "a gather has one index a lane", expr)
+            case _:
+                assert_never(node)
 
     def block(self, block: Sequence[ir.Stmt], outer: Scope) -> None:
         scope = dict(outer)
@@ -124,6 +129,8 @@ class _Checker:
                     for var, extent, group in self.kernel.grid:
                         whole = group is not None and known_factor(extent, {}) % group == 0
                         self.require(whole, "a barrier needs a grid of whole work-groups", var)
+                case _:
+                    assert_never(stmt)
 
 
 def validate(kernel: ir.Kernel) -> None:

@@ -24,7 +24,7 @@ from tuner.errors import ArgumentError
 class OpenClBackend:
     """After a fork it builds nothing, and only a call raises: a pool hangs if unpickling a program does."""
 
-    refusal = ""
+    refusal, shares_host_memory = "", False
 
     def __init__(self, device: cl.Device) -> None:
         self.device = describe(device)
@@ -124,10 +124,10 @@ class OpenClExecutable:
                     cl.enqueue_copy(queue.commands, array, buffers[slot.name], wait_for=done)
         return True
 
-    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
+    def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
         queue = self._backend.queue
         with queue.driver:
-            buffers = self._buffers(queue, [*inputs, outputs[0]])
+            buffers = self._buffers(queue, calls[0])
 
         def seconds_a_run(runs: int) -> float:
             with queue.driver:
@@ -143,10 +143,10 @@ class OpenClExecutable:
         if self not in queue.loaded:
             launches = []
             for launch in self._plan.launches:
-                kernel, sizes = launch.kernel, launch.sizes(self._plan)
-                items, group = launch_shape(kernel, [evaluate(axis.extent, sizes) for axis in kernel.grid])
-                built, takes_any_group = queue.programs.built(kernel, self._trial)
-                typed = [size.type.dtype.type(sizes[size.name]) for size in kernel.sizes]
+                signature, sizes = launch.signature, launch.sizes(self._plan)
+                items, group = launch_shape(signature, [evaluate(extent, sizes) for extent, _ in signature.grid])
+                built, takes_any_group = queue.programs.built(launch.kernel, self._trial)
+                typed = [size.type.dtype.type(sizes[size.name]) for size in signature.sizes]
                 launches.append(_Ready(built, launch.slots, typed, (items, None if takes_any_group else group)))
             queue.loaded[self] = launches, {name: queue.upload(table) for name, table in self._plan.constants.items()}
         loaded: tuple[list[_Ready], dict[str, cl.Buffer]] = queue.loaded[self]

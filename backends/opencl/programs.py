@@ -11,13 +11,12 @@ from weakref import WeakKeyDictionary
 
 import pyopencl as cl
 
-from tuner.backends.ir.grammar import Kernel
 from tuner.backends.opencl.devices import describe, float32_gaps
 from tuner.backends.opencl.exact import Gap
 from tuner.backends.opencl.translate import PREAMBLE, for_any_group, group_items, needs_of, translate
 from tuner.backends.runtime.code_cache import cached
 from tuner.backends.runtime.device import GroupLimitError
-from tuner.backends.runtime.plan import Prebuilt
+from tuner.backends.runtime.plan import Code, Prebuilt
 from tuner.errors import DeviceError
 
 _OPTION_VARIABLES = (
@@ -43,12 +42,12 @@ class Programs:
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self._context, self._device, self.device = context, device, describe(device)
         self._gaps = float32_gaps(device)
-        self._built: WeakKeyDictionary[Kernel, Built] = WeakKeyDictionary()
+        self._built: WeakKeyDictionary[Code, Built] = WeakKeyDictionary()
         self._options = ["-cl-std=CL1.2", "-w"]
         if Gap.DIVISION not in self._gaps:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
-    def source(self, kernel: Kernel) -> str:
+    def source(self, kernel: Code) -> str:
         return kernel.source if isinstance(kernel, Prebuilt) else translate(kernel, not self.device.is_host, self._gaps)
 
     def binary(self, source: str) -> bytes:
@@ -58,24 +57,24 @@ class Programs:
         recipe = (platform.name, platform.version, self.device.model, self.device.driver, *self._options, *added)
         return cached("\n".join((*recipe, source)), lambda: self._binary_of(self._program(source)))
 
-    def built(self, kernel: Kernel, trial: bool = False) -> Built:
+    def built(self, kernel: Code, trial: bool = False) -> Built:
         """A `trial` stays out of the code cache."""
         if kernel not in self._built:
-            source, items = self.source(kernel), group_items(kernel)
+            source, items = self.source(kernel), group_items(kernel.signature)
             self._check(kernel, source)
             # A saved binary whose source lacks the preamble may have been built with any options.
             saved = kernel.code if isinstance(kernel, Prebuilt) and source.startswith(PREAMBLE) else b""
-            built = Built(self._kernel(kernel.name, source, saved, trial), False)
+            built = Built(self._kernel(kernel.signature.name, source, saved, trial), False)
             # A kernel that takes many registers has a lower limit than the device.
             limit: Any = built.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
             if items > limit:
                 if not (free := for_any_group(source)):
                     raise GroupLimitError(
-                        f"{self.device.model} cannot run {kernel.name}: its work-group has {items} work-items, and "
+                        f"{self.device.model} cannot run {kernel.signature.name}: its work-group has {items} work-items, and "
                         f"the limit for this kernel is {limit}; compile it on this device, with a smaller work-group",
                         limit,
                     )
-                built = Built(self._kernel(kernel.name, free, b"", trial), True)
+                built = Built(self._kernel(kernel.signature.name, free, b"", trial), True)
             self._built[kernel] = built
         return self._built[kernel]
 
@@ -99,18 +98,18 @@ class Programs:
         binaries: Any = program.get_info(cl.program_info.BINARIES)
         return bytes(binaries[devices.index(self._device)])
 
-    def _check(self, kernel: Kernel, source: str) -> None:
+    def _check(self, kernel: Code, source: str) -> None:
         if "cl_khr_fp64" in source and not self.device.has_float64:
             raise DeviceError(f"{self.device.model} has no float64; use float32 or the target 'cpu'")
         if lacking := sorted(gap.value for gap in self._gaps & needs_of(source)):
             advice = "compile it again on this device" if isinstance(kernel, Prebuilt) else "write its fma as a * b + c"
             raise DeviceError(
-                f"{kernel.name} needs float32 with {' and '.join(lacking)}, which {self.device.model} lacks; "
+                f"{kernel.signature.name} needs float32 with {' and '.join(lacking)}, which {self.device.model} lacks; "
                 f"{advice}, or use the target 'cpu'"
             )
         assert self.device.groups
-        if excess := self.device.groups.excess(kernel):
-            raise DeviceError(f"{self.device.model} cannot run {kernel.name}: {excess}")
+        if excess := self.device.groups.excess(kernel.signature):
+            raise DeviceError(f"{self.device.model} cannot run {kernel.signature.name}: {excess}")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import assert_never
 
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.expressions import known_factor
@@ -59,15 +60,15 @@ def _vector(of: ir.Type, lanes: Sequence[str]) -> str:
     return f"(({_type(of)})({', '.join(lanes[:1] if len(set(lanes)) == 1 else lanes)}))"
 
 
-def launch_shape(kernel: ir.Kernel, extents: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def launch_shape(signature: ir.Signature, extents: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Global and local sizes. All work-groups lie along the first axis: GPUs allow few on the others."""
-    group = tuple(axis.group or 1 for axis in kernel.grid)
+    group = tuple(size or 1 for _, size in signature.grid)
     groups = math.prod(-(-extent // size) for extent, size in zip(extents, group, strict=True))
     return (groups * group[0], *group[1:]), group
 
 
-def group_items(kernel: ir.Kernel) -> int:
-    return math.prod(axis.group or 1 for axis in kernel.grid)
+def group_items(signature: ir.Signature) -> int:
+    return math.prod(size or 1 for _, size in signature.grid)
 
 
 def for_any_group(source: str) -> str | None:
@@ -198,6 +199,8 @@ class _Translator:
                     self.line("barrier(CLK_LOCAL_MEM_FENCE);")
                 case ir.Prefetch():
                     pass  # a hint, and a GPU hides latency by running other work-items
+                case _:
+                    assert_never(stmt)
 
     def is_aligned(self, buffer: ir.Buffer, index: ir.Expr, of: ir.Type) -> bool:
         return self.aligned and buffer.space == "global" and known_factor(index, self.factors) % of.lanes == 0
@@ -220,7 +223,7 @@ class _Translator:
         return [name] if value.type.lanes == 1 else [f"{name}.s{lane:x}" for lane in range(value.type.lanes)]
 
     def expr(self, expr: ir.Expr) -> str:
-        match expr:
+        match node := ir.kind_of(expr):
             case ir.Const(of, value):
                 if of == ir.I32 and isinstance(value, int) and value >= 0:
                     return str(value)
@@ -247,7 +250,8 @@ class _Translator:
                 if emulated := self.emulated(of, name, args):
                     return emulated
                 return self.operation(of, name, args[0].type, [self.expr(arg) for arg in args])
-        raise TypeError(expr)
+            case _:
+                assert_never(node)
 
     def emulated(self, of: ir.Type, name: ir.Opcode, args: Sequence[ir.Expr]) -> str | None:
         """A float32 operation that the device would get wrong, lane by lane. Of any other, it notes the needs."""
@@ -281,13 +285,18 @@ class _Translator:
                 return f"convert_{result}(rint({args[0]}))"
             case "narrow":
                 return f"convert_{result}_sat({args[0]})"
-        if name in ir.COMPARISONS:
-            compared = f"({args[0]} {_SYMBOLS[name]} {args[1]})"
-            return compared if of.lanes == 1 or first.bits == 32 else f"convert_{result}{compared}"
-        if of.lanes == 1 and of.kind != "b" and of.bits < 32:
-            # C computes on small scalars as signed ints, which the product of two ushorts overflows.
-            return f"(({result})({'(uint)' * (of.kind == 'u')}{args[0]} {_SYMBOLS[name]} {args[1]}))"
-        return f"({args[0]} {_SYMBOLS[name]} {args[1]})"
+            case "eq" | "ne" | "lt" | "le":
+                compared = f"({args[0]} {_SYMBOLS[name]} {args[1]})"
+                return compared if of.lanes == 1 or first.bits == 32 else f"convert_{result}{compared}"
+            case "add" | "sub" | "mul" | "div" | "rem" | "and" | "or" | "xor" | "shl" | "shr":
+                if of.lanes == 1 and of.kind != "b" and of.bits < 32:
+                    # C computes on small scalars as signed ints, which the product of two ushorts overflows.
+                    return f"(({result})({'(uint)' * (of.kind == 'u')}{args[0]} {_SYMBOLS[name]} {args[1]}))"
+                return f"({args[0]} {_SYMBOLS[name]} {args[1]})"
+            case "dot_pairs" | "permute" | "compress" | "count":
+                raise AssertionError(f"{name} works across lanes")
+            case _:
+                assert_never(name)
 
     def across_lanes(self, of: ir.Type, name: ir.Opcode, args: list[list[str]]) -> str:
         """The operations that CPUs have an instruction for, lane by lane."""

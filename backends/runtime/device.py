@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from tuner.backends.ir.grammar import Kernel
+from tuner.backends.ir.grammar import Kernel, Signature
 from tuner.backends.runtime.memory import Memory
 from tuner.backends.runtime.plan import Plan
 from tuner.errors import DeviceError
@@ -26,12 +26,12 @@ class GroupLimits:
     allocation_bytes: int = 1 << 40  # of one buffer
     private_bytes: ClassVar[int] = 512 << 10  # of all its work-items; a CPU's driver keeps them on one thread's stack
 
-    def excess(self, kernel: Kernel) -> str:
+    def excess(self, signature: Signature) -> str:
         """The limit that a kernel breaks, or nothing."""
-        group = [axis.group or 1 for axis in kernel.grid]
+        group = [size or 1 for _, size in signature.grid]
         if math.prod(group) > self.items or any(n > most for n, most in zip(group, self.items_by_axis, strict=False)):
             return f"its work-group is {'x'.join(map(str, group))}, and the limit is {self.items} work-items"
-        local = sum(n * b.type.itemsize for b, n in kernel.scratch if b.space == "local" and isinstance(n, int))
+        local = sum(nbytes for nbytes, space in signature.scratch if space == "local" and isinstance(nbytes, int))
         return f"it needs {local} bytes of local memory, of {self.local_bytes}" if local > self.local_bytes else ""
 
 
@@ -65,13 +65,20 @@ class Device:
         return not (self.groups and self.groups.lockstep)
 
     def __str__(self) -> str:
-        if self.groups:
-            return f"{self.model} (OpenCL, {self.threads} compute units, driver {self.driver})"
-        return f"{self.model} ({self.features}, {self.threads} thread{'s' * (self.threads != 1)})"
+        return device_name(self.backend, self.model, self.features, self.threads, self.driver)
+
+
+def device_name(backend: str, model: str, features: str, threads: int, driver: str) -> str:
+    """For people. A record may name a backend that this release lacks."""
+    details = {
+        "cpu": f"{features}, {threads} thread{'s' * (threads != 1)}",
+        "opencl": f"OpenCL, {threads} compute units, driver {driver}",
+    }
+    return f"{model} ({details.get(backend, backend)})"
 
 
 class Executable(Protocol):
-    """A loaded Plan. Any number of threads may run it at once."""
+    """A loaded Plan that binds no count. Any number of threads may run it at once."""
 
     @property
     def run(self) -> Callable[..., bool]:
@@ -81,11 +88,11 @@ class Executable(Protocol):
         and the dtype of its slot, or else a device array that the backend's `Memory` has fitted.
         """
 
-    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
+    def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
         """A function that runs the plan so many times, on data already in place, and gives seconds a run.
 
-        `inputs` are all the arrays but the last. Runs write to the one or two outputs in turn: a loop of
-        `y = f(x)` holds one while it makes the next.
+        Runs take the arguments of one or two `calls` in turn: a loop of `y = f(x)` holds one result while it makes
+        the next.
         """
 
 
@@ -96,6 +103,10 @@ class Backend(Protocol):
     @property
     def refusal(self) -> str:
         """Why this machine cannot run its code, which can then only be saved; or nothing."""
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """Whether its kernels read and write NumPy's arrays in place."""
 
     def source(self, plan: Plan) -> str:
         """The generated code."""

@@ -1,18 +1,19 @@
 """Joins the plans of a program's kernels into one, and plans the memory that lies between them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import Launch, Plan, Slot
+from tuner.backends.runtime.plan import BindCount, Launch, Plan, Slot, Step
 
 
 class Part(NamedTuple):
-    """A plan, and the values that are its inputs and its output."""
+    """A plan, and the values that are its inputs and its outputs."""
 
     plan: Plan
     reads: Sequence[int]
-    writes: int
+    writes: Sequence[int]
 
 
 class _Blocks:
@@ -40,27 +41,40 @@ def link(parts: Sequence[Part], inputs: Sequence[int], outputs: Sequence[int], f
     names = {value: f"value{value}" for value in (*inputs, *outputs, *fixed)}
     constants = {names[value]: array for value, array in fixed.items() if value in last_read}
     slots: dict[int, Slot] = {}
-    blocks, launches, sizes = _Blocks(), [], dict[str, int]()
+    blocks, steps, sizes, kept = _Blocks(), list[Step](), dict[str, int](), list[Slot]()
     for number, (plan, reads, writes) in enumerate(parts):
-        if writes not in names:
-            names[writes] = blocks.take(plan.output.nbytes)
-        arrays = list(zip((*plan.inputs, plan.output), (*reads, writes), strict=True))
-        slots |= {value: slot._replace(name=names[value]) for slot, value in arrays}
-        temporaries = {slot.name: blocks.take(slot.nbytes) for slot in plan.temporaries}
-        own = {name: f"{name}.{number}" for name in (*plan.constants, *plan.sizes)}
+        for slot, value in zip(plan.outputs, writes, strict=True):
+            names[value] = names.get(value) or blocks.take(slot.nbytes)
+        counts = [step for step in plan.steps if isinstance(step, BindCount)]
+        own = {name: f"{name}.{number}" for name in (*plan.constants, *plan.sizes, *itertools.chain(*counts))}
+        arrays = list(zip((*plan.inputs, *plan.outputs), (*reads, *writes), strict=True))
+        for slot, value in arrays:
+            counted = slot.counted and slot.counted._replace(name=own[slot.counted.name])
+            slots[value] = slot._replace(name=names[value], counted=counted)
+        # The runner reads a count from its temporary, which therefore keeps its shape and its dtype.
+        kept += [slot._replace(name=own[slot.name]) for slot in plan.temporaries if slot.name in own]
+        temporaries = {slot.name: blocks.take(slot.nbytes) for slot in plan.temporaries if slot.name not in own}
         constants |= {own[name]: table for name, table in plan.constants.items()}
         sizes |= {own[name]: size for name, size in plan.sizes.items()}
         renamed = {slot.name: names[value] for slot, value in arrays} | temporaries | own
-        for kernel, inner in plan.launches:
-            launches.append(Launch(kernel, renamed | {name: renamed[slot] for name, slot in inner.items()}))
+        steps += [_renamed(step, renamed) for step in plan.steps]
         blocks.free += temporaries.values()
         blocks.free += [names[value] for value in reads if last_read[value] == number and names[value] in blocks.sizes]
     return Plan(
         inputs=tuple(slots[value] for value in inputs),
-        output=slots[outputs[-1]],
-        launches=tuple(launches),
-        temporaries=tuple(Slot(name, (nbytes,), "uint8") for name, nbytes in blocks.sizes.items()),
+        outputs=tuple(slots[value] for value in outputs),
+        steps=tuple(steps),
+        temporaries=(*(Slot(name, (nbytes,), "uint8") for name, nbytes in blocks.sizes.items()), *kept),
         constants=constants,
         sizes=sizes,
-        earlier_outputs=tuple(slots[value] for value in outputs[:-1]),
     )
+
+
+def _renamed(step: Step, names: Mapping[str, str]) -> Step:
+    match step:
+        case Launch(kernel, inner):
+            return Launch(kernel, {**names, **{name: names[slot] for name, slot in inner.items()}})
+        case BindCount(name, slot):
+            return BindCount(names[name], names[slot])
+        case _:
+            assert_never(step)

@@ -4,34 +4,45 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.backends.ir.grammar import Kernel, type_of
+from tuner.backends.ir.grammar import Kernel, Signature, type_of
 
-OPEN = -1
-"""In a slot's shape, an extent that is known only when the plan runs."""
+
+class Counted(NamedTuple):
+    """An axis whose length is a count that the plan finds as it runs."""
+
+    axis: int
+    name: str
 
 
 class Slot(NamedTuple):
     """An array that kernels refer to by name."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # a counted axis has its greatest length here
     dtype: str
+    counted: Counted | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * type_of(self.dtype).bits // 8
+
+    def shape_with(self, length: int) -> tuple[int, ...]:
+        """With this length for its counted axis."""
+        if not self.counted:
+            return self.shape
+        return (*self.shape[: self.counted.axis], length, *self.shape[self.counted.axis + 1 :])
 
     def fits(self, array: object) -> bool:
         return (
             isinstance(array, np.ndarray)
             and array.dtype == self.dtype
             and array.ndim == len(self.shape)
-            and all(wanted in (OPEN, n) for wanted, n in zip(self.shape, array.shape, strict=True))
+            and array.shape == (self.shape_with(array.shape[self.counted.axis]) if self.counted else self.shape)
             and array.flags.c_contiguous
             and array.flags.aligned
         )
@@ -42,42 +53,64 @@ FAULT = Slot("fault", (3,), "int64")
 
 
 @dataclass(frozen=True, eq=False)
-class Prebuilt(Kernel):
-    """A kernel from a saved program. It has no body, and its other fields say only how to launch it."""
+class Prebuilt:
+    """A kernel from a saved program."""
 
+    signature: Signature
     source: str
     code: bytes  # an object file, or an OpenCL binary; empty where the source must be built again
 
 
+Code: TypeAlias = Kernel | Prebuilt
+
+
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Code
     renamed: Mapping[str, str] = {}  # the plan's name for each buffer or size that the kernel calls otherwise
 
     @property
+    def signature(self) -> Signature:
+        return self.kernel.signature
+
+    @property
     def slots(self) -> list[str]:
-        return [self.renamed.get(buffer.name, buffer.name) for buffer in self.kernel.buffers]
+        return [self.renamed.get(name, name) for name in self.signature.buffers]
 
     def sizes(self, plan: "Plan") -> dict[str, int]:
         """By the kernel's names."""
-        return {size.name: plan.sizes[self.renamed.get(size.name, size.name)] for size in self.kernel.sizes}
+        return {size.name: plan.sizes[self.renamed.get(size.name, size.name)] for size in self.signature.sizes}
+
+
+class BindCount(NamedTuple):
+    """Waits for the launches before it, and takes the last element of an int64 temporary as a count."""
+
+    name: str
+    slot: str
+
+
+Step: TypeAlias = Launch | BindCount
+OptLevel: TypeAlias = Literal["none", "quick", "full"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches run in order. Each takes its buffers and its run-time sizes from the plan, by name."""
+    """Steps run in order. Each launch takes its buffers and its run-time sizes from the plan, by name."""
 
     inputs: tuple[Slot, ...]
-    output: Slot
-    launches: tuple[Launch, ...] = ()
+    outputs: tuple[Slot, ...]
+    steps: tuple[Step, ...] = ()
     temporaries: tuple[Slot, ...] = ()
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
-    # The first call waits for this plan's code, whose loops leave the compiler little to find.
-    hurried: bool = False
-    # Set when the result's length depends on the data. This plan's output then ends with that length. The
-    # sequel takes the same inputs and that output, and the length binds the OPEN extent of its result.
-    sequel: "Plan | None" = None
-    earlier_outputs: tuple[Slot, ...] = ()  # of a program with several results
+    opt_level: OptLevel = "full"  # "quick" suits code that a call waits for, and that an optimiser cannot improve
+
+    @cached_property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Launch))
+
+    @property
+    def binds_counts(self) -> bool:
+        return len(self.launches) < len(self.steps)
 
     @cached_property
     def checks_indices(self) -> bool:
@@ -86,8 +119,9 @@ class Plan:
     @cached_property
     def written(self) -> tuple[Slot, ...]:
         """The arrays that a run takes after its inputs."""
-        return (FAULT,) * self.checks_indices + (*self.earlier_outputs, self.output)
+        return (FAULT,) * self.checks_indices + self.outputs
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return tuple(launch.kernel for launch in self.launches) + (self.sequel.kernels if self.sequel else ())
+        """The IR of its launches. A saved program has none."""
+        return tuple(launch.kernel for launch in self.launches if isinstance(launch.kernel, Kernel))

@@ -1,66 +1,112 @@
-"""Runs a Plan, with its sequel if it has one, and makes room for the result."""
+"""Runs a Plan, and makes room for its outputs.
 
-from collections.abc import Callable, Sequence
+A backend runs launches back to back, with no way to wait for a count. So a plan is cut into stages at each
+`BindCount`, and the runner holds the temporaries that one stage hands to a later one.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array, Backend, Executable
 from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.output_pool import allocator
-from tuner.backends.runtime.plan import FAULT, OPEN, Plan
+from tuner.backends.runtime.plan import FAULT, BindCount, Launch, Plan
 from tuner.errors import IndexRangeError
+
+
+class _Stage(NamedTuple):
+    plan: Plan
+    executable: Executable
+    then: BindCount | None
 
 
 class Runner:
     def __init__(self, backend: Backend, plan: Plan, trial: bool = False) -> None:
         """A `trial` runs on made-up data, so an index out of range is no error there."""
-        self.plan = plan
-        self.executable = backend.load(plan, trial)
-        self.allocate = allocator(plan.output.shape, plan.output.dtype)
-        self._sequel = backend.load(plan.sequel, trial) if plan.sequel else None
-        self._trial = trial
+        self.plan, self._trial = plan, trial
+        self._stages = [_Stage(part, backend.load(part, trial), then) for part, then in _stages(plan)]
 
-    def __call__(self, inputs: Sequence[Array], out: Array | None = None, memory: Memory = HOST) -> Array:
-        """The arrays must fit their slots."""
-        plan, executable = self.plan, self.executable
-        if plan.sequel and self._sequel:
-            inputs, result = self._count(inputs, memory)
-            plan, executable, out = plan.sequel, self._sequel, result if out is None else out
-        elif out is None:
-            out = self.allocate()
-        self._run(plan, executable, inputs, [out])
-        return out
+    @property
+    def executable(self) -> Executable | None:
+        """What does all of a run, if the plan has no count to wait for and no fault to report."""
+        return None if self.plan.binds_counts or self.plan.checks_indices else self._stages[0].executable
 
-    def fill(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Runs a plan that has several outputs."""
-        self._run(self.plan, self.executable, inputs, outputs)
+    def __call__(self, inputs: Sequence[Any], offered: Mapping[int, Any] = {}, memory: Memory = HOST) -> list[Any]:
+        """The outputs, for inputs that fit their slots.
 
-    def timer(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[int], float]:
-        """See `Executable.timer`. The outputs have the shape of the result for these inputs."""
-        first = [*inputs, *_fault(self.plan)]
-        if not (self.plan.sequel and self._sequel):
-            return self.executable.timer(first, outputs)
-        counting = self.executable.timer(first, [self.allocate()])
-        writing = self._sequel.timer([*self._count(inputs)[0], *_fault(self.plan.sequel)], outputs)
-        return lambda runs: counting(runs) + writing(runs)
+        An output is written straight into the array that is `offered` for its position, if that fits.
+        """
+        arrays = self._run(inputs, offered, memory)
+        return [arrays[slot.name] for slot in self.plan.outputs]
 
-    def _run(self, plan: Plan, executable: Executable, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        fault = _fault(plan)
-        if not executable.run(*inputs, *fault, *outputs):
-            raise AssertionError("an array does not fit its slot")
-        if fault and fault[0][0] and not self._trial:
-            raise IndexRangeError.of(*fault[0][1:].tolist())
+    def timer(self, inputs: Sequence[Array], turns: Sequence[Sequence[Array]]) -> Callable[[int], float]:
+        """See `Executable.timer`. Each turn has outputs of the shapes that these inputs give."""
+        plan, timers = self.plan, []
+        held = self._run(inputs, {}, HOST) if plan.binds_counts else {}
+        names = [slot.name for slot in (*plan.inputs, *plan.outputs)]
+        by_turn = [held | dict(zip(names, (*inputs, *outputs), strict=True)) for outputs in turns]
+        for stage in self._stages:
+            timers.append(stage.executable.timer([_arguments(stage.plan, arrays) for arrays in by_turn]))
+        return timers[0] if len(timers) == 1 else lambda runs: sum(timer(runs) for timer in timers)
 
-    def _count(self, inputs: Sequence[Array], memory: Memory = HOST) -> tuple[list[Array], Array]:
-        """Runs the first plan, and returns the sequel's inputs and room for its result."""
-        assert self.plan.sequel
-        counts = memory.empty(*self.plan.output[1:])
-        self._run(self.plan, self.executable, inputs, [counts])
-        result = self.plan.sequel.output
-        count = int(memory.fetch(counts[-1:])[0])
-        shape = tuple(count if n == OPEN else n for n in result.shape)
-        return [*inputs, counts], memory.empty(shape, result.dtype)
+    def _run(self, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[str, Any]:
+        arrays = {slot.name: array for slot, array in zip(self.plan.inputs, inputs, strict=True)}
+        targets = {self.plan.outputs[position].name: array for position, array in offered.items()}
+        counts: dict[str, int] = {}
+        for plan, executable, then in self._stages:
+            for slot in plan.outputs:
+                if slot.counted:
+                    slot = slot._replace(shape=slot.shape_with(counts[slot.counted.name]), counted=None)
+                if slot.name in targets and memory.fits(targets[slot.name], slot):
+                    arrays[slot.name] = memory.fitted(targets[slot.name], slot)
+                else:
+                    arrays[slot.name] = memory.empty(slot.shape, slot.dtype)
+            arguments = _arguments(plan, arrays)
+            if not executable.run(*arguments):
+                raise AssertionError("an array does not fit its slot")
+            if plan.checks_indices and not self._trial and (fault := arguments[len(plan.inputs)])[0]:
+                raise IndexRangeError.of(*fault[1:].tolist())
+            if then:
+                counts[then.name] = int(memory.fetch(arrays[then.slot][-1:])[0])
+        return arrays
 
 
-def _fault(plan: Plan) -> list[Array]:
-    return [np.zeros(FAULT.shape, FAULT.dtype)] if plan.checks_indices else []
+def _arguments(plan: Plan, arrays: Mapping[str, Any]) -> list[Any]:
+    slots = (*plan.inputs, *plan.written)
+    return [np.zeros(FAULT.shape, FAULT.dtype) if slot is FAULT else arrays[slot.name] for slot in slots]
+
+
+def _stages(plan: Plan) -> Iterator[tuple[Plan, BindCount | None]]:
+    """A slot that outlives a stage is an output of the first stage that uses it, and an input of later ones."""
+    if not plan.binds_counts:
+        yield plan, None
+        return
+    launches: list[list[Launch]] = [[]]
+    counts: list[BindCount] = []
+    for step in plan.steps:
+        match step:
+            case Launch():
+                launches[-1].append(step)
+            case BindCount():
+                counts.append(step)
+                launches.append([])
+            case _:
+                assert_never(step)
+    used = [{name for launch in stage for name in launch.slots} for stage in launches]
+    uses = Counter([*(name for names in used for name in names), *(count.slot for count in counts)])
+    used[-1] |= {slot.name for slot in plan.outputs if not uses[slot.name]}  # no kernel writes an empty one
+    ready, waiting = list(plan.inputs), [*plan.outputs, *(slot for slot in plan.temporaries if uses[slot.name] > 1)]
+    for stage, names, then in zip(launches, used, [*counts, None], strict=True):
+        part = replace(
+            plan,
+            inputs=tuple(slot for slot in ready if slot.name in names),
+            outputs=tuple(slot for slot in waiting if slot.name in names),
+            steps=tuple(stage),
+            temporaries=tuple(slot for slot in plan.temporaries if slot.name in names and uses[slot.name] == 1),
+            constants={name: table for name, table in plan.constants.items() if name in names},
+        )
+        ready, waiting = [*ready, *part.outputs], [slot for slot in waiting if slot.name not in names]
+        yield part, then

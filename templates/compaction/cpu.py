@@ -60,7 +60,7 @@ class CpuCompaction(CompactionSchedule[tuple[Knobs, int]]):
         mask = self.bind_mask(binder, chunk, chunks)
         flat_type = I64 if self.elements >> 32 else U32
         *counting, writing = _kernels(mask, settings, flat_type, binder.variables)
-        return self.two_plans(binder, chunks, counting, writing)
+        return self.count_then_write(binder, chunks, counting, writing)
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,7 @@
 """What the compaction schedules share.
 
-The first plan leaves `offsets`: for each chunk of the mask the row where its positions start, then the total.
-The sequel reads the mask again. Another thread may have changed it by then, so a chunk never writes outside
+The first launches leave `offsets`: for each chunk of the mask the row where its positions start, then the total.
+The last one reads the mask again. Another thread may have changed it by then, so a chunk never writes outside
 its own rows, and fills any that it has no position for.
 """
 
@@ -13,17 +13,19 @@ from functools import cached_property
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, shuffle
 from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Kernel
-from tuner.backends.runtime.plan import Plan, Slot
+from tuner.backends.runtime.plan import BindCount, Counted, Launch, Plan, Slot
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.fusion.formula import Formula, inline
 from tuner.templates.operators.elementwise import truth
+from tuner.templates.operators.workload import OPEN
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import unflatten
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Knobs
 
 OFFSETS = Buffer("offsets", I64)
+_COUNT = "count"
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ class CompactionSchedule(Schedule[Knobs]):
 
     @property
     def largest_result(self) -> Slot:
-        return self.workload.output._replace(shape=(self.elements, len(self.formula.axes)))
+        output = self.workload.output
+        counted = output._replace(counted=Counted(output.shape.index(OPEN), _COUNT))
+        return counted._replace(shape=counted.shape_with(self.elements))
 
     def bind_mask(self, binder: Binder, chunk: int, chunks: int) -> Mask:
         op, axes = self.workload.nodes[-1].op, range(len(self.formula.axes))
@@ -87,7 +91,7 @@ class CompactionSchedule(Schedule[Knobs]):
             transposed=op.transposed,
         )
 
-    def two_plans(self, binder: Binder, chunks: int, counting: Sequence[Kernel], writing: Kernel) -> Plan:
-        offsets = Slot(OFFSETS.name, (chunks + 1,), "int64")
-        sequel = replace(self.finish(binder, [writing]), inputs=(*self.inputs, offsets))
-        return replace(self.finish(binder, counting), output=offsets, sequel=sequel)
+    def count_then_write(self, binder: Binder, chunks: int, counting: Sequence[Kernel], writing: Kernel) -> Plan:
+        plan = self.finish(binder, counting, [Slot(OFFSETS.name, (chunks + 1,), "int64")])
+        steps = (*plan.steps, BindCount(_COUNT, OFFSETS.name), Launch(writing))
+        return replace(plan, outputs=(self.largest_result,), steps=steps)

@@ -58,7 +58,7 @@ class GpuCompaction(CompactionSchedule[Knobs]):
         mask, index = self.bind_mask(binder, chunk, chunks), binder.index_type
         counting = [_count(mask, knobs, index), _scan(mask.chunks, knobs.scan_group, index)]
         *kernels, writing = (k.finish(binder.variables) for k in (*counting, _write(mask, knobs, index)))
-        return self.two_plans(binder, chunks, kernels, writing)
+        return self.count_then_write(binder, chunks, kernels, writing)
 
 
 def _running_total(k: Builder, value: Expr, member: Expr, group: int) -> Expr:

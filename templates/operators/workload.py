@@ -10,10 +10,12 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import OPEN, Slot
+from tuner.backends.runtime.plan import Slot
 from tuner.templates.operators.tolerances import Bounds, Summation
 
 Shape = tuple[int, ...]
+OPEN = -1
+"""In a node's shape: a length that is not known until the program runs."""
 
 EXTENT = {"extent": True}
 """Metadata of an operator's field that changes with the shape, and so is no part of the structure."""
@@ -129,6 +131,10 @@ class Workload:
     @cached_property
     def output(self) -> Slot:
         return Slot("y", self.nodes[-1].shape, self.nodes[-1].dtype)
+
+    @property
+    def outputs(self) -> tuple[Slot, ...]:
+        return (self.output,)
 
     @cached_property
     def anchor(self) -> int | None:

@@ -98,7 +98,7 @@ class Schedule(ABC, Generic[Knobs]):
     def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:
         return Plan(
             self.inputs,
-            self.workload.output,
+            (self.workload.output,),
             tuple(map(Launch, launches)),
             tuple(temporaries),
             binder.constants,

@@ -19,7 +19,7 @@ from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
 from tuner.backends.opencl.translate import translate
 from tuner.backends.runtime.device import GroupLimits
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 from tuner.frontends.programs import trace_inputs
 from tuner.templates.registry import schedule_for
 
@@ -31,7 +31,7 @@ def under_oclgrind(code):
     if not shutil.which("oclgrind"):
         unavailable("Oclgrind is not installed")
     checks = ["--data-races", "--max-wgsize", "64", "--local-mem-size", "4096", "--num-threads", "1"]
-    start = "from tuner.backends.targets import backend_for\nbackend = backend_for('opencl', 1)\n"
+    start = "from tuner.backends.targets import backend_for, resolve\nbackend = backend_for(resolve('opencl', 1))\n"
     start += "assert 'Oclgrind' in backend.device.model and not backend.device.is_host\n"
     result = subprocess.run(
         ["oclgrind", *checks, sys.executable, "-c", start + code],
@@ -55,11 +55,12 @@ def test_sampled_configs_under_oclgrind(part):
 @pytest.mark.parametrize(("place", "report"), [("item // 2", "data race"), ("item + 1", "Invalid write")])
 def test_oclgrind_does_report(place, report):
     code = f"""
-from tuner.backends import builder, ir, plan, runner
+from tuner.backends.ir import builder, grammar as ir
+from tuner.backends.runtime import plan, runner
 k = builder.Builder("wrong", ir.I32)
 with k.grid([8], [8]) as (item,):
     k.store(ir.Buffer("y", ir.I32), {place}, item)
-runner.Runner(backend, plan.Plan((), plan.Slot("y", (8,), "int32"), (plan.Launch(k.finish()),)))([])
+runner.Runner(backend, plan.Plan((), (plan.Slot("y", (8,), "int32"),), (plan.Launch(k.finish()),)))([])
 """
     assert report in under_oclgrind(code)
 
@@ -81,7 +82,7 @@ def test_no_temporary_outgrows_an_allocation():
 
 
 def test_limits_are_reported(opencl, monkeypatch):
-    queue = backend_for(opencl, 1).queue
+    queue = backend_for(resolve(opencl, 1)).queue
     monkeypatch.setattr(queue, "device", replace(queue.device, has_float64=False, groups=SMALL_GPU.groups))
     monkeypatch.setattr(queue.programs, "device", queue.device)
     with pytest.raises(tuner.TunerError, match="has no float64"):
@@ -144,7 +145,7 @@ def most_spread(program, shapes, **changes):
     (step,) = trace_inputs(program, [Spec(*each) for each in shapes]).steps
     schedule = schedule_for(step.workload, GPU)
     plan = schedule.plan(schedule.space.default | changes)
-    large = {slot.name for slot in (*plan.inputs, plan.output, *plan.temporaries) if math.prod(slot.shape) > 1 << 16}
+    large = {slot.name for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if math.prod(slot.shape) > 1 << 16}
     warps = [Warp(plan, launch.kernel) for launch in plan.launches]
     return max(spread for warp in warps for name in large for spread in warp.lines[name])
 

@@ -13,7 +13,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.printer import format_kernel
 from tuner.backends.runtime.plan import Launch, Plan, Slot
 from tuner.backends.runtime.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 from tuner.errors import InvalidKernelError
 
 X, Y = ir.Buffer("x", ir.F32), ir.Buffer("y", ir.F32)
@@ -72,7 +72,7 @@ def plan_for(function, arrays, result, groups):
         value = function(*(k.load(ir.Buffer(f"x{i}", ir.type_of(a.dtype)), 0, a.size) for i, a in enumerate(arrays)))
         k.store(ir.Buffer("y", value.type.scalar), 0, value)
     slots = tuple(Slot(f"x{i}", a.shape, a.dtype.name) for i, a in enumerate(arrays))
-    return Plan(slots, Slot("y", result.shape, result.dtype.name), (Launch(k.finish()),))
+    return Plan(slots, (Slot("y", result.shape, result.dtype.name),), (Launch(k.finish()),))
 
 
 def operations(n):
@@ -99,7 +99,7 @@ def operations(n):
 def cpu_backend(name):
     if name == "baseline":  # on x86-64, the portable forms alone
         return CpuBackend(Cpu(host_cpu().triple, "generic", frozenset()), 1)
-    backend = backend_for(name, 1)
+    backend = backend_for(resolve(name, 1))
     return None if backend.refusal else backend
 
 
@@ -107,13 +107,13 @@ def cpu_backend(name):
 def test_lane_operations_on_every_instruction_set_of_this_cpu(width):
     for backend in filter(None, map(cpu_backend, ["baseline", "cpu", *(f"cpu:{name}" for name in NAMED_CPUS)])):
         for function, arrays, expected in operations(width):
-            actual = Runner(backend, plan_for(function, arrays, expected, False))(arrays)
+            (actual,) = Runner(backend, plan_for(function, arrays, expected, False))(arrays)
             np.testing.assert_array_equal(actual, expected, err_msg=str(backend.cpu.name))
 
 
 def test_lane_operations_in_opencl(opencl):
     for function, arrays, expected in operations(16):
-        actual = Runner(backend_for(opencl, 1), plan_for(function, arrays, expected, True))(arrays)
+        (actual,) = Runner(backend_for(resolve(opencl, 1)), plan_for(function, arrays, expected, True))(arrays)
         np.testing.assert_array_equal(actual, expected)
 
 

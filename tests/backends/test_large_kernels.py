@@ -118,9 +118,8 @@ def test_no_config_overflows_an_index(name):
         space = schedule.space
         for config in (space.default, space.fit({"parts": 1024}), *map(space.sample, range(8))):
             plan = schedule.plan(config)
-            for each in filter(None, (plan, plan.sequel)):
-                for launch in each.launches:
-                    assert Ranges(launch.kernel, launch.sizes(each)).overflows == [], config
+            for launch in plan.launches:
+                assert Ranges(launch.kernel, launch.sizes(plan)).overflows == [], config
 
 
 def test_a_long_mean_in_many_parts(opencl):

@@ -14,7 +14,7 @@ from tuner.backends.opencl.backend import open_backend
 from tuner.backends.opencl.exact import Gap
 from tuner.backends.opencl.programs import Programs
 from tuner.backends.opencl.translate import needs_of
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 
 FLAGS = cl.device_fp_config
 
@@ -103,7 +103,7 @@ def test_a_device_that_flushes_subnormals_is_exact(lacking, name):
 
 def test_the_mock_does_flush(lacking):
     lacking(FLAGS.DENORM)
-    backend_for("opencl", 1).queue.programs._gaps = frozenset()
+    backend_for(resolve("opencl", 1)).queue.programs._gaps = frozenset()
     x = np.array([1e-40], "float32")
     assert tuner.compile(ops.add, x, x, target="opencl")(x, x) == 0
 
@@ -136,7 +136,7 @@ def test_what_cannot_be_replaced_is_refused_by_name(lacking, tmp_path):
     with k.grid([8], [8]) as (item,):
         k.store(buffer, item, expressions.fma(k.load(buffer, item), 2.0, 1.0))
     with pytest.raises(tuner.TunerError, match=r"needs float32 with subnormals.*a \* b \+ c"):
-        backend_for("opencl", 1).queue.programs.built(k.finish())
+        backend_for(resolve("opencl", 1)).queue.programs.built(k.finish())
 
 
 @pytest.mark.parametrize(

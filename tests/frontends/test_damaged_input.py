@@ -80,7 +80,9 @@ def check_mutants(path, count, use):
 
 def planned(program, *inputs):
     for workload in trace_inputs(program, inputs).workloads():
-        schedule_for(workload, tuner.backends.targets.backend_for("cpu", 2).device).plan()
+        schedule_for(
+            workload, tuner.backends.targets.backend_for(tuner.backends.targets.resolve("cpu", 2)).device
+        ).plan()
 
 
 def test_workload_files(tmp_path):

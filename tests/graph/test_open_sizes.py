@@ -55,9 +55,9 @@ def test_any_size_runs_with_no_further_compilation(name, target, monkeypatch):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_photos_get_the_fast_kernel(name):
-    later = tuner.compile(PROGRAMS[name][0], IMAGE)._pipeline._later
+    rest_for = tuner.compile(PROGRAMS[name][0], IMAGE)._rest_for
     for size in [(480, 640), (1080, 1920), (333, 517), (2000, 300), (168, 192), (100, 80)]:
-        assert "any_size" not in later([np.empty((*size, 3), "uint8")]).stages[0].plan.kernels[0].name, size
+        assert "any_size" not in rest_for(((*size, 3),)).kernels[0].plan.kernels[0].name, size
 
 
 def scaled(x, factor):

@@ -7,7 +7,7 @@ import tuner
 from support import noise, query
 from tuner import ops
 from tuner.backends.runtime.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import checks_for
 from tuner.templates.registry import schedule_for
@@ -18,7 +18,7 @@ LOOKUP = noise((256,), seed=3)
 
 def faults(program, inputs, kernel=None, seeds=(0,), target="cpu"):
     """What each check of a one-kernel program says of the code for `kernel`, by default the program itself."""
-    traced, backend = trace_inputs(program, inputs), backend_for(target, 2)
+    traced, backend = trace_inputs(program, inputs), backend_for(resolve(target, 2))
     (step,), (other,) = traced.steps, trace_inputs(kernel or program, inputs).steps
     values = {**dict(enumerate(inputs)), **traced.constants}
     constants = [position for position, value in enumerate(step.reads) if value in traced.constants]

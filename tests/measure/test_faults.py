@@ -43,7 +43,7 @@ def sabotage(monkeypatch, faults):
         k = Builder("fault")
         with k.parallel(1):
             (chosen[key] or (lambda k: None))(k)
-        return dataclasses.replace(result, launches=(*(result.launches if chosen[key] else ()), Launch(k.finish())))
+        return dataclasses.replace(result, steps=(*(result.steps if chosen[key] else ()), Launch(k.finish())))
 
     monkeypatch.setattr(Schedule, "plan", plan)
     monkeypatch.setattr("tuner.tuning.kernel.LEAST_TIMEOUT", 3)

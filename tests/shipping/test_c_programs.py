@@ -58,18 +58,16 @@ def test_every_family(target, seeds, tmp_path):
         for seed in seeds:
             config = kernel.space.sample(seed) if seed else kernel.config
             compiled = tuner.compile(program, *inputs, target=target, threads=3, configs=[config])
+            (answer,) = check.answers
             is_counted = -1 in kernel.workload.output.shape
-            room = np.zeros(inputs[0].size * inputs[0].ndim if is_counted else check.low.size, check.low.dtype)
+            room = np.zeros(inputs[0].size * inputs[0].ndim if is_counted else answer.low.size, answer.low.dtype)
             programs.append((f"f{len(programs)}", compiled))
             calls.append((programs[-1][0], [*(x.copy() for x in inputs), room, *[np.zeros((), "int64")] * is_counted]))
-            checks.append((name, config, check, room[: check.low.size].reshape(check.low.shape)))
+            checks.append((name, config, answer, room[: answer.low.size].reshape(answer.low.shape)))
     write_library(tmp_path, "all", programs)
     assert run_in_c(tmp_path, "all", calls, target) == [0] * len(calls)
-    for name, config, check, result in checks:
-        assert np.all((check.low <= result) & (result <= (check.low if check.high is None else check.high))), (
-            name,
-            config,
-        )
+    for name, config, answer, result in checks:
+        assert answer.fault(result) == "", (name, config)
 
 
 @pytest.mark.parametrize("threads", [0, 1, 5])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from cases import DRAWS
 from support import ROOT, check_config, for_examples
 from tuner.backends.cpu.host import host_cpu
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import backend_for, resolve
 
 # Hypothesis favours its simplest values, so the examples are built from a seed that it draws.
 SEEDS = st.integers(0, 2**32)
@@ -42,7 +42,9 @@ def test_every_config_is_right(target, draw, count):
 @EACH_KIND
 @pytest.mark.parametrize("vector_bytes", [16, 64])
 def test_schedules_for_other_vector_widths_are_right(draw, count, vector_bytes):
-    device = dataclasses.replace(backend_for("cpu", 3).device, vector_bytes=vector_bytes, cache_bytes=(512, 2048, 8192))
+    device = dataclasses.replace(
+        backend_for(resolve("cpu", 3)).device, vector_bytes=vector_bytes, cache_bytes=(512, 2048, 8192)
+    )
 
     @for_examples("cpu", count // 4, SEEDS)
     def check(seed):
@@ -51,7 +53,7 @@ def test_schedules_for_other_vector_widths_are_right(draw, count, vector_bytes):
 
 @EACH_KIND
 def test_defaults_for_a_small_gpu_are_right(opencl, draw, count):
-    device = backend_for(opencl, 3).device
+    device = backend_for(resolve(opencl, 3)).device
     limits = dataclasses.replace(device.groups, lockstep=True, items=64, local_bytes=1024)
 
     @for_examples(opencl, count // 6, SEEDS)
@@ -70,13 +72,14 @@ def test_older_instruction_sets_are_right(draw, count, level):
 def test_the_fences_do_catch_an_access(buffer, place):
     code = f"""
         import numpy as np, fences
-        from tuner.backends import builder, ir, plan, runner
+        from tuner.backends.ir import builder, grammar as ir
+        from tuner.backends.runtime import plan, runner
         k = builder.Builder("stray")
         with k.parallel(1):
             own = k.allocate("own", ir.F32, 16)
             k.store(own if {buffer == "own"} else ir.Buffer({buffer!r}, ir.F32), {place}, ir.Const(ir.F32, 1.0))
         x, y, held = (plan.Slot(name, (5,), "float32") for name in ("x", "y", "held"))
-        stray = plan.Plan((x,), y, (plan.Launch(k.finish()),), (held,), dict(table=np.ones(5, "float32")))
+        stray = plan.Plan((x,), (y,), (plan.Launch(k.finish()),), (held,), dict(table=np.ones(5, "float32")))
         runner.Runner(fences.Fenced("cpu"), stray)([np.ones(5, "float32")])
     """
     command, environment = (

@@ -88,10 +88,11 @@ def test_positions(shape, eager):
 def test_a_mask_that_changes_between_count_and_write_stays_in_bounds(op, later, target):
     mask = noise((90, 70), "bool")
     for seed in range(3):
-        runner = sampled(op, mask, seed=seed, target=target, threads=3)._pipeline.runners[0]
-        (_, counts), result = runner._count([mask])
-        result = fenced(np.full_like(result, -1), at_end=True)
-        assert runner._sequel.run(np.full_like(mask, later), counts, result)
+        counting, writing = sampled(op, mask, seed=seed, target=target, threads=3)._runner._stages
+        (slot,) = counting.plan.outputs
+        assert counting.executable.run(mask, offsets := np.empty(slot.shape, slot.dtype))
+        result = fenced(np.full(writing.plan.outputs[0].shape_with(offsets[-1]), -1), at_end=True)
+        assert writing.executable.run(np.full_like(mask, later), offsets, result)
         rows = result if op is ops.argwhere else result.T
         assert ((rows >= 0) & (rows < mask.shape)).all()
 

@@ -34,7 +34,7 @@ def compile(
     config for each kernel. A config that `db` records as wrong on this device is never used.
     """
     where = resolve(target, threads)
-    device = backend_for(*where).device
+    device = backend_for(where).device
     traced = trace_inputs(program, inputs, casts)
     workloads = traced.workloads()
     is_open = [number >= len(traced.steps) for number in range(len(workloads))]

@@ -18,12 +18,12 @@ from tuner.backends.cpu.binding import offer_runtime
 from tuner.backends.cpu.host import Cpu, refusal
 from tuner.backends.ir import grammar as ir
 from tuner.backends.runtime.device import Array, Backend
-from tuner.backends.runtime.plan import OPEN, Launch, Plan, Prebuilt, Slot
+from tuner.backends.runtime.linker import Part
+from tuner.backends.runtime.plan import BindCount, Counted, Launch, Plan, Prebuilt, Slot
 from tuner.backends.targets import backend_for, resolve
-from tuner.compiled import manifest
+from tuner.compiled import format1, manifest
 from tuner.compiled.archive import unzipped
 from tuner.compiled.compiled import Compiled
-from tuner.compiled.pipeline import Pipeline, Stage
 from tuner.compiled.saving import as_path, encoded
 from tuner.errors import DeviceError, ModelError, TunerError
 from tuner.graph.spec import Spec
@@ -35,6 +35,7 @@ _DAMAGE = (
     zlib.error,
     EOFError,
     TokenError,
+    AttributeError,
     LookupError,
     RuntimeError,
     SyntaxError,
@@ -45,7 +46,7 @@ _DAMAGE = (
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
     """Reads what `Compiled.save` wrote. The file is code: load only one that you would trust as a library."""
-    file, threads = as_path(path), resolve("cpu", threads)[1]
+    file, threads = as_path(path), resolve("cpu", threads).threads
     with _blaming(file):
         members = unzipped(file)
     return Loaded(members, file, threads)
@@ -85,9 +86,9 @@ class Loaded(Compiled):
         with _blaming(path):
             described = archive.description()
             backend = archive.backend(described.machine, threads)
-            program, stages = archive.program(described), archive.stages(described)
+            part = Part(archive.plan(described.plan), described.reads, described.writes)
             kernels = list(map(archive.described, described.kernels))
-            self._start(program, kernels, backend, Pipeline(program, stages, backend))
+            self._start(archive.program(described), kernels, backend, part)
         self._where = f"{backend.device}, loaded from a file that was built for {described.device}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,18 +125,18 @@ class _Archive:
                 f"it has format version {header.version}, and this release reads up to {manifest.VERSION}; "
                 "upgrade tensor-tuner"
             )
-        return msgspec.json.decode(text, type=manifest.Manifest)
+        return format1.upgraded(text) if header.version == 1 else msgspec.json.decode(text, type=manifest.Manifest)
 
     def backend(self, machine: manifest.Cpu | manifest.OpenCl, threads: int) -> Backend:
         if isinstance(machine, manifest.Cpu):
             if why := refusal(Cpu(machine.triple, "", frozenset(machine.features))):
                 raise DeviceError(f"{why}; save it again on this machine, or with a target that it has (tune devices)")
             offer_runtime(machine.runtime_digest, self.read(machine.runtime))
-            return backend_for("cpu", threads)
+            return backend_for(resolve("cpu", threads))
         from tuner.backends.opencl.devices import describe, list_devices, target_of
 
         same = next((each for each in list_devices() if describe(each).model == machine.model), None)
-        backend = backend_for(target_of(same) if same else "opencl", threads)
+        backend = backend_for(resolve(target_of(same) if same else "opencl", threads))
         self._has_binaries = (backend.device.model, backend.device.driver) == (machine.model, machine.driver)
         return backend
 
@@ -143,7 +144,7 @@ class _Archive:
         return Program(
             arguments=tuple(map(_spec, described.arguments)),
             names=tuple(each.name for each in described.arguments),
-            constants={number: self.array(member) for number, member in described.constants.items()},
+            constants={},
             steps=(),
             results=tuple((each.value, _spec(each)) for each in described.results),
             returns_tuple=described.returns_tuple,
@@ -157,40 +158,30 @@ class _Archive:
         times = k.seconds, k.estimated_seconds
         return LoadedKernel(k.name, k.description, k.config, k.origin, *times, tuple(k.notes), self.text(k.source))
 
-    def stages(self, described: manifest.Manifest) -> list[Stage]:
-        return [Stage(self.plan(each.plan), tuple(each.reads), tuple(each.writes)) for each in described.stages]
-
     def plan(self, plan: manifest.Plan) -> Plan:
-        *earlier, last = _slots(plan.outputs)
-        sizes = {f"{n}.{m}": size for n, each in enumerate(plan.launches) for m, (size, _) in enumerate(each.sizes)}
-        return Plan(
-            inputs=_slots(plan.inputs),
-            output=last,
-            launches=tuple(Launch(self.kernel(each, number)) for number, each in enumerate(plan.launches)),
-            temporaries=_slots(plan.temporaries),
-            constants={name: self.array(member) for name, member in plan.constants.items()},
-            sizes=sizes,
-            sequel=self.plan(plan.sequel) if plan.sequel else None,
-            earlier_outputs=tuple(earlier),
+        sizes: dict[str, int] = {}
+        steps = tuple(
+            self.launch(step, sizes) if isinstance(step, manifest.Launch) else BindCount(step.name, step.slot)
+            for step in plan.steps
         )
+        constants = {name: self.array(member) for name, member in plan.constants.items()}
+        return Plan(_slots(plan.inputs), _slots(plan.outputs), steps, _slots(plan.temporaries), constants, sizes)
 
-    def kernel(self, launch: manifest.Launch, number: int) -> Prebuilt:
-        return Prebuilt(
-            name=launch.name,
-            buffers=tuple(ir.Buffer(name, ir.U8) for name in launch.slots),
-            sizes=tuple(ir.Var(ir.type_of(dtype), f"{number}.{n}") for n, (_, dtype) in enumerate(launch.sizes)),
-            scratch=tuple((ir.Buffer("", ir.U8, space), nbytes) for nbytes, space in launch.scratch),
-            grid=tuple(ir.GridAxis(ir.Var(ir.I64, ""), extent, group) for extent, group in launch.grid),
-            body=(),
-            source=self.text(launch.source),
-            code=self.read(launch.code) if self._has_binaries else b"",
+    def launch(self, launch: manifest.Launch, sizes: dict[str, int]) -> Launch:
+        """Adds its sizes to the plan's."""
+        own = {ir.Var(ir.type_of(dtype), f"size{n}"): size for n, (size, dtype) in enumerate(launch.sizes, len(sizes))}
+        sizes |= {variable.name: size for variable, size in own.items()}
+        signature = ir.Signature(
+            launch.name, tuple(launch.slots), tuple(own), tuple(launch.scratch), tuple(launch.grid)
         )
+        code = self.read(launch.code) if self._has_binaries else b""
+        return Launch(Prebuilt(signature, self.text(launch.source), code))
 
 
 def _slots(slots: list[manifest.Slot]) -> tuple[Slot, ...]:
-    return tuple(Slot(each.name, each.shape, each.dtype) for each in slots)
+    return tuple(Slot(each.name, each.shape, each.dtype, each.counted and Counted(*each.counted)) for each in slots)
 
 
 def _spec(tensor: manifest.Tensor) -> Spec:
     dtype = np.lib.format.descr_to_dtype(ast.literal_eval(tensor.dtype))
-    return Spec([None if n == OPEN else n for n in tensor.shape], dtype)
+    return Spec(tensor.shape, dtype)

@@ -16,7 +16,7 @@ from tuner.errors import ArgumentError
 
 def check(what: str, folder: Path | None, saved: Path | None, target: str | None, db: str | None) -> None:
     """Before any time goes into tuning."""
-    if folder and not resolve(target, None)[0].startswith("cpu"):
+    if folder and resolve(target, None).backend != "cpu":
         raise ArgumentError("an object file holds CPU code; pick a cpu target, or write a saved program with --save")
     if saved and what.lower().endswith(".toml"):
         raise ArgumentError("--save writes one program, and a workload file may hold many; use -o DIR")

@@ -106,7 +106,7 @@ def devices() -> None:
 
     rows: list[tuple[str, object]] = []
     for target in ("cpu", *(f"cpu:{name}" for name in NAMED_CPUS)):
-        backend = backend_for(*resolve(target, None))
+        backend = backend_for(resolve(target, None))
         rows.append(
             (target, "not this CPU: only for tune build and saved programs" if backend.refusal else backend.device)
         )

@@ -1,19 +1,18 @@
 """Compiled programs as an object file and its C header."""
 
 import hashlib
-import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.standalone import Function, Status, build_standalone
-from tuner.backends.runtime.linker import Part, link
+from tuner.backends.runtime.linker import link
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
+from tuner.compiled.linking import parts_of
 from tuner.compiled.saving import require_fixed, writing
 from tuner.errors import ArgumentError
 from tuner.graph.spec import NUMBERS, Spec
@@ -136,34 +135,26 @@ def _quoted(name: str) -> str:
 
 def _function(name: str, program: Program, kernels: Sequence[Kernel]) -> tuple[Function, list[_Parameter]]:
     """All kernels in one plan. The result of an argwhere is given room for every element of its mask."""
-    parts, counted = [], dict[int, tuple[int, int]]()
-    for (workload, reads, writes), kernel in zip(program.steps, kernels, strict=True):
-        if sequel := kernel.plan.sequel:
-            offsets, most = -writes, math.prod(workload.nodes[workload.nodes[-1].operands[0]].shape)
-            counted[writes] = offsets, most
-            parts += [Part(replace(kernel.plan, sequel=None), reads, offsets), Part(sequel, (*reads, offsets), writes)]
-        else:
-            parts.append(Part(kernel.plan, reads, writes))
+    parts = parts_of(program, kernels)
     arguments = [number for number in range(len(program.arguments)) if number not in program.pinned]
     read = [number for number in arguments if any(number in part.reads for part in parts)]
-    written = [*(offsets for offsets, _ in counted.values()), *dict(program.results)]
+    written = list(dict(program.results))
     plan = link(parts, read, written, {**program.constants, **program.pinned})
-    slots = dict(zip(read, plan.inputs, strict=True)) | dict(zip(written, plan.written[-len(written) :], strict=True))
+    slots = dict(zip((*read, *written), (*plan.inputs, *plan.outputs), strict=True))
 
-    parameters, counts = [], {}
+    parameters = []
     names = _distinct({number: f"in_{_identifier(program.names[number])}" for number in arguments})
     for number in arguments:
         slot, spec = slots[number].name if number in slots else f"unused{number}", program.arguments[number]
         parameters.append(_Parameter(slot, f"const {_c_type(spec)} *{names[number]}", str(spec)))
     for position, (number, spec) in enumerate(program.results):
         own, comment = f"out{position}" if program.returns_tuple else "out", str(spec)
-        if number in counted:
-            comment += f", with room for ? = {counted[number][1]}"
+        if counted := slots[number].counted:
+            comment += f", with room for ? = {slots[number].shape[counted.axis]}"
         parameters.append(_Parameter(slots[number].name, f"{_c_type(spec)} *{own}", comment))
-        if number in counted:
-            counts[own] = slots[counted[number][0]].name
-            parameters.append(_Parameter(own, f"int64_t *{own}_count", "receives that length"))
-    return Function(name, plan, [each.slot for each in parameters], counts), parameters
+        if counted:
+            parameters.append(_Parameter(counted.name, f"int64_t *{own}_count", "receives that length"))
+    return Function(name, plan, [each.slot for each in parameters]), parameters
 
 
 def _distinct(names: Mapping[int, str]) -> dict[int, str]:

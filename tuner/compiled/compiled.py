@@ -1,53 +1,66 @@
 """A compiled program, and the checks on what it is called with."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array, Backend, GroupLimitError
+from tuner.backends.runtime.linker import Part
 from tuner.backends.runtime.memory import HOST, Memory, is_on_device
-from tuner.backends.targets import backend_for
+from tuner.backends.runtime.output_pool import allocator
+from tuner.backends.runtime.runner import Runner
+from tuner.backends.targets import Target, backend_for
 from tuner.compiled.explanation import explain
 from tuner.compiled.group_limits import within_group_limits
 from tuner.compiled.kernel import Kernel
+from tuner.compiled.linking import linked
 from tuner.compiled.open_sizes import OpenSizes
-from tuner.compiled.pipeline import Pipeline
 from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
 from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, number_as
 from tuner.passes.program import Program
+from tuner.templates.operators.workload import Shape
+
+_KEPT_SIZES = 64
 
 
 class Compiled:
     """What `tuner.compile` returns. Threads may share one, and it can be pickled for other processes."""
 
-    def __init__(self, program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> None:
+    def __init__(self, program: Program, kernels: Sequence[Kernel], target: Target) -> None:
         """After a kernel for each of the program's steps come those of its open part."""
-        self._target, backend, pipeline = target, backend_for(*target), None
-        if not backend.refusal:
-            try:
-                pipeline = _pipeline(program, kernels, target)
-            except GroupLimitError:
-                kernels = within_group_limits(kernels, len(program.steps), target)
-                pipeline = _pipeline(program, kernels, target)
-        self._start(program, kernels, backend, pipeline)
+        self._target = target
+        try:
+            self._link(program, kernels)
+        except GroupLimitError:
+            self._link(program, within_group_limits(kernels, len(program.steps), target))
 
-    def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, pipeline: Pipeline | None) -> None:
-        """Without a pipeline, it is for another machine."""
+    def _link(self, program: Program, kernels: Sequence[Kernel]) -> None:
+        self._start(program, kernels, backend_for(self._target), linked(program, kernels))
+        if program.rest and self._runner:
+            self._open_sizes = OpenSizes(program.rest, kernels[len(program.steps) :], self._target)
+            self._rest_for = lru_cache(_KEPT_SIZES)(partial(_rest_for, self._open_sizes, self._target))
+            self._open_sizes.prepare()
+
+    def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part) -> None:
         self.kernels = tuple(kernels)
-        self._program, self._backend, self._pipeline, self._where = program, backend, pipeline, str(backend.device)
+        self._program, self._backend, self._part, self._where = program, backend, part, str(backend.device)
+        self._runner = None if backend.refusal else Runner(backend, part.plan)  # else it is for another machine
         # A call on clean arrays goes straight to the native entry, which checks them itself.
         self._allocate: Callable[[], Array] | None = None
-        if pipeline and not (pipeline.is_staged or program.returns_tuple or program.narrowed or program.pinned):
-            (plan, reads, _), runner = pipeline.stages[0], pipeline.runners[0]
-            if (
-                not (plan.checks_indices or plan.sequel or backend.device.groups)
-                and reads == tuple(range(len(program.arguments)))
-                and all(spec.dtype in NUMBERS for spec in (*program.arguments, program.results[0][1]))
-            ):
-                self._allocate, self._run = runner.allocate, runner.executable.run
+        if (
+            self._runner
+            and (executable := self._runner.executable)
+            and backend.shares_host_memory
+            and not (program.rest or program.returns_tuple or program.narrowed or program.pinned)
+            and tuple(part.reads) == tuple(range(len(program.arguments)))
+            and all(spec.dtype in NUMBERS for spec in (*program.arguments, program.results[0][1]))
+        ):
+            (output,) = part.plan.outputs
+            self._allocate, self._run = allocator(output.shape, output.dtype), executable.run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._program, self.kernels, self._target)
@@ -66,9 +79,7 @@ class Compiled:
 
     def explain(self) -> str:
         """Each kernel's operators, its schedule and where that came from, then each one's share of the time."""
-        stages = self._pipeline.stages if self._pipeline else ()
-        blocks = [block for stage in stages for block in stage.plan.temporaries]
-        return explain(self._program, self.kernels, blocks, self._where)
+        return explain(self._program, self.kernels, self._part.plan.temporaries, self._where)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes its code and constants as one file, for `tuner.load`."""
@@ -80,7 +91,7 @@ class Compiled:
     def _members(self) -> dict[str, bytes | Array]:
         from tuner.compiled.saving import members_of
 
-        return members_of(self._program, self.kernels, self._backend)
+        return members_of(self._program, self.kernels, self._part, self._backend)
 
     def _takes(self, arrays: Sequence[Array]) -> bool:
         """Whether it was compiled for their shapes, and for the values of those that set a shape."""
@@ -89,26 +100,26 @@ class Compiled:
         return same_shapes and all(np.array_equal(arrays[number], value) for number, value in program.pinned.items())
 
     def _call_checked(self, arrays: Sequence[Any], out: Any) -> Any:
-        program, pipeline = self._program, self._pipeline
-        if pipeline is None:
+        program = self._program
+        if self._runner is None:
             raise DeviceError(f"{self._backend.refusal}; it can be saved for another machine, but not called here")
         if len(arrays) != len(program.arguments):
             wanted = ", ".join(f"{name} {spec}" for name, spec in zip(program.names, program.arguments, strict=True))
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
         program.check_images(arrays)
         given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
-        memory = self._backend.memory(given, pipeline.is_staged)
+        memory = self._backend.memory(given, bool(program.rest) or self._part.plan.binds_counts)
         with memory:
-            return self._call_in(memory, pipeline, arrays, out)
+            return self._call_in(memory, arrays, out)
 
-    def _call_in(self, memory: Memory, pipeline: Pipeline, arrays: Sequence[Any], out: Any) -> Any:
+    def _call_in(self, memory: Memory, arrays: Sequence[Any], out: Any) -> Any:
         program = self._program
         inputs = [
             checked_argument(*each, memory) for each in zip(arrays, program.arguments, program.names, strict=True)
         ]
         targets = {} if out is None else self._targets(out, memory)
         apart = dict(compress(targets.items(), memory.apart([*targets.values()], inputs))) if targets else {}
-        values = pipeline.run(inputs, apart, memory)
+        values = self._values(inputs, apart, memory)
         results = {
             n: values[n] if spec.dtype in NUMBERS else memory.viewed(values[n], values[n].shape[:-1], spec.dtype)
             for n, spec in program.results
@@ -126,6 +137,32 @@ class Compiled:
             if target is not results[number] and not memory.any_shared([target, results[number]]):
                 memory.copy(target, results[number])
         return tuple(out) if program.returns_tuple else out
+
+    def _values(self, arguments: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[int, Any]:
+        """Runs it on checked arrays. Gives the program's values by number, with its results among them.
+
+        A result is written straight into the array that is offered for it, if that fits and nothing can fail later.
+        """
+        program, (plan, reads, writes), runner = self._program, self._part, self._runner
+        assert runner
+        program.check_values(lambda position: memory.fetch(arguments[position]))
+        values = {**dict(enumerate(arguments)), **program.constants}
+        may_fail = program.rest or plan.checks_indices or plan.binds_counts
+        usable = {} if may_fail else {position: offered[n] for position, n in enumerate(writes) if n in offered}
+        own = [values[n] for n in program.steps[0].reads] if len(program.steps) == 1 else []
+        if own and self.kernels[0].takes_crop(own):
+            outputs = self.kernels[0].on_crops(own, usable)
+        else:
+            inputs = [memory.fitted(values[n], slot) for n, slot in zip(reads, plan.inputs, strict=True)]
+            outputs = runner(inputs, usable, memory)
+        values.update(zip(writes, outputs, strict=True))
+        if program.rest:
+            given = [values[number] for number in program.rest.reads]
+            rest = self._rest_for(program.rest.shapes_of(given))
+            theirs = dict(zip(program.rest.writes, dict(rest._program.results), strict=True))
+            done = rest._values(given, {theirs[n]: array for n, array in offered.items() if n in theirs}, memory)
+            values |= {number: done[their] for number, their in theirs.items()}
+        return values
 
     def _targets(self, out: Any, memory: Memory) -> dict[int, Any]:
         """The arrays of `out`, checked, by the values that they receive."""
@@ -151,13 +188,13 @@ class Compiled:
         return targets
 
 
-def _pipeline(program: Program, kernels: Sequence[Kernel], target: tuple[str, int]) -> Pipeline:
-    count = len(program.steps)
-    later = OpenSizes(program.rest, kernels[count:], target) if program.rest else None
-    pipeline = Pipeline.of(program, kernels[:count], backend_for(*target), later)
-    if later:
-        later.prepare()
-    return pipeline
+def _rest_for(sizes: OpenSizes, target: Target, shapes: tuple[Shape, ...]) -> Compiled:
+    """A program's open part, for inputs of these shapes."""
+    (program, kernels), rest = sizes.planned(shapes), Compiled.__new__(Compiled)
+    rest._start(program, kernels, backend_for(target), linked(program, kernels))
+    if program.rest:
+        rest._rest_for = lru_cache(_KEPT_SIZES)(partial(_rest_for, sizes.after(program.rest), target))
+    return rest
 
 
 def _check(array: Array, spec: Spec, name: str) -> None:

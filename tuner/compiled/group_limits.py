@@ -5,22 +5,22 @@ from dataclasses import replace
 from functools import cache
 
 from tuner.backends.runtime.device import GroupLimitError
+from tuner.backends.targets import Target
 from tuner.compiled.kernel import Kernel
 from tuner.database.lookup import Choice
 from tuner.templates.registry import schedule_for
 
 
-def within_group_limits(kernels: Sequence[Kernel], fixed: int, target: tuple[str, int]) -> list[Kernel]:
+def within_group_limits(kernels: Sequence[Kernel], fixed: int, target: Target) -> list[Kernel]:
     """The first `fixed` are for one shape, and the others for any size. A config that the caller gave is kept."""
     shrunk = cache(_shrunk)  # equal layers share a kernel
     return [shrunk(kernel, target, number >= fixed) for number, kernel in enumerate(kernels)]
 
 
-def _shrunk(kernel: Kernel, target: tuple[str, int], steady: bool) -> Kernel:
+def _shrunk(kernel: Kernel, target: Target, steady: bool) -> Kernel:
     backend = kernel.backend
     try:
-        for plan in filter(None, (kernel.plan, kernel.plan.sequel)):
-            backend.build(plan)
+        backend.build(kernel.plan)
     except GroupLimitError as error:
         assert backend.device.groups
         smaller = replace(backend.device, groups=replace(backend.device.groups, items=error.limit))

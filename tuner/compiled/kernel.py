@@ -1,7 +1,7 @@
 """One kernel of a compiled program: its workload, its config, and where that came from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.memory import HOST
 from tuner.backends.runtime.plan import Plan, Slot
 from tuner.backends.runtime.runner import Runner
-from tuner.backends.targets import backend_for
+from tuner.backends.targets import Target, backend_for
 from tuner.database.lookup import Choice
 from tuner.templates.operators.indexed import Gather
 from tuner.templates.operators.views import Reshape
@@ -29,7 +29,7 @@ class Kernel:
     def __init__(
         self,
         workload: Workload,
-        target: tuple[str, int],
+        target: Target,
         choice: Choice,
         general: bool = False,
         steady: bool = False,
@@ -38,7 +38,7 @@ class Kernel:
         """With a `plan`, it runs that and nothing else."""
         self.workload = workload
         self.origin, self._config, self.seconds, *_ = self._choice = choice
-        self.backend = backend_for(*target)
+        self.backend = backend_for(target)
         self._target, self._general, self._steady, self._plan = target, general, steady, plan
         self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
 
@@ -88,8 +88,8 @@ class Kernel:
         """Whether it would read some of these in place, though they are not contiguous."""
         return any(map(self._in_place, inputs, self.workload.inputs))
 
-    def on_crops(self, inputs: Sequence[Array], out: Array | None) -> Array:
-        """The inputs have the right shapes and dtypes, in any layout. `out` must fit its slot."""
+    def on_crops(self, inputs: Sequence[Array], offered: Mapping[int, Array]) -> list[Array]:
+        """The inputs have the right shapes and dtypes, in any layout."""
         arrays, strides = [], []
         for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
             if self._in_place(array, slot):
@@ -97,15 +97,15 @@ class Kernel:
                 arrays.append(memory_of(array).view(slot.dtype))
             else:
                 arrays.append(HOST.fitted(array, slot))
-        return self._for_strides(tuple(strides))(arrays, out)
+        return self._for_strides(tuple(strides))(arrays, offered)
 
     def _schedule(self) -> Schedule[Any]:
         return schedule_for(self.workload, self.backend.device, self._general, steady=self._steady)
 
     def _in_place(self, array: Array, slot: Slot) -> bool:
-        if self._plan or self.backend.device.groups or not is_crop(array) or array.dtype != slot.dtype:
+        if self._plan or not self.backend.shares_host_memory or not is_crop(array) or array.dtype != slot.dtype:
             return False
-        # Behind these, other strides would need other loops.
+        # Reshape and Gather need contiguous inputs.
         return not any(isinstance(node.op, Reshape | Gather) for node in self.workload.nodes)
 
     def _for_strides(self, strides: tuple[tuple[int, Shape], ...]) -> Runner:

@@ -1,4 +1,4 @@
-"""What a saved program's `program.json` holds. Released files must open for ever, so these only gain fields.
+"""What a saved program's `program.json` holds. `format1.py` converts the files of an earlier version.
 
 Nothing here refers to an operator, a template or a knob: a file keeps working when those change.
 """
@@ -9,10 +9,9 @@ from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 FORMAT = "tensor-tuner program"
-VERSION = 1
+VERSION = 2
 
 Count = Annotated[int, Meta(ge=0)]
-Shape = tuple[Annotated[int, Meta(ge=-1)], ...]  # -1 is the length of an argwhere's result
 Member = str
 """The name of another file in the archive."""
 Members = dict[Member, bytes | NDArray[Any]]
@@ -23,13 +22,14 @@ class Header(Struct):
     version: int
 
 
-class Slot(Struct):
+class Slot(Struct, omit_defaults=True):
     name: str
-    shape: Shape
+    shape: tuple[Count, ...]
     dtype: str
+    counted: tuple[Count, str] | None = None  # an axis, and the count that is its length
 
 
-class Launch(Struct):
+class Launch(Struct, tag="launch"):
     name: str
     source: Member  # LLVM IR or OpenCL C
     code: Member  # an object file, or the driver's binary
@@ -39,25 +39,23 @@ class Launch(Struct):
     grid: list[tuple[Count, Count | None]]  # each axis's extent, and its work-group's
 
 
+class BindCount(Struct, tag="count"):
+    name: str
+    slot: str
+
+
 class Plan(Struct):
     inputs: list[Slot]
     outputs: Annotated[list[Slot], Meta(min_length=1)]
     temporaries: list[Slot]
     constants: dict[str, Member]
-    launches: list[Launch]
-    sequel: "Plan | None"
-
-
-class Stage(Struct):
-    plan: Plan
-    reads: list[Count]  # values, of which the arguments are the first
-    writes: list[Count]
+    steps: list[Launch | BindCount]
 
 
 class Tensor(Struct):
     name: str
     value: Count
-    shape: Shape
+    shape: tuple[Count | None, ...]  # None is a count
     dtype: str  # as a .npy file's header writes it
 
 
@@ -94,7 +92,8 @@ class Manifest(Header):
     returns_tuple: bool
     narrowed: list[tuple[Count, str]]
     pinned: dict[Count, Member]
-    constants: dict[Count, Member]
-    stages: list[Stage]
+    plan: Plan
+    reads: list[Count]  # the values that are the plan's inputs; the arguments are the first values
+    writes: list[Count]
     kernels: list[Kernel]
     refused_modes: dict[Count, list[str]] = field(default_factory=dict)  # of Pillow images, by argument

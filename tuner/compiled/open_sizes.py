@@ -7,22 +7,19 @@ from functools import lru_cache
 
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.printer import format_kernel
-from tuner.backends.runtime.device import Array, Device
-from tuner.backends.runtime.plan import Plan
-from tuner.backends.targets import backend_for
+from tuner.backends.runtime.device import Device
+from tuner.backends.runtime.plan import Launch, Plan
+from tuner.backends.targets import Target, backend_for
 from tuner.compiled.kernel import Kernel
-from tuner.compiled.pipeline import Pipeline
 from tuner.database.lookup import Choice, none_right
 from tuner.database.records import Task
 from tuner.errors import NotTunedError, TunerError
-from tuner.graph.spec import NUMBERS
 from tuner.passes.program import Program, Rest
 from tuner.templates.operators.workload import Shape, Workload
 from tuner.templates.registry import schedule_for
 from tuner.templates.resize.any_size import any_size_plan
 from tuner.templates.scheduling.space import Config
 
-_KEPT_SIZES = 64
 _SMALL, _LARGE = 96, 12_000
 
 _code = lru_cache(maxsize=256)(format_kernel)
@@ -39,24 +36,21 @@ def steady_config(workload: Workload, device: Device, choice: Choice) -> Config:
 
 
 class OpenSizes:
-    """A size gets the fast kernel if its code is here already, and else the slow one that takes any size.
+    """A size gets the fast kernel if its code is cached, and else the slow one that takes any size.
 
-    Only where neither is, which the promise about resize and elementwise operators rules out, is anything built.
+    It compiles only if neither kernel is cached.
     """
 
-    def __init__(self, rest: Rest, shown: Sequence[Kernel], target: tuple[str, int]) -> None:
+    def __init__(self, rest: Rest, shown: Sequence[Kernel], target: Target) -> None:
         """`shown` are the kernels for the stand-in length. Their configs hold for each size with no wrong one."""
-        self._rest, self._shown, self._target, self._backend = rest, shown, target, backend_for(*target)
+        self._rest, self._shown, self._target, self._backend = rest, shown, target, backend_for(target)
         self._configs = {kernel.workload.structure: kernel.config for kernel in shown}
         self._restricted = {task: choice for kernel in shown for task, choice in kernel._choice.other_sizes}
         self._built: dict[str, ir.Kernel] = {}
-        self._pipeline = lru_cache(_KEPT_SIZES)(self._plan)
 
-    def __call__(self, arrays: Sequence[Array]) -> Pipeline:
-        specs = self._rest.inputs.values()
-        return self._pipeline(
-            tuple(a.shape if s.dtype in NUMBERS else a.shape[:-1] for a, s in zip(arrays, specs, strict=True))
-        )
+    def after(self, rest: Rest) -> "OpenSizes":
+        """For what waits for a count that this part finds."""
+        return OpenSizes(rest, self._shown, self._target)
 
     def prepare(self) -> None:
         """Builds the code that sizes of each kind need: small and large, tall and wide, and a batch of one."""
@@ -77,13 +71,12 @@ class OpenSizes:
             with suppress(TunerError):
                 yield rest.program(rest.shapes(lengths.__getitem__))
 
-    def _plan(self, shapes: tuple[Shape, ...]) -> Pipeline:
+    def planned(self, shapes: tuple[Shape, ...]) -> tuple[Program, list[Kernel]]:
         program = self._rest.program(shapes)
         kernels = [
             Kernel(s.workload, self._target, Choice("default"), plan=self._choose(s.workload)) for s in program.steps
         ]
-        later = OpenSizes(program.rest, self._shown, self._target) if program.rest else None
-        return Pipeline.of(program, kernels, self._backend, later)
+        return program, kernels
 
     def _choose(self, workload: Workload) -> Plan:
         fast = self._fast(workload)
@@ -106,9 +99,12 @@ class OpenSizes:
 
     def _keep(self, plan: Plan) -> Plan:
         """The plan with the very kernels that were built before, which the backend knows by their identity."""
-        launches = tuple(
-            each._replace(kernel=self._built.setdefault(_code(each.kernel), each.kernel)) for each in plan.launches
+        steps = tuple(
+            step._replace(kernel=self._built.setdefault(_code(step.kernel), step.kernel))
+            if isinstance(step, Launch) and isinstance(step.kernel, ir.Kernel)
+            else step
+            for step in plan.steps
         )
-        plan = replace(plan, launches=launches, sequel=plan.sequel and self._keep(plan.sequel))
+        plan = replace(plan, steps=steps)
         self._backend.build(plan)
         return plan

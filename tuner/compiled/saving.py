@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, assert_never
 
 import msgspec
 import numpy as np
 
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.binding import runtime_object
+from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.expressions import evaluate
 from tuner.backends.runtime.device import Array, Backend
-from tuner.backends.runtime.plan import OPEN, Launch, Plan, Slot
+from tuner.backends.runtime.linker import Part
+from tuner.backends.runtime.plan import BindCount, Launch, Plan, Slot, Step
 from tuner.compiled import manifest
 from tuner.compiled.kernel import Kernel
-from tuner.compiled.pipeline import stages_of
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.files import atomic_write
 from tuner.graph.spec import Spec
@@ -62,10 +63,9 @@ def encoded(described: manifest.Manifest) -> bytes:
     return msgspec.json.format(msgspec.json.encode(described))
 
 
-def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) -> manifest.Members:
+def members_of(program: Program, kernels: Sequence[Kernel], part: Part, backend: Backend) -> manifest.Members:
     require_fixed(program, "saved")
-    stages, archive = stages_of(program, kernels), _Archive(backend)
-    read = {number for stage in stages for number in stage.reads}
+    archive = _Archive(backend)
     described = manifest.Manifest(
         format=manifest.FORMAT,
         version=manifest.VERSION,
@@ -77,16 +77,16 @@ def members_of(program: Program, kernels: Sequence[Kernel], backend: Backend) ->
         narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
         refused_modes={position: sorted(modes) for position, modes in program.refused_modes.items()},
         pinned={position: archive.array(value) for position, value in program.pinned.items()},
-        constants={number: archive.array(value) for number, value in program.constants.items() if number in read},
-        stages=[manifest.Stage(archive.plan(plan), list(reads), list(writes)) for plan, reads, writes in stages],
+        plan=archive.plan(part.plan),
+        reads=list(part.reads),
+        writes=list(part.writes),
         kernels=list(map(cache(archive.kernel), kernels)),
     )
     return {"program.json": encoded(described), **archive.members}
 
 
 def _tensor(name: str, value: int, spec: Spec) -> manifest.Tensor:
-    shape = tuple(OPEN if n is None else n for n in spec.shape)
-    return manifest.Tensor(name, value, shape, repr(np.lib.format.dtype_to_descr(spec.dtype)))
+    return manifest.Tensor(name, value, spec.shape, repr(np.lib.format.dtype_to_descr(spec.dtype)))
 
 
 def _slots(slots: Sequence[Slot]) -> list[manifest.Slot]:
@@ -127,25 +127,34 @@ class _Archive:
     def plan(self, plan: Plan) -> manifest.Plan:
         return manifest.Plan(
             inputs=_slots(plan.inputs),
-            outputs=_slots([*plan.earlier_outputs, plan.output]),
+            outputs=_slots(plan.outputs),
             temporaries=_slots(plan.temporaries),
             constants={name: self.array(table) for name, table in plan.constants.items()},
-            launches=[self.launch(launch, plan) for launch in plan.launches],
-            sequel=self.plan(plan.sequel) if plan.sequel else None,
+            steps=[self.step(step, plan) for step in plan.steps],
         )
 
+    def step(self, step: Step, plan: Plan) -> manifest.Launch | manifest.BindCount:
+        match step:
+            case Launch():
+                return self.launch(step, plan)
+            case BindCount(name, slot):
+                return manifest.BindCount(name, slot)
+            case _:
+                assert_never(step)
+
     def launch(self, launch: Launch, plan: Plan) -> manifest.Launch:
-        kernel, sizes = launch.kernel, launch.sizes(plan)
-        source, code = self._code(kernel)
+        assert isinstance(launch.kernel, ir.Kernel)
+        signature, sizes = launch.signature, launch.sizes(plan)
+        source, code = self._code(launch.kernel)
         return manifest.Launch(
-            name=kernel.name,
+            name=signature.name,
             source=self.text(source),
             code=self.member("code", ".bin", code),
             slots=launch.slots,
-            sizes=[(sizes[size.name], size.type.dtype.name) for size in kernel.sizes],
+            sizes=[(sizes[size.name], size.type.dtype.name) for size in signature.sizes],
             scratch=[
-                (evaluate(length, sizes) * buffer.type.itemsize, "local" if buffer.space == "local" else "scratch")
-                for buffer, length in kernel.scratch
+                (evaluate(nbytes, sizes), "local" if space == "local" else "scratch")
+                for nbytes, space in signature.scratch
             ],
-            grid=[(evaluate(axis.extent, sizes), axis.group) for axis in kernel.grid],
+            grid=[(evaluate(extent, sizes), group) for extent, group in signature.grid],
         )

@@ -12,7 +12,7 @@ def code_of(record: Record, as_ir: bool = False) -> str:
     """LLVM IR or OpenCL C where this machine has the record's device, else the kernel IR, else why there is none."""
     task, backend = record.task, None
     with suppress(TunerError):
-        here = backend_for(*resolve(record.run.target, task.device.threads if task.device.backend == "cpu" else 1))
+        here = backend_for(resolve(record.run.target, task.device.threads if task.device.backend == "cpu" else 1))
         backend = here if Identity.of(here.device) == task.device else None
     schedule = task.schedule(like=backend.device if backend else None)
     if schedule is None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
-from tuner.backends.runtime.device import Device
+from tuner.backends.runtime.device import Device, device_name
 from tuner.templates.registry import schedule_for, workload_from_json
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
@@ -34,9 +34,7 @@ class Identity(NamedTuple):
         return cls(*(getattr(device, name) for name in cls._fields))
 
     def __str__(self) -> str:
-        if self.backend != "cpu":
-            return f"{self.model} (OpenCL, {self.threads} compute units, driver {self.driver})"
-        return f"{self.model} ({self.features}, {self.threads} thread{'s' * (self.threads != 1)})"
+        return device_name(*self)
 
 
 @dataclasses.dataclass(frozen=True, order=True)

@@ -12,9 +12,8 @@ from numpy.typing import DTypeLike
 
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.memory import is_on_device
-from tuner.backends.runtime.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.templates.operators.workload import Shape, format_spec
+from tuner.templates.operators.workload import OPEN, Shape, format_spec
 
 NUMBERS = {
     np.dtype(name): name

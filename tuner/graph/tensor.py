@@ -11,14 +11,13 @@ import numpy as np
 
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
-from tuner.backends.runtime.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph import arithmetic, products, python_numbers, reductions, views, writes
 from tuner.graph.arguments import as_axes, whole_numbers
 from tuner.graph.nodes import Nodes
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size, nested
 from tuner.templates.operators.cast import Cast
-from tuner.templates.operators.workload import Input, Operator, Shape
+from tuner.templates.operators.workload import OPEN, Input, Operator, Shape
 
 
 class Held(NamedTuple):

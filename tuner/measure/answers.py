@@ -7,7 +7,7 @@ import numpy as np
 from tuner.backends.runtime.device import Array
 from tuner.measure.inputs import float_summation, random_inputs, signs_input, whole_inputs
 from tuner.measure.intervals import carried
-from tuner.measure.worker import Check
+from tuner.measure.worker import Answer, Check
 from tuner.templates.evaluation import evaluate
 from tuner.templates.operators.tolerances import Bounds
 from tuner.templates.operators.workload import Workload
@@ -37,7 +37,9 @@ def check_for(workload: Workload, inputs: Sequence[Array], has_random_signs: boo
     if workload.anchor is None or all(node.op.copies_bits for node in workload.nodes):
         # Arithmetic may give any NaN for a NaN, so it is compared by value.
         expected = np.asarray(values[-1], order="C")
-        return Check(inputs, expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)
+        return Check(
+            inputs, [Answer(expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)]
+        )
     anchor, summation = workload.nodes[workload.anchor], float_summation(workload)
     operands = [values[operand] for operand in anchor.operands]
     with np.errstate(all="ignore"):
@@ -61,4 +63,4 @@ def _within(workload: Workload, inputs: Sequence[Array], values: Sequence[Array]
     assert workload.anchor is not None
     with np.errstate(all="ignore"):
         low, high = carried(workload, values, bounds or (values[workload.anchor],) * 2)
-    return Check(inputs, np.asarray(low, order="C"), np.asarray(high, order="C"))
+    return Check(inputs, [Answer(np.asarray(low, order="C"), np.asarray(high, order="C"))])

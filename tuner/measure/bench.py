@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.plan import Plan
-from tuner.backends.targets import runnable_backend
+from tuner.backends.targets import Target, runnable_backend
 from tuner.measure.device_lock import turn
 from tuner.measure.supervisor import Played, Supervisor
 from tuner.measure.worker import Measure, Outcome, Setup
@@ -36,9 +36,9 @@ class Bench(Protocol):
 class LocalBench:
     width = 1
 
-    def __init__(self, target: str, threads: int) -> None:
-        self.device = runnable_backend(target, threads).device
-        self._supervisor = Supervisor(target, threads)
+    def __init__(self, target: Target) -> None:
+        self.device = runnable_backend(target).device
+        self._supervisor = Supervisor(target.name, target.threads)
 
     def turn(self, deadline: float) -> AbstractContextManager[None]:
         return turn(self.device, deadline)

@@ -49,7 +49,7 @@ def _check_security(address: str) -> None:
 
 
 class Cluster:
-    def __init__(self, address: str, target: remote.Target) -> None:
+    def __init__(self, address: str, target: remote.TargetOptions) -> None:
         self.address, self.target = address, target
         self._devices: dict[str, Device | None] = {}  # None for a worker that is of no use
         for name in ("distributed", "distributed.client"):  # what matters is reported below, once

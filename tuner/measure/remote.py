@@ -10,20 +10,20 @@ from tuner.measure.device_lock import turn
 from tuner.measure.supervisor import Supervisor
 from tuner.measure.worker import Setup
 
-Target = tuple[str, int | None]
+TargetOptions = tuple[str, int | None]
 
 _lock = threading.Lock()
-_supervisors: dict[Target, Supervisor] = {}
+_supervisors: dict[TargetOptions, Supervisor] = {}
 
 
-def describe(target: Target, release: str) -> Device:
+def describe(target: TargetOptions, release: str) -> Device:
     if (installed := version("tensor-tuner")) != release:
         raise TunerError(f"it has tensor-tuner {installed}, not {release}")
     with _lock, turn(None):
         return _supervisors.setdefault(target, Supervisor(*target)).device()
 
 
-def call(target: Target, method: str, arguments: tuple[Any, ...], setup: Setup) -> Any:
+def call(target: TargetOptions, method: str, arguments: tuple[Any, ...], setup: Setup) -> Any:
     """A method of `Supervisor`, in a turn: several workers may share one device."""
     with _lock:
         supervisor = _supervisors.setdefault(target, Supervisor(*target))
@@ -33,7 +33,7 @@ def call(target: Target, method: str, arguments: tuple[Any, ...], setup: Setup) 
             return getattr(supervisor, method)(setup, *arguments)
 
 
-def release(target: Target) -> None:
+def release(target: TargetOptions) -> None:
     with _lock:
         if target in _supervisors:
             _supervisors.pop(target).stop()

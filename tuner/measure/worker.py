@@ -29,29 +29,45 @@ class Outcome(NamedTuple):
     message: str = ""
 
 
-@dataclass(frozen=True)
-class Check:
-    """Inputs with their right answer: its bytes, or, given `high`, the range that each element may lie in."""
+class Answer(NamedTuple):
+    """A right result: its bytes, or, given `high`, the range that each element may lie in."""
 
-    inputs: Sequence[Array]
     low: Array
-    high: Array | None
+    high: Array | None = None
 
-    def fault(self, runner: Runner) -> str:
-        """What is wrong with a candidate's answer, or nothing."""
-        inputs, low = _usable(self.inputs), self.low
-        if runner.plan.sequel and (shape := runner(inputs).shape) != low.shape:
-            return f"the result has shape {shape}, not {low.shape}"
-        # Every byte starts out wrong, so an element that is never written cannot pass.
-        result = allocator(low.shape, low.dtype.name)()
-        np.bitwise_xor(_bytes(low), 0x55, out=_bytes(result))
-        runner(inputs, result)
-        if self.high is None:
+    def poisoned(self) -> Array:
+        """Every byte is wrong, so an element that is never written cannot pass."""
+        array = allocator(self.low.shape, self.low.dtype.name)()
+        np.bitwise_xor(_bytes(self.low), 0x55, out=_bytes(array))
+        return array
+
+    def fault(self, result: Array) -> str:
+        low, high = self
+        if result.shape != low.shape:
+            return f"the result has shape {result.shape}, not {low.shape}"
+        if high is None:
             right = (_bytes(result) == _bytes(low)).all()
         else:
-            inside = (result >= low) & (result <= self.high)
-            right = inside.all() or (inside | ((result != result) & _allows_nan(low, self.high))).all()
+            inside = (result >= low) & (result <= high)
+            right = inside.all() or (inside | ((result != result) & _allows_nan(low, high))).all()
         return "" if right else "the result differs from the reference"
+
+
+@dataclass(frozen=True)
+class Check:
+    """Inputs, with the right answer for each output."""
+
+    inputs: Sequence[Array]
+    answers: Sequence[Answer]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs) + sum(2 * answer.low.nbytes for answer in self.answers)
+
+    def fault(self, runner: Runner) -> str:
+        """What is wrong with a candidate's results, or nothing."""
+        results = runner(_usable(self.inputs), dict(enumerate(map(Answer.poisoned, self.answers))))
+        return next(filter(None, map(Answer.fault, self.answers, results)), "")
 
 
 class Setup(NamedTuple):
@@ -96,10 +112,12 @@ class _Bench:
     def __init__(self, backend: Backend, checks: Sequence[Check]) -> None:
         self.backend, self.checks = backend, checks
         self.inputs = _usable(checks[0].inputs)
-        self.allocate = allocator(checks[0].low.shape, checks[0].low.dtype.name)
         self.outputs = [self.allocate(), self.allocate()]
         self.yardstick: Timer | None = None
         self.entrants: list[Runner] = []
+
+    def allocate(self) -> list[Array]:
+        return [allocator(low.shape, low.dtype.name)() for low, _ in self.checks[0].answers]
 
     def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[Heat]:
         if isinstance(request, PlayOff):
@@ -136,7 +154,7 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
     try:
-        backend = runnable_backend(*resolve(*connection.recv()))
+        backend = runnable_backend(resolve(*connection.recv()))
     except TunerError as error:
         connection.send(Outcome("error", message=str(error)))
         return

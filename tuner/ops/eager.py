@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.backends.targets import backend_for, resolve
+from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
 from tuner.database.location import Location, locate
@@ -57,10 +57,10 @@ def _ufunc(*given: Any) -> Tensor:
     return ufunc(given[-1], *given[:-1])
 
 
-def environment() -> tuple[tuple[str, int], Location, frozenset[str]]:
+def environment() -> tuple[Target, Location, frozenset[str]]:
     """The default target and threads, the default database, and the workloads that it has records of."""
     where, location = resolve(None, None), locate(None)
-    return where, location, recorded_keys(location, backend_for(*where).device)
+    return where, location, recorded_keys(location, backend_for(where).device)
 
 
 @lru_cache(maxsize=64)
@@ -69,7 +69,7 @@ def _compiled(
     build: Callable[..., Tensor],
     kinds: tuple[tuple[str, Any, Any], ...],
     settings: tuple[Hashable, ...],
-    where: tuple[str, int],
+    where: Target,
     location: Location,
     keys: frozenset[str],
 ) -> Compiled:
@@ -82,7 +82,7 @@ def _compiled(
 
     # Folding would leave the work of an operator such as `arange` to NumPy.
     program = trace(call, list(specs.values()), list(specs), "none", folds=False)
-    device, kernels = backend_for(*where).device, []
+    device, kernels = backend_for(where).device, []
     for step in program.steps:
         choice = Choice("default")
         if keys and step.workload.key in keys:

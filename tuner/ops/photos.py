@@ -20,12 +20,13 @@ def resize_photo(x: Array, op: Resize) -> Array | None:
     if pitch is None and is_crop(x):
         return None
     where, _, keys = environment()
-    backend = backend_for(*where)
+    backend = backend_for(where)
     plan = photo_plan(op, x.shape, pitch, backend.device)
     if plan is None:
         return None
     if keys:
-        nodes = Node(Input(0), (), x.shape, "uint8"), Node(op, (0,), plan.output.shape, "uint8")
+        nodes = Node(Input(0), (), x.shape, "uint8"), Node(op, (0,), plan.outputs[0].shape, "uint8")
         if Workload(nodes).key in keys:
             return None
-    return Runner(backend, plan)([(x.ravel() if pitch is None else memory_of(x)).view("uint8")])
+    result: Array = Runner(backend, plan)([(x.ravel() if pitch is None else memory_of(x)).view("uint8")])[0]
+    return result

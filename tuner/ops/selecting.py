@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.runtime.plan import OPEN
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.arguments import broadcast, require_numbers
 from tuner.graph.arithmetic import promotion_note, settled
@@ -13,6 +12,7 @@ from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.operators.elementwise import Where
+from tuner.templates.operators.workload import OPEN
 
 
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:

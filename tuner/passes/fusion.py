@@ -28,7 +28,7 @@ Path = tuple[tuple[int, int], ...]
 class Step(NamedTuple):
     workload: Workload
     reads: tuple[int, ...]  # the values that are its inputs
-    writes: int
+    writes: tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -139,4 +139,4 @@ def _step(nodes: Sequence[Node], root: int, group: Collection[int]) -> Step:
     renumbered = {number: position for position, number in enumerate(reads + members)}
     inputs = [Node(Input(position), (), nodes[n].shape, nodes[n].dtype) for position, n in enumerate(reads)]
     body = [nodes[n]._replace(operands=tuple(renumbered[operand] for operand in nodes[n].operands)) for n in members]
-    return Step(Workload((*inputs, *body)), tuple(reads), root)
+    return Step(Workload((*inputs, *body)), tuple(reads), (root,))

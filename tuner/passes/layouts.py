@@ -24,7 +24,7 @@ def channels_last(steps: Sequence[Step], fixed: Collection[int]) -> tuple[Step, 
     for number, step in enumerate(steps):
         for value in step.reads:
             readers[value].append(number)
-    for number, (workload, reads, writes) in enumerate(steps):
+    for number, (workload, reads, (writes,)) in enumerate(steps):
         shape = workload.output.shape
         if writes in fixed or len(shape) < 3 or shape[1] < _LEAST_CHANNELS or max(shape[2:]) <= 1 or min(shape) < 1:
             continue
@@ -35,7 +35,7 @@ def channels_last(steps: Sequence[Step], fixed: Collection[int]) -> tuple[Step, 
         if not _suits(writer, sources):
             continue
         moved.add(writes)
-        steps[number] = Step(writer, reads, writes)
+        steps[number] = Step(writer, reads, (writes,))
         for each in readers[writes]:
             reader = _reading_last(steps[each].workload, steps[each].reads.index(writes))
             steps[each] = steps[each]._replace(workload=reader)

@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import OPEN
-from tuner.errors import ArgumentTypeError, TunerError
+from tuner.errors import ArgumentError, ArgumentTypeError, TunerError
 from tuner.graph.arguments import require_one_of
 from tuner.graph.nodes import Nodes
-from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
+from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, number_as, spec_of
 from tuner.graph.tensor import Deferred, Graph, Held, Tensor, stand_in_length
 from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import Step, fuse
 from tuner.passes.layouts import channels_last
 from tuner.passes.streaming import stream_resizes
 from tuner.templates.operators.views import Transpose
-from tuner.templates.operators.workload import Input, Shape, Workload
+from tuner.templates.operators.workload import OPEN, Input, Shape, Workload
 
 _CASTS = ("flood_fill", "none")
 _STAND_IN_COUNT = 1008
@@ -53,6 +52,17 @@ class Program:
                     "than the input that was compiled for; compile with such an image, or use tuner.jit"
                 )
 
+    def check_values(self, value_of: Callable[[int], Array]) -> None:
+        """Checks what tracing assumed of the arguments' values. `value_of` fetches one by its position."""
+        for position, dtype in self.narrowed:
+            number_as(int(value_of(position)), dtype, self.names[position])
+        for position, value in self.pinned.items():
+            if not np.array_equal(value_of(position), value, equal_nan=True):
+                raise ArgumentError(
+                    f"{self.names[position]} sets a shape, and was {value.tolist()!r:.60} when the model was "
+                    "compiled; pass that again, or compile for the new value"
+                )
+
     def workloads(self) -> list[Workload]:
         """Those of the steps, then those of the rest at its stand-in length."""
         example = self.rest and self.rest.example()
@@ -79,6 +89,11 @@ class Rest:
             tuple(length(spec.shape[:axis].count(None)) if n is None else n for axis, n in enumerate(spec.shape))
             for spec in self.inputs.values()
         )
+
+    def shapes_of(self, arrays: Sequence[Array]) -> tuple[Shape, ...]:
+        """Of the tensors that these arrays store."""
+        pairs = zip(arrays, self.inputs.values(), strict=True)
+        return tuple(array.shape if spec.dtype in NUMBERS else array.shape[:-1] for array, spec in pairs)
 
     def example(self) -> Program | None:
         """With the stand-in length, unless its inputs must differ in length."""

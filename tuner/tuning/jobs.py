@@ -130,7 +130,7 @@ class _Values:
         with self._lock:
             if step < self._done:
                 self._held, self._done = self._given(rng), 0
-            for number, (workload, reads, writes) in enumerate(steps[self._done : step], self._done):
+            for number, (workload, reads, (writes,)) in enumerate(steps[self._done : step], self._done):
                 self._held[writes] = evaluate(workload, [self._held[value] for value in reads])[-1]
                 self._held = {n: array for n, array in self._held.items() if self._last_read.get(n, 0) > number}
                 self._done = number + 1
@@ -138,7 +138,7 @@ class _Values:
 
     def _given(self, rng: np.random.Generator) -> dict[int, Array]:
         program, limits = self._program, dict[int, int]()
-        for workload, reads, writes in reversed(program.steps):
+        for workload, reads, (writes,) in reversed(program.steps):
             for position, limit in index_limits(workload, limits.get(writes)).items():
                 limits[reads[position]] = min(limit, limits.get(reads[position], limit))
         values = dict(program.constants)

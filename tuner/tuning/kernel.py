@@ -108,7 +108,7 @@ class KernelTuning:
     @property
     def held_bytes(self) -> int:
         checks = self._setup.checks if self._setup else ()
-        return sum(array.nbytes for check in checks for array in (*check.inputs, check.low, check.low))
+        return sum(check.nbytes for check in checks)
 
     def drop_data(self) -> None:
         self._setup = None

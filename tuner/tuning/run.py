@@ -31,15 +31,15 @@ class Run:
         with ExitStack() as opened:
             self.benches: Sequence[Bench]
             if cluster is None:
-                self.benches = [LocalBench(*where)]
+                self.benches = [LocalBench(where)]
             else:
                 from tuner.measure.cluster import Cluster
 
                 # Unless the threads are given, each machine uses its own.
-                self.benches = opened.enter_context(closing(Cluster(cluster, (where[0], threads)))).benches()
+                self.benches = opened.enter_context(closing(Cluster(cluster, (where.name, threads)))).benches()
             for bench in self.benches:
                 opened.callback(bench.close)
-            self.recorder = Recorder(locate(db), where[0], budget.seed)
+            self.recorder = Recorder(locate(db), where.name, budget.seed)
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:

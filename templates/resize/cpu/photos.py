@@ -84,7 +84,7 @@ def photo_plan(op: Resize, shape: Shape, pitch: int | None, device: Device) -> P
     )
     source = Slot("x0", ((planes * height - 1) * pitch + row,), "uint8")
     result = Slot("y", (*shape[:first], *op.sizes, *shape[first + 2 :]), "uint8")
-    return Plan((source,), result, launches, tuple(temporaries), sizes=sizes, hurried=True)
+    return Plan((source,), (result,), launches, tuple(temporaries), sizes=sizes, opt_level="quick")
 
 
 def _variables(*names: str) -> list[Var]:

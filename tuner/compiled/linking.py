@@ -1,0 +1,23 @@
+"""Links a program's kernels into one plan, so that a run is one native call."""
+
+from collections.abc import Sequence
+
+from tuner.backends.runtime.linker import Part, link
+from tuner.compiled.kernel import Kernel
+from tuner.passes.program import Program
+
+
+def parts_of(program: Program, kernels: Sequence[Kernel]) -> list[Part]:
+    """The kernels of its open part are left out."""
+    return [Part(kernel.plan, step.reads, step.writes) for step, kernel in zip(program.steps, kernels, strict=False)]
+
+
+def linked(program: Program, kernels: Sequence[Kernel]) -> Part:
+    """It reads arguments, and writes the results and whatever the program's open part reads."""
+    parts = parts_of(program, kernels)
+    kept = {*dict(program.results), *(program.rest.reads if program.rest else ())}
+    inputs = tuple(sorted({n for part in parts for n in part.reads if n < len(program.arguments)}))
+    outputs = tuple(n for part in parts for n in part.writes if n in kept)
+    if len(parts) == 1 and parts[0].reads == inputs:
+        return parts[0]
+    return Part(link(parts, inputs, outputs, program.constants), inputs, outputs)
