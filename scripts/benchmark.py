@@ -30,7 +30,9 @@ from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_rows
 from tuner.measure.answers import check_for
 from tuner.measure.inputs import random_array
+from tuner.passes.lowering import lower_with
 from tuner.templates.evaluation import evaluate
+from tuner.templates.registry import schedule_for
 from tuner.templates.resize.meaning.operator import Resize
 
 _SUITE = pathlib.Path(__file__).with_name("workloads.toml")
@@ -125,11 +127,11 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: Target, d
     default = tuner.compile(call, *arrays, configs=[k.space.default for k in tuned.kernels], **settings)
     (kernel,) = tuned.kernels
     log(f"  {kernel.origin}: {kernel.config}")
-    traced = trace_inputs(call, arrays)
+    traced = lower_with(trace_inputs(call, arrays), backend_for(where).device)
     operands = [{**dict(enumerate(arrays)), **traced.constants}[number] for number in traced.steps[0].reads]
-    check = check_for(kernel.workload, operands)
-    for compiled in (tuned, default):
-        if fault := check.fault(Runner(backend_for(where), compiled.kernels[0].plan)):
+    algorithms = schedule_for(kernel.workload, backend_for(where).device).algorithms
+    for plan in (tuned.kernels[0].plan, default.kernels[0].plan):
+        if fault := check_for(algorithms[plan.algorithm], operands).fault(Runner(backend_for(where), plan)):
             raise SystemExit(f"{call.name}: {fault}")
 
     op = kernel.workload.nodes[-1].op

@@ -13,7 +13,7 @@ import numpy as np
 import tuner
 from tuner import ops
 from tuner.tuning import open_run
-from tuner.tuning.jobs import Budget, jobs_for
+from tuner.tuning.jobs import Budget, Traced
 
 
 def held(field: str = "VmRSS") -> int:
@@ -61,10 +61,10 @@ def shapes(count: int) -> str:
 
 def trials(count: int) -> str:
     """Several kernels, since the search of one would converge first."""
-    jobs = [job for n in range(24) for job in jobs_for(ops.matmul, [tuner.Spec((40 + n, 40 + n), "float32")] * 2)]
+    programs = [Traced.of(ops.matmul, [tuner.Spec((40 + n, 40 + n), "float32")] * 2) for n in range(24)]
     marks = []  # one for each trial
     with open_run(None, None, None, Budget(count, None, 0)) as run:
-        done = sum(kernel.trials for kernel in run.tune(jobs, lambda _: marks.append(held())).kernels)
+        done = sum(kernel.trials for kernel in run.tune(programs, lambda _: marks.append(held())).kernels)
     return f"{[marks[len(marks) * n // 4 - 1] for n in (1, 2, 3, 4)]} MiB, over {done:,} trials"
 
 

@@ -1,8 +1,6 @@
 """The floor of a row: kernels that read its inputs and write its output once, and compute nothing."""
 
-from collections.abc import Callable
-from tuner.backends.runtime.output_pool import allocator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from peers import Path, Row
@@ -10,6 +8,7 @@ from peers import Path, Row
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import zeros
 from tuner.backends.ir.grammar import U8, Buffer
+from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import Launch, Plan, Slot
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve

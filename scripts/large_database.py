@@ -19,14 +19,16 @@ from tuner.database.log import write_log
 from tuner.database.lookup import Lookup
 from tuner.database.records import Record, RunId, Task
 from tuner.frontends.programs import trace_inputs
+from tuner.passes.lowering import lower_with
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.schedule import Schedule
 
 
 def schedule(number: int) -> Schedule:
     spec = tuner.Spec((3, 100, 100 + number), "float32")
-    (step,) = trace_inputs(lambda x: ops.resize(x, (224, 224), axes=(1, 2), mode="linear"), [spec]).steps
-    return schedule_for(step.workload, backend_for(resolve("cpu", None)).device)
+    graph = trace_inputs(lambda x: ops.resize(x, (224, 224), axes=(1, 2), mode="linear"), [spec])
+    device = backend_for(resolve("cpu", None)).device
+    return schedule_for(lower_with(graph, device).steps[0].workload, device)
 
 
 def records(measurements: int, workloads: int) -> Iterator[Record]:

@@ -28,7 +28,7 @@ from tuner.measure.timing import Timer
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
-from tuner.tuning.jobs import jobs_for
+from tuner.tuning.jobs import Traced
 
 IN_DEPTH = ("unet-decoder-linear", "camera-down-linear", "photo-antialias-cubic", "where-attention-mask")
 _PASSES = ((1, 5), (1 / 4, 4), (1 / 16, 12), (1 / 64, 24))
@@ -40,7 +40,8 @@ def schedules() -> dict[str, Schedule]:
     """The workloads of the suite and of common models, by name."""
     device = backend_for(resolve("cpu", None)).device
     files = (Path(__file__).with_name(name) for name in ("workloads.toml", "model_shapes.toml"))
-    jobs = [job for file in files for call in read_workloads(file) for job in jobs_for(call, call.inputs, call.name)]
+    programs = [Traced.of(call, call.inputs, call.name) for file in files for call in read_workloads(file)]
+    jobs = [job for program in programs for job in program.jobs(device)]
     return {job.name: schedule_for(job.workload, device) for job in jobs}
 
 

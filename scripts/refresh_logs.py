@@ -16,7 +16,7 @@ from tuner.database.reader import Reader
 from tuner.database.shipped import FOLDER
 from tuner.frontends.workload_file import read_workloads
 from tuner.tuning import open_run
-from tuner.tuning.jobs import Budget, jobs_for
+from tuner.tuning.jobs import Budget, Traced
 
 FILES = [Path(__file__).with_name(name) for name in ("workloads.toml", "dense.toml", "model_shapes.toml")]
 
@@ -32,7 +32,7 @@ def main() -> None:
         for call in (call for file in FILES for call in read_workloads(file)):
             started = time.monotonic()
             with open_run(options.target, options.threads, db, Budget(options.trials, None, 0)) as run:
-                (kernel,) = run.tune(jobs_for(call, call.inputs, call.name)).kernels
+                (kernel,) = run.tune([Traced.of(call, call.inputs, call.name)]).kernels
             print(f"{time.monotonic() - started:.1f} s: {kernel}", flush=True)
         with Reader(locate(db)) as reader:
             device = reader.tasks()[0].device

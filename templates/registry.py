@@ -1,6 +1,7 @@
-"""Finds the schedule for a workload, and the operators that a stored workload names."""
+"""The algorithms of each anchor, and the operators that a stored workload may name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tuner.backends.runtime.device import Device
@@ -10,10 +11,12 @@ from tuner.templates.compaction.meaning import Positions
 from tuner.templates.contraction.cpu import CpuContraction
 from tuner.templates.contraction.gpu import GpuContraction
 from tuner.templates.contraction.meaning import Conv, Matmul
-from tuner.templates.custom.schedule import CustomSchedule
-from tuner.templates.fusion.formula import inline
+from tuner.templates.custom.schedule import CustomAlgorithm
+from tuner.templates.injective.cpu import CpuInjective
 from tuner.templates.injective.family import Empty
-from tuner.templates.injective.schedules import injective_schedule
+from tuner.templates.injective.fill import fill_kernel
+from tuner.templates.injective.gpu import GpuInjective
+from tuner.templates.injective.transpose import TiledTranspose
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.custom import CustomTemplate
 from tuner.templates.operators.elementwise import Where
@@ -24,46 +27,50 @@ from tuner.templates.operators.workload import Input, Node, Operator, Workload
 from tuner.templates.pooling.cpu import CpuPooling
 from tuner.templates.pooling.gpu import GpuPooling
 from tuner.templates.pooling.meaning import Pool
-from tuner.templates.reduction.meaning import Normalise, Reduce
+from tuner.templates.reduction.meaning import Normalise, Reduce, RowTotal
 from tuner.templates.reduction.schedule import Reduction
 from tuner.templates.resize.cpu.schedule import CpuResize
 from tuner.templates.resize.gpu.schedule import GpuResize
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.wide_pass import WidePass
 from tuner.templates.scan.meaning import Cumsum
-from tuner.templates.scan.schedule import CumsumSchedule
+from tuner.templates.scan.schedule import CumsumAlgorithm
 from tuner.templates.scatter.meaning import Scatter
-from tuner.templates.scatter.schedule import ScatterSchedule
-from tuner.templates.scheduling.schedule import Schedule, Strides
+from tuner.templates.scatter.schedule import ScatterAlgorithm
+from tuner.templates.scheduling.algorithm import Algorithm, Strides
+from tuner.templates.scheduling.schedule import Schedule
 
-# By the anchor's class: the schedule for threads, and the one for work-groups.
-_FAMILIES: dict[type[Operator], tuple[type[Schedule[Any]], type[Schedule[Any]]]] = {
-    Resize: (CpuResize, GpuResize),
-    WidePass: (CpuResize, GpuResize),
-    Positions: (CpuCompaction, GpuCompaction),
-    Cumsum: (CumsumSchedule, CumsumSchedule),
-    Scatter: (ScatterSchedule, ScatterSchedule),
-    Matmul: (CpuContraction, GpuContraction),
-    Conv: (CpuContraction, GpuContraction),
-    Pool: (CpuPooling, GpuPooling),
-    Reduce: (Reduction, Reduction),
-    Normalise: (Reduction, Reduction),
-    CustomTemplate: (CustomSchedule, CustomSchedule),
-}
+# Each algorithm, with the anchors that it is for. One with no anchors is for workloads that have none.
+# Add new ones at the end: a workload's records are filed under the first that applies.
+ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
+    (TiledTranspose, []),
+    (CpuInjective, []),
+    (GpuInjective, []),
+    (partial(CpuResize, fill=fill_kernel), [Resize, WidePass]),
+    (partial(GpuResize, fill=fill_kernel), [Resize, WidePass]),
+    (CpuCompaction, [Positions]),
+    (GpuCompaction, [Positions]),
+    (CumsumAlgorithm, [Cumsum]),
+    (partial(ScatterAlgorithm, fill=fill_kernel), [Scatter]),
+    (CpuContraction, [Matmul, Conv]),
+    (GpuContraction, [Matmul, Conv]),
+    (CpuPooling, [Pool, Conv]),
+    (GpuPooling, [Pool, Conv]),
+    (Reduction, [Reduce, RowTotal, Normalise]),
+    (CustomAlgorithm, [CustomTemplate]),
+]
 _INLINED = (Input, Cast, Concatenate, Gather, Iota, Reshape, Slice, Transpose, Ufunc, Where)
-_OPERATORS = {op.__name__: op for op in (*_INLINED, *_FAMILIES)}
+_OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}
 
 
 def schedule_for(
     workload: Workload, device: Device, general: bool = False, strides: Strides | None = None, steady: bool = False
-) -> Schedule[Any]:
+) -> Schedule:
     anchor = None if workload.anchor is None else type(workload.nodes[workload.anchor].op)
-    empty = Empty(workload, device, general, strides, steady)
     if 0 in workload.output.shape and anchor is not Positions:
-        return empty
-    if anchor is None:
-        return injective_schedule(empty, inline(workload, len(workload.nodes) - 1, empty.strides))
-    return _FAMILIES[anchor][device.groups is not None](workload, device, general, strides, steady)
+        return Schedule([Empty(workload, device)])
+    kinds = [kind for kind, anchors in ALGORITHMS if (anchor in anchors if anchor else not anchors)]
+    return Schedule([each for kind in kinds if (each := kind(workload, device, general, strides, steady)).applies()])
 
 
 def _tuples(value: Any) -> Any:
@@ -81,5 +88,6 @@ def workload_from_json(nodes: Sequence[dict[str, Any]]) -> Workload:
                 node["dtype"],
             )
             for node in nodes
-        )
+        ),
+        tuple(number for number, node in enumerate(nodes) if node.get("result")),
     )

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from support import noise
+from support import lowered, noise
 from tuner import ops
 from tuner.backends.runtime.device import Device, GroupLimits
 from tuner.backends.runtime.runner import Runner
-from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for
 from tuner.templates.registry import schedule_for
 
@@ -66,22 +65,30 @@ FAMILIES = {
     "argmax": (lambda x: x.argmax(1), [noise((5, 301), "int8")]),
     "softmax": (ops.softmax, [noise((5, 203))]),
     "layer_norm": (lambda x: ops.layer_norm(x.T, noise((23,))).T, [noise((23, 19))]),
+    "rms_norm": (
+        lambda x, r: (y := x + r) / ops.sqrt((y * y).mean(-1, keepdims=True) + 1e-6),
+        [noise((5, 203)), noise((203,))],
+    ),
+    "two results": (lambda x: (y := x.T * 3, (y > 0).astype("uint8")), [noise((37, 41))]),
+    "half matmul": (lambda a: a @ noise((21, 35), "float16"), [noise((13, 21), "float16")]),
     "scatter": (ops.scatter_nd, [noise((9, 37)), _PICKS.reshape(6, 1), noise((6, 37), seed=1)]),
 }
 
 
-def checks_of(name):
-    """The workload of a program that is one kernel, and its right answers."""
+def workload_of(name):
+    """The workload of a program that is one kernel, and its inputs."""
     program, inputs = FAMILIES[name]
-    (step,) = (traced := trace_inputs(program, inputs)).steps
+    (step,) = (traced := lowered(program, inputs)).steps
     values = {**dict(enumerate(inputs)), **traced.constants}
-    return step.workload, check_for(step.workload, [values[number] for number in step.reads])
+    return step.workload, [values[number] for number in step.reads]
 
 
 def check_sampled(name, backend, seeds):
     """Seed 0 is the default config."""
-    workload, check = checks_of(name)
+    workload, inputs = workload_of(name)
     for seed in seeds:
         schedule = schedule_for(workload, backend.device, general=seed % 3 == 2)
         config = schedule.space.sample(seed) if seed else schedule.space.default
-        assert check.fault(Runner(backend, schedule.plan(config), trial=True)) == "", (name, config)
+        configured = schedule.configured(config)
+        runner = Runner(backend, configured.plan(), trial=True)
+        assert check_for(configured.algorithm, inputs).fault(runner) == "", (name, config)

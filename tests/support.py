@@ -25,6 +25,7 @@ from tuner.database.store import Store
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for, checks_for
 from tuner.measure.inputs import random_array
+from tuner.passes.lowering import lower_with
 from tuner.templates.evaluation import evaluate
 from tuner.templates.registry import schedule_for
 
@@ -69,24 +70,33 @@ def sampled(program, *inputs, seed, **options):
     return tuner.compile(program, *inputs, configs=[k.space.sample(seed) for k in kernels], **options)
 
 
+def lowered(program, inputs, device=None, **choices):
+    """By default, for the CPU that the tests run on."""
+    return lower_with(trace_inputs(program, inputs), device or backend_for(resolve(None, None)).device, choices)
+
+
 def check_config(program, inputs, target, seed, *, general=False, device=None):
     """Runs a drawn config of each of a program's kernels against the reference. Seed 0 is the default config."""
-    backend, traced = backend_for(resolve(target, 3)), trace_inputs(program, inputs)
+    backend = backend_for(resolve(target, 3))
+    traced = lowered(program, inputs, device or backend.device)
     values = {**dict(enumerate(inputs)), **traced.constants}
     assert traced.steps
     for step in traced.steps:
         schedule = schedule_for(step.workload, device or backend.device, general)
         config = schedule.space.sample(seed) if seed else schedule.space.default
-        operands = [values[number] for number in step.reads]
-        check, plan = check_for(step.workload, operands), schedule.plan(config)
+        operands, plan = [values[number] for number in step.reads], schedule.plan(config)
+        check = check_for(schedule.algorithms[plan.algorithm], operands)
         # One case in four goes through the thread pool instead, where tasks could race.
         is_fenced = target.startswith("cpu") and seed % 4 != 1
         assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
         if seed % 3 == 0:  # tuning also checks each candidate on data of its own
-            for check in checks_for(step.workload, None, np.random.default_rng(seed)):
+            for check in checks_for(schedule, None, np.random.default_rng(seed))[plan.algorithm]:
                 assert check.fault(Runner(backend, plan, trial=True)) == "", config
         if step is not traced.steps[-1]:
-            values[step.writes[0]] = np.ascontiguousarray(evaluate(step.workload, operands)[-1])
+            found = evaluate(step.workload, operands)
+            values |= {
+                n: np.array(found[node], order="C") for n, node in zip(step.writes, step.workload.results, strict=True)
+            }
 
 
 def for_examples(target, on_cpu, *strategies):
@@ -122,8 +132,9 @@ def eventually(condition):
 
 
 def schedule_of(program, *inputs, target="cpu", threads=None):
-    (step,) = trace_inputs(program, inputs).steps
-    return schedule_for(step.workload, backend_for(resolve(target, threads)).device)
+    device = backend_for(resolve(target, threads)).device
+    (step,) = lowered(program, inputs, device).steps
+    return schedule_for(step.workload, device)
 
 
 def made_up_run(schedule, trials=5, *, day=0, winner=None, speed_up=2.0, task=None):

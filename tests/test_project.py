@@ -39,9 +39,9 @@ def test_the_operator_reference_is_up_to_date():
 @pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)
 def test_examples_on_a_page(page, tmp_path, request):
     """Python blocks run as one script, then each `tune` and `cc` line runs. Budgets are cut to a second."""
-    if "import pyopencl" in page.read_text():
-        request.getfixturevalue("opencl")
     text = re.sub(r"seconds([= ])\d+", r"seconds\g<1>1", page.read_text())
+    if any("opencl" in block for block in re.findall(r"```(?:python|sh)\n(.*?)```", text, re.DOTALL)):
+        request.getfixturevalue("opencl")
     if "```c\n" in text and not shutil.which("cc"):
         unavailable("there is no C compiler")
     for language, block in re.findall(r"```(toml|c)\n(.*?)```", text, re.DOTALL):
@@ -56,7 +56,7 @@ def test_examples_on_a_page(page, tmp_path, request):
     for command in commands:
         environment = {**os.environ, "TUNER_DB": str(tmp_path / "docs.db")}
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0 or "no OpenCL device" in result.stderr, result.stderr
+        assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,8 +13,8 @@ from tuner.backends.ir.grammar import Expr, type_of
 from tuner.backends.runtime.device import Array, Device
 from tuner.errors import ArgumentTypeError
 from tuner.graph.arguments import broadcast, require_numbers
-from tuner.graph.arithmetic import promoted
 from tuner.graph.fingerprint import fingerprint
+from tuner.graph.operations.arithmetic import promoted
 from tuner.graph.spec import Spec, is_python_number
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, as_operand_or_number, dispatch
@@ -109,10 +109,9 @@ def _call(build: Callable[..., Tensor], inputs: Sequence[Any], as_given: Any, op
 
 def _elementwise(*given: Any) -> Tensor:
     *operands, op = given
-    graph = next(x.graph for x in operands if isinstance(x, Tensor))
-    tensors = promoted(graph, operands)
+    tensors = promoted(operands)
     shape = broadcast(**{f"input {number}": x.shape for number, x in enumerate(tensors)})
-    result: Tensor = graph.add(op, tensors, shape, tensors[0].dtype)
+    result: Tensor = tensors[0].derived(op, tensors, shape, tensors[0].dtype)
     return result
 
 

@@ -70,8 +70,9 @@ class Programs:
             if items > limit:
                 if not (free := for_any_group(source)):
                     raise GroupLimitError(
-                        f"{self.device.model} cannot run {kernel.signature.name}: its work-group has {items} work-items, and "
-                        f"the limit for this kernel is {limit}; compile it on this device, with a smaller work-group",
+                        f"{self.device.model} cannot run {kernel.signature.name}: its work-group has {items} "
+                        f"work-items, and the limit for this kernel is {limit}; compile it on this device, with a "
+                        "smaller work-group",
                         limit,
                     )
                 built = Built(self._kernel(kernel.signature.name, free, b"", trial), True)

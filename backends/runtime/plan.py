@@ -103,6 +103,7 @@ class Plan:
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
     opt_level: OptLevel = "full"  # "quick" suits code that a call waits for, and that an optimiser cannot improve
+    algorithm: str = ""  # that made it, which settles how its inputs are packed and how exact its results are
 
     @cached_property
     def launches(self) -> tuple[Launch, ...]:

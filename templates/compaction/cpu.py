@@ -8,7 +8,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import compress, convert, count, lane_values, minimum, shuffle
 from tuner.backends.ir.grammar import I64, U16, U32, Buffer, Expr, Kernel, Type, Var
 from tuner.backends.runtime.plan import Plan
-from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
+from tuner.templates.compaction.family import OFFSETS, CompactionAlgorithm, Mask
 from tuner.templates.scheduling.knobs import pick_tasks
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, round_up, vectors_then_scalars
@@ -26,9 +26,11 @@ class Knobs:
     write_lanes: int
 
 
-class CpuCompaction(CompactionSchedule[tuple[Knobs, int]]):
-    template = "compaction.cpu"
-    version = 1
+class CpuCompaction(CompactionAlgorithm[tuple[Knobs, int]]):
+    name = "compaction"
+
+    def applies(self) -> bool:
+        return not self.device.groups
 
     def knobs(self, pick: Pick) -> tuple[Knobs, int]:
         knobs = Knobs(

@@ -19,9 +19,9 @@ from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.fusion.formula import Formula, inline
 from tuner.templates.operators.elementwise import truth
 from tuner.templates.operators.workload import OPEN
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import unflatten
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Knobs
 
 OFFSETS = Buffer("offsets", I64)
@@ -62,7 +62,7 @@ class Mask:
             self.write(k, unfilled, k.index(0))
 
 
-class CompactionSchedule(Schedule[Knobs]):
+class CompactionAlgorithm(Algorithm[Knobs]):
     @cached_property
     def formula(self) -> Formula:
         operand = self.workload.nodes[-1].operands[0]

@@ -6,7 +6,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, count, maximum, minimum, select, shuffle
 from tuner.backends.ir.grammar import I64, U16, Const, Expr, Index, Type
 from tuner.backends.runtime.plan import Plan
-from tuner.templates.compaction.family import OFFSETS, CompactionSchedule, Mask
+from tuner.templates.compaction.family import OFFSETS, CompactionAlgorithm, Mask
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_below, vectors_then_scalars
 from tuner.templates.scheduling.space import Pick
@@ -21,9 +21,12 @@ class Knobs:
     staged: bool
 
 
-class GpuCompaction(CompactionSchedule[Knobs]):
-    template = "compaction.gpu"
+class GpuCompaction(CompactionAlgorithm[Knobs]):
+    name = "compaction"
     version = 2
+
+    def applies(self) -> bool:
+        return bool(self.device.groups)
 
     def knobs(self, pick: Pick) -> Knobs:
         limits = self.device.groups

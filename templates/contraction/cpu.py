@@ -20,7 +20,7 @@ from tuner.backends.ir.grammar import Buffer, Expr, Index, Var
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs
 from tuner.templates.contraction.cpu_scratch import EpilogueBuffer, pack_panels
-from tuner.templates.contraction.family import ContractionSchedule
+from tuner.templates.contraction.family import ContractionAlgorithm
 from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.microkernel.cpu import multiply, step_cycles
 from tuner.templates.lowering.microkernel.sums import Sums
@@ -64,9 +64,9 @@ class _Tile(NamedTuple):
     columns: Sequence[Expr]  # the first of each vector
 
 
-class CpuContraction(ContractionSchedule[Knobs]):
-    template = "contraction.cpu"
-    version = 1
+class CpuContraction(ContractionAlgorithm[Knobs]):
+    def applies(self) -> bool:
+        return not self.device.groups and super().applies()
 
     def knobs(self, pick: Pick) -> Knobs:
         fused = len(self.output_map.after.terms) - 1
@@ -176,7 +176,8 @@ def _tile_at(k: Builder, knobs: Knobs, block: _Block, number: Expr, panel: Expr)
     for row in range(knobs.rows * knobs.prefetches):
         for column in columns:
             at = [block.batch, top + row, column + block.group * product.columns]
-            k.prefetch(product.result.output, product.result.target.position(at))
+            for output in product.result.outputs:
+                k.prefetch(output, product.result.target.position(at))
     return _Tile(number, panel, top, columns)
 
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Expr, Index
-from tuner.templates.contraction.meaning import Contraction, Conv
-from tuner.templates.contraction.packing import packed_position, panel_width
+from tuner.templates.contraction.meaning import Conv
+from tuner.templates.contraction.packing import Panels, packed_position, panel_width
 from tuner.templates.fusion.accessor import Accessor, Writer
-from tuner.templates.lowering.anchored import AnchoredSchedule
-from tuner.templates.operators.window import Window
+from tuner.templates.lowering.anchored import AnchoredAlgorithm
+from tuner.templates.operators.window import Window, is_depthwise
 from tuner.templates.scheduling.loops import ceil_div
 from tuner.templates.scheduling.space import Knobs, Pick
 
@@ -61,12 +61,25 @@ class Product(NamedTuple):
         return self.right.read(k, [batch, tap, channel, start], lanes)
 
 
-class ContractionSchedule(AnchoredSchedule[Knobs]):
+class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
+    name = "contraction"
+
+    def applies(self) -> bool:
+        """A depthwise convolution has one column in each group, which would fill one lane."""
+        x, w = self.operands
+        return not (isinstance(self.node.op, Conv) and is_depthwise(x.shape, w.shape))
+
+    def packing(self) -> Panels | None:
+        op, shape = self.node.op, self.operands[1].shape
+        if isinstance(op, Conv):
+            return Panels.of(shape, op.groups, op.accumulator)
+        return Panels.of(shape, 1, self.node.dtype) if len(shape) == 2 else None
+
     @cached_property
     def products(self) -> list[Product]:
         """As it is written; then, where that can be done, with the operands exchanged and the result transposed."""
         op, (x, w), rank = self.node.op, self.operands, len(self.node.shape)
-        assert isinstance(op, Contraction)
+        packed = bool(self.packings)
         left: list[Sequence[int]]
         right: list[Sequence[int]]
         if isinstance(op, Conv):
@@ -76,16 +89,16 @@ class ContractionSchedule(AnchoredSchedule[Knobs]):
             if window.taps == 1 and window.results == window.lengths and not window.is_padded:
                 window, left = Window.pointwise(window.pixels), result
         else:
-            shared = bool(op.packed) or len(w.shape) == 2
+            shared = len(w.shape) == 2
             batch, rows = ([], [*range(rank - 1)]) if shared else ([*range(rank - 2)], [rank - 2])
             left = result = [batch, rows, [rank - 1]]
             right = [batch, [], [len(w.shape) - 2], [len(w.shape) - 1]]
             window = Window.pointwise(math.prod(x.shape[axis] for axis in rows))
             groups, depth, columns = 1, x.shape[-1], self.node.shape[-1]
         batches = math.prod(x.shape[axis] for axis in left[0])
-        operands = self.reader(0, left), self.reader(1, [range(len(w.shape))] if op.packed else right)
-        products = [Product(*operands, self.writer(result), window, batches, groups, depth, columns, bool(op.packed))]
-        if groups == 1 and not op.packed and window == Window.pointwise(window.pixels):
+        operands = self.reader(0, left), self.reader(1, [range(4)] if packed else right)
+        products = [Product(*operands, self.writer(result), window, batches, groups, depth, columns, packed)]
+        if groups == 1 and not packed and window == Window.pointwise(window.pixels):
             operands = self.reader(1, [right[0], right[3], right[2]]), self.reader(0, [left[0], [], left[2], left[1]])
             transposed = self.writer([result[0], result[2], result[1]])
             products.append(

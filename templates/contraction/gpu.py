@@ -7,7 +7,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum, zeros
 from tuner.backends.ir.grammar import Expr, Index
 from tuner.backends.runtime.plan import Plan
-from tuner.templates.contraction.family import ContractionSchedule, Product
+from tuner.templates.contraction.family import ContractionAlgorithm, Product
 from tuner.templates.lowering.microkernel.gpu import GroupTile, Item, Operand, multiply, results
 from tuner.templates.lowering.microkernel.sums import Sums
 from tuner.templates.lowering.windows import contributes, read_tap
@@ -48,9 +48,9 @@ class _Block:
         return self.k.let(minimum(self.left + vector * lanes, self.knobs.product.columns - lanes))
 
 
-class GpuContraction(ContractionSchedule[Knobs]):
-    template = "contraction.gpu"
-    version = 1
+class GpuContraction(ContractionAlgorithm[Knobs]):
+    def applies(self) -> bool:
+        return bool(self.device.groups) and super().applies()
 
     def knobs(self, pick: Pick) -> Knobs:
         product, limits, host = self.pick_product(pick), self.device.groups, self.device.is_host

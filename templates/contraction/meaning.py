@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.templates.contraction.packing import pack, unpack
 from tuner.templates.operators.tolerances import Summation, widened
 from tuner.templates.operators.window import Windowed
-from tuner.templates.operators.workload import EXTENT, Epilogue, Operator, Shape
+from tuner.templates.operators.workload import Epilogue, Operator, Shape
 
 
 @dataclass(frozen=True)
 class Contraction(Operator):
-    packed: int = field(metadata=EXTENT)  # if the second operand is in panels, the columns of each group; else 0
+    accumulator: str  # the dtype of the products, their sums and the result
     is_anchor = True
     epilogue = Epilogue.ANY_ORDER
+    weights = 1
 
     def _products(self, x: Array, w: Array) -> Array:
         raise NotImplementedError
@@ -26,15 +26,15 @@ class Contraction(Operator):
         """How many products make an element."""
         raise NotImplementedError
 
-    def admissible(self, position: int, data: Array) -> Array:
-        """Where two panels overlap, they hold the same weights."""
-        return pack(unpack(data, self.packed)) if self.packed and position == 1 else data
+    def working_dtype(self, operand: str) -> str:
+        return self.accumulator
 
     def reference(self, *operands: Array) -> Array:
-        return self._products(*map(widened, operands)).astype(operands[0].dtype)
+        factors = (widened(x.astype(self.accumulator, copy=False)) for x in operands)
+        return self._products(*factors).astype(self.accumulator)
 
     def summation(self, shapes: Sequence[Shape]) -> Summation:
-        return Summation(self._products, terms := self._terms(shapes[0]), terms + 2)
+        return Summation(self._products, terms := self._terms(shapes[0]), terms + 2, self.accumulator)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Matmul(Contraction):
     """The second operand is one matrix, or has the batch axes of the first."""
 
     def _products(self, x: Array, w: Array) -> Array:
-        return np.asarray(x @ (unpack(w, self.packed)[0] if self.packed else w))
+        return np.asarray(x @ w)
 
     def _terms(self, x: Shape) -> int:
         return x[-1]
@@ -50,7 +50,7 @@ class Matmul(Contraction):
 
 @dataclass(frozen=True)
 class Conv(Contraction, Windowed):
-    """Packed weights have the taps before the channels in their depth."""
+    """The second operand is (outputs, channels / groups, kernel axes)."""
 
     groups: int
 
@@ -62,8 +62,6 @@ class Conv(Contraction, Windowed):
 
     def _products(self, x: Array, w: Array) -> Array:
         groups, depth, window = self.groups, x.shape[1] // self.groups, self.window(x.shape)
-        if self.packed:
-            w = np.moveaxis(unpack(w, self.packed).reshape(groups, *self.kernel, depth, -1), (-1, -2), (1, 2))
         by_tap = np.moveaxis(w.reshape(groups, -1, depth, *self.kernel), (0, 1, 2), (-3, -2, -1))
 
         def products(tap: Shape, seen: Array) -> Array:

@@ -1,8 +1,10 @@
 """Constant weights as panels of columns, each of which a kernel reads in one stream.
 
-The layout hangs on no knob and no device, so weights are packed once, while tracing. The last panel steps back over
-its neighbour, so that no panel has padding.
+The last panel steps back over its neighbour, so that no panel has padding.
 """
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from tuner.backends.ir.expressions import select
 from tuner.backends.ir.grammar import Expr
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
+from tuner.templates.operators.workload import Shape
+from tuner.templates.scheduling.algorithm import Packing
 from tuner.templates.scheduling.loops import ceil_div, power_below
 
 
@@ -17,23 +21,28 @@ def panel_width(columns: int) -> int:
     return min(16, power_below(columns))
 
 
-def pack(matrices: Array) -> Array:
-    """From (groups, any axes of depth, columns) to (groups, panels, depth, width)."""
-    groups, *depth, columns = matrices.shape
-    width = panel_width(columns)
-    panels = aligned_empty((groups, ceil_div(columns, width), *depth, width), matrices.dtype)
-    for number in range(panels.shape[1]):
-        start = min(number * width, columns - width)
-        panels[:, number] = matrices[..., start : start + width]
-    return panels.reshape(groups, panels.shape[1], -1, width)
+@dataclass(frozen=True)
+class Panels(Packing):
+    """(groups, panels, depth, width). A convolution's depth has the taps before the channels."""
 
+    @classmethod
+    def of(cls, weights: Shape, groups: int, dtype: str) -> "Panels":
+        """The weights are a matrix, or a convolution's."""
+        columns = weights[1] if len(weights) == 2 else weights[0] // groups
+        depth, width = math.prod(weights) // (groups * columns), panel_width(columns)
+        return cls((groups, ceil_div(columns, width), depth, width), dtype)
 
-def unpack(panels: Array, columns: int) -> Array:
-    """To (groups, depth, columns)."""
-    groups, count, depth, width = panels.shape
-    beside = panels.transpose(0, 2, 1, 3).reshape(groups, depth, count * width)
-    whole = (count - 1) * width
-    return np.concatenate([beside[..., :whole], beside[..., whole - columns :]], -1)
+    def pack(self, weights: Array) -> Array:
+        groups, count, _, width = self.shape
+        if weights.ndim == 2:
+            matrices = weights[None]
+        else:
+            matrices = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1).transpose(0, 3, 2, 1)
+        panels = aligned_empty((groups, count, *matrices.shape[1:-1], width), np.dtype(self.dtype))
+        for number in range(count):
+            start = min(number * width, matrices.shape[-1] - width)
+            panels[:, number] = matrices[..., start : start + width]
+        return panels.reshape(self.shape)
 
 
 def packed_position(column: Expr, columns: int, depth: int) -> Expr:

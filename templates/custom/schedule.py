@@ -19,7 +19,7 @@ from tuner.templates.fusion.formula import inline
 from tuner.templates.fusion.output_map import map_output
 from tuner.templates.operators.custom import CustomTemplate
 from tuner.templates.operators.workload import Shape
-from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.space import Pick
 
 _SAMPLES = 8
@@ -65,8 +65,8 @@ class Operand:
         return [self._k.index(entry) if isinstance(entry, Expr) else int(entry) for entry in at]
 
 
-class CustomSchedule(Schedule[Any]):
-    version = 1
+class CustomAlgorithm(Algorithm[Any]):
+    name = "custom"
 
     @cached_property
     def _parts(self) -> tuple[CustomTemplate, tuple[int, ...], list[Operand]]:
@@ -77,7 +77,7 @@ class CustomSchedule(Schedule[Any]):
         return op, node.operands, [Operand(each.shape, np.dtype(each.dtype)) for each in arrays]
 
     @property
-    def template(self) -> str:  # type: ignore[override]
+    def template(self) -> str:
         return f"{self._parts[0].title}.{'gpu' if self.device.groups else 'cpu'}"
 
     def knobs(self, pick: Pick) -> Any:
@@ -97,7 +97,7 @@ class CustomSchedule(Schedule[Any]):
             Operand(x.shape, x.dtype, k, Accessor.bind(inline(self.workload, number, self.strides), axes(x), binder))
             for x, number in zip(inputs, numbers, strict=True)
         ]
-        result = Writer.bind(output_map.after, self.output, axes(output), binder)
+        result = Writer.bind(output_map.after, self.outputs, axes(output), binder)
         op.definition.schedule(k, knobs, Operand(output.shape, output.dtype, k, None, result), *sources)
         return self.finish(binder, [k.finish()])
 
@@ -106,7 +106,7 @@ class CustomSchedule(Schedule[Any]):
         space, texts = self.space, [repr(dict(self.space.knobs))]
         for config in (space.default, *map(space.sample, range(_SAMPLES))):
             try:
-                texts += map(format_kernel, self.plan(config).kernels)
+                texts += map(format_kernel, self.lower(space.read(config)).kernels)
             except InvalidKernelError as error:
                 texts.append(str(error))
         return [*super().edits(), *texts]

@@ -55,25 +55,14 @@ class Accessor:
         return cls(tuple(map(bind, formula.terms)))
 
     def read(
-        self,
-        k: Builder,
-        at: Sequence[Index],
-        lanes: int = 1,
-        *,
-        anchor: Expr | None = None,
-        spread: Spread | None = None,
-        ahead: int = 0,
-        loaded: Mapping[int, Expr] | None = None,
+        self, k: Builder, at: Sequence[Index], lanes: int = 1, *, spread: Spread | None = None, ahead: int = 0
     ) -> Expr:
         """`lanes` neighbours along the last axis, unless `spread` or a vector in `at` says where they are.
 
-        `ahead` prefetches that many bytes further on. `loaded` holds terms that the schedule has read itself.
+        `ahead` prefetches that many bytes further on.
         """
-        if spread is None:
-            spread = {} if any(map(is_vector, at)) else {-1: range(lanes)}
-        where = [Along(position, spread.get(axis, ())) for axis, position in enumerate(at, -len(at))]
-        reader = _Reader(self, k, where, lanes, anchor, ahead)
-        return splat(reader.value(len(self.terms) - 1, dict(loaded or {})), lanes)
+        reader = _Reader(self, k, _located(at, lanes, spread), lanes, None, ahead)
+        return splat(reader.value(len(self.terms) - 1, {}), lanes)
 
     def along(self, k: Builder, at: Sequence[Index], axis: int, lanes: int, ahead: int = 0) -> Expr:
         """`lanes` neighbours along an axis, counted from the end."""
@@ -103,25 +92,56 @@ class Accessor:
 
 @dataclass(frozen=True)
 class Writer:
-    """Takes an anchor's values through what is fused after it, to their places in the output."""
+    """Takes an anchor's values through what is fused after it, to their places in the outputs."""
 
     after: Accessor
-    output: Buffer
+    outputs: tuple[Buffer, ...]
+    results: tuple[int, ...]  # the term that each output gets
     target: Read
 
     @classmethod
-    def bind(cls, formula: Formula, output: Buffer, groups: Sequence[Sequence[int]], binder: Binder) -> "Writer":
+    def bind(
+        cls, formula: Formula, outputs: Sequence[Buffer], groups: Sequence[Sequence[int]], binder: Binder
+    ) -> "Writer":
         target = Read.bind(None, formula.target, formula, groups, binder)
-        return cls(Accessor.bind(formula, groups, binder), output, target)
+        results = len(formula.terms) - 1, *(term for _, term in formula.others)
+        return cls(Accessor.bind(formula, groups, binder), tuple(outputs), results, target)
 
     def is_contiguous(self, axis: int) -> bool:
         return self.target.axes[axis] == (Run(None, 1),)
 
-    def write(self, k: Builder, at: Sequence[Index], value: Expr, axis: int = -1) -> None:
-        """The lanes are neighbours along an axis, counted from the end, and in the output."""
-        lanes = value.type.lanes
-        result = self.after.read(k, at, lanes, anchor=value, spread={axis: range(lanes)})
-        k.store(self.output, self.target.position(at), result)
+    def write(self, k: Builder, at: Sequence[Index], value: Expr, axis: int = -1, lanes: int | None = None) -> None:
+        """The lanes are neighbours along an axis, counted from the end, and in the output.
+
+        Given `lanes`, the value may be one scalar for all of them.
+        """
+        lanes = lanes or value.type.lanes
+        self.store(k, self.target.position(at), self.values(k, at, lanes, anchor=value, spread={axis: range(lanes)}))
+
+    def values(
+        self,
+        k: Builder,
+        at: Sequence[Index],
+        lanes: int = 1,
+        *,
+        anchor: Expr | None = None,
+        spread: Spread | None = None,
+        ahead: int = 0,
+        loaded: Mapping[int, Expr] | None = None,
+    ) -> list[Expr]:
+        """One for each output, as `Accessor.read` gives it. `loaded` holds terms that the schedule has read itself."""
+        reader, known = _Reader(self.after, k, _located(at, lanes, spread), lanes, anchor, ahead), dict(loaded or {})
+        return [splat(reader.value(term, known), lanes) for term in self.results]
+
+    def store(self, k: Builder, position: Index, values: Sequence[Expr], streaming: bool = False) -> None:
+        for output, value in zip(self.outputs, values, strict=True):
+            k.store(output, position, value, streaming=streaming)
+
+
+def _located(at: Sequence[Index], lanes: int, spread: Spread | None) -> list[Along]:
+    if spread is None:
+        spread = {} if any(map(is_vector, at)) else {-1: range(lanes)}
+    return [Along(position, spread.get(axis, ())) for axis, position in enumerate(at, -len(at))]
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 from tuner.backends.ir.grammar import Buffer, type_of
 from tuner.templates.operators.affine import Box, Linear, NotLinearError, broadcasting, dense_strides
+from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Concatenate, Gather, Iota
 from tuner.templates.operators.views import View
 from tuner.templates.operators.workload import Input, Shape, Workload
-from tuner.templates.scheduling.schedule import Strides
+from tuner.templates.scheduling.algorithm import Strides
 
 
 class Strided(NamedTuple):
@@ -60,6 +61,7 @@ class Formula:
     target: Linear  # which of that node's elements
     axes: tuple[tuple[int, ...], ...]  # the loops that each axis which was asked for has become
     cuts: frozenset[tuple[int, int]] = frozenset()  # a loop, and an iteration where some choice changes
+    others: tuple[tuple[int, int], ...] = ()  # further nodes of the root's shape, each with its term
 
     @classmethod
     def of_buffer(cls, buffer: Buffer, shape: Shape) -> "Formula":
@@ -69,6 +71,11 @@ class Formula:
     def by_loop(self) -> "Formula":
         """With an axis for each loop."""
         return replace(self, axes=tuple((loop,) for loop in range(len(self.loops))))
+
+    def converted(self, source: str, to: str) -> "Formula":
+        """With its result cast from one dtype to another."""
+        cast = Applied(Cast(to), (len(self.terms) - 1,), source)
+        return self if source == to else replace(self, terms=(*self.terms, cast))
 
     def loops_of(self, axes: Iterable[int]) -> tuple[int, ...]:
         return tuple(loop for axis in axes for loop in self.axes[axis])
@@ -95,7 +102,12 @@ class Formula:
 
 
 def inline(
-    workload: Workload, root: int, strides: Strides, loops: Shape | None = None, at: Linear | None = None
+    workload: Workload,
+    root: int,
+    strides: Strides,
+    loops: Shape | None = None,
+    at: Linear | None = None,
+    others: Sequence[int] = (),
 ) -> Formula:
     """The value of node `root` at a position that moves with these loops; by default, all of it in order.
 
@@ -109,7 +121,9 @@ def inline(
         try:
             if 0 in loops:  # nothing is ever read
                 inliner.terms.append(Strided(None, Linear(0, (0,) * len(loops))))
+                terms = [0] * len(others)
             else:
+                terms = [inliner.visit(other, at, inliner.whole) for other in others]
                 inliner.visit(root, at, inliner.whole)
         except _SplitError as asked:
             loop, inner = asked.args
@@ -117,12 +131,18 @@ def inline(
             owners.insert(loop, owners[loop])
             continue
         axes = tuple(tuple(loop for loop, owner in enumerate(owners) if owner == axis) for axis in range(rank))
-        return Formula(loops, tuple(inliner.terms), root, at, axes, frozenset(inliner.cuts))
+        cuts = frozenset(inliner.cuts)
+        return Formula(loops, tuple(inliner.terms), root, at, axes, cuts, tuple(zip(others, terms, strict=True)))
+
+
+def inline_results(workload: Workload, strides: Strides) -> Formula:
+    return inline(workload, len(workload.nodes) - 1, strides, others=workload.other_results)
 
 
 def restricted(workload: Workload, formula: Formula, box: Box, strides: Strides) -> Formula:
     """A part of a formula, with an axis for each of its loops. Choices that it settles are gone."""
-    return inline(workload, formula.root, strides, tuple(map(len, box)), formula.target.from_corner(box))
+    others = [node for node, _ in formula.others]
+    return inline(workload, formula.root, strides, tuple(map(len, box)), formula.target.from_corner(box), others)
 
 
 class _SplitError(Exception):

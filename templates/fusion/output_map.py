@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tuner.templates.fusion.formula import Anchored, Formula, Lookup, inline, restricted
+from tuner.templates.fusion.formula import Anchored, Formula, Lookup, inline, inline_results, restricted
 from tuner.templates.operators.affine import Box, Linear, dense_strides
 from tuner.templates.operators.workload import Epilogue, Workload
-from tuner.templates.scheduling.schedule import Strides
+from tuner.templates.scheduling.algorithm import Strides
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class OutputMap:
 
 def map_output(workload: Workload, strides: Strides) -> OutputMap | None:
     """None unless each element of the anchor goes to one element of the output at most, axis by axis."""
-    whole = inline(workload, len(workload.nodes) - 1, strides)
+    whole = inline_results(workload, strides)
     found = list(_anchors(whole))
     if len(found) != 1 or found[0] not in whole.terms or found[0].coordinates is None:
         return None

@@ -13,7 +13,7 @@ from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Index, Kernel, Var
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.fusion.formula import Formula, restricted
-from tuner.templates.injective.family import InjectiveSchedule
+from tuner.templates.injective.family import InjectiveAlgorithm
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.knobs import Stores, pick_stores, pick_tasks, prefetch_output
 from tuner.templates.scheduling.loop_features import LoopFeatures
@@ -60,9 +60,11 @@ class Layout:
     ahead: int
 
 
-class CpuInjective(InjectiveSchedule[Knobs]):
-    template = "injective.cpu"
-    version = 1
+class CpuInjective(InjectiveAlgorithm[Knobs]):
+    name = "injective"
+
+    def applies(self) -> bool:
+        return not self.device.groups
 
     def knobs(self, pick: Pick) -> Knobs:
         extents, device, output = self.extents, self.device, self.workload.output
@@ -107,7 +109,7 @@ class CpuInjective(InjectiveSchedule[Knobs]):
         blocks = ceil_div(length, round_up(ceil_div(length, 1 if rows >= 8 * knobs.tasks else knobs.tasks), grain))
         segments = []
         for formula in self._segments(self.groups[row]):
-            extent, result = formula.extent(self.groups[row]), Writer.bind(formula, self.output, self.groups, binder)
+            extent, result = formula.extent(self.groups[row]), Writer.bind(formula, self.outputs, self.groups, binder)
             block, lanes = round_up(ceil_div(extent, blocks), grain), min(knobs.lanes, power_below(extent))
             segments.append(Segment(result, binder.size(extent), binder.size(block), lanes))
         starts_anywhere = bool(outer or self.formula.target.offset or self.formula.cuts)
@@ -159,8 +161,8 @@ def _sweep(k: Builder, layout: Layout, segment: Segment, row: Sequence[Index], s
         for part in range(channels):
             elements = range(part * lanes, (part + 1) * lanes)
             spread = {-2: [e // channels for e in elements], -1: [e % channels for e in elements]} if folded else None
-            value = result.after.read(k, [*row, x, *folded], lanes, spread=spread, ahead=layout.ahead)
+            values = result.values(k, [*row, x, *folded], lanes, spread=spread, ahead=layout.ahead)
             position = row_start + x * channels + elements[0]
             if layout.stores == "prefetched":
-                prefetch_output(k, result.output, position, lanes)
-            k.store(result.output, position, value, streaming=layout.stores == "streaming")
+                prefetch_output(k, result.outputs, position, lanes)
+            result.store(k, position, values, streaming=layout.stores == "streaming")

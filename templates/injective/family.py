@@ -8,16 +8,16 @@ import numpy as np
 
 from tuner.backends.ir.grammar import Kernel
 from tuner.backends.runtime.plan import Plan
-from tuner.templates.fusion.formula import Formula, inline
+from tuner.templates.fusion.formula import Formula, inline_results
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.binder import Binder
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Knobs, Pick
 
 
-class InjectiveSchedule(Schedule[Knobs]):
+class InjectiveAlgorithm(Algorithm[Knobs]):
     @cached_property
     def formula(self) -> Formula:
-        return inline(self.workload, len(self.workload.nodes) - 1, self.strides).by_loop()
+        return inline_results(self.workload, self.strides).by_loop()
 
     @cached_property
     def groups(self) -> list[tuple[int, ...]]:
@@ -48,11 +48,10 @@ class InjectiveSchedule(Schedule[Knobs]):
         return self.finish(binder, [self.kernel(knobs, binder, self.workload.symbol)])
 
 
-class Empty(Schedule[None]):
+class Empty(Algorithm[None]):
     """Any workload whose result has no elements."""
 
-    template = "empty"
-    version = 1
+    name = template = "empty"
 
     def knobs(self, pick: Pick) -> None:
         return None

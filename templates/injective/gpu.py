@@ -7,7 +7,7 @@ from functools import lru_cache
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Index, Kernel, Type, Var
 from tuner.templates.fusion.accessor import Writer
-from tuner.templates.injective.family import InjectiveSchedule
+from tuner.templates.injective.family import InjectiveAlgorithm
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.knobs import pick_group
 from tuner.templates.scheduling.loop_features import LoopFeatures
@@ -33,9 +33,11 @@ class Layout:
     knobs: Knobs
 
 
-class GpuInjective(InjectiveSchedule[Knobs]):
-    template = "injective.gpu"
-    version = 1
+class GpuInjective(InjectiveAlgorithm[Knobs]):
+    name = "injective"
+
+    def applies(self) -> bool:
+        return bool(self.device.groups)
 
     def knobs(self, pick: Pick) -> Knobs:
         *outer, length = self.extents
@@ -66,7 +68,7 @@ class GpuInjective(InjectiveSchedule[Knobs]):
 
     def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
         *outer, length = map(binder.size, self.extents)
-        result = Writer.bind(self.formula, self.output, self.groups, binder)
+        result = Writer.bind(self.formula, self.outputs, self.groups, binder)
         return _kernel(Layout(name, binder.index_type, result, tuple(outer), length, knobs), binder.variables)
 
 
@@ -80,5 +82,5 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
         with k.loop("item", 0, knobs.items, unroll=knobs.items) as item:
             vector = (column // width * knobs.items + item) * width + column % width
             for x, lanes in vector_or_scalars(k, k.let(vector * knobs.lanes), layout.length, knobs.lanes):
-                k.store(result.output, result.target.position([*at, x]), result.after.read(k, [*at, x], lanes))
+                result.store(k, result.target.position([*at, x]), result.values(k, [*at, x], lanes))
     return k.finish(sizes)

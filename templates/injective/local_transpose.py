@@ -66,5 +66,5 @@ def staged_kernel(
                     places = k.let((x - left + lane_values(index_type, range(used))) * pitch + row)
                     at = [*others[:axis], top + row, *others[axis:], x]
                     loaded = {number: k.load(tile, places) for number, tile in tiles.items()}
-                    k.store(result.output, result.target.position(at), result.after.read(k, at, used, loaded=loaded))
+                    result.store(k, result.target.position(at), result.values(k, at, used, loaded=loaded))
     return k.finish(sizes)

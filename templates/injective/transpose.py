@@ -19,7 +19,7 @@ from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type, Var
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.fusion.formula import Choice, Strided
 from tuner.templates.fusion.reads import Read
-from tuner.templates.injective.family import InjectiveSchedule
+from tuner.templates.injective.family import InjectiveAlgorithm
 from tuner.templates.injective.local_transpose import Block, staged_kernel
 from tuner.templates.lowering.transposes import transposed
 from tuner.templates.scheduling.binder import SMALL, Binder
@@ -58,14 +58,15 @@ class Layout:
     knobs: Knobs
 
 
-class Tiled(InjectiveSchedule[Knobs]):
-    @property
-    def template(self) -> str:  # type: ignore[override]
-        return "transpose.gpu" if self.device.groups else "transpose.cpu"
+class TiledTranspose(InjectiveAlgorithm[Knobs]):
+    name = "transpose"
 
     @property
     def version(self) -> int:  # type: ignore[override]
         return 2 if self.device.groups else 1
+
+    def applies(self) -> bool:
+        return self.crossing is not None
 
     @cached_property
     def crossing(self) -> Crossing | None:
@@ -151,7 +152,7 @@ class Tiled(InjectiveSchedule[Knobs]):
 
     def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
         assert self.crossing
-        result = Writer.bind(self.formula, self.output, self.groups, binder)
+        result = Writer.bind(self.formula, self.outputs, self.groups, binder)
         extents, (axis, reads) = tuple(map(binder.size, self.extents)), self.crossing
         bound = replace(knobs, grid=knobs.grid.bind(binder))
         if knobs.staged:
@@ -193,7 +194,7 @@ def _tile(k: Builder, layout: Layout, corner: Sequence[Index]) -> None:
         turned[number] = transposed(k, [concatenate(columns[i :: knobs.depth]) for i in range(knobs.depth)])
     for row in range(knobs.depth):
         at = [position + row if axis == layout.axis else position for axis, position in enumerate(corner)]
-        value = result.after.read(k, at, knobs.lanes, loaded={number: rows[row] for number, rows in turned.items()})
+        values = result.values(k, at, knobs.lanes, loaded={number: rows[row] for number, rows in turned.items()})
         if knobs.stores == "prefetched":
-            prefetch_output(k, result.output, result.target.position(at), knobs.lanes)
-        k.store(result.output, result.target.position(at), value, streaming=knobs.stores == "streaming")
+            prefetch_output(k, result.outputs, result.target.position(at), knobs.lanes)
+        result.store(k, result.target.position(at), values, streaming=knobs.stores == "streaming")

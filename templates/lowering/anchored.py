@@ -3,23 +3,23 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tuner.backends.ir.grammar import Type, type_of
+from tuner.backends.ir.grammar import Buffer, Type, type_of
 from tuner.backends.runtime.plan import Slot
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.fusion.formula import Formula, inline
 from tuner.templates.fusion.output_map import OutputMap, map_output
 from tuner.templates.operators.window import Windowed
 from tuner.templates.operators.workload import Node
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.binder import Binder
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Knobs
 
 Groups = Sequence[Sequence[int]]
 """For each axis of an accessor, the node's axes that it runs through."""
 
 
-class AnchoredSchedule(Schedule[Knobs]):
-    """Its tiles hang on its sizes, so each shape has code of its own, even where a general kernel is asked for."""
+class AnchoredAlgorithm(Algorithm[Knobs]):
+    """Its tiles depend on its sizes, so each shape has code of its own, even where a general kernel is asked for."""
 
     def binder(self, *others: Slot) -> Binder:
         if isinstance(op := self.node.op, Windowed):  # a window's coordinates run through the padding too
@@ -37,7 +37,7 @@ class AnchoredSchedule(Schedule[Knobs]):
 
     @cached_property
     def element(self) -> Type:
-        return type_of(self.operands[0].dtype)
+        return type_of(self.node.op.working_dtype(self.operands[0].dtype))
 
     @property
     def native_lanes(self) -> int:
@@ -51,11 +51,19 @@ class AnchoredSchedule(Schedule[Knobs]):
 
     @cached_property
     def _formulas(self) -> list[Formula]:
-        return [inline(self.workload, number, self.strides) for number in self.node.operands]
+        return [self._formula(number) for number in self.node.operands]
+
+    def _formula(self, number: int) -> Formula:
+        if number in self.packings:
+            slot = self.inputs[number]
+            return Formula.of_buffer(Buffer(slot.name, type_of(slot.dtype)), slot.shape)
+        dtype = self.workload.nodes[number].dtype
+        return inline(self.workload, number, self.strides).converted(dtype, self.node.op.working_dtype(dtype))
 
     def reader(self, operand: int, groups: Groups) -> Accessor:
+        """Gives values of type `element`. Packed weights have the axes and the dtype of their packing instead."""
         return Accessor.bind(self._formulas[operand], groups, self.binder())
 
     def writer(self, groups: Groups) -> Writer:
         placed = [[self.output_map.order.index(axis) for axis in group] for group in groups]
-        return Writer.bind(self.output_map.after, self.output, placed, self.binder())
+        return Writer.bind(self.output_map.after, self.outputs, placed, self.binder())

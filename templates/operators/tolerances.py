@@ -59,28 +59,32 @@ class Summation(NamedTuple):
     total: Callable[..., Array]  # the results, for operands in float64
     terms: int  # in one result
     roundings: int  # the most that a term meets on its way into a result
+    accumulator: str | None = None  # the dtype of the sums, if it is not the operands'
 
     def bounds(self, operands: Sequence[Array]) -> Bounds:
         """For any data."""
-        dtype, size = operands[0].dtype, self._size(operands)
+        dtype, size = self._dtype(operands), self._size(operands)
         bounds = around(self.total(*map(widened, operands)), size, self.roundings, dtype)
         return unbounded_where(may_overflow(size, dtype), bounds)
 
     def typical_bounds(self, operands: Sequence[Array]) -> Bounds:
         """For terms with independent random signs. Their partial sums and their rounding errors are random walks."""
-        dtype, size, wide = operands[0].dtype, self._size(operands), list(map(widened, operands))
+        dtype, size, wide = self._dtype(operands), self._size(operands), list(map(widened, operands))
         walk = _TYPICAL_MULTIPLE * np.sqrt(self.total(*(x * x for x in wide)) / self.roundings)
         underflows = size < math.sqrt(float(np.finfo(np.float64).tiny)) * 2**64  # the squares have lost their digits
         bounds = around(self.total(*wide), np.where(underflows, size, np.fmin(size, walk)), self.roundings, dtype)
         return unbounded_where(may_overflow(size, dtype), bounds)
 
     def is_exact(self, operands: Sequence[Array]) -> bool:
-        """Whether every product and every partial sum, in any order, is a float of the operands' dtype."""
+        """Whether every product and every partial sum, in any order, is a float of the sums' dtype."""
         if not all(np.isfinite(x).all() for x in operands):
             return False
-        limits, unit = np.finfo(operands[0].dtype), math.prod(map(_common_unit, operands))
+        limits, unit = np.finfo(self._dtype(operands)), math.prod(map(_common_unit, operands))
         largest = float(self._size(operands).max(initial=0))
         return unit >= float(limits.tiny) and largest <= min(unit * 2.0 ** (limits.nmant + 1), float(limits.max))
+
+    def _dtype(self, operands: Sequence[Array]) -> np.dtype[Any]:
+        return np.dtype(self.accumulator or operands[0].dtype)
 
     def _size(self, operands: Sequence[Array]) -> Array:
         return self.total(*map(finite_magnitudes, operands))

@@ -50,6 +50,11 @@ class Window(NamedTuple):
         return any(map(self.pads, range(len(self.kernel))))
 
 
+def is_depthwise(x: Shape, weights: Shape) -> bool:
+    """Whether a convolution makes each channel from that channel alone."""
+    return weights[:2] == (x[1], 1)
+
+
 @dataclass(frozen=True)
 class Windowed(Operator):
     """Its first operand is (batch, channels, spatial axes)."""

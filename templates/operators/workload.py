@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -22,7 +22,7 @@ EXTENT = {"extent": True}
 OPTIONAL = {"optional": True}
 """Metadata of a field that is left out of a workload's key while it has its default."""
 LAYOUT = "layout"
-"""The label of a transpose that the compiler added. It is left out of a kernel's name."""
+"""The label of a transpose that the compiler added. It is left out of a kernel's name and shapes."""
 
 
 class Epilogue(Enum):
@@ -39,9 +39,11 @@ class Operator:
     """What a node computes. Its fields are canonical, so equal operators compare equal, and fit in JSON."""
 
     is_anchor: ClassVar[bool] = False
-    """An anchor has a schedule family of its own. Other operators are inlined into its loads and stores."""
+    """An anchor has algorithms of its own. Other operators are inlined into its loads and stores."""
     epilogue: ClassVar[Epilogue] = Epilogue.NONE
     copies_bits: ClassVar[bool] = False
+    weights: ClassVar[int | None] = None
+    """The operand that an algorithm may pack, where it is a constant."""
 
     @property
     def name(self) -> str:
@@ -60,6 +62,10 @@ class Operator:
         summation = self.summation([x.shape for x in operands])
         return summation.bounds(operands) if summation and operands[0].dtype.kind == "f" else None
 
+    def working_dtype(self, operand: str) -> str:
+        """The dtype that an anchor's kernels convert an operand of this dtype to."""
+        return operand
+
     def approximates(self, dtype: str) -> bool:
         """Whether its results of this dtype may differ from the reference, though all schedules give the same."""
         return False
@@ -71,10 +77,6 @@ class Operator:
     def index_limits(self, shapes: Sequence[Shape]) -> dict[int, int]:
         """For operands of these shapes: each that holds indices, and the length of the axis that they pick from."""
         return {}
-
-    def admissible(self, position: int, data: Array) -> Array:
-        """Arbitrary data, changed as far as it must be to stand as the operand in this position."""
-        return data
 
     def row_axis(self, order: Sequence[int]) -> int:
         """For `Epilogue.WHOLE_ROWS`: the outermost axis of a row, when the axes are looped over in this order."""
@@ -97,6 +99,7 @@ class Operator:
 @dataclass(frozen=True)
 class Input(Operator):
     position: int
+    constant: bool = field(default=False, metadata=OPTIONAL)  # set only for an anchor's weights
     copies_bits = True
 
 
@@ -120,21 +123,38 @@ def digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class Workload:
-    """Inputs first, in order, and the result last. At most one node is an anchor."""
+    """Inputs first, in order, and the first result last. At most one node is an anchor."""
 
     nodes: tuple[Node, ...]
+    other_results: tuple[int, ...] = ()  # in order; each has the first result's shape
 
     @cached_property
     def inputs(self) -> tuple[Slot, ...]:
         return tuple(Slot(f"x{n.op.position}", n.shape, n.dtype) for n in self.nodes if isinstance(n.op, Input))
 
+    @property
+    def results(self) -> tuple[int, ...]:
+        return len(self.nodes) - 1, *self.other_results
+
     @cached_property
-    def output(self) -> Slot:
-        return Slot("y", self.nodes[-1].shape, self.nodes[-1].dtype)
+    def outputs(self) -> tuple[Slot, ...]:
+        nodes = (self.nodes[number] for number in self.results)
+        return tuple(Slot(f"y{position or ''}", node.shape, node.dtype) for position, node in enumerate(nodes))
 
     @property
-    def outputs(self) -> tuple[Slot, ...]:
-        return (self.output,)
+    def output(self) -> Slot:
+        """The first."""
+        return self.outputs[0]
+
+    @property
+    def nbytes(self) -> int:
+        """Of its inputs and outputs."""
+        return sum(abs(slot.nbytes) for slot in (*self.inputs, *self.outputs))
+
+    @cached_property
+    def constant_weights(self) -> int | None:
+        """The position of the input that an algorithm may pack."""
+        return next((op.position for op, *_ in self.nodes if isinstance(op, Input) and op.constant), None)
 
     @cached_property
     def anchor(self) -> int | None:
@@ -152,14 +172,27 @@ class Workload:
         return f"{name if name.isascii() and name.isidentifier() else 'user'}_kernel"
 
     def __str__(self) -> str:
-        inputs = " ".join(format_spec(slot.shape, slot.dtype) for slot in self.inputs)
+        """With the shapes that the user wrote, whatever order the axes are stored in."""
+        shapes = {slot.name: slot.shape for slot in (*self.inputs, *self.outputs)}
+        moved = {}
+        for number, node in enumerate(self.nodes):
+            if node.label == LAYOUT and number in self.results:
+                moved[self.outputs[self.results.index(number)].name] = self.nodes[node.operands[0]].shape
+            elif node.label == LAYOUT:
+                moved[self.inputs[node.operands[0]].name] = node.shape
+        inputs, outputs = (
+            " ".join(format_spec((shapes | moved)[slot.name], slot.dtype) for slot in slots)
+            for slots in (self.inputs, self.outputs)
+        )
         arguments = "".join(f" {text}" for node in self.nodes if (text := node.op.arguments()))
-        return f"{self.name} {inputs} -> {format_spec(self.output.shape, self.output.dtype)}{arguments}"
+        layouts = f" channels_last={','.join(sorted(moved))}" if moved else ""
+        return f"{self.name} {inputs} -> {outputs}{arguments}{layouts}"
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
             {"op": type(op).__name__, "operands": operands, "shape": shape, "dtype": dtype, "fields": op.identity()}
-            for op, operands, shape, dtype, *_ in self.nodes
+            | ({"result": True} if number in self.other_results else {})
+            for number, (op, operands, shape, dtype, *_) in enumerate(self.nodes)
         ]
 
     @cached_property
@@ -173,4 +206,5 @@ class Workload:
         def fields(op: Operator) -> list[object]:
             return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and not f.metadata]
 
-        return digest([[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes])
+        nodes = [[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes]
+        return digest([*nodes, *self.other_results])

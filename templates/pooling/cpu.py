@@ -15,7 +15,7 @@ from tuner.backends.ir.grammar import Expr, Index, splat
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.reads import Along, Read, Run
 from tuner.templates.lowering.padded_tile import PaddedTile, Staging, can_lie_in_place
-from tuner.templates.pooling.family import PoolingSchedule
+from tuner.templates.pooling.family import PoolingAlgorithm
 from tuner.templates.scheduling.knobs import pick_tasks, prefetch_output
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import Span, ceil_div, share, unflatten
@@ -36,9 +36,9 @@ class Knobs:
     tasks: int
 
 
-class CpuPooling(PoolingSchedule[Knobs]):
-    template = "pooling.cpu"
-    version = 1
+class CpuPooling(PoolingAlgorithm[Knobs]):
+    def applies(self) -> bool:
+        return not self.device.groups and super().applies()
 
     def _steps(self, lanes: int, tile: int) -> list[int]:
         """How far one tile reaches along each axis."""
@@ -140,5 +140,5 @@ class CpuPooling(PoolingSchedule[Knobs]):
             return splat(read.load(k, [Along(0, range(knobs.lanes))], knobs.lanes), knobs.lanes)
 
         for number in range(knobs.tile * knobs.prefetches):
-            prefetch_output(k, self.output, self.result.target.position(self.moved(at, number)), knobs.lanes)
+            prefetch_output(k, self.outputs, self.result.target.position(self.moved(at, number)), knobs.lanes)
         self.tile(k, at, knobs.lanes, knobs.tile, knobs.unrolled, load)

@@ -1,29 +1,59 @@
 """What the pooling schedules share. Operand and result are seen as (batch, spatial axes, channel)."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import lane_values, select
 from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.output_pool import aligned_empty
 from tuner.templates.fusion.accessor import Accessor, Writer
-from tuner.templates.lowering.anchored import AnchoredSchedule
+from tuner.templates.lowering.anchored import AnchoredAlgorithm
 from tuner.templates.lowering.folds import combined, nothing
 from tuner.templates.lowering.microkernel.sums import multiply_add
 from tuner.templates.lowering.windows import contributes
-from tuner.templates.operators.window import Window
+from tuner.templates.operators.window import Window, Windowed, is_depthwise
 from tuner.templates.pooling.meaning import Pool
+from tuner.templates.scheduling.algorithm import Packing
 from tuner.templates.scheduling.loops import flatten, repeat
 from tuner.templates.scheduling.space import Knobs
 
 _MOST_UNROLLED = 7
 
 
-class PoolingSchedule(AnchoredSchedule[Knobs]):
+@dataclass(frozen=True)
+class ChannelsLast(Packing):
+    """A depthwise convolution's weights as (taps, channels)."""
+
+    def pack(self, weights: Array) -> Array:
+        packed = aligned_empty(self.shape, np.dtype(self.dtype))
+        packed[...] = weights.reshape(len(weights), -1).T
+        return packed
+
+
+class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
+    """It also computes a depthwise convolution, as a pooled sum with weights."""
+
+    name = "pooling"
+
+    def applies(self) -> bool:
+        return isinstance(self.op, Pool) or is_depthwise(*(operand.shape for operand in self.operands))
+
+    def packing(self) -> ChannelsLast:
+        return ChannelsLast((self.window.taps, self.node.shape[1]), self.node.dtype)
+
     @cached_property
-    def op(self) -> Pool:
-        assert isinstance(self.node.op, Pool)
+    def op(self) -> Windowed:
+        assert isinstance(self.node.op, Windowed)
         return self.node.op
+
+    @property
+    def kind(self) -> str:
+        return self.op.kind if isinstance(self.op, Pool) else "sum"
 
     @cached_property
     def window(self) -> Window:
@@ -47,8 +77,9 @@ class PoolingSchedule(AnchoredSchedule[Knobs]):
 
     @cached_property
     def weights(self) -> Accessor | None:
-        rank = len(self.op.kernel)
-        return self.reader(1, [range(rank), [rank]]) if len(self.operands) > 1 else None
+        if isinstance(self.op, Pool):
+            return None
+        return self.reader(1, [[0], [1]] if self.packings else [range(1, len(self.node.shape)), [0]])
 
     @cached_property
     def vector_axis(self) -> int:
@@ -100,11 +131,11 @@ class PoolingSchedule(AnchoredSchedule[Knobs]):
 
     def start(self, lanes: int = 1) -> Expr:
         """What a result starts from, and what padding holds."""
-        return nothing(self.op.kind, self.element.times(lanes))
+        return nothing(self.kind, self.element.times(lanes))
 
     def _step(self, total: Expr, value: Expr, weight: Expr | None) -> Expr:
         if weight is None:
-            return combined(self.op.kind, total, value)
+            return combined(self.kind, total, value)
         return multiply_add(value, weight, total, self.device.has_fma)
 
     def lanes_at(self, k: Builder, at: Sequence[Index], lanes: int) -> list[Index]:

@@ -9,7 +9,7 @@ from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Expr, Index
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.lowering.windows import read_tap
-from tuner.templates.pooling.family import PoolingSchedule
+from tuner.templates.pooling.family import PoolingAlgorithm
 from tuner.templates.scheduling.knobs import pick_group
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, unflatten
@@ -24,9 +24,9 @@ class Knobs:
     group: tuple[int, int]
 
 
-class GpuPooling(PoolingSchedule[Knobs]):
-    template = "pooling.gpu"
-    version = 1
+class GpuPooling(PoolingAlgorithm[Knobs]):
+    def applies(self) -> bool:
+        return bool(self.device.groups) and super().applies()
 
     def _counts(self, lanes: int, tile: int) -> dict[int, int]:
         """Work-items along each axis, counted from the end. The vector's axis comes last."""

@@ -53,6 +53,20 @@ class Reduce(OverAxes):
 
 
 @dataclass(frozen=True)
+class RowTotal(OverAxes):
+    """A reduction that is broadcast back to its operand's shape, so that what combines the two can be fused."""
+
+    kind: Literal["sum", "max", "min"]
+
+    def reference(self, *operands: Array) -> Array:
+        return np.broadcast_to(Reduce(self.axes, self.kind).reference(*operands), operands[0].shape)
+
+    def summation(self, shapes: Sequence[Shape]) -> Summation | None:
+        once = Reduce(self.axes, self.kind).summation(shapes)
+        return once and once._replace(total=lambda x: np.broadcast_to(once.total(x), x.shape))
+
+
+@dataclass(frozen=True)
 class Normalise(OverAxes):
     """To standardise is to subtract the mean, and divide by the root of the variance plus `epsilon`."""
 

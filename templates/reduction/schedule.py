@@ -17,8 +17,8 @@ from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel
 from tuner.backends.runtime.plan import Plan, Slot
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.fusion.formula import Anchored, Formula
-from tuner.templates.lowering.anchored import AnchoredSchedule
-from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce
+from tuner.templates.lowering.anchored import AnchoredAlgorithm
+from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce, RowTotal
 from tuner.templates.reduction.normalisations import normalised
 from tuner.templates.reduction.sweep import Spot, Sweep, Vectorisation
 from tuner.templates.scheduling.grid import Grid, pick_grid
@@ -41,12 +41,8 @@ class Knobs:
     grid: Grid
 
 
-class Reduction(AnchoredSchedule[Knobs]):
-    version = 1
-
-    @property
-    def template(self) -> str:  # type: ignore[override]
-        return "reduction.gpu" if self.device.groups else "reduction.cpu"
+class Reduction(AnchoredAlgorithm[Knobs]):
+    name = "reduction"
 
     @cached_property
     def op(self) -> OverAxes:
@@ -82,7 +78,7 @@ class Reduction(AnchoredSchedule[Knobs]):
 
     def knobs(self, pick: Pick) -> Knobs:
         (outer, length, inner), device, limits = self.extents, self.device, self.device.groups
-        normalises, nbytes = isinstance(self.op, Normalise), math.prod(self.extents) * self.element.itemsize
+        normalises, nbytes = not isinstance(self.op, Reduce), math.prod(self.extents) * self.element.itemsize
         suits = inner == 1 or (self.source.stride(1) == 1 and length >= 8)
         along = pick("along", (False, True), suits, lambda a: a == (inner == 1) or (inner > 1 and not normalises))
         room = inner if not along else 1 if normalises and not self.result.is_contiguous(1) else length
@@ -99,7 +95,7 @@ class Reduction(AnchoredSchedule[Knobs]):
         wanted = min(4, count // 2) if along else 4 if count > 8 else math.gcd(count, 4)
         copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= count)
         held = length * (1 if along else lanes * copies) * self.element.itemsize
-        can_keep = normalises and not limits and held <= device.cache_bytes[1] // 2
+        can_keep = isinstance(self.op, Normalise) and not limits and held <= device.cache_bytes[1] // 2
         keeps = pick("keep", (False, True), can_keep, lambda keep: can_keep or not keep)
         vectors = Vectorisation(along, lanes, copies, team, keeps)
 
@@ -142,7 +138,7 @@ class Reduction(AnchoredSchedule[Knobs]):
         slot, axes = Slot("parts", (outer, parts, inner), self.node.dtype), [[0], [1], [2]]
         buffer = Buffer(slot.name, self.element)
         held = Formula.of_buffer(buffer, slot.shape)
-        to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), buffer, axes, binder)
+        to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), [buffer], axes, binder)
         lanes = min(knobs.vectors.lanes, power_below(inner if inner > 1 else parts))
         columns = ceil_div(inner, lanes)
         grid = Grid(outer, columns, min(outer * columns, self.device.threads), knobs.grid.group)
@@ -173,6 +169,10 @@ class Reduction(AnchoredSchedule[Knobs]):
                 values = normalised(op, sweep, read if source.plain else sweep.keep(read))
                 for spot in sweep.spots():
                     result.write(k, [outer, spot.position, columns[spot.copy]], k.let(values(spot)), axis)
+            elif isinstance(op, RowTotal):
+                totals = sweep.fold(op.kind, read)
+                for spot in sweep.spots():
+                    result.write(k, [outer, spot.position, columns[spot.copy]], totals[spot.copy], axis, lanes)
             else:
                 assert isinstance(op, Reduce)
                 totals = sweep.fold(op.kind, read)

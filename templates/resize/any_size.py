@@ -13,9 +13,9 @@ from tuner.backends.ir.grammar import Expr, Index, Kernel, Type, Var
 from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.accessor import Accessor, Writer
-from tuner.templates.fusion.formula import Formula, inline
+from tuner.templates.fusion.formula import Formula, inline_results
 from tuner.templates.operators.workload import Workload
-from tuner.templates.resize.family import ResizeSchedule
+from tuner.templates.resize.family import ResizeAlgorithm
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.passes import Pass
 from tuner.templates.scheduling.binder import Binder
@@ -37,11 +37,12 @@ class Layout:
 def any_size_plan(workload: Workload, device: Device) -> Plan | None:
     """None for a workload of another family."""
     if workload.anchor is None or isinstance(workload.nodes[workload.anchor].op, Resize):
-        return _AnySize(workload, device, steady=True).plan()
+        algorithm = _AnySize(workload, device, steady=True)
+        return algorithm.lower(algorithm.space.default_knobs)
     return None
 
 
-class _AnySize(ResizeSchedule[Grid]):
+class _AnySize(ResizeAlgorithm[Grid]):
     def knobs(self, pick: Pick) -> Grid:
         return pick_grid(pick, self.device, 1024, 8, self.bytes_moved)
 
@@ -49,7 +50,7 @@ class _AnySize(ResizeSchedule[Grid]):
         binder, workload = self.binder(), self.workload
         binder.opaque = True
         if workload.anchor is None:
-            whole = inline(workload, len(workload.nodes) - 1, {})
+            whole = inline_results(workload, {})
             return self.finish(binder, [self._kernel(knobs, binder, whole)])
         # The loops follow the resize's own axes: the order of the output's is not settled where some are 1 long.
         groups = [[self.output_map.order.index(axis)] for axis in range(len(self.input_shape))]
@@ -73,7 +74,7 @@ class _AnySize(ResizeSchedule[Grid]):
         groups = groups or [[axis] for axis in range(len(formula.axes))] or [[]]
         *outer, length = extents = [formula.extent(group) for group in groups]
         grid = Grid(math.prod(outer), length, grid.tasks, grid.group).bind(binder)
-        result = Writer.bind(formula, self.output, groups, binder)
+        result = Writer.bind(formula, self.outputs, groups, binder)
         layout = Layout(binder.index_type, grid, tuple(map(binder.size, extents)), result, source, passes)
         return _kernel(layout, binder.variables)
 
@@ -91,5 +92,5 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
     with layout.grid.items(k) as (row, column):
         at = [*unflatten(k, row, layout.extents[:-1]), column]
         anchor = blended(layout.source, at, layout.passes) if layout.source else None
-        k.store(result.output, result.target.position(at), result.after.read(k, at, anchor=anchor))
+        result.store(k, result.target.position(at), result.values(k, at, anchor=anchor))
     return k.finish(sizes)

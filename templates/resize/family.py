@@ -7,13 +7,13 @@ from typing import NamedTuple
 from tuner.backends.ir.grammar import Kernel
 from tuner.templates.fusion.formula import Formula
 from tuner.templates.fusion.output_map import OutputMap, map_output, operand_formula
-from tuner.templates.injective.schedules import injective_schedule
+from tuner.templates.lowering.fills import FillingAlgorithm
 from tuner.templates.operators.workload import Shape
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.taps import Taps, filter_radius
 from tuner.templates.resize.passes import Formats
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.binder import Binder
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Knobs
 
 
@@ -30,7 +30,7 @@ class Dimension(NamedTuple):
         return self.taps.length if self.taps else self.size
 
 
-class ResizeSchedule(Schedule[Knobs]):
+class ResizeAlgorithm(Algorithm[Knobs]):
     @cached_property
     def output_map(self) -> OutputMap:
         output_map = map_output(self.workload, self.strides)
@@ -102,12 +102,13 @@ class ResizeSchedule(Schedule[Knobs]):
         tables = [d.taps for d in self.dimensions if d.taps]
         return Formats(self.op, self.dtype, tables, self.device, self.general, self.steady)
 
-    def border_kernels(self, binder: Binder) -> list[Kernel]:
-        """They write the parts of the output that the resize does not reach."""
-        schedules = [injective_schedule(self, formula) for formula in self.output_map.border]
-        return [each.kernel(each.space.default_knobs, binder, f"border{n}") for n, each in enumerate(schedules)]
-
     def allows(self, order: list[int]) -> bool:
         """Whether the passes may run over these dimensions in this order."""
         axes = tuple(self.dimensions[d].axis for d in order)
         return not self.op.rounds_each_pass(self.dtype) or axes == self.op.library_order(self.input_shape)
+
+
+class BorderedResize(ResizeAlgorithm[Knobs], FillingAlgorithm[Knobs]):
+    def border_kernels(self, binder: Binder) -> list[Kernel]:
+        """They write the parts of the output that the resize does not reach."""
+        return [self.fill(self, formula, binder, f"border{n}") for n, formula in enumerate(self.output_map.border)]

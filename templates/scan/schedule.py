@@ -15,10 +15,10 @@ from tuner.templates.fusion.output_map import map_output
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.workload import Node
 from tuner.templates.scan.meaning import Cumsum
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.knobs import pick_columns, pick_group
 from tuner.templates.scheduling.loops import ceil_div, power_above
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Pick
 
 _MOST_PLANES = 32
@@ -32,14 +32,12 @@ class Knobs:
     tile: int  # elements of local memory, or 0
 
 
-class CumsumSchedule(Schedule[Knobs]):
+class CumsumAlgorithm(Algorithm[Knobs]):
+    name = "cumsum"
+
     @property
     def version(self) -> int:  # type: ignore[override]
         return 2 if self.device.groups else 1
-
-    @property
-    def template(self) -> str:  # type: ignore[override]
-        return "cumsum.gpu" if self.device.groups else "cumsum.cpu"
 
     @cached_property
     def node(self) -> Node:
@@ -78,7 +76,7 @@ class CumsumSchedule(Schedule[Knobs]):
         assert output_map
         kernel = (_staged if knobs.tile else _kernel)(
             Accessor.bind(inline(self.workload, self.node.operands[0], self.strides), self.groups, binder),
-            Writer.bind(output_map.after, self.output, self.groups, binder),
+            Writer.bind(output_map.after, self.outputs, self.groups, binder),
             self.node.dtype,
             *map(binder.size, self.extents[1::-1] if knobs.tile else self.extents[1:]),
             replace(knobs, grid=knobs.grid.bind(binder)),

@@ -10,7 +10,7 @@ from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type, Var
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.fusion.formula import inline
-from tuner.templates.injective.schedules import injective_schedule
+from tuner.templates.lowering.fills import FillingAlgorithm
 from tuner.templates.operators.indexed import checked_index
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.workload import Shape
@@ -18,7 +18,6 @@ from tuner.templates.scatter.meaning import FUNCTIONS, Scatter
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.knobs import pick_columns
 from tuner.templates.scheduling.loops import ceil_div, flatten, vectors_then_scalars
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Pick
 
 
@@ -43,12 +42,8 @@ class Layout:
     knobs: Knobs
 
 
-class ScatterSchedule(Schedule[Knobs]):
-    version = 1
-
-    @property
-    def template(self) -> str:  # type: ignore[override]
-        return "scatter.gpu" if self.device.groups else "scatter.cpu"
+class ScatterAlgorithm(FillingAlgorithm[Knobs]):
+    name = "scatter"
 
     @cached_property
     def updates(self) -> Shape:
@@ -67,8 +62,7 @@ class ScatterSchedule(Schedule[Knobs]):
         binder, node = self.binder(), self.workload.nodes[-1]
         assert isinstance(node.op, Scatter)
         data, updates, *indices = (inline(self.workload, operand, self.strides) for operand in node.operands)
-        copy = injective_schedule(self, data)
-        copying = copy.kernel(copy.space.default_knobs, binder, "copy_kernel")
+        copying = self.fill(self, data, binder, "copy_kernel")
         layout = Layout(
             index_type=binder.index_type,
             updates=Accessor.bind(updates, [[0], [1]], binder),

@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tuner.backends.runtime.device import Device
 from tuner.templates.operators.workload import Workload
 from tuner.templates.scheduling.loop_features import LoopFeatures
-from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.schedule import Configured, Schedule
 
 
-def describer(schedule: Schedule[Any]) -> Callable[[Any], list[float]]:
-    """From a schedule's knobs to the features of the task, of the loop nest, and of the nest against the default's."""
-    task, moved = _of_task(schedule.workload, schedule.device), max(schedule.bytes_moved, 1)
-    usual = _of_nest(schedule.loop_features(schedule.space.default_knobs), moved, schedule.device)
+def describer(schedule: Schedule) -> Callable[[Configured], list[float]]:
+    """From what a config sets to the features of the task, of the loop nest, and of the nest against the default's."""
+    task, moved = _of_task(schedule.workload, schedule.device), max(schedule.workload.nbytes, 1)
+    usual = _of_nest(schedule.configured().loop_features(), moved, schedule.device)
 
-    def describe(knobs: Any) -> list[float]:
-        nest = _of_nest(schedule.loop_features(knobs), moved, schedule.device)
+    def describe(configured: Configured) -> list[float]:
+        nest = _of_nest(configured.loop_features(), moved, schedule.device)
         return [*task, *nest, *(mine / theirs for mine, theirs in zip(nest, usual, strict=True))]
 
     return describe

@@ -1,13 +1,13 @@
 """Knobs that mean the same in several families."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Buffer, Index
 from tuner.backends.runtime.device import Device
+from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.loops import power_above
-from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Pick
 
 Stores = Literal["plain", "prefetched", "aligned", "streaming"]
@@ -34,15 +34,19 @@ def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: i
 
 
 def pick_stores(
-    pick: Pick, schedule: Schedule[Any], row_bytes: int, store_bytes: int, scattered: bool = False
+    pick: Pick, algorithm: Algorithm[Any], row_bytes: int, store_bytes: int, scattered: bool = False
 ) -> Stores:
     """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache.
 
     Stores that are `scattered` over many rows while the reads run straight on are better off cached.
     """
-    device, output_bytes, general = schedule.device, schedule.workload.output.nbytes, schedule.general
-    store_bytes *= not schedule.steady
-    ragged = row_bytes % 64 != 0 and row_bytes != output_bytes
+    device, output_bytes, general = (
+        algorithm.device,
+        sum(y.nbytes for y in algorithm.workload.outputs),
+        algorithm.general,
+    )
+    store_bytes *= not algorithm.steady
+    ragged = row_bytes % 64 != 0 and row_bytes != algorithm.workload.output.nbytes
     possible: dict[Stores, bool] = {
         "plain": True,
         "prefetched": general or output_bytes > device.cache_bytes[1] // 2,
@@ -57,11 +61,12 @@ def pick_stores(
     return pick("stores", get_args(Stores), default, possible.__getitem__)
 
 
-def prefetch_output(k: Builder, output: Buffer, position: Index, lanes: int) -> None:
-    """Asks for the lines that stores will soon reach. Stores wait in order, so one miss holds up all."""
-    line, ahead = 64 // output.type.itemsize, 1024 // output.type.itemsize
-    for offset in range(0, lanes, line):
-        k.prefetch(output, position + (ahead + offset))
+def prefetch_output(k: Builder, outputs: Sequence[Buffer], position: Index, lanes: int) -> None:
+    """Prefetches the lines that stores will soon reach. Stores retire in order, so one miss holds up the rest."""
+    for output in outputs:
+        line, ahead = 64 // output.type.itemsize, 1024 // output.type.itemsize
+        for offset in range(0, lanes, line):
+            k.prefetch(output, position + (ahead + offset))
 
 
 def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple[int, int]:

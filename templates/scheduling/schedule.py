@@ -1,106 +1,64 @@
-"""What every schedule is: knobs, and a way from their values to a Plan."""
+"""All the ways to compute a workload on a device, as one space of configs."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Generic
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from tuner.backends.ir import grammar as ir
-from tuner.backends.ir.grammar import Buffer, Kernel
-from tuner.backends.runtime.device import Device
-from tuner.backends.runtime.plan import Launch, Plan, Slot
-from tuner.templates.operators.workload import Shape, Workload, digest
-from tuner.templates.scheduling.binder import Binder
+from tuner.backends.runtime.plan import Plan
+from tuner.templates.operators.workload import digest
+from tuner.templates.scheduling.algorithm import Algorithm
+from tuner.templates.scheduling.algorithm_space import AlgorithmSpace
 from tuner.templates.scheduling.loop_features import LoopFeatures
-from tuner.templates.scheduling.space import Config, Knobs, Pick, Space
-
-Strides = Mapping[int, Shape]
-"""Strides in elements, for each input that is not contiguous, by its position."""
+from tuner.templates.scheduling.space import Config, Pick, Space
 
 
-class Schedule(ABC, Generic[Knobs]):
-    template: str
-    version: int
-    """Raise it when a config comes to mean other code, so that old times no longer count as this code's."""
+class Configured(NamedTuple):
+    """What a config sets: an algorithm, and that algorithm's knobs."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        device: Device,
-        general: bool = False,
-        strides: Strides | None = None,
-        steady: bool = False,
-    ) -> None:
-        """A `steady` kernel is a general one that gives up some speed, so that nearly all sizes share its code."""
-        self.workload = workload
-        self.device = device
-        self.general = general or steady
-        self.strides = strides or {}
-        self.steady = steady
+    algorithm: Algorithm[Any]
+    knobs: Any
 
-    @abstractmethod
-    def knobs(self, pick: Pick) -> Knobs: ...
+    @classmethod
+    def picked(cls, algorithm: Algorithm[Any], pick: Pick) -> "Configured":
+        return cls(algorithm, algorithm.knobs(pick))
 
-    @abstractmethod
-    def lower(self, knobs: Knobs) -> Plan: ...
+    def loop_features(self) -> LoopFeatures:
+        return self.algorithm.loop_features(self.knobs)
 
-    def loop_features(self, knobs: Knobs) -> LoopFeatures:
-        """The loop nest that `lower` would build. Without this, the cost model sees only knobs and the workload."""
-        return LoopFeatures(1, 1, 1, 1)
+    def plan(self) -> Plan:
+        return replace(self.algorithm.lower(self.knobs), algorithm=self.algorithm.name)
 
-    def edits(self) -> list[str]:
-        """Texts that change when code from outside the project does."""
-        return [
-            text for op, operands, _, dtype, *_ in self.workload.nodes if (text := op.revision(dtype, len(operands)))
-        ]
+
+class Schedule:
+    def __init__(self, algorithms: Sequence[Algorithm[Any]]) -> None:
+        """`algorithms` are those that apply, in the registry's order. Records are filed under the first."""
+        self.algorithms = {each.name: each for each in algorithms}
+        assert len(self.algorithms) == len(algorithms), "two algorithms of one workload have the same name"
+        first = algorithms[0]
+        self.workload, self.device, self.template = first.workload, first.device, first.template
+        self.default_algorithm = next((each for each in reversed(algorithms) if each.is_preferred()), first)
+
+    @property
+    def version(self) -> int:
+        """It rises with any algorithm's. A new algorithm leaves it as it was, so the records stay in use."""
+        return 1 + sum(each.version - 1 for each in self.algorithms.values())
 
     @cached_property
     def recorded_version(self) -> int:
         """Users' code has no version that could be trusted to rise, so a hash stands for one."""
-        edits = self.edits()
+        edits = next(iter(self.algorithms.values())).edits()
         return int(digest([self.version, edits])[:7], 16) if edits else self.version
 
-    @property
-    def space(self) -> Space[Knobs]:
-        # Not cached: the space refers back to the schedule, and that cycle would keep its tables alive.
-        return Space(self.knobs)
+    @cached_property
+    def space(self) -> Space[Configured]:
+        spaces = {name: Space(partial(Configured.picked, each)) for name, each in self.algorithms.items()}
+        default = self.default_algorithm.name
+        return spaces[default] if len(spaces) == 1 else AlgorithmSpace(spaces, default)
+
+    def configured(self, config: Config | None = None) -> Configured:
+        """By a config of the space, or by its default."""
+        return self.space.default_knobs if config is None else self.space.read(config)
 
     def plan(self, config: Config | None = None) -> Plan:
-        """The plan for a config of the space, or for its default."""
-        space = self.space
-        return self.lower(space.default_knobs if config is None else space.read(config))
-
-    @cached_property
-    def inputs(self) -> tuple[Slot, ...]:
-        """An input with strides is passed as the flat stretch of memory that it lies in."""
-        slots = list(self.workload.inputs)
-        for position, strides in self.strides.items():
-            span = 1 + sum((n - 1) * stride for n, stride in zip(slots[position].shape, strides, strict=True))
-            slots[position] = slots[position]._replace(shape=(span,))
-        return tuple(slots)
-
-    @property
-    def output(self) -> Buffer:
-        return Buffer(self.workload.output.name, ir.type_of(self.workload.output.dtype))
-
-    @property
-    def bytes_moved(self) -> int:
-        return sum(abs(slot.nbytes) for slot in (*self.workload.inputs, self.workload.output))
-
-    def binder(self, *others: Slot) -> Binder:
-        # 64-bit arithmetic is slow on GPUs. Half the range is left for the overshoot of a work-group.
-        # A fused node counts too: a broadcast can be far larger than any array in memory.
-        shapes = [slot.shape for slot in (*self.inputs, *others)] + [node.shape for node in self.workload.nodes]
-        small = all(math.prod(shape) < 1 << 30 for shape in shapes)
-        return Binder(self.general, ir.I32 if self.device.groups and small else ir.I64)
-
-    def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:
-        return Plan(
-            self.inputs,
-            (self.workload.output,),
-            tuple(map(Launch, launches)),
-            tuple(temporaries),
-            binder.constants,
-            binder.sizes,
-        )
+        return self.configured(config).plan()

@@ -1,6 +1,6 @@
 """A space of configs, defined by the function that picks its knobs.
 
-A schedule picks each knob in turn, and what is allowed may depend on the earlier ones. Running that function
+An algorithm picks each knob in turn, and what is allowed may depend on the earlier ones. Running that function
 with different ways of picking gives the default, a sample, a mutation or a check, so a space is never listed
 and yields only valid configs.
 """
@@ -17,6 +17,9 @@ Value: TypeAlias = int | str | bool
 Config: TypeAlias = dict[str, Value]
 V = TypeVar("V", bound=Value)
 Knobs = TypeVar("Knobs")
+
+ALGORITHM = "algorithm"
+"""The knob that chooses among a workload's algorithms, where it has several."""
 
 
 class Knob(NamedTuple):
@@ -42,12 +45,17 @@ class Knob(NamedTuple):
 
 
 class Pick:
-    """Given to a schedule's `knobs` method, which calls it once for each knob."""
+    """Given to an algorithm's `knobs` method, which calls it once for each knob."""
 
     def __init__(self, choose: Callable[[Knob], Value]) -> None:
         self._choose = choose
         self.config: Config = {}
         self.values: dict[str, Sequence[Value]] = {}
+
+    @classmethod
+    def like(cls, config: Mapping[str, object]) -> "Pick":
+        """Gives each knob the allowed value that is nearest to its value in the config, or else to its default."""
+        return cls(lambda knob: knob.nearest(config.get(knob.name, knob.default)))
 
     def __call__(self, name: str, values: Sequence[V], default: V, allowed: Callable[[V], bool] = lambda _: True) -> V:
         """`values` must not depend on other knobs, and `allowed` must hold for at least one of them."""
@@ -78,6 +86,11 @@ class Space(Generic[Knobs]):
         return self._default[1].values
 
     @property
+    def optional_knobs(self) -> frozenset[str]:
+        """Those that only some configs have."""
+        return frozenset()
+
+    @property
     def size(self) -> int:
         """An upper bound on the number of configs."""
         return math.prod(map(len, self.knobs.values()))
@@ -89,7 +102,8 @@ class Space(Generic[Knobs]):
 
     def fit(self, config: Mapping[str, object]) -> Config:
         """The valid config most like one from another shape or device."""
-        return self._walk(lambda knob: knob.nearest(config.get(knob.name, knob.default)))[1].config
+        self._knobs(pick := Pick.like(config))
+        return pick.config
 
     def draw(self, rng: random.Random, parent: Config | None = None, changes: int = 1) -> tuple[Config, Knobs]:
         """A valid config at random, and the knobs that it sets.

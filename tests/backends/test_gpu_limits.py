@@ -13,14 +13,13 @@ import numpy as np
 import pytest
 
 import tuner
-from families import FAMILIES, GPU, checks_of
-from support import ROOT, unavailable
+from families import FAMILIES, GPU, workload_of
+from support import ROOT, lowered, unavailable
 from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
 from tuner.backends.opencl.translate import translate
 from tuner.backends.runtime.device import GroupLimits
 from tuner.backends.targets import backend_for, resolve
-from tuner.frontends.programs import trace_inputs
 from tuner.templates.registry import schedule_for
 
 SMALL_GPU = replace(GPU, has_float64=False, groups=GroupLimits(64, (64, 16), 2048, True, 1 << 20))
@@ -67,7 +66,7 @@ runner.Runner(backend, plan.Plan((), (plan.Slot("y", (8,), "int32"),), (plan.Lau
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_spaces_keep_within_small_limits(name):
-    schedule = schedule_for(checks_of(name)[0], SMALL_GPU)
+    schedule = schedule_for(workload_of(name)[0], SMALL_GPU)
     for config in (schedule.space.default, *map(schedule.space.sample, range(12))):
         for kernel in schedule.plan(config).kernels:
             assert SMALL_GPU.groups.excess(kernel) == ""
@@ -75,7 +74,7 @@ def test_spaces_keep_within_small_limits(name):
 
 
 def test_no_temporary_outgrows_an_allocation():
-    wide = trace_inputs(lambda x: ops.resize(x, (8, 4000), mode="cubic"), [Spec((4000, 8), "float32")])
+    wide = lowered(lambda x: ops.resize(x, (8, 4000), mode="cubic"), [Spec((4000, 8), "float32")])
     schedule = schedule_for(wide.steps[0].workload, SMALL_GPU)
     sizes = [slot.nbytes for seed in range(60) for slot in schedule.plan(schedule.space.sample(seed)).temporaries]
     assert 0 < max(sizes) <= SMALL_GPU.groups.allocation_bytes
@@ -142,7 +141,7 @@ class Warp:
 
 def most_spread(program, shapes, **changes):
     """The cache lines that one access by a warp touches, over the fewest that could hold its elements."""
-    (step,) = trace_inputs(program, [Spec(*each) for each in shapes]).steps
+    (step,) = lowered(program, [Spec(*each) for each in shapes]).steps
     schedule = schedule_for(step.workload, GPU)
     plan = schedule.plan(schedule.space.default | changes)
     large = {slot.name for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if math.prod(slot.shape) > 1 << 16}

@@ -8,10 +8,9 @@ import pytest
 
 import tuner
 from families import GPU
-from support import schedule_of
+from support import lowered, schedule_of
 from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
-from tuner.frontends.programs import trace_inputs
 from tuner.templates.registry import schedule_for
 
 
@@ -113,7 +112,7 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_no_config_overflows_an_index(name):
     program, *inputs = LARGE[name]
-    for step in trace_inputs(program, inputs).steps:
+    for step in lowered(program, inputs).steps:
         schedule = schedule_for(step.workload, GPU)
         space = schedule.space
         for config in (space.default, space.fit({"parts": 1024}), *map(space.sample, range(8))):

@@ -13,10 +13,9 @@ import pytest
 from tensorboard.compat.proto import graph_pb2
 
 import tuner
-from support import ROOT, made_up_run, noise, schedule_of, shared
+from support import ROOT, lowered, made_up_run, noise, schedule_of, shared
 from tuner import Spec, ops
 from tuner.database.log import write_log
-from tuner.frontends.programs import trace_inputs
 from tuner.frontends.workload_file import read_workloads
 from tuner.templates.registry import schedule_for
 
@@ -79,7 +78,7 @@ def check_mutants(path, count, use):
 
 
 def planned(program, *inputs):
-    for workload in trace_inputs(program, inputs).workloads():
+    for workload in lowered(program, inputs).workloads():
         schedule_for(
             workload, tuner.backends.targets.backend_for(tuner.backends.targets.resolve("cpu", 2)).device
         ).plan()
@@ -116,7 +115,7 @@ def test_tensorflow_graphs(tmp_path):
         arrays, nodes = np.load(source.with_suffix(".npz")), graph_pb2.GraphDef.FromString(source.read_bytes()).node
         inputs = [arrays[key] for node in nodes if (key := f"in:{node.name}") in arrays]
         (tmp_path / source.name).write_bytes(source.read_bytes())
-        check_mutants(tmp_path / source.name, 40, lambda path, inputs=inputs: trace_inputs(path, inputs))
+        check_mutants(tmp_path / source.name, 40, lambda path, inputs=inputs: lowered(path, inputs))
 
 
 ODD = [
@@ -156,4 +155,4 @@ def test_operator_arguments(name):
             return x, function([x, x] if first.name == "arrays" else x if odd is None else odd, **given)
 
         with suppress(tuner.TunerError), np.errstate(all="ignore"):
-            assert trace_inputs(lambda x, program=program: program(x) and x, [x]).results
+            assert lowered(lambda x, program=program: program(x) and x, [x]).results

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections import Counter
 
 import numpy as np
 import onnx
@@ -15,6 +14,7 @@ from tuner.frontends.onnx.operators import OPERATORS
 from tuner.graph.spec import NUMBERS
 
 TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in NUMBERS}
+SHARDS = 16
 WHOLE = ("Resize", "Upsample", "Where", "NonZero")
 LEFT_OUT = re.compile(
     "test_training_dropout"  # draws random numbers
@@ -42,9 +42,10 @@ def as_arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
 
 
-def test_node_cases(cases, target):
-    failures, ran = {}, Counter()
-    for case in filter(applies, cases):
+@pytest.mark.parametrize("shard", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARDS))])
+def test_node_cases(cases, target, shard):
+    failures, own = {}, sorted(filter(applies, cases), key=lambda case: case.name)[shard::SHARDS]
+    for case in own:
         if target == "opencl" and "_expanded" in case.name:
             continue  # other operators spelt out in ours: hundreds of graphs, and PoCL builds slowly
         try:
@@ -53,7 +54,11 @@ def test_node_cases(cases, target):
                 Runner.assert_similar_outputs(as_arrays(outputs), prepared.run(as_arrays(inputs)), case.rtol, case.atol)
         except Exception as error:
             failures[case.name] = f"{type(error).__name__}: {error}"[:500]
-        ran.update({node.op_type for node in case.model.graph.node})
+    assert own
     assert failures == {}
-    assert ran.keys() == OPERATORS.keys()
+
+
+def test_the_cases_cover_every_operator(cases):
+    on_both_targets = (case for case in filter(applies, cases) if "_expanded" not in case.name)
+    assert {node.op_type for case in on_both_targets for node in case.model.graph.node} == OPERATORS.keys()
     assert all(applies(case) for case in cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True])

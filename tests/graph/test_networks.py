@@ -1,10 +1,13 @@
 """Layers together: what fuses, which layout lies between them, and what is never stored."""
 
 import runpy
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import tuner
@@ -16,7 +19,7 @@ def weights(*shape):
     return noise(shape, seed=sum(shape)) / np.float32(np.prod(shape[1:]) ** 0.5)
 
 
-def network(x):
+def network(x, ops=ops):
     x = ops.relu(ops.conv(x, weights(16, 3, 3, 3), weights(16), pads=1) * weights(16, 1, 1))
     x = ops.max_pool(x, 2, strides=2)
     y = ops.conv(x, weights(16, 1, 3, 3), pads=1, group=16)
@@ -28,12 +31,35 @@ def network(x):
     return y, ops.softmax(ops.layer_norm(y.reshape(2, 10, -1).transpose(0, 2, 1)) @ weights(10, 7))
 
 
+def by_onnx_runtime(op_type, *inputs, **attributes):
+    arrays = {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
+    node = helper.make_node(op_type, [f"x{n}" * (x is not None) for n, x in enumerate(inputs)], ["y"], **attributes)
+    declared = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape) for name, x in arrays.items()]
+    graph = helper.make_graph([node], "layer", declared, [helper.make_empty_tensor_value_info("y")])
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, arrays)[0]
+
+
+# The same layers, with none of our code.
+PEERS = SimpleNamespace(
+    conv=lambda *inputs, pads=0, group=1: by_onnx_runtime("Conv", *inputs, pads=[pads] * 4, group=group),
+    conv_transpose=lambda x, w, strides: by_onnx_runtime("ConvTranspose", x, w, strides=[strides] * 2),
+    max_pool=lambda x, size, strides: by_onnx_runtime("MaxPool", x, kernel_shape=[size] * 2, strides=[strides] * 2),
+    resize=lambda x, scales, axes: by_onnx_runtime("Resize", x, None, np.array(scales, "float32"), axes=axes),
+    layer_norm=lambda x: by_onnx_runtime("LayerNormalization", x, np.ones(x.shape[-1], "float32")),
+    softmax=lambda x: by_onnx_runtime("Softmax", x),
+    sigmoid=lambda x: by_onnx_runtime("Sigmoid", x),
+    relu=lambda x: np.maximum(x, 0),
+    clip=np.clip,
+    concatenate=np.concatenate,
+)
 IMAGES = noise((2, 3, 14, 18))
 
 
-def test_a_network_agrees_with_its_layers_one_by_one(target):
-    for actual, expected in zip(tuner.compile(network, IMAGES, target=target)(IMAGES), network(IMAGES), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=2e-5, strict=True)
+def test_a_network_agrees_with_onnx_runtime(target):
+    results = tuner.compile(network, IMAGES, target=target)(IMAGES)
+    for actual, expected in zip(results, network(IMAGES, PEERS), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * np.ptp(expected), strict=True)
 
 
 def test_a_network_is_tuned_from_end_to_end(target, db):
@@ -57,7 +83,10 @@ def test_layers_keep_their_epilogues_and_their_channels_last():
         ("conv+add+clip+multiply", (2, 7, 9, 16)),
         ("conv+add+relu", (2, 7, 9, 16)),
     ]
-    assert kernels[0].workload.inputs[1].shape == (1, 1, 27, 16)  # packed
+    assert kernels[0].description.startswith("conv+multiply+relu float32:2x3x14x18 float32:16x3x3x3 ")
+    assert " float32:2x16x7x9 float32:16x1x3x3 " in kernels[2].description
+    assert " -> float32:2x16x7x9 " in kernels[2].description
+    assert [slot.shape for slot in (kernels[0].plan.inputs[1], kernels[2].plan.inputs[1])] == [(1, 1, 27, 16), (9, 16)]
     assert all(k.workload.anchor is not None for k in kernels if "multiply" not in k.name)
 
 

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 
 import tuner
-from support import assert_same_bits, check_config, noise, sampled
+from support import assert_same_bits, check_config, lowered, noise, sampled
 from tuner import ops
-from tuner.frontends.programs import trace_inputs
 from tuner.templates.operators.cast import Cast
 
 MEAN, DEVIATION = np.array([123.7, 116.3, 103.5], "float32"), np.array([58.4, 57.1, 57.4], "float32")
 
 
 def nodes(program, *inputs, casts="flood_fill"):
-    return [n for step in trace_inputs(program, inputs, casts).steps for n in step.workload.nodes[len(step.reads) :]]
+    return [n for step in lowered(program, inputs, casts=casts).steps for n in step.workload.nodes[len(step.reads) :]]
 
 
 def camera(frame):
@@ -78,7 +77,7 @@ def test_constants_fold_and_common_and_dead_nodes_go():
 
 def test_large_ranges_and_fills_are_not_stored():
     spec = tuner.Spec((2000, 2000), "int64")
-    traced = trace_inputs(lambda x: ops.tril(x + ops.full(x.shape, 3) * ops.arange(4_000_000).reshape(x.shape)), [spec])
+    traced = lowered(lambda x: ops.tril(x + ops.full(x.shape, 3) * ops.arange(4_000_000).reshape(x.shape)), [spec])
     assert len(traced.steps) == 1
     assert sum(array.size for array in traced.constants.values()) < 5000
 
@@ -140,7 +139,7 @@ def casts(program, *inputs, **options):
 
 
 def between_kernels(program, *inputs, casts="flood_fill"):
-    return [step.workload.output.dtype for step in trace_inputs(program, inputs, casts).steps[:-1]]
+    return [step.workload.output.dtype for step in lowered(program, inputs, casts=casts).steps[:-1]]
 
 
 def test_a_widening_cast_moves_down_and_a_narrowing_one_up():

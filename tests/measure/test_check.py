@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import tuner
-from support import noise, query
+from support import lowered, noise, query
 from tuner import ops
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import checks_for
 from tuner.templates.registry import schedule_for
 
@@ -18,12 +17,12 @@ LOOKUP = noise((256,), seed=3)
 
 def faults(program, inputs, kernel=None, seeds=(0,), target="cpu"):
     """What each check of a one-kernel program says of the code for `kernel`, by default the program itself."""
-    traced, backend = trace_inputs(program, inputs), backend_for(resolve(target, 2))
-    (step,), (other,) = traced.steps, trace_inputs(kernel or program, inputs).steps
+    traced, backend = lowered(program, inputs), backend_for(resolve(target, 2))
+    (step,), (other,) = traced.steps, lowered(kernel or program, inputs).steps
     values = {**dict(enumerate(inputs)), **traced.constants}
     constants = [position for position, value in enumerate(step.reads) if value in traced.constants]
-    checks = checks_for(step.workload, [values[n] for n in step.reads], np.random.default_rng(0), constants)
-    schedule = schedule_for(other.workload, backend.device)
+    right, schedule = (schedule_for(each.workload, backend.device) for each in (step, other))
+    (checks,) = checks_for(right, [values[n] for n in step.reads], np.random.default_rng(0), constants).values()
     plans = [schedule.plan(schedule.space.sample(seed) if seed else None) for seed in seeds]
     return [check.fault(Runner(backend, plan, trial=True)) for plan in plans for check in checks]
 
@@ -59,10 +58,11 @@ def test_a_function_with_a_domain_is_tuned(db, program):
 
 
 def test_constants_are_kept():
-    traced = trace_inputs(lambda x: ops.log(x @ BANK + 1e-6), [x := abs(noise((9, 96)))])
+    traced = lowered(lambda x: ops.log(x @ BANK + 1e-6), [x := abs(noise((9, 96)))])
     ((workload, reads, _),), rng = traced.steps, np.random.default_rng(0)
     given = [traced.constants.get(number, x) for number in reads]
-    drawn = checks_for(workload, given, rng, [1, 2])[1].inputs
+    checks = checks_for(schedule_for(workload, backend_for(resolve(None, 1)).device), given, rng, [1, 2])
+    given, drawn = (check.inputs for check in checks["contraction"][:2])
     assert [np.array_equal(a, b) for a, b in zip(given, drawn, strict=True)] == [False, True, True]
 
 

@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 
 import tuner
-from support import assert_same_bits, noise, sampled
+from support import assert_same_bits, lowered, noise, sampled
 from tuner import ops
-from tuner.frontends.programs import trace_inputs
 from tuner.templates.evaluation import evaluate
 
 FILTERS = {"nearest": "NEAREST", "linear": "BILINEAR", "cubic": "BICUBIC", "area": "BOX", "lanczos": "LANCZOS"}
@@ -100,7 +99,7 @@ def test_jit_tells_modes_apart():
 
 def test_the_reference_of_a_wide_pass_is_pillows():
     image = image_of("I")
-    (step,) = trace_inputs(lambda x: resize(x, (42, 60), "linear"), [image]).steps
+    (step,) = lowered(lambda x: resize(x, (42, 60), "linear"), [image]).steps
     assert_as_pillow(evaluate(step.workload, [np.asarray(image)])[-1], image, (42, 60), "linear")
 
 

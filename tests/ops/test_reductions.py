@@ -15,15 +15,14 @@ def test_values_and_dtypes_are_numpys(name, dtype):
     x = noise((3, 37, 5), dtype)
     for options in ({}, {"axis": -2, "keepdims": True}):
         actual, expected = getattr(ops, name)(x, **options), np.asarray(getattr(np, name)(x, **options))
-        if expected.dtype.kind == "f":
-            slack = (
-                2
-                * np.finfo(expected.dtype).eps
-                * getattr(np, name if name == "sum" else "max")(abs(x.astype(float)), **options).max()
-            )
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=slack, strict=True)
-        else:
+        if expected.dtype.kind != "f" or name not in ("sum", "mean"):
             assert_same_bits(actual, expected)
+            continue
+        # A float16 is summed in float32, and rounded once.
+        exact, size = (getattr(np, name)(each.astype(np.longdouble), **options) for each in (x, abs(x.astype(float))))
+        slack = abs(np.spacing(expected)) / 2 + np.finfo(np.promote_types(expected.dtype, "float32")).eps * size
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert (abs(actual - exact) <= slack).all()
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import tuner
-from families import FAMILIES, checks_of
+from families import FAMILIES, workload_of
 from support import assert_same_bits, noise, unavailable
 from tuner import ops
 from tuner.compiled.c_export import write_library
+from tuner.measure.answers import check_for
+from tuner.templates.registry import schedule_for
 
 TOOLS = {"cpu": ("cc", []), "cpu:arm64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64"])}
 _START = """
@@ -54,16 +56,25 @@ def run_in_c(folder, library, calls, target="cpu", threads=3):
 def test_every_family(target, seeds, tmp_path):
     programs, calls, checks = [], [], []
     for name, (program, inputs) in FAMILIES.items():
-        (kernel,), (_, check) = tuner.compile(program, *inputs, target=target, threads=3).kernels, checks_of(name)
+        (kernel,), (workload, operands) = (
+            tuner.compile(program, *inputs, target=target, threads=3).kernels,
+            workload_of(name),
+        )
+        answers = check_for(schedule_for(workload, kernel.backend.device).default_algorithm, operands).answers
         for seed in seeds:
             config = kernel.space.sample(seed) if seed else kernel.config
             compiled = tuner.compile(program, *inputs, target=target, threads=3, configs=[config])
-            (answer,) = check.answers
-            is_counted = -1 in kernel.workload.output.shape
-            room = np.zeros(inputs[0].size * inputs[0].ndim if is_counted else answer.low.size, answer.low.dtype)
+            is_counted = -1 in workload.output.shape
+            rooms = [
+                np.zeros(inputs[0].size * inputs[0].ndim if is_counted else low.size, low.dtype) for low, _ in answers
+            ]
             programs.append((f"f{len(programs)}", compiled))
-            calls.append((programs[-1][0], [*(x.copy() for x in inputs), room, *[np.zeros((), "int64")] * is_counted]))
-            checks.append((name, config, answer, room[: answer.low.size].reshape(answer.low.shape)))
+            # The kernel's first result is the last that the program computes.
+            calls.append(
+                (programs[-1][0], [*(x.copy() for x in inputs), *rooms[::-1], *[np.zeros((), "int64")] * is_counted])
+            )
+            for answer, room in zip(answers, rooms, strict=True):
+                checks.append((name, config, answer, room[: answer.low.size].reshape(answer.low.shape)))
     write_library(tmp_path, "all", programs)
     assert run_in_c(tmp_path, "all", calls, target) == [0] * len(calls)
     for name, config, answer, result in checks:

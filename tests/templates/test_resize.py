@@ -11,9 +11,8 @@ from PIL import Image
 
 import tuner
 from fences import fenced
-from support import any_bits, assert_same_bits, noise, sampled
+from support import any_bits, assert_same_bits, lowered, noise, sampled
 from tuner import ops
-from tuner.frontends.programs import trace_inputs
 from tuner.templates.evaluation import evaluate
 from tuner.templates.resize.meaning.options import Coordinates, NearestMode
 
@@ -21,7 +20,7 @@ HALF = Fraction(1, 2)
 
 
 def reference(x, *args, **options):
-    (step,) = (program := trace_inputs(lambda x: ops.resize(x, *args, **options), [x])).steps
+    (step,) = (program := lowered(lambda x: ops.resize(x, *args, **options), [x])).steps
     return evaluate(step.workload, [{0: x, **program.constants}[number] for number in step.reads])[-1]
 
 

@@ -6,12 +6,14 @@ from typing import Any
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
+from tuner.compiled.linking import with_packed_weights
 from tuner.compiled.open_sizes import steady_config
 from tuner.database.location import Database, locate
 from tuner.database.lookup import Choice, Lookup
 from tuner.database.records import Identity, Task
 from tuner.errors import ArgumentError, NotTunedError
 from tuner.frontends.programs import Source, trace_inputs
+from tuner.passes.lowering import lower_with
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
@@ -35,9 +37,9 @@ def compile(
     """
     where = resolve(target, threads)
     device = backend_for(where).device
-    traced = trace_inputs(program, inputs, casts)
-    workloads = traced.workloads()
-    is_open = [number >= len(traced.steps) for number in range(len(workloads))]
+    lowered = lower_with(trace_inputs(program, inputs), device, {"casts": casts})
+    workloads = lowered.workloads()
+    is_open = [number >= len(lowered.steps) for number in range(len(workloads))]
     if configs is None:
         with Lookup(locate(db), strict) as lookup:
             found = {
@@ -55,16 +57,17 @@ def compile(
             for workload, steady, config in zip(workloads, is_open, configs, strict=True):
                 choice = _given(lookup, schedule_for(workload, device), config, steady)
                 kernels.append(Kernel(workload, where, choice, steady=steady))
-    return Compiled(traced, kernels, where)
+    return Compiled(with_packed_weights(lowered, kernels), kernels, where)
 
 
-def _choose(lookup: Lookup, schedule: Schedule[Any], strict: bool, steady: bool) -> Choice:
+def _choose(lookup: Lookup, schedule: Schedule, strict: bool, steady: bool) -> Choice:
     workload, choice = schedule.workload, lookup.choose(schedule, exact=strict or steady)
     if strict and choice.origin == "default" and 0 not in workload.output.shape:
         raise NotTunedError(
             f"{lookup.location} has no record of {workload} on {schedule.device}"
             f"{''.join(f' ({note})' for note in choice.notes)}; "
-            "run tuner.tune or `tune run` with the same target, threads and db"
+            "run tuner.tune or `tune run` with the same target, threads and db. If an earlier release tuned this "
+            "program, its kernels may have changed since: tune again"
         )
     if not steady:
         return choice
@@ -73,12 +76,13 @@ def _choose(lookup: Lookup, schedule: Schedule[Any], strict: bool, steady: bool)
     return choice._replace(other_sizes=lookup.restricted_choices(Identity.of(schedule.device)))
 
 
-def _given(lookup: Lookup, schedule: Schedule[Any], config: Config, steady: bool) -> Choice:
+def _given(lookup: Lookup, schedule: Schedule, config: Config, steady: bool) -> Choice:
     workload, device = schedule.workload, schedule.device
-    schedule_for(workload, device, steady=steady).space.read(config)
-    if dict(config) in lookup.wrong_configs(Task.of(schedule)):
+    space = schedule_for(workload, device, steady=steady).space
+    space.read(config)
+    if (config := space.fit(config)) in lookup.wrong_configs(Task.of(schedule)):
         raise ArgumentError(
             f"{lookup.location} records that the config {config} of {workload} gave a wrong answer on {device}; "
             "pass another, or leave configs out"
         )
-    return Choice("given", dict(config), other_sizes=lookup.restricted_choices(Identity.of(device)) if steady else ())
+    return Choice("given", config, other_sizes=lookup.restricted_choices(Identity.of(device)) if steady else ())

@@ -18,7 +18,7 @@ from tuner.database.lookup import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.spec import as_any_array, image_mode
 from tuner.graph.tensor import Tensor
-from tuner.passes.program import tracing
+from tuner.graph.tracing import tracing
 
 JIT_CACHE_SIZE = 64
 _WARNS_AT_COMPILATION = 9

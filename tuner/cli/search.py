@@ -7,7 +7,7 @@ from tuner.cli import display
 from tuner.cli.programs import for_each
 from tuner.errors import ArgumentError, DatabaseError
 from tuner.tuning import open_run
-from tuner.tuning.jobs import Budget, Result, jobs_for
+from tuner.tuning.jobs import Budget, Result, Traced
 
 
 @contextmanager
@@ -21,15 +21,15 @@ def search(
     cluster: str | None = None,
 ) -> Iterator[Result]:
     """If records did not reach the database, that is an error only once the result has been shown."""
-    jobs = [job for own in for_each(what, words, lambda x: jobs_for(x.program, x.inputs, x.label)) for job in own]
-    if not jobs:
+    programs = for_each(what, words, lambda given: Traced.of(given.program, given.inputs, given.label))
+    if all(program.is_empty for program in programs):
         raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")
     with open_run(target, threads, db, budget, cluster) as tuning:
         for bench in tuning.benches:
             display.note(f"Device: {bench.device}" + f", on {bench.width} of the workers" * (cluster is not None))
         display.note(f"Database: {tuning.recorder.location}")
         with display.progress() as show_progress:
-            result = tuning.tune(jobs, show_progress)
+            result = tuning.tune(programs, show_progress)
     yield result
     if unsaved := tuning.recorder.unsaved:
         raise DatabaseError(f"some records did not reach the database; add them with `tune import {unsaved}`")

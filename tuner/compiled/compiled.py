@@ -31,7 +31,7 @@ class Compiled:
     """What `tuner.compile` returns. Threads may share one, and it can be pickled for other processes."""
 
     def __init__(self, program: Program, kernels: Sequence[Kernel], target: Target) -> None:
-        """After a kernel for each of the program's steps come those of its open part."""
+        """After a kernel for each of the program's steps come those of its open part. Its weights are packed."""
         self._target = target
         try:
             self._link(program, kernels)

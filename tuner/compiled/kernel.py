@@ -17,12 +17,15 @@ from tuner.templates.operators.indexed import Gather
 from tuner.templates.operators.views import Reshape
 from tuner.templates.operators.workload import Shape, Workload
 from tuner.templates.registry import schedule_for
+from tuner.templates.scheduling.algorithm import Packing
 from tuner.templates.scheduling.schedule import Schedule
-from tuner.templates.scheduling.space import Config, Space
+from tuner.templates.scheduling.space import ALGORITHM, Config, Space
 
 _READ_IN_PLACE_FROM = 64 << 10
 """A smaller crop is copied in less time than it takes to plan for its strides."""
 _MOST_VARIANTS = 8
+
+_Strides = tuple[tuple[int, Shape], ...]
 
 
 class Kernel:
@@ -33,17 +36,20 @@ class Kernel:
         choice: Choice,
         general: bool = False,
         steady: bool = False,
+        algorithm: str = "",
         plan: Plan | None = None,
     ) -> None:
-        """With a `plan`, it runs that and nothing else."""
+        """`algorithm` holds where the choice has no config. With a `plan`, it runs that and nothing else."""
         self.workload = workload
         self.origin, self._config, self.seconds, *_ = self._choice = choice
         self.backend = backend_for(target)
         self._target, self._general, self._steady, self._plan = target, general, steady, plan
-        self._strided: dict[tuple[tuple[int, Shape], ...], Runner] = {}
+        self._algorithm = plan.algorithm if plan else algorithm
+        self._strided: dict[_Strides, Runner] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.workload, self._target, self._choice, self._general, self._steady)
+        # Another machine could prefer another algorithm, and the program's weights are packed for this one.
+        return Kernel, (self.workload, self._target, self._choice, self._general, self._steady, self.plan.algorithm)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.workload}: {self.origin}>"
@@ -63,9 +69,8 @@ class Kernel:
     @cached_property
     def estimated_seconds(self) -> float:
         """From its loop nest, at a common core's rates. It is good only for ranking a program's kernels."""
-        schedule = self._schedule()
-        operations = schedule.loop_features(schedule.space.read(self.config)).operations
-        return round(1e-6 + (operations / 4e9 + schedule.bytes_moved / 4e10) / self.backend.device.threads, 9)
+        operations = self._schedule().configured(self.config).loop_features().operations
+        return round(1e-6 + (operations / 4e9 + self.workload.nbytes / 4e10) / self.backend.device.threads, 9)
 
     @cached_property
     def space(self) -> Space[Any]:
@@ -73,11 +78,18 @@ class Kernel:
 
     @property
     def config(self) -> Config:
-        return self.space.default if self._config is None else dict(self._config)
+        return self.space.fit({ALGORITHM: self._algorithm}) if self._config is None else dict(self._config)
 
     @cached_property
     def plan(self) -> Plan:
-        return self._plan or self._schedule().plan(self._config)
+        return self._plan or self._schedule().plan(self.config if self._algorithm else self._config)
+
+    @cached_property
+    def packings(self) -> Mapping[int, Packing]:
+        """By the position of the input that is packed."""
+        if self.workload.constant_weights is None:
+            return {}
+        return self._schedule().algorithms[self.plan.algorithm].packings
 
     @property
     def source(self) -> str:
@@ -86,20 +98,28 @@ class Kernel:
 
     def takes_crop(self, inputs: Sequence[Array]) -> bool:
         """Whether it would read some of these in place, though they are not contiguous."""
-        return any(map(self._in_place, inputs, self.workload.inputs))
+        return (
+            any(map(self._in_place, inputs, self.plan.inputs)) and self._for_strides(self._strides(inputs)) is not None
+        )
 
     def on_crops(self, inputs: Sequence[Array], offered: Mapping[int, Array]) -> list[Array]:
-        """The inputs have the right shapes and dtypes, in any layout."""
-        arrays, strides = [], []
-        for position, (array, slot) in enumerate(zip(inputs, self.workload.inputs, strict=True)):
-            if self._in_place(array, slot):
-                strides.append((position, tuple(stride // array.itemsize for stride in array.strides)))
-                arrays.append(memory_of(array).view(slot.dtype))
-            else:
-                arrays.append(HOST.fitted(array, slot))
-        return self._for_strides(tuple(strides))(arrays, offered)
+        """For inputs that it `takes_crop`. They have the right shapes and dtypes, in any layout."""
+        runner = self._for_strides(self._strides(inputs))
+        assert runner
+        arrays = [
+            memory_of(array).view(slot.dtype) if self._in_place(array, slot) else HOST.fitted(array, slot)
+            for array, slot in zip(inputs, self.plan.inputs, strict=True)
+        ]
+        return runner(arrays, offered)
 
-    def _schedule(self) -> Schedule[Any]:
+    def _strides(self, inputs: Sequence[Array]) -> _Strides:
+        return tuple(
+            (position, tuple(stride // array.itemsize for stride in array.strides))
+            for position, (array, slot) in enumerate(zip(inputs, self.plan.inputs, strict=True))
+            if self._in_place(array, slot)
+        )
+
+    def _schedule(self) -> Schedule:
         return schedule_for(self.workload, self.backend.device, self._general, steady=self._steady)
 
     def _in_place(self, array: Array, slot: Slot) -> bool:
@@ -108,16 +128,19 @@ class Kernel:
         # Reshape and Gather need contiguous inputs.
         return not any(isinstance(node.op, Reshape | Gather) for node in self.workload.nodes)
 
-    def _for_strides(self, strides: tuple[tuple[int, Shape], ...]) -> Runner:
-        """The same config as a general kernel, so that another pitch needs no more code."""
+    def _for_strides(self, strides: _Strides) -> Runner | None:
+        """The same config as a general kernel, so that another pitch needs no more code.
+
+        None if its algorithm does not take such strides.
+        """
         runner = self._strided.get(strides)
         if runner is None:
             schedule = schedule_for(self.workload, self.backend.device, general=True, strides=dict(strides))
-            runner = Runner(self.backend, schedule.plan(self._config and schedule.space.fit(self._config)))
-            self._strided = {
-                **(self._strided if len(self._strided) < _MOST_VARIANTS else {}),
-                strides: runner,
-            }
+            if self.plan.algorithm not in schedule.algorithms:
+                return None
+            config = schedule.space.fit({ALGORITHM: self.plan.algorithm, **(self._config or {})})
+            runner = Runner(self.backend, schedule.plan(config))
+            self._strided = {**(self._strided if len(self._strided) < _MOST_VARIANTS else {}), strides: runner}
         return runner
 
 

@@ -11,6 +11,7 @@ from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.plan import Launch, Plan
 from tuner.backends.targets import Target, backend_for
 from tuner.compiled.kernel import Kernel
+from tuner.compiled.linking import with_packed_weights
 from tuner.database.lookup import Choice, none_right
 from tuner.database.records import Task
 from tuner.errors import NotTunedError, TunerError
@@ -76,7 +77,7 @@ class OpenSizes:
         kernels = [
             Kernel(s.workload, self._target, Choice("default"), plan=self._choose(s.workload)) for s in program.steps
         ]
-        return program, kernels
+        return with_packed_weights(program, kernels), kernels
 
     def _choose(self, workload: Workload) -> Plan:
         fast = self._fast(workload)

@@ -31,12 +31,13 @@ _Seconds = Annotated[float, Meta(ge=1e-12, le=1e9)]
 _Time = Annotated[datetime, Meta(tz=True)]
 
 
-class _Node(Struct):
+class _Node(Struct, omit_defaults=True):
     op: str
     operands: list[int]
     shape: list[int]
     dtype: str
     fields: dict[str, Any]
+    result: bool = False
 
 
 class _Workload(Struct):

@@ -85,7 +85,8 @@ class Lookup:
         return [task for task in dict.fromkeys(found) if task.device == device]
 
     def wrong_configs(self, task: Task) -> tuple[Config, ...]:
-        return tuple(each.config for each in self._read(self.location, lambda reader: reader.verdicts(task).standing))
+        verdicts = self._read(self.location, lambda reader: reader.verdicts(reader.as_recorded(task)).standing)
+        return tuple(each.config for each in verdicts)
 
     def restricted_choices(self, device: Identity) -> tuple[tuple[Task, Choice], ...]:
         """For each task of a device that has wrong configs: those, and the best of the others on record."""
@@ -96,7 +97,7 @@ class Lookup:
             found.append((task, choice._replace(wrong=self.wrong_configs(task))))
         return tuple(found)
 
-    def choose(self, schedule: Schedule[Any], exact: bool = False) -> Choice:
+    def choose(self, schedule: Schedule, exact: bool = False) -> Choice:
         """With `exact`, no neighbour's record is used. Raises NotTunedError if only wrong configs are left."""
         wrong = self.wrong_configs(task := Task.of(schedule))
         choice = self._first_right(task, schedule, exact, wrong)
@@ -107,7 +108,7 @@ class Lookup:
         note = "passed over the configs that gave wrong answers on this device"
         return choice._replace(notes=(*choice.notes, note), wrong=wrong)
 
-    def _first_right(self, task: Task, schedule: Schedule[Any], exact: bool, wrong: Sequence[Config]) -> Choice:
+    def _first_right(self, task: Task, schedule: Schedule, exact: bool, wrong: Sequence[Config]) -> Choice:
         places, notes = [self.location], list[str]()
         if found := self._exact(self.location, task, schedule, wrong, notes):
             return Choice("tuned", found.config, found.seconds, tuple(notes), found.phase == "winner")
@@ -123,12 +124,12 @@ class Lookup:
         return Choice("nearest" if config else "default", config, None, tuple(filter(None, (why, *notes))))
 
     def _exact(
-        self, place: Location, task: Task, schedule: Schedule[Any], wrong: Sequence[Config], notes: list[str]
+        self, place: Location, task: Task, schedule: Schedule, wrong: Sequence[Config], notes: list[str]
     ) -> Record | None:
         def first_valid(reader: Reader) -> list[Record]:
-            if reader.id_of(task) is None:
+            if reader.id_of(recorded := reader.as_recorded(task)) is None:
                 return []
-            for record in reader.best(task):
+            for record in reader.best(recorded):
                 if record.config in wrong:
                     continue
                 if record.config in schedule.space:
@@ -155,7 +156,7 @@ class Lookup:
         return notes if len(notes) <= _MOST_NOTES else [*notes[:_MOST_NOTES], f"and {len(notes) - _MOST_NOTES} more"]
 
     def _nearest(
-        self, places: Sequence[Location], task: Task, schedule: Schedule[Any], wrong: Sequence[Config]
+        self, places: Sequence[Location], task: Task, schedule: Schedule, wrong: Sequence[Config]
     ) -> tuple[Config | None, str]:
         """The nearest record's config if it is expected to beat the default, and the reason either way."""
         neighbours = [
@@ -192,7 +193,7 @@ class Lookup:
         return None, unusable
 
 
-def none_right(schedule: Schedule[Any]) -> NotTunedError:
+def none_right(schedule: Schedule) -> NotTunedError:
     return NotTunedError(
         f"the default config of {schedule.workload} gave a wrong answer on {schedule.device}, and no right config is "
         "on record; run tuner.tune or `tune run` with the same target, threads and db, or mend the template"

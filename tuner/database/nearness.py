@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.database.records import Identity, Task
 from tuner.templates.scheduling.schedule import Schedule
-from tuner.templates.scheduling.space import Config, Space
+from tuner.templates.scheduling.space import ALGORITHM, Config, Space
 
 _OTHER_STRUCTURE = 4.0
 
@@ -45,13 +45,13 @@ def _between_devices(mine: Identity, theirs: Identity) -> float:
     )
 
 
-def carry_over(config: Config, source: Schedule[Any], space: Space[Any]) -> Config:
+def carry_over(config: Config, source: Schedule, space: Space[Any]) -> Config:
     """The config of `space` that departs from its default as `config` does from its own.
 
     Defaults already follow the shape and the device. So a knob is carried over only where the two defaults
     agree on it: where they differ, the shapes lie on either side of a limit, such as the size of a cache.
     """
-    theirs = source.space.default
-    return space.fit(
-        {k: config[k] for k, mine in space.default.items() if k in config and config[k] != theirs.get(k) == mine}
-    )
+    algorithm = source.configured(source.space.fit(config)).algorithm
+    chosen = {} if algorithm is source.default_algorithm else {ALGORITHM: algorithm.name}
+    theirs, mine = source.space.fit(chosen), space.fit(chosen)
+    return space.fit(chosen | {k: config[k] for k in mine if k in config and config[k] != theirs.get(k) == mine[k]})

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from tuner.database import earlier_keys
 from tuner.database.connections import connect
 from tuner.database.location import REVISIONS, VERSION_TABLE, Location
 from tuner.database.records import PHASES, Identity, Phase, Record, RunId, Status, Task, config_text, export_order
@@ -143,12 +145,22 @@ class Reader:
             self._tasks_of(task.key)
         return self._ids.get(task)
 
+    def as_recorded(self, task: Task) -> Task:
+        """The task itself, unless its only records are under the key that an earlier release gave its workload."""
+        if task.template not in earlier_keys.TEMPLATES or self.id_of(task) is not None:
+            return task
+        return self._rekeyed.get(task, task)
+
+    @cached_property
+    def _rekeyed(self) -> dict[Task, Task]:
+        tasks = (task for template in earlier_keys.TEMPLATES for task in self.tasks(template=template))
+        return {current: task for task in tasks if (current := task.current) is not task}
+
     def keys(self, device: Identity) -> frozenset[str]:
         """The workloads that have records on a device."""
         where = " AND ".join(f"{name} = :{name}" for name in device._fields)
-        return frozenset(
-            key for (key,) in self._rows(f"SELECT key FROM ({_TASKS}) a WHERE {where}", **device._asdict())
-        )
+        rows = self._rows(f"SELECT key FROM ({_TASKS}) a WHERE {where}", **device._asdict())
+        return frozenset([*(key for (key,) in rows), *(task.key for task in self._rekeyed if task.device == device)])
 
     def _records(self, task: Task, sql: str, **parameters: object) -> list[Record]:
         return [self._record(task, row) for row in self._rows(sql, task=self.id_of(task), **parameters)]

@@ -3,11 +3,14 @@
 import dataclasses
 import json
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
 from tuner.backends.runtime.device import Device, device_name
+from tuner.database.earlier_keys import current_nodes
+from tuner.templates.operators.workload import digest
 from tuner.templates.registry import schedule_for, workload_from_json
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
@@ -52,7 +55,7 @@ class Task:
     traits: str | None = dataclasses.field(compare=False)  # JSON: the rest of the `Device`
 
     @classmethod
-    def of(cls, schedule: Schedule[Any], name: str | None = None) -> Self:
+    def of(cls, schedule: Schedule, name: str | None = None) -> Self:
         workload, described = schedule.workload, dataclasses.asdict(schedule.device)
         return cls(
             workload.key,
@@ -75,10 +78,17 @@ class Task:
     def label(self) -> str:
         return f"{self.name}: {self.description}" if self.is_named else self.description
 
+    @property
+    def current(self) -> Self:
+        """With the key and the nodes that its workload has in this release."""
+        if (nodes := current_nodes(self.nodes)) == self.nodes:
+            return self
+        return dataclasses.replace(self, nodes=nodes, **_keys(nodes))
+
     def with_threads(self, threads: int) -> Self:
         return dataclasses.replace(self, device=self.device._replace(threads=threads))
 
-    def schedule(self, like: Device | None = None) -> Schedule[Any] | None:
+    def schedule(self, like: Device | None = None) -> Schedule | None:
         """Today's schedule for the workload on its device, if this release can make one.
 
         Where a record does not describe its device, that is taken to be `like`.
@@ -86,11 +96,20 @@ class Task:
         try:
             traits = json.loads(self.traits) if self.traits else msgspec.to_builtins(like)
             device = msgspec.convert({**traits, **self.device._asdict()}, Device)
-            schedule = schedule_for(workload_from_json(json.loads(self.nodes)), device)
+            schedule = schedule_for(workload_from_json(json.loads(self.current.nodes)), device)
             schedule.space.default  # noqa: B018
         except Exception:  # records are data: the operator may be unknown here, and any field may be nonsense
             return None
         return schedule if schedule.template == self.template else None
+
+
+@lru_cache(maxsize=4096)
+def _keys(nodes: str) -> dict[str, Any]:
+    try:
+        workload = workload_from_json(json.loads(nodes))
+        return {"key": workload.key, "structure": workload.structure}
+    except (LookupError, TypeError):  # it has an operator that is defined outside the project
+        return {"key": digest(json.loads(nodes))}
 
 
 class RunId(NamedTuple):

@@ -13,7 +13,7 @@ from tuner.compiled.compiled import checked_argument
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
 from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
-from tuner.passes.program import tracing
+from tuner.graph.tracing import tracing
 
 MAX_MODEL_NODES = 100_000
 """Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from tuner.errors import ModelError, TunerError
 from tuner.frontends.model import Model
-from tuner.passes.program import Program, argument_names, trace
+from tuner.graph.graph import Graph
+from tuner.graph.tracing import argument_names, trace
 
 Source: TypeAlias = Any
 """A function over `ops`, the path of an `.onnx` or a `.pb` file, or an `onnx.ModelProto`."""
@@ -15,13 +16,13 @@ Source: TypeAlias = Any
 MODEL_SUFFIXES = (".onnx", ".pb")
 
 
-def trace_inputs(program: Source, inputs: Sequence[Any], casts: str = "flood_fill") -> Program:
+def trace_inputs(program: Source, inputs: Sequence[Any]) -> Graph:
     if isinstance(program, str | os.PathLike) or type(program).__name__ == "ModelProto":
         program = read_model(program)
     if isinstance(program, Model):
         program = program.taking(len(inputs))
-        return trace(program, program.bind(inputs), [each.name for each in program.inputs], casts, pins=True)
-    return trace(program, inputs, argument_names(program, len(inputs)), casts)
+        return trace(program, program.bind(inputs), [each.name for each in program.inputs], pins=True)
+    return trace(program, inputs, argument_names(program, len(inputs)))
 
 
 def read_model(source: Source) -> Model:

@@ -21,7 +21,7 @@ from tuner.frontends.model import Declared, Model, blaming, refuse_huge, refuse_
 from tuner.graph.arguments import as_axis, whole_number, whole_numbers
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
-from tuner.passes.program import tracing
+from tuner.graph.tracing import tracing
 
 _FLOATS = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE"}
 _DTYPES = {types_pb2.DataType.Value(f"DT_{_FLOATS.get(name, name.upper())}"): dtype for dtype, name in NUMBERS.items()}

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from weakref import WeakValueDictionary
 
@@ -42,6 +43,21 @@ class Nodes(list[Node]):
         self._numbers: dict[object, int] = {}
         self._leases: WeakValueDictionary[int, Lease] = WeakValueDictionary()
         self._lapsed: list[int] = []
+
+    def snapshot(self) -> "Nodes":
+        """A copy to append to. It shares the constants' arrays, and merges no new node with an old one."""
+        copy = Nodes(self.folds)
+        copy += self
+        copy.constants, copy.fixed = dict(self.constants), set(self.fixed)
+        return copy
+
+    def readers(self, live: Iterable[int]) -> defaultdict[int, list[int]]:
+        """For each node, those among `live` that have it as an operand."""
+        readers = defaultdict(list)
+        for number in live:
+            for operand in dict.fromkeys(self[number].operands):
+                readers[operand].append(number)
+        return readers
 
     def argument(self, shape: Shape, dtype: str) -> int:
         self.append(Node(Input(len(self)), (), shape, dtype))

@@ -4,50 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.output_pool import aligned_empty
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph import arithmetic, products, python_numbers, reductions, views, writes
+from tuner.graph import writes
 from tuner.graph.arguments import as_axes, whole_numbers
-from tuner.graph.nodes import Nodes
-from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, check_size, nested
-from tuner.templates.operators.cast import Cast
+from tuner.graph.graph import Deferred, Graph, Value
+from tuner.graph.operations import arithmetic, products, python_numbers, reductions, views
+from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested
 from tuner.templates.operators.workload import OPEN, Input, Operator, Shape
 
 
-class Held(NamedTuple):
-    """A tensor, without its graph."""
+class Tracer(Graph):
+    """A graph that is being traced."""
 
-    number: int
-    dtype: np.dtype[Any]
-    was_number: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Deferred(Operator):
-    """A call on tensors whose lengths are not known yet. It is made again once they are."""
-
-    label: str
-    build: Callable[..., Tensor]
-    given: tuple[Any, ...]
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-
-class Graph:
     def __init__(self, folds: bool = True) -> None:
-        self.nodes = Nodes(folds)
-        self.narrowed: list[tuple[int, np.dtype[Any]]] = []
+        super().__init__(folds)
         self.examples: dict[int, Array] = {}  # arguments whose values a model may take shapes from
-        self.pinned: dict[int, Array] = {}  # those that it has
-        self.number_examples: dict[int, Array] = {}  # the arguments that were Python numbers
-        self.refused_modes: dict[int, frozenset[str]] = {}  # by argument: the Pillow images that need another program
         self.overwritten: list[Array] = []  # arrays on the left of an in-place operator, with a tensor on the right
-        self.label = ""  # of the operator that is being built
 
     def input(self, spec: Spec) -> Tensor:
         return Tensor(self, self.nodes.argument(*spec.storage_layout()), spec.dtype)
@@ -66,31 +43,22 @@ class Graph:
                 f"{name} is a NumPy array that an in-place operator has combined with a traced tensor under "
                 "another name; write y = y + z, not y += z"
             )
-        spec = Spec(array.shape, array.dtype)
-        shape, dtype = spec.storage_layout()
-        copy = aligned_empty(array.shape, spec.dtype)
-        copy[...] = array
-        return Tensor(self, self.nodes.constant(copy.reshape(-1).view(dtype).reshape(shape)), spec.dtype)
+        return Tensor(self, *self.constant(array))
+
+    def operand(self, value: object, name: str) -> Any:
+        """As `tensor`, but a Python number stays as it is, since it has no dtype yet."""
+        if value is None:
+            raise ArgumentTypeError(f"{name} is None, as is the length of an open axis, or of the result of argwhere")
+        return value if is_python_number(value) else self.tensor(value, name)
 
     def adopt(self, array: Array) -> Tensor:
         """An array of numbers as a constant, with no copy. It must not change afterwards."""
         return Tensor(self, self.nodes.constant(array), array.dtype)
 
-    def example(self, x: Tensor) -> Any:
-        """The value of a scalar for the Python numbers that are being traced with, if it depends on no other input."""
-        sources = self.nodes.sources([x.number])
-        arguments = {n for n in sources if isinstance(self.nodes[n].op, Input)} - self.nodes.constants.keys()
-        if not arguments <= self.number_examples.keys():
-            return None
-        return self.nodes.value(x.number, self.number_examples).item()
-
     def add(
         self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any], note: str = ""
     ) -> Tensor:
-        check_size(shape, dtype)
-        held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).storage_layout()
-        label = "cast" if isinstance(op, Cast) else self.label
-        return Tensor(self, self.nodes.add(op, [x.number for x in operands], *held, label, note), dtype)
+        return Tensor(self, self.node(op, operands, shape, dtype, note), dtype)
 
     def apply(self, label: str, build: Callable[..., Tensor], *given: Any) -> Tensor:
         """Calls `build`, now or once all lengths are known. The nodes that it adds are shown under the label.
@@ -111,7 +79,7 @@ class Graph:
         tensors = [x for x in given if isinstance(x, Tensor)]
         length, results = stand_in_length([self.nodes[x.number].shape for x in tensors], 1 << 30, 24_000), []
         for trial in (length, length // 2):
-            graph = Graph(folds=False)
+            graph = Tracer(folds=False)
             try:
                 stand_ins = (x.stand_in(graph, trial) if isinstance(x, Tensor) else x for x in given)
                 results.append(graph.apply(label, build, *stand_ins))
@@ -133,7 +101,7 @@ def stand_in_length(shapes: Sequence[Shape], elements: int, most: int) -> int:
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
     def method(self: Tensor, *others: object) -> Tensor:
-        operands = [self, *(arithmetic.operand(self.graph, x, "an operand") for x in others)]
+        operands = [self, *(self.graph.operand(x, "an operand") for x in others)]
         build = arithmetic.ufunc if self.graph.label else python_numbers.operate  # inside an operator, NumPy's rules
         return self.graph.apply(name, build, name, *(operands[::-1] if swapped else operands))
 
@@ -143,7 +111,10 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 def _in_place(operator: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor]:
     def method(self: Tensor, other: object) -> Tensor:
         result = operator(self, other)
-        return result if self.is_scalar else self.overwrite(writes.fitted(result, self, other))
+        if self.is_scalar:
+            return result
+        writes.require_fit(result, self, other)
+        return self.overwrite(result.astype(self.dtype))
 
     return method
 
@@ -160,28 +131,21 @@ def _extreme(kind: str) -> Callable[..., Tensor]:
     return lambda self, axis=None, keepdims=False: _total(kind)(self, axis, None, keepdims)
 
 
-class Tensor:
+class Tensor(Value):
     __array_priority__ = 1000  # so that another library's `array + tensor` comes here
     __array_ufunc__ = writes.UfuncHook()
 
-    def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
-        self.graph = graph
-        self._number, self._lease = number, graph.nodes.lease(number)
-        self.dtype = dtype
-        self.was_number = was_number  # an input that was a Python number, or arithmetic on such
-        node = graph.nodes[number]
-        self.is_open = OPEN in node.shape or isinstance(node.op, Deferred)
-        self.shape: tuple[Any, ...] = tuple(
-            None if n == OPEN else n for n in node.shape[: None if dtype in NUMBERS else -1]
-        )
-        self.ndim = len(self.shape)
+    graph: Tracer
+
+    def __init__(self, graph: Tracer, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
+        super().__init__(graph, number, dtype, was_number)
+        self.is_open = OPEN in graph.nodes[number].shape or isinstance(graph.nodes[number].op, Deferred)
         self.is_scalar = not self.ndim  # like a NumPy scalar, and unlike an array of no axes, it never changes
         self.storage, self._writes = writes.Storage(), 0
         self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
 
     @property
     def number(self) -> int:
-        """Of the node that holds its value."""
         if self._writes != self.storage.writes:
             raise ArgumentError(
                 f"a tensor of {self.spec} is used after an in-place operator changed a view of it, or what it is a "
@@ -215,20 +179,7 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
 
-    @property
-    def spec(self) -> Spec:
-        return Spec(self.shape, self.dtype)
-
-    @property
-    def held(self) -> Held:
-        return Held(self.number, self.dtype, self.was_number)
-
-    @property
-    def constant(self) -> Array | None:
-        """Its value, if that depends on no input."""
-        return self.graph.nodes.value(self.number) if self.number in self.graph.nodes.fixed else None
-
-    def stand_in(self, graph: Graph, length: int) -> Tensor:
+    def stand_in(self, graph: Tracer, length: int) -> Tensor:
         """One like it in another graph, with this length for its open axes."""
         if self.number in self.graph.nodes.constants and self.dtype in NUMBERS:
             return Tensor(graph, graph.nodes.constant(self.graph.nodes.constants[self.number]), self.dtype)
@@ -338,3 +289,8 @@ class Tensor:
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise ArgumentTypeError("a traced tensor's elements cannot be assigned to; use ops.where or ops.scatter_nd")
+
+
+def along(x: Tensor, axis: int, part: Any) -> Tensor:
+    """Indexes one axis."""
+    return x[(*[slice(None)] * axis, part)]

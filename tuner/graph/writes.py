@@ -1,17 +1,13 @@
 """In-place operators on traced tensors, with NumPy's rules."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.graph import Value
 from tuner.graph.spec import is_python_number
-
-if TYPE_CHECKING:
-    from tuner.graph.tensor import Tensor
 
 _REFLECTED: dict[np.ufunc, str] = {
     np.add: "__radd__", np.subtract: "__rsub__", np.multiply: "__rmul__", np.divide: "__rtruediv__",
@@ -32,8 +28,8 @@ class Storage:
     writes: int = 0
 
 
-def fitted(result: Tensor, target: Any, operand: object) -> Tensor:
-    """The result of `target += operand` or the like, as the target would hold it."""
+def require_fit(result: Value, target: Any, operand: object) -> None:
+    """Checks that the target can hold the result of `target += operand` or the like."""
     if result.shape != target.shape:
         raise ArgumentError(
             f"an in-place operator cannot put a result of shape {result.shape} into shape {target.shape}; "
@@ -47,7 +43,6 @@ def fitted(result: Tensor, target: Any, operand: object) -> Tensor:
             f"an in-place operator cannot put a result of {result.dtype} into {target.dtype}; "
             "write y = y + z, not y += z, or cast first"
         )
-    return result.astype(target.dtype)
 
 
 class UfuncHook:
@@ -57,7 +52,7 @@ class UfuncHook:
         return _ufunc if instance is None else None
 
 
-def _ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+def _ufunc(tensor: Value, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """An operator with an array on its left is traced. Any other ufunc needs the values of its tensors."""
     left, traced = inputs[0], type(tensor)
     if method == "__call__" and ufunc in _REFLECTED and isinstance(left, np.ndarray | np.generic):
@@ -71,10 +66,10 @@ def _ufunc(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options
     return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, traced) else x for x in inputs), **values)
 
 
-def _written(array: Any, result: Tensor, operand: Tensor) -> Tensor:
+def _written(array: Any, result: Any, operand: Value) -> Any:
     """After `array += tensor` the name stands for a tensor, and the array itself is out of date."""
     if not array.flags.writeable:
         raise ArgumentError("an in-place operator cannot write to a read-only array; write y = y + z, not y += z")
-    result = fitted(result, array, operand)
+    require_fit(result, array, operand)
     result.graph.overwritten.append(array)
-    return result
+    return result.astype(array.dtype)

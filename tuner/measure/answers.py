@@ -1,6 +1,7 @@
 """The answers that a candidate must give."""
 
 from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,56 +12,83 @@ from tuner.measure.worker import Answer, Check
 from tuner.templates.evaluation import evaluate
 from tuner.templates.operators.tolerances import Bounds
 from tuner.templates.operators.workload import Workload
+from tuner.templates.scheduling.algorithm import Algorithm
+from tuner.templates.scheduling.schedule import Schedule
+
+
+class _Case(NamedTuple):
+    """Inputs, with the answers that the operator's own bounds allow."""
+
+    values: Sequence[Array]  # of every node, the inputs first
+    answers: Sequence[Answer]
 
 
 def checks_for(
-    workload: Workload, given: Sequence[Array] | None, rng: np.random.Generator, constants: Collection[int] = ()
-) -> list[Check]:
-    """All that a candidate must pass. The first check's inputs are timed.
+    schedule: Schedule, given: Sequence[Array] | None, rng: np.random.Generator, constants: Collection[int] = ()
+) -> dict[str, list[Check]]:
+    """All that a candidate must pass, by its algorithm. The first check's inputs are timed.
 
     The user's data comes first, with `constants` at those positions. It may be too bland to show a fault, so random
     data is checked too. A sum's worst-case bound would hide a lost term or lost precision, so on random data it gets
-    a bound on its typical error, and it is also checked on data that it sums exactly.
+    a bound on its typical error, and it is also checked on data that it sums exactly. An algorithm that has bounds of
+    its own gets those on all data.
     """
-    kept = {position: given[position] for position in constants} if given else {}
+    workload, kept = schedule.workload, {position: given[position] for position in constants} if given else {}
     inputs = random_inputs(workload, rng, kept)
-    checks = [] if given is None else [check_for(workload, given)]
-    checks.append(check_for(workload, inputs, has_random_signs=signs_input(workload, kept) is not None))
-    exact = _exact_check(workload, inputs, rng)
-    return [*checks, exact] if exact else checks
+    cases = [] if given is None else [_case(workload, given)]
+    cases.append(_case(workload, inputs, has_random_signs=signs_input(workload, kept) is not None))
+    cases += filter(None, [_exact_case(workload, inputs, rng)])
+    return {name: [_check(algorithm, case) for case in cases] for name, algorithm in schedule.algorithms.items()}
 
 
-def check_for(workload: Workload, inputs: Sequence[Array], has_random_signs: bool = False) -> Check:
-    """From the NumPy reference. The anchor's tolerance is carried through whatever is fused after it."""
-    inputs = [np.asarray(array, order="C") for array in inputs]
-    values = evaluate(workload, inputs)
-    if workload.anchor is None or all(node.op.copies_bits for node in workload.nodes):
-        # Arithmetic may give any NaN for a NaN, so it is compared by value.
-        expected = np.asarray(values[-1], order="C")
-        return Check(
-            inputs, [Answer(expected, None if all(node.op.copies_bits for node in workload.nodes) else expected)]
-        )
-    anchor, summation = workload.nodes[workload.anchor], float_summation(workload)
-    operands = [values[operand] for operand in anchor.operands]
+def check_for(algorithm: Algorithm[Any], inputs: Sequence[Array]) -> Check:
+    """For these inputs, as the user would pass them."""
+    return _check(algorithm, _case(algorithm.workload, inputs))
+
+
+def _check(algorithm: Algorithm[Any], case: _Case) -> Check:
+    workload, (values, answers) = algorithm.workload, case
+    inputs = list(values[: len(workload.inputs)])
+    for position, packing in algorithm.packings.items():
+        inputs[position] = packing.pack(inputs[position])
     with np.errstate(all="ignore"):
-        bounds = summation.typical_bounds(operands) if summation and has_random_signs else anchor.op.bounds(*operands)
-    return _within(workload, inputs, values, bounds)
+        bounds = None if workload.anchor is None else algorithm.bounds(*_operands(workload, values))
+    return Check(inputs, _answers(workload, values, bounds) if bounds else answers)
 
 
-def _exact_check(workload: Workload, others: Sequence[Array], rng: np.random.Generator) -> Check | None:
+def _case(workload: Workload, inputs: Sequence[Array], has_random_signs: bool = False) -> _Case:
+    """From the NumPy reference."""
+    values = evaluate(workload, [np.asarray(array, order="C") for array in inputs])
+    copies_bits = all(node.op.copies_bits for node in workload.nodes)
+    if workload.anchor is None or copies_bits:
+        # Arithmetic may give any NaN for a NaN, so it is compared by value.
+        results = (np.asarray(values[number], order="C") for number in workload.results)
+        return _Case(values, [Answer(result, None if copies_bits else result) for result in results])
+    op, summation, operands = workload.nodes[workload.anchor].op, float_summation(workload), _operands(workload, values)
+    with np.errstate(all="ignore"):
+        bounds = summation.typical_bounds(operands) if summation and has_random_signs else op.bounds(*operands)
+    return _Case(values, _answers(workload, values, bounds))
+
+
+def _exact_case(workload: Workload, others: Sequence[Array], rng: np.random.Generator) -> _Case | None:
     """None if the anchor is no sum of floats, or if what is fused before it makes fractions even of ones."""
-    if workload.anchor is None or not (summation := float_summation(workload)):
+    if not (summation := float_summation(workload)):
         return None
     for largest in (3, 1) if summation.terms <= 1 << 16 else (1,):
-        inputs = whole_inputs(workload, rng, others, largest)
-        values = evaluate(workload, inputs)
-        if summation.is_exact([values[operand] for operand in workload.nodes[workload.anchor].operands]):
-            return _within(workload, inputs, values, None)
+        values = evaluate(workload, whole_inputs(workload, rng, others, largest))
+        if summation.is_exact(_operands(workload, values)):
+            return _Case(values, _answers(workload, values, None))
     return None
 
 
-def _within(workload: Workload, inputs: Sequence[Array], values: Sequence[Array], bounds: Bounds | None) -> Check:
+def _operands(workload: Workload, values: Sequence[Array]) -> list[Array]:
+    assert workload.anchor is not None
+    return [values[operand] for operand in workload.nodes[workload.anchor].operands]
+
+
+def _answers(workload: Workload, values: Sequence[Array], bounds: Bounds | None) -> list[Answer]:
+    """The anchor's range, carried through whatever is fused after it. Without bounds, the anchor is exact."""
     assert workload.anchor is not None
     with np.errstate(all="ignore"):
-        low, high = carried(workload, values, bounds or (values[workload.anchor],) * 2)
-    return Check(inputs, [Answer(np.asarray(low, order="C"), np.asarray(high, order="C"))])
+        ranges = carried(workload, values, bounds or (values[workload.anchor],) * 2)
+    return [Answer(np.asarray(low, order="C"), np.asarray(high, order="C")) for low, high in ranges]

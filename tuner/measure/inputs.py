@@ -28,9 +28,9 @@ def random_array(shape: Shape, dtype: np.dtype[Any] | str, rng: np.random.Genera
     return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
 
 
-def index_limits(workload: Workload, of_result: int | None = None) -> dict[int, int]:
+def index_limits(workload: Workload, of_results: Sequence[int | None] = ()) -> dict[int, int]:
     """The inputs that indices are made from, each with the length of the shortest axis that they pick from."""
-    limits = {len(workload.nodes) - 1: of_result} if of_result else {}
+    limits = {number: limit for number, limit in zip(workload.results, of_results, strict=False) if limit}
     for number, node in reversed(list(enumerate(workload.nodes))):
         own = node.op.index_limits([workload.nodes[operand].shape for operand in node.operands])
         for position, operand in enumerate(node.operands):
@@ -81,7 +81,7 @@ def random_inputs(workload: Workload, rng: np.random.Generator, constants: Mappi
     # Results near 1 do not saturate an activation that follows. Real weights are scaled for that already.
     if summation and signs is not None and (signs in constants or not constants):
         inputs[signs] = inputs[signs] * _shrinking(summation.terms, 1)
-    return _admissible(workload, inputs)
+    return [np.asarray(array) for array in inputs]
 
 
 def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[Array], largest: int) -> list[Array]:
@@ -109,17 +109,9 @@ def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[
         inputs[n] = np.asarray(whole, dtype)
     if (signs := signs_input(workload)) is not None:
         inputs[signs] = inputs[signs] * _shrinking(summation.terms, largest ** len(drawn))
-    return _admissible(workload, inputs)
+    return [np.asarray(array) for array in inputs]
 
 
 def _shrinking(terms: int, each: int) -> float:
     """A power of two that brings a random sum of such terms near 1, and leaves a float16 normal."""
     return 2.0 ** -min(round(math.log2(math.sqrt(terms) * each / 2)), 10)
-
-
-def _admissible(workload: Workload, inputs: list[Array]) -> list[Array]:
-    for node in workload.nodes:
-        for position, operand in enumerate(node.operands):
-            if operand < len(inputs):
-                inputs[operand] = node.op.admissible(position, np.asarray(inputs[operand]))
-    return inputs

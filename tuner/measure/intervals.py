@@ -22,16 +22,17 @@ _MONOTONIC_BESIDE_ZERO = {"multiply", "divide", "floor_divide", "absolute", "pow
 """In each float operand, on either side of zero. A function that is in neither set is not assumed to be monotonic."""
 
 
-def carried(workload: Workload, values: Sequence[Array], bounds: Bounds) -> Bounds:
-    """The range of the result, given every node's reference value and the anchor's range."""
+def carried(workload: Workload, values: Sequence[Array], bounds: Bounds) -> list[Bounds]:
+    """The range of each result, given every node's reference value and the anchor's range."""
     assert workload.anchor is not None
     if workload.anchor == len(workload.nodes) - 1:
-        return bounds
+        return [bounds, *((values[number], values[number]) for number in workload.other_results)]
     low, high = bounds
     if low.dtype.kind != "f" and (low is high or (high.astype(object if low.itemsize == 8 else int) - low <= 2).all()):
         # An element of the result depends on one element of the anchor, so a few integers can each be tried.
         ends = () if low is high else bounds
-        return _span([values[-1], *(_result(workload, values, end) for end in ends)])
+        tried = [values, *(_values(workload, values, end) for end in ends)]
+        return [_span([each[number] for each in tried]) for number in workload.results]
     if low.dtype.kind == "f" and not workload.nodes[workload.anchor].op.copies_bits:
         # The sign of a zero depends on the order of a sum, or of a maximum.
         low, high = np.where(low == 0, -abs(low), low), np.where(high == 0, abs(high), high)
@@ -43,15 +44,16 @@ def carried(workload: Workload, values: Sequence[Array], bounds: Bounds) -> Boun
                 ranges[number] = _computed(node, operands, values[number], [each in ranges for each in node.operands])
             else:
                 ranges[number] = _moved(node, operands)
-    return ranges[len(workload.nodes) - 1]
+    return [ranges.get(number) or (values[number], values[number]) for number in workload.results]
 
 
-def _result(workload: Workload, values: Sequence[Array], anchor: Array) -> Array:
+def _values(workload: Workload, values: Sequence[Array], anchor: Array) -> list[Array]:
+    """Every node's value, for another value of the anchor."""
     changed = {workload.anchor: anchor}
     for number, node in enumerate(workload.nodes):
         if changed.keys() & node.operands:
             changed[number] = evaluate_node(node, [changed.get(each, values[each]) for each in node.operands])
-    return changed[len(workload.nodes) - 1]
+    return [changed.get(number, value) for number, value in enumerate(values)]
 
 
 def _moved(node: Node, operands: Sequence[Bounds]) -> Bounds:

@@ -1,10 +1,12 @@
 """The process that runs candidates. It is sent Plans, never templates, and is thrown away after a failure."""
 
+import copy
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
 
@@ -60,10 +62,6 @@ class Check:
     inputs: Sequence[Array]
     answers: Sequence[Answer]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.inputs) + sum(2 * answer.low.nbytes for answer in self.answers)
-
     def fault(self, runner: Runner) -> str:
         """What is wrong with a candidate's results, or nothing."""
         results = runner(_usable(self.inputs), dict(enumerate(map(Answer.poisoned, self.answers))))
@@ -74,7 +72,13 @@ class Setup(NamedTuple):
     """Turns the worker to another kernel."""
 
     token: str  # tells one setup from another
-    checks: Sequence[Check]  # the first one's inputs are the data that is timed
+    checks: Mapping[str, Sequence[Check]]  # by algorithm; the first one's inputs are the data that is timed
+
+    @property
+    def nbytes(self) -> int:
+        checks = [check for own in self.checks.values() for check in own]
+        arrays = (x for check in checks for x in chain(check.inputs, *check.answers) if x is not None)
+        return sum({id(array): array.nbytes for array in arrays}.values())
 
 
 class Measure(NamedTuple):
@@ -106,39 +110,43 @@ def _usable(inputs: Sequence[Array]) -> list[Array]:
     return [array.view(array.dtype.name) for array in inputs]
 
 
+def _timer(runner: Runner, inputs: Mapping[str, Sequence[Array]], turns: Sequence[Sequence[Array]]) -> Timer:
+    return Timer(runner.timer(_usable(inputs[runner.plan.algorithm]), turns))
+
+
 class _Bench:
     """Every kernel is timed on the same arrays, because where they lie in memory changes its speed."""
 
-    def __init__(self, backend: Backend, checks: Sequence[Check]) -> None:
+    def __init__(self, backend: Backend, checks: Mapping[str, Sequence[Check]]) -> None:
         self.backend, self.checks = backend, checks
-        self.inputs = _usable(checks[0].inputs)
+        self.inputs = {algorithm: own[0].inputs for algorithm, own in checks.items()}
         self.outputs = [self.allocate(), self.allocate()]
         self.yardstick: Timer | None = None
         self.entrants: list[Runner] = []
 
     def allocate(self) -> list[Array]:
-        return [allocator(low.shape, low.dtype.name)() for low, _ in self.checks[0].answers]
+        return [allocator(low.shape, low.dtype.name)() for low, _ in next(iter(self.checks.values()))[0].answers]
 
     def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[Heat]:
         if isinstance(request, PlayOff):
             return self.play_off(request.seconds)
         runner = Runner(self.backend, request.plan, trial=True)
-        for check in self.checks:
+        for check in self.checks[request.plan.algorithm]:
             if fault := check.fault(runner):
                 return Outcome("wrong", message=fault)
         if isinstance(request, Enter):
             self.entrants.append(runner)
             return Outcome("ok")
         if request.yardstick and not self.yardstick:
-            self.yardstick = Timer(Runner(self.backend, request.yardstick).timer(self.inputs, self.outputs))
-        return Outcome("ok", *time_beside(Timer(runner.timer(self.inputs, self.outputs)), self.yardstick, request.best))
+            self.yardstick = _timer(Runner(self.backend, request.yardstick), self.inputs, self.outputs)
+        return Outcome("ok", *time_beside(_timer(runner, self.inputs, self.outputs), self.yardstick, request.best))
 
     def play_off(self, seconds: float) -> list[Heat]:
         """Each heat has other arrays than the last, so that no entrant wins by where they happen to lie."""
         entrants, self.entrants, heats = self.entrants, [], []
         for count in _OUTPUTS_BY_HEAT:
-            inputs, self.outputs = [array.copy() for array in self.inputs], [self.allocate() for _ in range(2)]
-            timers = [Timer(runner.timer(inputs, self.outputs[:count])) for runner in entrants]
+            inputs, self.outputs = copy.deepcopy(self.inputs), [self.allocate() for _ in range(2)]
+            timers = [_timer(runner, inputs, self.outputs[:count]) for runner in entrants]
             heats.append(time_heat(timers, seconds / len(_OUTPUTS_BY_HEAT)))
         self.yardstick = None
         return heats

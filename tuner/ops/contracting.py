@@ -1,22 +1,19 @@
-"""Matrix products and convolutions. Weights that are constants are packed while tracing."""
+"""Matrix products and convolutions."""
 
 import itertools
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.errors import ArgumentError
-from tuner.graph import products, views
 from tuner.graph.arguments import whole_number, whole_numbers
+from tuner.graph.operations import products, views
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.joining import pad
 from tuner.ops.windows import Sliding, per_axis, require_filled, spatial_rank, trimmed
 from tuner.templates.contraction.meaning import Conv
-from tuner.templates.contraction.packing import pack
-from tuner.templates.pooling.meaning import Pool
 
 
 def matmul(x: Any, y: Any) -> Any:
@@ -110,32 +107,24 @@ def _biased(y: Tensor, bias: list[Tensor], dtype: np.dtype[Any]) -> Tensor:
 
 def _conv(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     *bias, sliding, group = rest
-    x, w, dtype = products.factors(x, w)
+    x, w, accumulator = products.factors(x, w)
     kernel = w.shape[2:]
-    op = Conv(kernel, sliding.strides, sliding.dilations, sliding.padding(x.shape[2:], kernel), 0, group)
-    return _biased(_convolved(op, x, w), bias, dtype)
+    op = Conv(kernel, sliding.strides, sliding.dilations, sliding.padding(x.shape[2:], kernel), accumulator.name, group)
+    return _biased(_convolved(op, x, w), bias, x.dtype)
 
 
 def _convolved(op: Conv, x: Tensor, w: Tensor) -> Tensor:
-    (outputs, depth), group = w.shape[:2], op.groups
-    shape = (x.shape[0], outputs, *op.window(x.shape).results)
+    shape, accumulator = (x.shape[0], len(w), *op.window(x.shape).results), np.dtype(op.accumulator)
     if not (x.size and w.size) or (left := trimmed(op, x)) is None:
-        return views.zeros(x, shape, x.dtype)
+        return views.zeros(x, shape, accumulator)
     op, x, taps = left
-    w = w if op.kernel == w.shape[2:] else w[..., *taps]
-    if depth == 1 and outputs == group:
-        pool = Pool(op.kernel, op.strides, op.dilations, op.pads, "sum", skips_padding=op.skips_padding)
-        return x.graph.add(pool, [x, w.reshape(group, *op.kernel).transpose(*range(1, w.ndim - 1), 0)], shape, x.dtype)
-    if (weights := w.constant) is not None:
-        by_group = weights.reshape(group, outputs // group, depth, math.prod(op.kernel))
-        w, op = x.graph.adopt(pack(by_group.transpose(0, 3, 2, 1))), replace(op, packed=outputs // group)
-    return x.graph.add(op, [x, w], shape, x.dtype)
+    return x.graph.add(op, [x, w if op.kernel == w.shape[2:] else w[..., *taps]], shape, accumulator)
 
 
 def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     """A convolution for each kind of phase of the strides, whose results are then interleaved."""
     *bias, sliding, group, extra, wanted = rest
-    x, w, dtype = products.factors(x, w)
+    x, w, accumulator = products.factors(x, w)
     lengths, strides, spans, rank = x.shape[2:], sliding.strides, sliding.spans(w.shape[2:]), x.ndim - 2
     whole = [
         (n - 1) * stride + span + more for n, stride, span, more in zip(lengths, strides, spans, extra, strict=True)
@@ -153,11 +142,11 @@ def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
 
     # Place `step * stride + phase` of the uncropped result is in one of these steps.
     steps = [range(first // s, -(-(first + n) // s)) for first, n, s in zip(pads, wanted, strides, strict=False)]
-    y = _by_phase(x, w, sliding, group, steps, ())
+    y = _by_phase(x, w, accumulator, sliding, group, steps, ())
     y = y.transpose(0, 1, 2 + rank, *(each for axis in range(rank) for each in (3 + rank + axis, 2 + axis)))
     y = y.reshape(x.shape[0], group * w.shape[1], *(len(n) * s for n, s in zip(steps, strides, strict=True)))
     crops = (slice(first % s, first % s + n) for first, n, s in zip(pads, wanted, strides, strict=False))
-    return _biased(y[..., *crops], bias, dtype)
+    return _biased(y[..., *crops], bias, x.dtype)
 
 
 class _Phases(NamedTuple):
@@ -182,17 +171,24 @@ def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
 
 
 def _by_phase(
-    x: Tensor, w: Tensor, sliding: Sliding, group: int, steps: list[range], runs: tuple[_Phases, ...]
+    x: Tensor,
+    w: Tensor,
+    accumulator: np.dtype[Any],
+    sliding: Sliding,
+    group: int,
+    steps: list[range],
+    runs: tuple[_Phases, ...],
 ) -> Tensor:
     """The result as (batch, group, phases of each axis, outputs, steps of each axis), for `runs` of the first axes."""
     (channels, outputs, *kernel), rank, strides = w.shape, len(steps), sliding.strides
     counts = [*(run.width for run in runs), *strides[len(runs) :]]
     shape = (x.shape[0], group, *counts, outputs, *map(len, steps))
     if not all(run.taps for run in runs):
-        return views.zeros(x, shape, x.dtype)
+        return views.zeros(x, shape, accumulator)
     if (axis := len(runs)) < rank:
         each_run = _phases(kernel[axis], strides[axis], sliding.dilations[axis])
-        return views.joined([_by_phase(x, w, sliding, group, steps, (*runs, run)) for run in each_run], 2 + axis)
+        parts = [_by_phase(x, w, accumulator, sliding, group, steps, (*runs, run)) for run in each_run]
+        return views.joined(parts, 2 + axis)
 
     common = list(map(math.gcd, strides, sliding.dilations))
     periods = [min(stride // n, size) for stride, n, size in zip(strides, common, kernel, strict=True)]
@@ -209,5 +205,5 @@ def _by_phase(
     weights = turned.reshape(group * math.prod(counts) * outputs, channels // group, *taps)
     is_finite = w.dtype.kind != "f" or ((values := w.constant) is not None and np.isfinite(values).all())
     skips = not is_finite and max(*before, *after) > 0
-    op = Conv(taps, (1,) * rank, dilations, (*before, *after), 0, group, skips_padding=skips)
+    op = Conv(taps, (1,) * rank, dilations, (*before, *after), accumulator.name, group, skips_padding=skips)
     return _convolved(op, x, weights).reshape(shape)

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph import views
 from tuner.graph.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
+from tuner.graph.operations import views
 from tuner.graph.spec import as_array, as_dtype, check_size, is_python_number, number_as
-from tuner.graph.tensor import Graph, Tensor
+from tuner.graph.tensor import Tensor, Tracer
+from tuner.graph.tracing import tracing
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.indexing import as_indices
 from tuner.ops.selecting import where
-from tuner.passes.program import tracing
 from tuner.templates.operators.indexed import Iota
 from tuner.templates.operators.workload import Shape
 from tuner.templates.scan.meaning import Cumsum
@@ -111,7 +111,7 @@ def _traced(value: Any) -> Any:
     return graph.tensor(value, "the value") if graph else value
 
 
-def _positions(graph: Graph, length: int, dtype: np.dtype[Any] = _INT64) -> Tensor:
+def _positions(graph: Tracer, length: int, dtype: np.dtype[Any] = _INT64) -> Tensor:
     return graph.add(Iota(length), [], (length,), _INT64).astype(dtype)
 
 

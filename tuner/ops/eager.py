@@ -10,12 +10,14 @@ from tuner.backends.runtime.device import Array
 from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
+from tuner.compiled.linking import with_packed_weights
 from tuner.database.location import Location, locate
 from tuner.database.lookup import Choice, Lookup, program_caches, recorded_keys
-from tuner.graph.arithmetic import operand, ufunc
+from tuner.graph.operations.arithmetic import ufunc
 from tuner.graph.spec import Spec, as_array, is_python_number, nested
 from tuner.graph.tensor import Tensor
-from tuner.passes.program import trace
+from tuner.graph.tracing import trace
+from tuner.passes.lowering import lower_with
 from tuner.templates.registry import schedule_for
 
 Operand: TypeAlias = Tensor | Array
@@ -37,7 +39,7 @@ def dispatch(label: str, build: Callable[..., Tensor], operands: Mapping[str, An
     tensors = [x for x in operands.values() if isinstance(x, Tensor)]
     if tensors:
         graph = tensors[0].graph
-        given = (operand(graph, value, name) for name, value in operands.items())
+        given = (graph.operand(value, name) for name, value in operands.items())
         return graph.apply(label, build, *given, *settings)
     # A number goes by its text, which tells 1 from 1.0 and 0.0 from -0.0.
     kinds = tuple(
@@ -53,7 +55,7 @@ def elementwise(name: str, *given: object) -> Any:
     return dispatch(name, _ufunc, {side: convert(x, side) for side, x in zip("xy", given, strict=False)}, name)
 
 
-def _ufunc(*given: Any) -> Tensor:
+def _ufunc(*given: Any) -> Any:
     return ufunc(given[-1], *given[:-1])
 
 
@@ -81,8 +83,8 @@ def _compiled(
         return dispatch(label, build, operands, *settings)
 
     # Folding would leave the work of an operator such as `arange` to NumPy.
-    program = trace(call, list(specs.values()), list(specs), "none", folds=False)
-    device, kernels = backend_for(where).device, []
+    graph, device = trace(call, list(specs.values()), list(specs), folds=False), backend_for(where).device
+    program, kernels = lower_with(graph, device, {"casts": "none"}), []
     for step in program.steps:
         choice = Choice("default")
         if keys and step.workload.key in keys:
@@ -90,7 +92,7 @@ def _compiled(
                 choice = lookup.choose(schedule_for(step.workload, device), exact=True)
         is_general = choice.origin == "default" and not choice.wrong  # whose default could be one of those
         kernels.append(Kernel(step.workload, where, choice, general=is_general))
-    return Compiled(program, kernels, where)
+    return Compiled(with_packed_weights(program, kernels), kernels, where)
 
 
 program_caches.add(_compiled)

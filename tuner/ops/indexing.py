@@ -7,9 +7,9 @@ from typing import Any, get_args
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
-from tuner.graph import views
 from tuner.graph.arguments import as_axis, broadcast, require_numbers, require_one_of, whole_number
-from tuner.graph.tensor import Tensor
+from tuner.graph.operations import views
+from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.templates.operators.indexed import Gather
 from tuner.templates.operators.workload import Shape
@@ -92,7 +92,7 @@ def _take(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         x, axis = x.ravel(), 0
     if not indices.ndim and (index := indices.constant) is not None:
-        return views.along(x, axis, int(index))
+        return along(x, axis, int(index))
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     others = [*range(axis), *range(axis + indices.ndim, len(shape))]
     return _gather(x, [views.expand_dims(indices, others)], axis, shape)

@@ -6,11 +6,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph import views
 from tuner.graph.arguments import as_axis, known, require_one_of, whole_numbers
-from tuner.graph.arithmetic import promoted, ufunc
+from tuner.graph.operations import views
+from tuner.graph.operations.arithmetic import promoted, ufunc
 from tuner.graph.spec import check_size, nested, number_as
-from tuner.graph.tensor import Tensor
+from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.indexing import take
 from tuner.templates.operators.indexed import Gather, Iota
@@ -110,7 +110,8 @@ def _concatenate(*given: Any) -> Tensor:
             raise ArgumentError(
                 f"array 0 has shape {first} and array {number} has {part.shape}; they may differ only on axis {axis}"
             )
-    return views.joined(promoted(parts[0].graph, parts), axis)
+    tensors: list[Tensor] = promoted(parts)
+    return views.joined(tensors, axis)
 
 
 def _repeated(x: Tensor, counts: Shape, each_element: bool) -> Tensor:
@@ -153,7 +154,7 @@ def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Ten
         if mode != "constant" and not length:
             raise ArgumentError(f"axis {axis} is empty, so mode {mode!r} has nothing to repeat; use 'constant'")
         if mode in ("constant", "edge"):
-            ends = [views.along(x, axis, part) for part in (slice(1), slice(-1, None))]
+            ends = [along(x, axis, part) for part in (slice(1), slice(-1, None))]
             if mode == "constant":
                 ends = [fill[axis, side] if fill.ndim else fill for side in (0, 1)]
             shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (before, after)]
@@ -165,9 +166,9 @@ def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Ten
             x = x.graph.add(Gather(axis), [x, indices], shape, x.dtype)
             continue
         else:
-            source = x if mode == "wrap" else views.along(x, axis, slice(None, None, -1))
-            left = views.along(source, axis, slice(usable - before, usable))
-            right = views.along(source, axis, slice(length - usable, length - usable + after))
+            source = x if mode == "wrap" else along(x, axis, slice(None, None, -1))
+            left = along(source, axis, slice(usable - before, usable))
+            right = along(source, axis, slice(length - usable, length - usable + after))
         x = views.joined([left, x, right], axis)
     return x
 

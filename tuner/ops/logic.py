@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tuner.graph.arithmetic import ufunc
+from tuner.graph.operations.arithmetic import ufunc
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, dispatch, elementwise
 

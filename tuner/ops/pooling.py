@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tuner.graph import views
 from tuner.graph.arguments import as_flag
-from tuner.graph.reductions import computable
+from tuner.graph.operations import views
+from tuner.graph.operations.reductions import computable
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.windows import Sliding, per_axis, spatial_rank, trimmed

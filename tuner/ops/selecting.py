@@ -6,7 +6,7 @@ import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.arguments import broadcast, require_numbers
-from tuner.graph.arithmetic import promotion_note, settled
+from tuner.graph.operations.arithmetic import promotion_note, settled
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError
-from tuner.graph import arithmetic, views
 from tuner.graph.arguments import as_axes, as_axis, known, whole_number, whole_numbers
 from tuner.graph.nodes import MAX_NODES
+from tuner.graph.operations import arithmetic, views
 from tuner.graph.spec import as_dtype
-from tuner.graph.tensor import Tensor
+from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import as_operand, dispatch
 
 
@@ -108,7 +108,7 @@ def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _part(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
-    return views.along(x, axis, slice(start, stop))
+    return along(x, axis, slice(start, stop))
 
 
 def _section(x: Tensor, axis: int, number: int, sections: int) -> Tensor:

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tuner.graph.nodes import Nodes
 from tuner.passes.casts import is_widening
+from tuner.passes.steps import Step, step_of
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Iota
 from tuner.templates.operators.views import View
-from tuner.templates.operators.workload import Epilogue, Input, Node, Workload
+from tuner.templates.operators.workload import OPEN, Epilogue, Input
+from tuner.templates.reduction.meaning import Normalise, OverAxes, RowTotal
 
 MAX_FUSED = 64
 """The most operators in one kernel, which bounds the depth of every recursion over it."""
@@ -20,123 +21,135 @@ _MOST_TERMS = 160
 """An operator is computed once for each way in which it is viewed. This bounds a kernel's code."""
 _MOST_READS = 48
 """OpenCL promises room for only 128 arguments."""
+_MOST_RESULTS = 4
+"""Each is one more stream of stores."""
 
 Path = tuple[tuple[int, int], ...]
 """The views between a kernel's result and a node: each one's number, and which of its operands leads on."""
 
 
-class Step(NamedTuple):
-    workload: Workload
-    reads: tuple[int, ...]  # the values that are its inputs
-    writes: tuple[int, ...]
-
-
 @dataclass(eq=False)
 class _Group:
-    root: int
+    results: list[int]  # the first is its last node
     members: set[int] = field(default_factory=set)
     reads: set[int] = field(default_factory=set)
     terms: int = 0
     anchor: int | None = None
 
+    @property
+    def root(self) -> int:
+        return self.results[0]
 
-def fuse(nodes: Nodes, results: Sequence[int]) -> tuple[Step, ...]:
+
+def fuse(nodes: Nodes, results: Sequence[int], moved: Collection[int], several_results: bool) -> tuple[Step, ...]:
     """From the results backwards, a node joins the kernel that reads it, if there is only one.
 
-    Views and widening casts cost less to repeat than to store, so they join every kernel that reads them.
+    Views and widening casts cost less to repeat than to store, so they join every kernel that reads them. With
+    `several_results`, a node that must be stored may join the first kernel that reads it, which then writes it too.
+    The `moved` values are stored with their channels last.
     """
-    apart = set(results)
+    fusion = _Fusion(nodes, results, moved, several_results)
     while True:
-        groups = _groups(nodes, nodes.sources(results), apart)
-        steps = tuple(_step(nodes, group.root, group.members) for group in groups)
+        groups = fusion.groups()
+        steps = tuple(step_of(nodes, group.results, group.members, moved) for group in groups)
         # What joined a kernel after its anchor did may have cut its loops in a way that the anchor cannot follow.
-        anchors = [
-            (group.anchor, step) for group, step in zip(groups, steps, strict=True) if group.anchor != group.root
-        ]
-        misfits = {anchor for anchor, step in anchors if anchor is not None and not can_fuse_epilogue(step.workload)}
+        misfits = {
+            group.anchor
+            for group, step in zip(groups, steps, strict=True)
+            if group.anchor is not None and group.anchor != group.root and not can_fuse_epilogue(step.workload)
+        }
         if not misfits:
             return steps
-        apart |= misfits
+        fusion.apart |= misfits
 
 
-def _groups(nodes: Nodes, live: Sequence[int], apart: Collection[int]) -> list[_Group]:
-    groups, epilogues = [], _epilogues(nodes, live)
-    uses: dict[int, dict[_Group, set[Path]]] = defaultdict(lambda: defaultdict(set))
+class _Fusion:
+    def __init__(self, nodes: Nodes, results: Sequence[int], moved: Collection[int], several_results: bool) -> None:
+        self.nodes, self.results, self.moved, self.several_results = nodes, set(results), moved, several_results
+        self.live = nodes.sources(results)
+        self.readers = nodes.readers(self.live)
+        self.epilogues = self._epilogues()
+        self.apart: set[int] = set()  # the nodes that must end a kernel
 
-    def takes(group: _Group, number: int, paths: int) -> bool:
-        node = nodes[number]
+    def groups(self) -> list[_Group]:
+        nodes, groups = self.nodes, []
+        uses: dict[int, dict[_Group, set[Path]]] = defaultdict(lambda: defaultdict(set))
+        for number in reversed(self.live):
+            node, used = nodes[number], uses.pop(number, {})
+            if isinstance(node.op, Input):
+                continue
+            if not (joined := self._joined(number, used)):
+                groups.append(_Group([number]))
+                joined = {groups[-1]: {()}}
+            for group, paths in joined.items():
+                group.members.add(number)
+                group.reads = group.reads.union(node.operands) - {number}
+                group.terms += len(paths)
+                group.anchor = number if node.op.is_anchor else group.anchor
+                for position, operand in enumerate(node.operands):
+                    in_place = isinstance(node.op, Elementwise)
+                    uses[operand][group] |= paths if in_place else {(*path, (number, position)) for path in paths}
+        return groups[::-1]
+
+    def _joined(self, number: int, used: Mapping[_Group, set[Path]]) -> Mapping[_Group, set[Path]]:
+        """Those of the kernels that read a node which will compute it. If none will, it gets its own."""
+        node = self.nodes[number]
+        if number in self.apart or not used:
+            return {}
+        repeats = isinstance(node.op, View | Iota) or is_widening(self.nodes, node)
+        if number not in self.results and (len(used) == 1 or repeats):
+            return used if all(self._takes(group, number, paths) for group, paths in used.items()) else {}
+        first = min(used, key=lambda group: group.root)
+        paths = used[first] | {()}
+        if not (
+            self.several_results and self._can_write(first, number, used[first]) and self._takes(first, number, paths)
+        ):
+            return {}
+        first.results.append(number)
+        return {first: paths}
+
+    def _can_write(self, group: _Group, number: int, paths: set[Path]) -> bool:
+        """Whether the kernel's loops already pass over each element of the node, where they write their result."""
+        nodes, root, shape = self.nodes, group.root, self.nodes[number].shape
+        if shape != nodes[root].shape or OPEN in shape or (number in self.moved) != (root in self.moved):
+            return False
+        # On any other path lies a view, or an anchor that reads many elements for one result.
+        return len(group.results) < _MOST_RESULTS and any(
+            all(isinstance(nodes[n].op, Normalise | RowTotal) and nodes[n].shape == shape for n, _ in path)
+            for path in paths
+        )
+
+    def _takes(self, group: _Group, number: int, paths: set[Path]) -> bool:
+        nodes, node = self.nodes, self.nodes[number]
         reads = len(group.reads.union(node.operands))
-        if len(group.members) == MAX_FUSED or group.terms + paths > _MOST_TERMS or reads > _MOST_READS:
+        if len(group.members) == MAX_FUSED or group.terms + len(paths) > _MOST_TERMS or reads > _MOST_READS:
             return False
         if node.op.is_anchor:
-            return group.anchor is None and can_fuse_epilogue(
-                _step(nodes, group.root, {*group.members, number}).workload
-            )
-        if number not in epilogues:
+            step = step_of(nodes, group.results, {*group.members, number}, self.moved)
+            return group.anchor is None and can_fuse_epilogue(step.workload)
+        if number not in self.epilogues:
             return True
+        if group.anchor is not None:
+            # A reduction computes it from a value that is stored anyway, as it does `y * y` in a normalisation.
+            is_shared = any(each in self.epilogues and len(self.readers[each]) > 1 for each in node.operands)
+            return isinstance(nodes[group.anchor].op, OverAxes) and is_shared and len(self.readers[number]) == 1
         # A layer's epilogue stays with it, where this kernel would repeat it for each element that it broadcasts to.
         is_smaller = math.prod(node.shape) < math.prod(nodes[group.root].shape)
-        return group.anchor is None and not (is_smaller and epilogues[number] is Epilogue.ANY_ORDER)
+        return not (is_smaller and self.epilogues[number] is Epilogue.ANY_ORDER)
 
-    for number in reversed(live):
-        node, used = nodes[number], uses.pop(number, {})
-        if isinstance(node.op, Input):
-            continue
-        repeats = isinstance(node.op, View | Iota) or is_widening(nodes, node)
-        if (
-            number in apart
-            or (len(used) > 1 and not repeats)
-            or not all(takes(group, number, len(paths)) for group, paths in used.items())
-        ):
-            groups.append(_Group(number))
-            used = {groups[-1]: {()}}
-        for group, paths in used.items():
-            group.members.add(number)
-            group.reads = group.reads.union(node.operands) - {number}
-            group.terms += len(paths)
-            group.anchor = number if node.op.is_anchor else group.anchor
-            for position, operand in enumerate(node.operands):
-                in_place = isinstance(node.op, Elementwise)
-                uses[operand][group] |= paths if in_place else {(*path, (number, position)) for path in paths}
-    return groups[::-1]
+    def _epilogues(self) -> dict[int, Epilogue]:
+        """Arithmetic that can be done as an anchor's result is stored, with how that anchor fuses.
 
-
-def _epilogues(nodes: Nodes, live: Sequence[int]) -> dict[int, Epilogue]:
-    """Arithmetic that can be done as an anchor's result is stored, with how that anchor fuses.
-
-    That beats doing it in the next one's loads. It ends at a value that anything but arithmetic also reads.
-    """
-    readers = defaultdict(list)
-    for number in live:
-        for operand in set(nodes[number].operands):
-            readers[operand].append(nodes[number].op)
-    fresh: dict[int, Epilogue] = {}
-    for number in live:
-        node = nodes[number]
-        if node.op.epilogue is not Epilogue.NONE:
-            fresh[number] = node.op.epilogue
-        elif isinstance(node.op, Elementwise) and not is_widening(nodes, node):
-            for each in filter(fresh.__contains__, node.operands):
-                in_place = math.prod(nodes[each].shape) == math.prod(node.shape)
-                if in_place and all(isinstance(op, Elementwise) for op in readers[each]):
-                    fresh[number] = fresh[each]
-    return fresh
-
-
-def _step(nodes: Sequence[Node], root: int, group: Collection[int]) -> Step:
-    """Numbers nodes by a walk from the root, so that the order they were written in does not matter."""
-    walked: dict[int, None] = {}
-
-    def walk(number: int) -> None:
-        if number not in walked:
-            for operand in nodes[number].operands if number in group else ():
-                walk(operand)
-            walked[number] = None
-
-    walk(root)
-    reads = [number for number in walked if number not in group]
-    members = [number for number in walked if number in group]
-    renumbered = {number: position for position, number in enumerate(reads + members)}
-    inputs = [Node(Input(position), (), nodes[n].shape, nodes[n].dtype) for position, n in enumerate(reads)]
-    body = [nodes[n]._replace(operands=tuple(renumbered[operand] for operand in nodes[n].operands)) for n in members]
-    return Step(Workload((*inputs, *body)), tuple(reads), (root,))
+        That beats doing it in the next one's loads. It ends at a value that anything but arithmetic also reads.
+        """
+        nodes, found = self.nodes, dict[int, Epilogue]()
+        for number in self.live:
+            node = nodes[number]
+            if node.op.epilogue is not Epilogue.NONE:
+                found[number] = node.op.epilogue
+            elif isinstance(node.op, Elementwise) and not is_widening(nodes, node):
+                for each in filter(found.__contains__, node.operands):
+                    in_place = math.prod(nodes[each].shape) == math.prod(node.shape)
+                    if in_place and all(isinstance(nodes[n].op, Elementwise) for n in self.readers[each]):
+                        found[number] = found[each]
+        return found

@@ -1,74 +1,55 @@
-"""Keeps the tensors between a network's layers with their channels last, where a convolution's vectors lie.
+"""Chooses the values that are stored with their channels last, the axis that a convolution's vectors lie along.
 
-Operators keep their meaning. A kernel's result gains a transpose, and each kernel that reads it the inverse: fusion
-turns both into strides.
+The choice starts at each convolution and spreads forwards. It takes effect only for a value that fusion leaves
+between two kernels, and no operator changes its meaning.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping
 
-from tuner.passes.fusion import Step
-from tuner.templates.contraction.meaning import Conv
-from tuner.templates.fusion.formula import Strided, inline
-from tuner.templates.fusion.output_map import can_fuse_epilogue, map_output
-from tuner.templates.operators.views import Transpose
-from tuner.templates.operators.workload import LAYOUT, Node, Workload
+from tuner.graph.nodes import Nodes
+from tuner.passes.steps import step_of
+from tuner.templates.contraction.meaning import Conv, Matmul
+from tuner.templates.fusion.output_map import can_fuse_epilogue
+from tuner.templates.operators.affine import dense_strides
+from tuner.templates.operators.elementwise import Elementwise
+from tuner.templates.operators.views import View
+from tuner.templates.operators.window import is_depthwise
 
 _LEAST_CHANNELS = 8
 """Fewer would leave most of a vector empty."""
 
 
-def channels_last(steps: Sequence[Step], fixed: Collection[int]) -> tuple[Step, ...]:
-    """It starts at each convolution, and spreads forwards. The `fixed` values are seen from outside."""
-    steps, readers, moved = list(steps), defaultdict(list), set[int]()
-    for number, step in enumerate(steps):
-        for value in step.reads:
-            readers[value].append(number)
-    for number, (workload, reads, (writes,)) in enumerate(steps):
-        shape = workload.output.shape
-        if writes in fixed or len(shape) < 3 or shape[1] < _LEAST_CHANNELS or max(shape[2:]) <= 1 or min(shape) < 1:
+def channels_last(nodes: Nodes, results: Collection[int]) -> frozenset[int]:
+    """The `results` are seen from outside, so they keep their layout."""
+    channels: dict[int, int] = {}  # for each node that comes from a convolution, the axis that its channels are on
+    moved, outside = set[int](), set(results)
+    for number in nodes.sources(results):
+        axis, (op, _, shape, *_) = _channel_axis(nodes, number, channels), nodes[number]
+        if axis is None or number in outside or shape[axis] < _LEAST_CHANNELS or min(shape) < 1:
             continue
-        sources = [workload.inputs[position].name for position, value in enumerate(reads) if value in moved]
-        if not (sources or any(isinstance(node.op, Conv) for node in workload.nodes)):
+        if axis == 1 and math.prod(shape[2:]) > 1:
+            if op.is_anchor and not can_fuse_epilogue(step_of(nodes, [number], [number], [number]).workload):
+                continue
+            moved.add(number)
+        elif math.prod(shape[2:]) == 1:  # every layout is the same, so there is none to spread
             continue
-        writer = _writing_last(workload)
-        if not _suits(writer, sources):
-            continue
-        moved.add(writes)
-        steps[number] = Step(writer, reads, (writes,))
-        for each in readers[writes]:
-            reader = _reading_last(steps[each].workload, steps[each].reads.index(writes))
-            steps[each] = steps[each]._replace(workload=reader)
-    return tuple(steps)
+        channels[number] = axis
+    return frozenset(moved)
 
 
-def _suits(workload: Workload, sources: Sequence[str]) -> bool:
-    """Whether a kernel that writes its channels last runs along channels that it reads, or that it makes."""
-    if workload.anchor is None:
-        formula = inline(workload, len(workload.nodes) - 1, {})
-        reads = (term for term in formula.terms if isinstance(term, Strided) and term.buffer)
-        return any(read.buffer and read.buffer.name in sources and read.at.strides[-1] == 1 for read in reads)
-    output_map = map_output(workload, {}) if can_fuse_epilogue(workload) else None
-    makes = isinstance(workload.nodes[workload.anchor].op, Conv)
-    return bool(output_map and output_map.order[-1] == 1 and (sources or makes))
-
-
-def _transposed(number: int, node: Node, axes: tuple[int, ...]) -> Node:
-    return Node(Transpose(axes), (number,), tuple(node.shape[axis] for axis in axes), node.dtype, LAYOUT)
-
-
-def _writing_last(workload: Workload) -> Workload:
-    *_, root = nodes = workload.nodes
-    return Workload((*nodes, _transposed(len(nodes) - 1, root, (0, *range(2, len(root.shape)), 1))))
-
-
-def _reading_last(workload: Workload, position: int) -> Workload:
-    nodes, count = list(workload.nodes), len(workload.inputs)
-    (batch, channels, *spatial), rank = nodes[position].shape, len(nodes[position].shape)
-    nodes[position] = nodes[position]._replace(shape=(batch, *spatial, channels))
-    back = _transposed(position, nodes[position], (0, rank - 1, *range(1, rank - 1)))
-    body = [
-        node._replace(operands=tuple(count if n == position else n + (n >= count) for n in node.operands))
-        for node in nodes[count:]
-    ]
-    return Workload((*nodes[:count], back, *body))
+def _channel_axis(nodes: Nodes, number: int, channels: Mapping[int, int]) -> int | None:
+    op, operands, shape, *_ = nodes[number]
+    if isinstance(op, Conv) and not is_depthwise(*(nodes[operand].shape for operand in operands)):
+        return 1
+    sources = operands[:1] if op.is_anchor else operands
+    source = next((operand for operand in sources if operand in channels), None)
+    if source is None or isinstance(op, Matmul):
+        return None
+    axis, before = channels[source], nodes[source].shape
+    if isinstance(op, View):
+        steps = zip(shape, op.view(before).strides, strict=True)
+        return next((a for a, (n, step) in enumerate(steps) if n > 1 and step == dense_strides(before)[axis]), None)
+    if isinstance(op, Elementwise):
+        return axis + len(shape) - len(before)
+    return axis if len(shape) == len(before) else None

@@ -1,31 +1,20 @@
-"""Traces a function into a Program: the workloads to run, in order."""
+"""A program that has been lowered for a device: the workloads to run, in order."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError, ArgumentTypeError, TunerError
-from tuner.graph.arguments import require_one_of
-from tuner.graph.nodes import Nodes
-from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, number_as, spec_of
-from tuner.graph.tensor import Deferred, Graph, Held, Tensor, stand_in_length
-from tuner.passes.casts import flood_fill
-from tuner.passes.fusion import Step, fuse
-from tuner.passes.layouts import channels_last
-from tuner.passes.streaming import stream_resizes
-from tuner.templates.operators.views import Transpose
-from tuner.templates.operators.workload import OPEN, Input, Shape, Workload
-
-_CASTS = ("flood_fill", "none")
-_STAND_IN_COUNT = 1008
-
-tracing: ContextVar[Graph | None] = ContextVar("tracing", default=None)
-"""The graph that is being traced, for the operators that take no tensor."""
+from tuner.graph.graph import Deferred, Graph, Held
+from tuner.graph.spec import NUMBERS, Spec, image_mode, number_as
+from tuner.graph.tensor import Tensor
+from tuner.graph.tracing import trace
+from tuner.passes.steps import Step
+from tuner.templates.operators.workload import Shape, Workload
 
 
 @dataclass(frozen=True)
@@ -42,6 +31,12 @@ class Program:
     pinned: Mapping[int, Array]  # arguments that shapes were taken from, so that they must keep these values
     rest: "Rest | None"
     refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # of Pillow images, by argument
+
+    @cached_property
+    def value_count(self) -> int:
+        """Above the number of every value."""
+        written = (number for step in self.steps for number in step.writes)
+        return 1 + max(len(self.arguments), *self.constants, *written, *dict(self.results))
 
     def check_images(self, given: Sequence[object]) -> None:
         """Pillow resizes an image according to its mode, and that was chosen while tracing."""
@@ -80,7 +75,7 @@ class Rest:
     reads: tuple[int, ...]  # the program's values that are its inputs
     writes: tuple[int, ...]
     names: tuple[str, ...]
-    casts: str
+    lower: Callable[[Graph], Program]  # for the same device, with the same choices
     stand_in: int  # the length for open axes at which its kernels are tuned and shown
 
     def shapes(self, length: Callable[[int], int]) -> tuple[Shape, ...]:
@@ -115,136 +110,4 @@ class Rest:
             return [values[number] for number in self.outputs]
 
         specs = [Spec(shape, spec.dtype) for shape, spec in zip(shapes, self.inputs.values(), strict=True)]
-        return trace(replay, specs, self.names, self.casts)
-
-
-def argument_names(function: object, count: int) -> tuple[str, ...]:
-    """What messages call the inputs. Checks that the function takes so many."""
-    if not callable(function):
-        raise ArgumentTypeError(f"program must be a function over tuner.ops or a model, not {function!r:.60}")
-    if hasattr(function, "input_names"):
-        return tuple(function.input_names)
-    signature = inspect.signature(function)
-    try:
-        bound = signature.bind(*range(count)).arguments
-    except TypeError as error:
-        raise ArgumentTypeError(f"{count} inputs were given for a program of {signature}: {error}") from None
-    named = {position: name for name, position in bound.items() if isinstance(position, int)}
-    return tuple(named.get(position, f"input {position}") for position in range(count))
-
-
-def trace(
-    function: Callable[..., Any],
-    inputs: Sequence[object],
-    names: Sequence[str],
-    casts: str = _CASTS[0],
-    *,
-    folds: bool = True,
-    pins: bool = False,
-) -> Program:
-    """`inputs` are specs, arrays or Python numbers. With `pins`, the function may use the values of those arrays."""
-    require_one_of(casts, "casts", _CASTS)
-    graph, specs = Graph(folds), [spec_of(value, name) for value, name in zip(inputs, names, strict=True)]
-    arguments = [graph.input(spec) for spec in specs]
-    for tensor, value in zip(arguments, inputs, strict=True):
-        tensor.was_number = is_python_number(value)
-        tensor.is_scalar &= tensor.was_number or isinstance(value, np.generic | Spec)
-        tensor.storage.is_argument = True
-        tensor.image = tensor.number, image_mode(value)
-        if tensor.was_number:
-            graph.number_examples[tensor.number] = np.asarray(value)
-        if pins and not isinstance(value, Spec) and tensor.dtype in NUMBERS:
-            graph.examples[tensor.number] = as_array(value, names[tensor.number]).astype(tensor.dtype, copy=False)
-    returned = _call(graph, function, arguments)
-    returns_tuple, results = isinstance(returned, tuple | list), list[Tensor]()
-    for value in returned if returns_tuple else [returned]:
-        if not isinstance(value, Tensor | np.ndarray | np.generic):
-            raise ArgumentTypeError(f"the program returned {value!r:.60}; return a tensor or a tuple of tensors")
-        result = graph.tensor(value, "the result")
-        if result.is_open and (result.number < len(specs) or any(result.number == x.number for x in results)):
-            result = graph.apply("copy", _itself, result)
-        results.append(result)
-    if not results:
-        raise ArgumentTypeError("the program returned no tensor; return one, or a tuple of them")
-
-    traced = graph.nodes
-    live = traced.sources(x.number for x in results)
-    for number, value in enumerate(inputs):
-        if type(value) is bool and number not in live:
-            raise ArgumentTypeError(
-                f"{names[number]} is a run-time input that no result depends on, and a test such as `is True` cannot "
-                "see its value; use tuner.jit or functools.partial for a flag"
-            )
-    calls = {n: op for n in live if isinstance(op := traced[n].op, Deferred)}
-    held = {x.number: x for call in calls.values() for x in call.given if isinstance(x, Held) and x.number not in calls}
-    carried = [number for number in held if number not in traced.constants]
-    now = [x.number for x in results if x.number not in calls]
-    nodes, numbers = flood_fill(traced, now + carried) if casts == "flood_fill" else (traced, now + carried)
-    nodes, numbers = stream_resizes(nodes, numbers)
-    own, reads = _own_arrays(nodes, numbers[: len(now)]), numbers[len(now) :]
-    steps = channels_last(fuse(nodes, own + reads), {*own, *reads})
-
-    later = [x.number for x in results if x.number in calls]
-    writes, rest = range(len(nodes), len(nodes) + len(later)), None
-    if calls:
-        most = 1 << 21 if any(None in spec.shape for spec in specs) else _STAND_IN_COUNT
-        rest = Rest(
-            calls=calls,
-            constants={number: traced.constants[number] for number in held if number in traced.constants},
-            inputs={n: Tensor(graph, *held[n]).spec for n in carried},
-            outputs=tuple(later),
-            reads=tuple(reads),
-            writes=tuple(writes),
-            names=tuple(names[number] if number < len(names) else "a result" for number in carried),
-            casts=casts,
-            stand_in=stand_in_length([traced[n].shape for n in carried if OPEN in traced[n].shape], 1 << 21, most),
-        )
-    needed, firsts, seconds = {*reads, *(n for step in steps for n in step.reads)}, iter(own), iter(writes)
-    return Program(
-        arguments=tuple(specs),
-        names=tuple(names),
-        constants={number: array for number, array in nodes.constants.items() if number in needed},
-        steps=steps,
-        results=tuple((next(seconds if x.number in calls else firsts), x.spec) for x in results),
-        returns_tuple=returns_tuple,
-        narrowed=tuple(graph.narrowed),
-        pinned=graph.pinned,
-        rest=rest,
-        refused_modes=graph.refused_modes,
-    )
-
-
-def _call(graph: Graph, function: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
-    outer = tracing.set(graph)
-    try:
-        return function(*arguments)
-    except TypeError as error:
-        if (
-            isinstance(error, TunerError)
-            or "NoneType" not in str(error)
-            or all(OPEN not in n.shape for n in graph.nodes)
-        ):
-            raise
-        raise ArgumentTypeError(
-            f"{error}: the length of an open axis, or of the result of argwhere, is None while tracing"
-        ) from error
-    finally:
-        tracing.reset(outer)
-
-
-def _itself(x: Tensor) -> Tensor:
-    return x
-
-
-def _own_arrays(nodes: Nodes, results: Sequence[int]) -> list[int]:
-    """Every result is an array of its own, which some kernel has written."""
-    own: list[int] = []
-    for number in results:
-        node = nodes[number]
-        if isinstance(node.op, Input) or number in own:
-            nodes.append(
-                node._replace(op=Transpose(tuple(range(len(node.shape)))), operands=(number,), label="", note="")
-            )
-            number = len(nodes) - 1
-        own.append(number)
-    return own
+        return self.lower(trace(replay, specs, self.names))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tuner.search.knobs import Knobs, Matrix, Points
+from tuner.search.knobs import Absent, Knobs, Matrix, Points
 from tuner.templates.scheduling.space import Config, Space
 
 _NEIGHBOURS = 256
@@ -40,7 +40,8 @@ class SpaceDomain:
 
     def __init__(self, space: Space[Any], describe: Callable[[Any], Sequence[float]] = lambda _: ()) -> None:
         """`describe` gives the features of what the space's function returns for a config."""
-        self.knobs = Knobs(space.knobs)
+        optional = space.optional_knobs
+        self.knobs = Knobs({name: [*own, *[Absent.KNOB] * (name in optional)] for name, own in space.knobs.items()})
         self.default: Config | None = space.default
         self._space, self._describe = space, describe
         self._width = len(describe(space.default_knobs))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from enum import Enum, auto
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -14,6 +15,12 @@ Matrix: TypeAlias = NDArray[np.float32]
 _MOST_FLAGS = 16
 
 
+class Absent(Enum):
+    """Stands among the values of a knob that only some configs have."""
+
+    KNOB = auto()
+
+
 class Knobs:
     def __init__(self, values: Mapping[Any, Sequence[Hashable]]) -> None:
         self.values = values
@@ -24,10 +31,12 @@ class Knobs:
     def point(self, config: Mapping[Any, Any]) -> list[int] | None:
         """None for a config with other knobs or other values."""
         try:
-            point = [places[config[name]] for name, places in zip(self.values, self._places, strict=True)]
+            point = [
+                places[config.get(name, Absent.KNOB)] for name, places in zip(self.values, self._places, strict=True)
+            ]
         except (KeyError, TypeError):
             return None
-        return point if len(config) == len(point) else None
+        return point if config.keys() <= self.values.keys() else None
 
     def points(self, configs: Iterable[Mapping[Any, Any]]) -> Points:
         """Of those that have one."""
@@ -47,13 +56,15 @@ class Knobs:
                 abs(float(value) - float(wanted)) if isinstance(value, Real) and isinstance(wanted, Real) else math.inf
             )
 
+        wanted = [config.get(name, Absent.KNOB) for name in self.values]
         return [
-            places[wanted] if (wanted := config[name]) in places else places[min(places, key=lambda v: gap(v, wanted))]
-            for name, places in zip(self.values, self._places, strict=True)
+            places[value] if value in places else places[min(places, key=lambda other: gap(other, value))]
+            for value, places in zip(wanted, self._places, strict=True)
         ]
 
     def config(self, point: Iterable[int]) -> dict[Any, Any]:
-        return {name: values[place] for (name, values), place in zip(self.values.items(), point, strict=True)}
+        pairs = zip(self.values.items(), point, strict=True)
+        return {name: values[place] for (name, values), place in pairs if values[place] is not Absent.KNOB}
 
     def keys(self, points: Points) -> NDArray[np.uint64]:
         """A hash of each point."""

@@ -1,13 +1,14 @@
 """The cost model: gradient-boosted trees, which carry what other tasks have shown over to this one."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.errors import TunerError
-from tuner.search.knobs import Knobs, Matrix, Points
+from tuner.search.knobs import Absent, Knobs, Matrix, Points
 
 try:
     import xgboost
@@ -87,7 +88,8 @@ def knob_shares(configs: Sequence[Mapping[str, Any]], costs: Sequence[float]) ->
     """How much of the differences in speed each knob explains, largest first. Empty if the trials are too few."""
     if len(configs) < _LEAST_TRIALS or min(costs) == math.inf:
         return {}
-    knobs = Knobs({name: [] for name in configs[0]}).widened(configs)
+    counts = Counter(name for config in configs for name in config)
+    knobs = Knobs({name: [Absent.KNOB] * (count < len(configs)) for name, count in counts.items()}).widened(configs)
     usable = [cost for config, cost in zip(configs, costs, strict=True) if knobs.point(config) is not None]
     if not knobs.owners:
         return {}

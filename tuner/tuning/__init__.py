@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.database.location import Database
 from tuner.frontends.programs import Source
 from tuner.measure.device_lock import OutOfTime, turn
-from tuner.tuning.jobs import Budget, Result, jobs_for
+from tuner.tuning.jobs import Budget, Result, Traced
 
 if TYPE_CHECKING:
     from tuner.tuning.run import Run
@@ -32,9 +32,9 @@ def tune(
     data. `sampler` may also be one of the baselines, "random" and "tpe".
     """
     budget = Budget(trials, seconds, seed, sampler)
-    jobs = jobs_for(program, inputs)
+    traced = Traced.of(program, inputs)
     with open_run(target, threads, db, budget) as run:
-        return run.tune(jobs)
+        return run.tune([traced])
 
 
 def open_run(

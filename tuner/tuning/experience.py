@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tuner.backends.runtime.device import Device
 from tuner.database.location import Location
@@ -40,7 +40,7 @@ def costs(records: Iterable[Record], usual: float | None) -> list[tuple[Config, 
     return [(each.config, (each.seconds or math.inf) / (each.default_seconds or usual or 1.0)) for each in records]
 
 
-def prior_from(schedule: Schedule[Any], measured: Iterable[tuple[Config, float]]) -> PriorTrials:
+def prior_from(schedule: Schedule, measured: Iterable[tuple[Config, float]]) -> PriorTrials:
     """Configs that are not in today's space teach nothing."""
     prior, space, describe = PriorTrials([], [], [], schedule.space.default), schedule.space, describer(schedule)
     for config, cost in measured:
@@ -56,14 +56,14 @@ class Experience:
         self._location, self._device = location, device
         self._priors: dict[tuple[Location, Task], PriorTrials] = {}
 
-    def advise(self, schedule: Schedule[Any], trials: int) -> Advice:
+    def advise(self, schedule: Schedule, trials: int) -> Advice:
         """From the nearest tasks, as far as so many of their trials reach."""
         task, space = Task.of(schedule), schedule.space
         hints: list[Config] = []
         for place, other in itertools.islice(self._related(task, shipped_winners()), 3 * HINTS):
             with suppress(DatabaseError), Reader(place) as reader:
-                for record in itertools.islice(reader.best(other), 2 if other.key == task.key else 1):
-                    if other.key == task.key:
+                for record in itertools.islice(reader.best(other), 2 if other.current.key == task.key else 1):
+                    if other.current.key == task.key:
                         hints.append(space.fit(record.config))
                     elif len(hints) < HINTS and (source := other.schedule(like=self._device)):
                         hints.append(carry_over(record.config, source, space))
@@ -87,7 +87,9 @@ class Experience:
         for place in (self._location, *shipped):
             with suppress(DatabaseError), Reader(place) as reader:  # a server that has gone is reported on writing
                 others = reader.tasks(_MOST_TASKS, template=task.template)
-                found += [(distance(task, each), place, each) for each in others if each != task or place in shipped]
+                found += [
+                    (distance(task, each.current), place, each) for each in others if each != task or place in shipped
+                ]
         return ((place, other) for apart, place, other in sorted(found, key=lambda each: each[0]) if apart < math.inf)
 
     def _prior(self, place: Location, task: Task) -> PriorTrials:

@@ -4,23 +4,24 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input
-from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.device import Array, Device
 from tuner.backends.runtime.memory import is_on_device
 from tuner.compiled.compiled import checked_argument
 from tuner.errors import ArgumentError
 from tuner.frontends.programs import Source, trace_inputs
+from tuner.graph.graph import Graph
 from tuner.graph.spec import Spec
 from tuner.measure.inputs import index_limits, random_array
+from tuner.passes.lowering import lower_with
 from tuner.passes.program import Program
 from tuner.search.settings import checked_sampler, checked_seed, checked_trials
 from tuner.templates.evaluation import evaluate
@@ -76,35 +77,57 @@ class Result:
     kernels: tuple[KernelResult, ...]
 
 
-def jobs_for(program: Source, inputs: Sequence[Any], name: str | None = None) -> list[Job]:
-    """For the kernels that `compile` makes of these inputs, and any others that `jit` would.
+@dataclass(frozen=True)
+class Traced:
+    """A program to tune, before the device is known."""
 
-    The two differ where `jit` hands the function an integer, a flag or a tuple as it is. One that fails is left out.
-    """
-    jobs, error = list[Job](), None
-    try:
-        jobs = _jobs(program, inputs, name)
-    except Exception as caught:
-        error = caught
-    if callable(program) and (error or not all(map(is_input, inputs))):
-        with suppress(Exception):
-            flat, keys = FlatCall(program, inputs, {}), {job.workload.key for job in jobs}
-            return jobs + [job for job in _jobs(flat, flat.inputs, name) if job.workload.key not in keys]
-    if error:
-        raise error
-    return jobs
+    graphs: Sequence[tuple[Graph, Sequence[Any]]]  # each with its inputs
+    name: str | None
+
+    @classmethod
+    def of(cls, program: Source, inputs: Sequence[Any], name: str | None = None) -> Self:
+        """As `compile` traces it, and also as `jit` does if that hands the function an integer, a flag or a tuple.
+
+        A function may suit only one of the two, so it is an error only if neither can trace it.
+        """
+        graphs, errors = [], list[Exception]()
+        for as_jit in (False, True):
+            if as_jit and not (callable(program) and (errors or not all(map(is_input, inputs)))):
+                break
+            try:
+                source = FlatCall(program, inputs, {}) if as_jit else program
+                given = source.inputs if as_jit else inputs
+                given = [value.get() if is_on_device(value) else value for value in given]
+                graphs.append((trace_inputs(source, given), given))
+            except Exception as error:  # the user's code may raise anything
+                errors.append(error)
+        if not graphs:
+            raise errors[0]
+        return cls(graphs, name)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(0 in graph.nodes[x.number].shape for graph, _ in self.graphs for x in graph.results)
+
+    def jobs(self, device: Device) -> list[Job]:
+        """One for each use of a kernel."""
+        jobs = list[Job]()
+        for graph, inputs in self.graphs:
+            earlier = {job.workload.key for job in jobs}
+            jobs += [
+                job for job in _jobs(lower_with(graph, device), inputs, self.name) if job.workload.key not in earlier
+            ]
+        return jobs
 
 
-def _jobs(program: Source, inputs: Sequence[Any], name: str | None) -> list[Job]:
-    inputs = [value.get() if is_on_device(value) else value for value in inputs]
-    traced = trace_inputs(program, inputs)
-    has_data = bool(traced.constants) or not all(isinstance(value, Spec) for value in inputs)
-    values = _Values(traced, inputs)
+def _jobs(program: Program, inputs: Sequence[Any], name: str | None) -> list[Job]:
+    has_data = bool(program.constants) or not all(isinstance(value, Spec) for value in inputs)
+    values = _Values(program, inputs)
     return [
         Job(workload, name, partial(values.read_by, n), values.constants_of(n))
-        if has_data and n < len(traced.steps)
+        if has_data and n < len(program.steps)
         else Job(workload, name, None)
-        for n, workload in enumerate(traced.workloads())
+        for n, workload in enumerate(program.workloads())
         if 0 not in workload.output.shape
     ]
 
@@ -130,16 +153,17 @@ class _Values:
         with self._lock:
             if step < self._done:
                 self._held, self._done = self._given(rng), 0
-            for number, (workload, reads, (writes,)) in enumerate(steps[self._done : step], self._done):
-                self._held[writes] = evaluate(workload, [self._held[value] for value in reads])[-1]
+            for number, (workload, reads, writes) in enumerate(steps[self._done : step], self._done):
+                values = evaluate(workload, [self._held[value] for value in reads])
+                self._held |= {value: values[node] for value, node in zip(writes, workload.results, strict=True)}
                 self._held = {n: array for n, array in self._held.items() if self._last_read.get(n, 0) > number}
                 self._done = number + 1
             return [self._held[value] for value in steps[step].reads]
 
     def _given(self, rng: np.random.Generator) -> dict[int, Array]:
         program, limits = self._program, dict[int, int]()
-        for workload, reads, (writes,) in reversed(program.steps):
-            for position, limit in index_limits(workload, limits.get(writes)).items():
+        for workload, reads, writes in reversed(program.steps):
+            for position, limit in index_limits(workload, [limits.get(value) for value in writes]).items():
                 limits[reads[position]] = min(limit, limits.get(reads[position], limit))
         values = dict(program.constants)
         for number, (spec, name) in enumerate(zip(program.arguments, program.names, strict=True)):

@@ -58,9 +58,10 @@ class KernelTuning:
         self._earlier: Choice | None = None  # if `compile` has only wrong configs for it
         with suppress(NotTunedError):
             self._earlier = lookup.choose(self.schedule)
+        recorded = reader.as_recorded(self.task)
         records = (*reader.records(self.task, "search"), *reader.records(self.task, "playoff"))
         self._records = [record for record in records if record.status != "wrong"]
-        verdicts = [each for each in reader.verdicts(self.task).standing if each.config in self.schedule.space]
+        verdicts = [each for each in reader.verdicts(recorded).standing if each.config in self.schedule.space]
         self._wrong = [each.config for each in verdicts if not each.is_provisional]
         doubted = {config_text(each.config): each.config for each in verdicts if each.config not in self._wrong}
         self._retries = [config for config in doubted.values() if config != self._default]
@@ -107,8 +108,7 @@ class KernelTuning:
 
     @property
     def held_bytes(self) -> int:
-        checks = self._setup.checks if self._setup else ()
-        return sum(check.nbytes for check in checks)
+        return self._setup.nbytes if self._setup else 0
 
     def drop_data(self) -> None:
         self._setup = None
@@ -182,7 +182,7 @@ class KernelTuning:
         if self._setup is None:
             rng = np.random.default_rng(self._context.budget.seed)
             given = self._job.data(rng) if self._job.data else None
-            self._setup = Setup(uuid.uuid4().hex, checks_for(self._job.workload, given, rng, self._job.constants))
+            self._setup = Setup(uuid.uuid4().hex, checks_for(self.schedule, given, rng, self._job.constants))
         return self._setup
 
     def _plan(self, config: Config) -> Plan | Outcome:
@@ -253,5 +253,5 @@ class KernelTuning:
     def _crown(self, config: Config, seconds: float, default_seconds: float | None) -> KernelResult:
         self._record("winner", config, Outcome("ok", seconds, default_seconds))
         self.drop_data()
-        ordered = {name: config[name] for name in self._default}
+        ordered = self.schedule.space.fit(config)
         return KernelResult(self.task.name, self.trials, self.failed, default_seconds, seconds, ordered)

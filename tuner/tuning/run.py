@@ -16,7 +16,7 @@ from tuner.database.reader import Reader
 from tuner.measure.bench import Bench, LocalBench
 from tuner.tuning.allocation import Allocation, Progress
 from tuner.tuning.experience import Experience
-from tuner.tuning.jobs import Budget, Job, KernelResult, Result
+from tuner.tuning.jobs import Budget, KernelResult, Result, Traced
 from tuner.tuning.kernel import KernelTuning, TuningContext
 from tuner.tuning.recorder import Recorder
 
@@ -48,11 +48,12 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self._opened.close()
 
-    def tune(self, jobs: Sequence[Job], report: Callable[[Progress], None] = lambda _: None) -> Result:
+    def tune(self, programs: Sequence[Traced], report: Callable[[Progress], None] = lambda _: None) -> Result:
         """Each kind of device has the whole budget, since they work at the same time."""
-        if not jobs:
+        kernels = [self._kernels(bench, programs) for bench in self.benches]
+        if not all(kernels):
             return Result(())
-        allocations = [Allocation(self._kernels(bench, jobs), bench, self._budget, report) for bench in self.benches]
+        allocations = [Allocation(*each, self._budget, report) for each in zip(kernels, self.benches, strict=True)]
         if len(allocations) == 1:
             results = allocations[0].run()
         else:
@@ -68,7 +69,8 @@ class Run:
             logging.getLogger("tuner").warning("The time ran out before %d of the kernels had a trial.", missed)
         return Result(tuple(results))
 
-    def _kernels(self, bench: Bench, jobs: Sequence[Job]) -> list[KernelTuning]:
+    def _kernels(self, bench: Bench, programs: Sequence[Traced]) -> list[KernelTuning]:
+        jobs = [job for program in programs for job in program.jobs(bench.device)]
         location, uses = self.recorder.location, Counter(job.workload.key for job in jobs)
         firsts = {job.workload.key: job for job in reversed(jobs)}
         context = TuningContext(bench, self._budget, self.recorder, Experience(location, bench.device))

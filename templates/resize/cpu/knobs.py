@@ -11,7 +11,7 @@ from tuner.templates.fusion.formula import Strided
 from tuner.templates.fusion.reads import Read
 from tuner.templates.resize.arithmetic import Arithmetic
 from tuner.templates.resize.cpu.window_shapes import Method, Reach, Shape, shape_for
-from tuner.templates.resize.family import Dimension, ResizeSchedule
+from tuner.templates.resize.family import BorderedResize, Dimension
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.knobs import Stores, pick_stores, pick_tasks
 from tuner.templates.scheduling.loop_features import LoopFeatures
@@ -57,7 +57,7 @@ class Knobs:
     tasks: int
 
 
-class CpuResizeKnobs(ResizeSchedule[Knobs]):
+class CpuResizeKnobs(BorderedResize[Knobs]):
     def knobs(self, pick: Pick) -> Knobs:
         device, output = self.device, self.workload.output
         order = self._pick_order(pick)

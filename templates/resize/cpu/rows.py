@@ -230,18 +230,18 @@ class _Strip:
     def finish_row(self, y: Expr) -> None:
         k, layout = self.k, self.layout
         if layout.realigns and layout.stores == "streaming":
-            for back in (1, layout.lanes, 2 * layout.lanes):
-                k.prefetch(layout.result.output, self.start(y) + layout.tile - back)
-            k.prefetch(layout.result.output, self.start(y) + layout.tile + layout.lanes)
+            for output in layout.result.outputs:
+                for back in (1, layout.lanes, 2 * layout.lanes, -layout.lanes):
+                    k.prefetch(output, self.start(y) + layout.tile - back)
         for x in vectors(k, 0, layout.tile, layout.lanes, origin=self.start(y) if layout.realigns else None):
             self.write(y, x, self.finished(y, x, layout.lanes))
 
     def write(self, y: Expr, x: Index, value: Expr) -> None:
         k, layout, lanes = self.k, self.layout, value.type.lanes
-        value = k.let(layout.result.after.read(k, [*self.at(y), self.left + x], lanes, anchor=value))
-        store = partial(k.store, layout.result.output, self.start(y) + x, value)
+        values = list(map(k.let, layout.result.values(k, [*self.at(y), self.left + x], lanes, anchor=value)))
+        store = partial(layout.result.store, k, self.start(y) + x, values)
         if layout.stores == "prefetched":
-            prefetch_output(k, layout.result.output, self.start(y) + x, lanes)
+            prefetch_output(k, layout.result.outputs, self.start(y) + x, lanes)
         if layout.realigns and layout.stores == "streaming":
             # A line that gets both kinds of store is slow, and the row's two ends must take the plain kind.
             with k.when((k.index(x) >= lanes) & (k.index(x) + 2 * lanes <= layout.tile)):

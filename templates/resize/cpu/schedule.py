@@ -15,8 +15,10 @@ from tuner.templates.scheduling.loops import ceil_div, power_below, round_up
 
 
 class CpuResize(CpuResizeKnobs):
-    template = "resize.cpu"
-    version = 1
+    name = "resize"
+
+    def applies(self) -> bool:
+        return not self.device.groups
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, order, dimensions = self.binder(), knobs.order, self.dimensions
@@ -34,7 +36,7 @@ class CpuResize(CpuResizeKnobs):
         layout = Layout(
             name=self.workload.symbol,
             source=Accessor.bind(self.before, groups, binder),
-            result=Writer.bind(self.after, self.output, groups, binder),
+            result=Writer.bind(self.after, self.outputs, groups, binder),
             outer=tuple(binder.size(d.size) for d in outer),
             down=down,
             last_row=binder.size((outer[down].length if late else outer[down].size) - 1),

@@ -14,7 +14,7 @@ from tuner.backends.runtime.plan import Plan, Slot
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.fusion.formula import Formula
 from tuner.templates.resize.arithmetic import Arithmetic
-from tuner.templates.resize.family import ResizeSchedule
+from tuner.templates.resize.family import BorderedResize
 from tuner.templates.resize.gpu.kernels import Layout, Tile, Tiling, kernel
 from tuner.templates.resize.passes import Pass
 from tuner.templates.scheduling.binder import Binder
@@ -34,9 +34,12 @@ class Knobs:
     tiling: Tiling
 
 
-class GpuResize(ResizeSchedule[Knobs]):
-    template = "resize.gpu"
+class GpuResize(BorderedResize[Knobs]):
+    name = "resize"
     version = 2
+
+    def applies(self) -> bool:
+        return bool(self.device.groups)
 
     def _extents(self, order: Sequence[int]) -> list[list[int]]:
         """The extents of the dimensions after each pass."""
@@ -171,7 +174,7 @@ class GpuResize(ResizeSchedule[Knobs]):
                     name=f"{self.workload.symbol}{end}",
                     index_type=binder.index_type,
                     source=source,
-                    result=output if temporary else Writer.bind(self.after, output, groups, binder),
+                    result=output if temporary else Writer.bind(self.after, self.outputs, groups, binder),
                     outer=tuple(outer),
                     width=width,
                     channels=binder.small(channels),

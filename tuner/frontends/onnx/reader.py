@@ -20,7 +20,7 @@ from tuner.frontends.onnx.nodes import LAST_OPSET, Node, Value, nodes_of
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.frontends.onnx.tensors import Stored, array_of, dtype_of
 from tuner.graph.tensor import Tensor
-from tuner.passes.program import tracing
+from tuner.graph.tracing import tracing
 
 FIRST_OPSET = 9
 

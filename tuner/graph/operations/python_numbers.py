@@ -1,50 +1,48 @@
 """Python's operators on inputs that were Python numbers. Each gives Python's answer, or refuses the call."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tuner.errors import NO_PYTHON_ANSWER, IndexRangeError
-from tuner.graph.arithmetic import ufunc
+from tuner.graph.graph import V
+from tuner.graph.operations import views
+from tuner.graph.operations.arithmetic import cast, first_value, in_dtype, ufunc
 from tuner.graph.spec import is_python_number
 from tuner.templates.operators.indexed import Gather
-
-if TYPE_CHECKING:
-    from tuner.graph.tensor import Tensor
 
 _KEEP_BOOLS = ("bitwise_and", "bitwise_or", "bitwise_xor")
 _LARGEST = 0.999 * 2.0**63
 """An estimate in float32 that is below this fits in int64."""
 
 
-def operate(name: str, *given: Any) -> Tensor:
+def operate(name: str, *given: Any) -> Any:
     """As `arithmetic.ufunc`, which it is unless the operands are all numbers, or the exponent is one."""
     if not all(is_python_number(x) or x.was_number for x in given):
         result = ufunc(name, *given)
         may_be_fraction = name == "power" and result.dtype.kind == "i" and getattr(given[1], "was_number", False)
-        return _checked(result, given[1] >= 0) if may_be_fraction else result
+        return _checked(result, ufunc("greater_equal", given[1], 0)) if may_be_fraction else result
     if name not in _KEEP_BOOLS:  # True + True is 2
         given = tuple(x if is_python_number(x) or x.dtype != bool else _as(x, np.int64) for x in given)
     if len(given) == 1 or not all(map(_is_whole, given)):
         return ufunc(name, *given)
 
-    graph = next(x.graph for x in given if not is_python_number(x))
-    left, right = given
-    if name == "power" and (right if is_python_number(right) else graph.example(right) or 0) < 0:
+    first, (left, right) = first_value(given), given
+    if name == "power" and (right if is_python_number(right) else first.graph.example(right) or 0) < 0:
         return _fraction(left, right)
     result, conditions = ufunc(name, left, right), []
     if name in ("power", "left_shift", "right_shift") and not is_python_number(right):
-        conditions.append(right >= 0)
+        conditions.append(ufunc("greater_equal", right, 0))
     if name in ("divide", "floor_divide", "remainder"):
-        conditions.append(right != 0)
+        conditions.append(right != 0 if is_python_number(right) else ufunc("not_equal", right, 0))
     if name in ("multiply", "power", "left_shift"):
-        a, b = (graph.tensor(_as(x, np.float32)).astype(np.float32) for x in given)
-        estimate = a * b if name == "multiply" else a**b if name == "power" else a * 2.0**b
-        conditions.append(~(abs(estimate) >= _LARGEST))  # 0 << 200 is estimated as NaN
+        a, b = in_dtype([_as(x, np.float32) for x in given], np.dtype(np.float32))
+        estimate = ufunc("multiply", a, ufunc("power", 2.0, b)) if name == "left_shift" else ufunc(name, a, b)
+        overflows = ufunc("greater_equal", ufunc("absolute", estimate), _LARGEST)
+        conditions.append(ufunc("invert", overflows))  # 0 << 200 is estimated as NaN
     for condition in conditions:
-        result = result if condition is True else _checked(result, graph.tensor(condition))
+        if condition is not True:
+            result = _checked(result, first.literal(False) if condition is False else condition)
     return result
 
 
@@ -56,22 +54,23 @@ def _as(x: Any, dtype: Any) -> Any:
     """A number still, in this dtype. One that is known while tracing becomes a float."""
     if is_python_number(x):
         return float(x)
-    result = x.astype(dtype)
+    result = cast(x, dtype)
     result.was_number = True
     return result
 
 
-def _fraction(base: Any, exponent: Any) -> Tensor:
+def _fraction(base: Any, exponent: Any) -> Any:
     """A negative power of an integer is a float."""
-    result: Tensor = _as(base, np.float64) ** _as(exponent, np.float64)
-    return _checked(result, abs(result) < np.inf)
+    result = operate("power", _as(base, np.float64), _as(exponent, np.float64))
+    return _checked(result, ufunc("less", ufunc("absolute", result), np.inf))
 
 
-def _checked(x: Tensor, holds: Tensor) -> Tensor:
+def _checked(x: V, holds: V) -> V:
     """Kernels report nothing but an index out of range, so a call that fails the condition picks such an index."""
     if x.graph.example(holds) is False:
         raise IndexRangeError.of(NO_PYTHON_ANSWER, 1)
-    index = (~holds.astype(bool)).astype(np.int64) * NO_PYTHON_ANSWER
-    result = x.graph.add(Gather(0), [x[None], index[(None,) * (x.ndim + 1)]], (1, *x.shape), x.dtype)[0]
+    index = ufunc("multiply", cast(ufunc("invert", cast(holds, bool)), np.int64), NO_PYTHON_ANSWER)
+    operands = [views.expand_dims(x, [0]), views.expand_dims(index, range(x.ndim + 1))]
+    result = views.index(x.derived(Gather(0), operands, (1, *x.shape), x.dtype), [0])
     result.was_number = x.was_number
     return result

@@ -1,20 +1,17 @@
 """Adds the nodes that reduce axes, with NumPy's result types."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tuner.errors import ArgumentError
-from tuner.graph import views
 from tuner.graph.arguments import as_axes, as_axis, as_flag, require_numbers
+from tuner.graph.graph import V
+from tuner.graph.operations import views
+from tuner.graph.operations.arithmetic import cast, ufunc
 from tuner.graph.spec import as_dtype
 from tuner.templates.reduction.meaning import Reduce
-
-if TYPE_CHECKING:
-    from tuner.graph.tensor import Tensor
 
 Settings = tuple[str, tuple[int, ...] | None, np.dtype[Any] | None, bool]
 
@@ -31,30 +28,32 @@ def settings(kind: str, rank: int, axis: Any, dtype: Any, keepdims: object) -> S
     )
 
 
-def computable(x: Tensor) -> Tensor:
+def computable(x: V) -> V:
     """In a dtype that kernels do arithmetic on, and that holds its values."""
-    return x.astype({"bool": "uint8", "float16": "float32"}.get(require_numbers(x.dtype, "x").name, x.dtype))
+    return cast(x, {"bool": "uint8", "float16": "float32"}.get(require_numbers(x.dtype, "x").name, x.dtype))
 
 
-def reduce(x: Tensor, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[Any] | None, keepdims: bool) -> Tensor:
+def reduce(x: V, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[Any] | None, keepdims: bool) -> V:
     over = tuple(range(x.ndim)) if axes is None else axes
-    shape = [1 if axis in over else n for axis, n in enumerate(x.shape) if keepdims or axis not in over]
+    shape = tuple(1 if axis in over else n for axis, n in enumerate(x.shape) if keepdims or axis not in over)
     count, is_float = math.prod(x.shape[axis] for axis in over), require_numbers(x.dtype, "x").kind == "f"
     if kind in ("sum", "mean"):
         wide = np.float64 if kind == "mean" else np.uint64 if x.dtype.kind == "u" else np.int64
         to = dtype or (x.dtype if is_float else np.dtype(wide))
-        terms = x.astype(to).astype(np.int64) if to.kind == "b" else computable(x.astype(to))
-        total = _reduced(terms, "sum", over) if count else views.zeros(x, tuple(shape), terms.dtype)
-        return (total / count if kind == "mean" else total).astype(to).reshape(shape)
+        terms = cast(cast(x, to), np.int64) if to.kind == "b" else computable(cast(x, to))
+        total = _reduced(terms, "sum", over) if count else views.zeros(x, shape, terms.dtype)
+        return views.reshape(cast(ufunc("divide", total, count) if kind == "mean" else total, to), shape)
     if not count:
         raise ArgumentError(f"x of shape {x.shape} has no elements along axes {over}, so they have no {kind}")
     if kind in ("max", "min"):
-        return _reduced(computable(x), kind, over).astype(x.dtype).reshape(shape)
-    return _reduced(computable(x.ravel() if axes is None else x), kind, axes or (0,)).reshape(shape)
+        return views.reshape(cast(_reduced(computable(x), kind, over), x.dtype), shape)
+    return views.reshape(
+        _reduced(computable(views.reshape(x, (-1,)) if axes is None else x), kind, axes or (0,)), shape
+    )
 
 
-def _reduced(x: Tensor, kind: Any, axes: tuple[int, ...]) -> Tensor:
+def _reduced(x: V, kind: Any, axes: tuple[int, ...]) -> V:
     if "arg" not in kind and all(x.shape[axis] == 1 for axis in axes):
         return x
     shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-    return x.graph.add(Reduce(axes, kind), [x], shape, np.dtype(np.int64) if "arg" in kind else x.dtype)
+    return x.derived(Reduce(axes, kind), [x], shape, np.dtype(np.int64) if "arg" in kind else x.dtype)

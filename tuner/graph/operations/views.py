@@ -1,29 +1,25 @@
 """Adds the nodes that only choose and reorder elements: indexing, reshaping, broadcasting and joining."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph.arguments import as_axes, require_numbers
-from tuner.graph.arithmetic import promoted
+from tuner.graph.graph import V
+from tuner.graph.operations.arithmetic import promoted
 from tuner.templates.operators.indexed import Concatenate
 from tuner.templates.operators.views import Reshape, Slice, Transpose, View
 from tuner.templates.operators.workload import Shape
 
-if TYPE_CHECKING:
-    from tuner.graph.tensor import Tensor
-
 _MOST_PARTS = 16
 
 
-def view(x: Tensor, op: View, shape: Shape) -> Tensor:
-    return x.graph.add(op, [x], shape, require_numbers(x.dtype, "x"))
+def view(x: V, op: View, shape: Shape) -> V:
+    return x.derived(op, [x], shape, require_numbers(x.dtype, "x"))
 
 
 def basic_key(key: object) -> tuple[Any, ...]:
@@ -37,7 +33,7 @@ def basic_key(key: object) -> tuple[Any, ...]:
     return parts
 
 
-def index(x: Tensor, key: Sequence[Any]) -> Tensor:
+def index(x: V, key: Sequence[Any]) -> V:
     """NumPy's basic indexing."""
     parts = list(key)
     ellipses = [position for position, part in enumerate(parts) if part is Ellipsis]
@@ -69,19 +65,14 @@ def index(x: Tensor, key: Sequence[Any]) -> Tensor:
     return view(x, Slice(tuple(sources), tuple(starts), tuple(lengths)), tuple(lengths))
 
 
-def along(x: Tensor, axis: int, part: Any) -> Tensor:
-    """Indexes one axis."""
-    return x[(*[slice(None)] * axis, part)]
-
-
-def transpose(x: Tensor, axes: tuple[int, ...] | None) -> Tensor:
+def transpose(x: V, axes: tuple[int, ...] | None) -> V:
     order = tuple(reversed(range(x.ndim))) if axes is None else axes
     if len(order) != x.ndim:
         raise ArgumentError(f"axes {axes} must name each of the {x.ndim} axes of x once")
     return x if order == tuple(range(x.ndim)) else view(x, Transpose(order), tuple(x.shape[axis] for axis in order))
 
 
-def reshape(x: Tensor, shape: Shape) -> Tensor:
+def reshape(x: V, shape: Shape) -> V:
     size, others = math.prod(x.shape), math.prod(n for n in shape if n != -1)
     result = tuple(size // max(others, 1) if n == -1 else n for n in shape)
     if shape.count(-1) > (others > 0) or min(result, default=0) < 0 or math.prod(result) != size:
@@ -93,18 +84,18 @@ def squeezed_axes(shape: Sequence[int | None], axis: Any) -> tuple[int, ...]:
     return tuple(a for a, n in enumerate(shape) if n == 1) if axis is None else as_axes(axis, len(shape))
 
 
-def squeeze(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def squeeze(x: V, axes: tuple[int, ...]) -> V:
     if any(x.shape[axis] != 1 for axis in axes):
         raise ArgumentError(f"axes {axes} of shape {x.shape} are not all 1 long; name only axes that are")
     return index(x, [0 if axis in axes else slice(None) for axis in range(x.ndim)]) if axes else x
 
 
-def expand_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
+def expand_dims(x: V, axes: Sequence[int]) -> V:
     """`axes` are the result's, counted from the front."""
     return index(x, [None if axis in axes else slice(None) for axis in range(x.ndim + len(axes))]) if axes else x
 
 
-def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+def broadcast_to(x: V, shape: Shape) -> V:
     added = len(shape) - x.ndim
     if (
         added < 0
@@ -118,17 +109,17 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     return x if shape == x.shape else view(x, Slice(tuple(sources), (0,) * x.ndim, shape), shape)
 
 
-def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+def joined(parts: Sequence[V], axis: int) -> V:
     """The parts have one dtype, and differ only along the axis."""
     first = parts[0]
     parts = [part for part in parts if part.shape[axis]] or [first]
     while len(parts) > _MOST_PARTS:
         parts = [joined(parts[start : start + _MOST_PARTS], axis) for start in range(0, len(parts), _MOST_PARTS)]
     shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
-    return parts[0] if len(parts) == 1 else first.graph.add(Concatenate(axis), parts, shape, first.dtype)
+    return parts[0] if len(parts) == 1 else first.derived(Concatenate(axis), parts, shape, first.dtype)
 
 
-def stack(*given: Any) -> Tensor:
+def stack(*given: Any) -> Any:
     """The parts, then the new axis."""
     *parts, axis = given
     for number, part in enumerate(parts):
@@ -136,8 +127,8 @@ def stack(*given: Any) -> Tensor:
             raise ArgumentError(
                 f"array 0 has shape {parts[0].shape} and array {number} has {part.shape}; stack needs one shape"
             )
-    return joined([expand_dims(part, [axis]) for part in promoted(parts[0].graph, parts)], axis)
+    return joined([expand_dims(part, [axis]) for part in promoted(parts)], axis)
 
 
-def zeros(like: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
-    return broadcast_to(like.graph.tensor(np.zeros((), dtype)), shape)
+def zeros(like: V, shape: tuple[int, ...], dtype: np.dtype[Any]) -> V:
+    return broadcast_to(like.literal(np.zeros((), dtype)), shape)

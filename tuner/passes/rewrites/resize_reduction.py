@@ -1,21 +1,22 @@
-"""Spares a reduction the enlarged image that it reads, as in an argmax over resized class scores.
+"""Fuses the outermost pass of an enlarging resize into the reduction that reads it.
 
-A kernel has one anchor, so the resize cannot join the reduction whole. Its outermost pass can: that is a weighted
-sum of a few whole rows, which is written here with gathers and arithmetic.
+    argmax(resize(scores, rows and columns))   becomes   argmax(a weighted sum of rows of resize(scores, columns))
+
+The enlarged image is then never stored. A kernel has one anchor, so the pass is written as gathers and arithmetic.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tuner.graph.nodes import Nodes
+from tuner.passes.rewrites.rewriter import Context, Replacement
 from tuner.templates.operators.elementwise import Elementwise, Where
 from tuner.templates.operators.indexed import Gather
 from tuner.templates.operators.ufuncs import Ufunc
-from tuner.templates.operators.workload import Input, Node
+from tuner.templates.operators.workload import Node
 from tuner.templates.reduction.meaning import OverAxes
 from tuner.templates.resize.meaning.operator import Resize
 
@@ -24,39 +25,25 @@ _LEAST_ELEMENTS = 1 << 18
 _MOST_TAPS = 4
 
 
-def stream_resizes(nodes: Nodes, results: Sequence[int]) -> tuple[Nodes, list[int]]:
-    """The new nodes, and the results' numbers in them. Arguments keep their numbers."""
-    live, readers = nodes.sources(results), defaultdict(set)
-    for number in live:
-        for operand in nodes[number].operands:
-            readers[operand].add(number)
+def resize_into_reduction(context: Context, number: int) -> Replacement | None:
+    node = context.nodes[number]
+    if not (isinstance(op := node.op, Resize) and _is_only_reduced(context, number, op.axes)):
+        return None
+    if not _gains(context.nodes, number, op):
+        return None
+    return Replacement(number, lambda new, numbers: _split(new, node._replace(operands=(numbers[node.operands[0]],))))
 
-    def is_only_reduced(number: int, axes: Sequence[int]) -> bool:
-        while len(readers[number]) == 1 and number not in results:
-            shape, (number,) = nodes[number].shape, readers[number]
-            if isinstance(op := nodes[number].op, OverAxes):
-                return set(op.axes).isdisjoint(axes)
-            if not isinstance(op, Elementwise) or nodes[number].shape != shape:
-                break
-        return False
 
-    chosen = {
-        n
-        for n in live
-        if isinstance(op := nodes[n].op, Resize) and is_only_reduced(n, op.axes) and _gains(nodes, n, op)
-    }
-    if not chosen:
-        return nodes, list(results)
-    new, numbers = Nodes(nodes.folds), dict[int, int]()
-    for number in sorted({*nodes.arguments, *live}):
-        node = nodes[number]._replace(operands=tuple(numbers[each] for each in nodes[number].operands))
-        if number in nodes.constants:
-            numbers[number] = new.constant(nodes.constants[number])
-        elif isinstance(node.op, Input):
-            numbers[number] = new.argument(node.shape, node.dtype)
-        else:
-            numbers[number] = _split(new, node) if number in chosen else new.add(*node)
-    return new, [numbers[number] for number in results]
+def _is_only_reduced(context: Context, number: int, axes: Sequence[int]) -> bool:
+    """Whether only elementwise operators lie between it and a reduction over other axes than these."""
+    nodes = context.nodes
+    while (reader := context.only_reader(number)) is not None:
+        if isinstance(op := nodes[reader].op, OverAxes):
+            return set(op.axes).isdisjoint(axes)
+        if not isinstance(op, Elementwise) or nodes[reader].shape != nodes[number].shape:
+            break
+        number = reader
+    return False
 
 
 def _gains(nodes: Nodes, number: int, op: Resize) -> bool:
@@ -64,7 +51,7 @@ def _gains(nodes: Nodes, number: int, op: Resize) -> bool:
     shape = nodes[node.operands[0]].shape
     return (
         node.dtype in ("float32", "float64")
-        and op.mode != "area"  # its weights hang on the other axes
+        and op.mode != "area"  # its weights depend on the other axes
         and math.prod(node.shape) >= _LEAST_ELEMENTS
         and axis < len(shape) - 1
         and node.shape[axis] >= 2 * shape[axis]

@@ -1,0 +1,143 @@
+"""One way to compute a workload: when it applies, how it packs constants, its error bounds, and its schedule."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Generic
+
+from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.grammar import Buffer, Kernel
+from tuner.backends.runtime.device import Array, Device
+from tuner.backends.runtime.plan import Launch, Plan, Slot
+from tuner.templates.operators.tolerances import Bounds
+from tuner.templates.operators.workload import Shape, Workload
+from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.space import Knobs, Pick, Space
+
+Strides = Mapping[int, Shape]
+"""Strides in elements, for each input that is not contiguous, by its position."""
+
+
+@dataclass(frozen=True)
+class Packing(ABC):
+    """The layout in which a kernel reads constant weights. Kernels whose packings are equal share one copy."""
+
+    shape: Shape
+    dtype: str
+
+    @abstractmethod
+    def pack(self, weights: Array) -> Array:
+        """From the weights as the user wrote them, to an array of this shape and dtype."""
+
+
+class Algorithm(ABC, Generic[Knobs]):
+    """An instance is for one workload on one device."""
+
+    name: ClassVar[str]
+    """Its value of the `algorithm` knob."""
+    version: int = 1
+    """Raise it when a config comes to mean other code, so that old times no longer count as this code's."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        device: Device,
+        general: bool = False,
+        strides: Strides | None = None,
+        steady: bool = False,
+    ) -> None:
+        """A `steady` kernel is a general one that gives up some speed, so that nearly all sizes share its code."""
+        self.workload = workload
+        self.device = device
+        self.general = general or steady
+        self.strides = strides or {}
+        self.steady = steady
+
+    def applies(self) -> bool:
+        """Whether it can compute the workload on the device. No other method is called unless it can."""
+        return True
+
+    def is_preferred(self) -> bool:
+        """Whether it should be the default, over the algorithms before it in the registry."""
+        return False
+
+    def packing(self) -> Packing | None:
+        """For the anchor's weights, if they are constant. It cannot depend on a knob."""
+        return None
+
+    def bounds(self, *operands: Array) -> Bounds | None:
+        """The lowest and highest right values of the anchor, or None if the operator's own bounds hold."""
+        return None
+
+    @abstractmethod
+    def knobs(self, pick: Pick) -> Knobs: ...
+
+    @abstractmethod
+    def lower(self, knobs: Knobs) -> Plan: ...
+
+    def loop_features(self, knobs: Knobs) -> LoopFeatures:
+        """The loop nest that `lower` would build. Without this, the cost model sees only knobs and the workload."""
+        return LoopFeatures(1, 1, 1, 1)
+
+    def edits(self) -> list[str]:
+        """Texts that change when code from outside the project does."""
+        return [
+            text for op, operands, _, dtype, *_ in self.workload.nodes if (text := op.revision(dtype, len(operands)))
+        ]
+
+    # What follows is for subclasses to use.
+
+    @property
+    def template(self) -> str:
+        """What records call it."""
+        return f"{self.name}.{'gpu' if self.device.groups else 'cpu'}"
+
+    @property
+    def space(self) -> Space[Knobs]:
+        # Not cached: the space refers back to the algorithm, and that cycle would keep its tables alive.
+        return Space(self.knobs)
+
+    @cached_property
+    def packings(self) -> Mapping[int, Packing]:
+        """By the position of the input that is packed."""
+        position = self.workload.constant_weights
+        packing = None if position is None else self.packing()
+        return {position: packing} if position is not None and packing else {}
+
+    @cached_property
+    def inputs(self) -> tuple[Slot, ...]:
+        """An input with strides is passed as the flat stretch of memory that it lies in."""
+        slots = list(self.workload.inputs)
+        for position, strides in self.strides.items():
+            span = 1 + sum((n - 1) * stride for n, stride in zip(slots[position].shape, strides, strict=True))
+            slots[position] = slots[position]._replace(shape=(span,))
+        for position, packing in self.packings.items():
+            slots[position] = slots[position]._replace(shape=packing.shape, dtype=packing.dtype)
+        return tuple(slots)
+
+    @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(Buffer(slot.name, ir.type_of(slot.dtype)) for slot in self.workload.outputs)
+
+    @property
+    def output(self) -> Buffer:
+        """The first. Any others have its shape."""
+        return self.outputs[0]
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.workload.nbytes
+
+    def binder(self, *others: Slot) -> Binder:
+        # 64-bit arithmetic is slow on GPUs. Half the range is left for the overshoot of a work-group.
+        # A fused node counts too: a broadcast can be far larger than any array in memory.
+        shapes = [slot.shape for slot in (*self.inputs, *others)] + [node.shape for node in self.workload.nodes]
+        small = all(math.prod(shape) < 1 << 30 for shape in shapes)
+        return Binder(self.general, ir.I32 if self.device.groups and small else ir.I64)
+
+    def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:
+        steps = tuple(map(Launch, launches))
+        return Plan(self.inputs, self.workload.outputs, steps, tuple(temporaries), binder.constants, binder.sizes)

@@ -1,0 +1,102 @@
+"""Traces a function into a Graph. No device is known yet."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tuner.errors import ArgumentTypeError, TunerError
+from tuner.graph.graph import Graph
+from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
+from tuner.graph.tensor import Tensor, Tracer
+from tuner.templates.operators.workload import OPEN
+
+tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
+"""The graph that is being traced, for the operators that take no tensor."""
+
+
+def argument_names(function: object, count: int) -> tuple[str, ...]:
+    """What messages call the inputs. Checks that the function takes so many."""
+    if not callable(function):
+        raise ArgumentTypeError(f"program must be a function over tuner.ops or a model, not {function!r:.60}")
+    if hasattr(function, "input_names"):
+        return tuple(function.input_names)
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*range(count)).arguments
+    except TypeError as error:
+        raise ArgumentTypeError(f"{count} inputs were given for a program of {signature}: {error}") from None
+    named = {position: name for name, position in bound.items() if isinstance(position, int)}
+    return tuple(named.get(position, f"input {position}") for position in range(count))
+
+
+def trace(
+    function: Callable[..., Any],
+    inputs: Sequence[object],
+    names: Sequence[str],
+    *,
+    folds: bool = True,
+    pins: bool = False,
+) -> Graph:
+    """`inputs` are specs, arrays or Python numbers. With `pins`, the function may use the values of those arrays."""
+    graph = Tracer(folds)
+    arguments = [_argument(graph, value, name, pins) for value, name in zip(inputs, names, strict=True)]
+    returned = _call(graph, function, arguments)
+    graph.returns_tuple, results = isinstance(returned, tuple | list), list[Tensor]()
+    for value in returned if graph.returns_tuple else [returned]:
+        if not isinstance(value, Tensor | np.ndarray | np.generic):
+            raise ArgumentTypeError(f"the program returned {value!r:.60}; return a tensor or a tuple of tensors")
+        result = graph.tensor(value, "the result")
+        if result.is_open and (result.number < len(inputs) or any(result.number == x.number for x in results)):
+            result = graph.apply("copy", _itself, result)
+        results.append(result)
+    if not results:
+        raise ArgumentTypeError("the program returned no tensor; return one, or a tuple of them")
+    graph.results = [result.held for result in results]
+
+    live = graph.nodes.sources(result.number for result in results)
+    for number, value in enumerate(inputs):
+        if type(value) is bool and number not in live:
+            raise ArgumentTypeError(
+                f"{names[number]} is a run-time input that no result depends on, and a test such as `is True` cannot "
+                "see its value; use tuner.jit or functools.partial for a flag"
+            )
+    return graph
+
+
+def _argument(graph: Tracer, value: object, name: str, pins: bool) -> Tensor:
+    tensor = graph.input(spec := spec_of(value, name))
+    graph.arguments[tensor.number] = name, spec
+    tensor.was_number = is_python_number(value)
+    tensor.is_scalar &= tensor.was_number or isinstance(value, np.generic | Spec)
+    tensor.storage.is_argument = True
+    tensor.image = tensor.number, image_mode(value)
+    if tensor.was_number:
+        graph.number_examples[tensor.number] = np.asarray(value)
+    if pins and not isinstance(value, Spec) and tensor.dtype in NUMBERS:
+        graph.examples[tensor.number] = as_array(value, name).astype(tensor.dtype, copy=False)
+    return tensor
+
+
+def _call(graph: Tracer, function: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
+    outer = tracing.set(graph)
+    try:
+        return function(*arguments)
+    except TypeError as error:
+        if (
+            isinstance(error, TunerError)
+            or "NoneType" not in str(error)
+            or all(OPEN not in n.shape for n in graph.nodes)
+        ):
+            raise
+        raise ArgumentTypeError(
+            f"{error}: the length of an open axis, or of the result of argwhere, is None while tracing"
+        ) from error
+    finally:
+        tracing.reset(outer)
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x

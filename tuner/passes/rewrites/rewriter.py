@@ -1,0 +1,52 @@
+"""Applies rules to a graph, in one sweep."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from tuner.backends.runtime.device import Device
+from tuner.graph.nodes import Nodes
+from tuner.templates.operators.workload import Input
+
+
+class Context:
+    """What a rule looks at."""
+
+    def __init__(self, nodes: Nodes, results: Sequence[int], device: Device) -> None:
+        self.nodes, self.device = nodes, device
+        self.live = nodes.sources(results)
+        self._results, self._readers = set(results), nodes.readers(self.live)
+
+    def only_reader(self, number: int) -> int | None:
+        """None if the node has several, or is a result."""
+        readers = self._readers[number]
+        return readers[0] if len(readers) == 1 and number not in self._results else None
+
+
+class Replacement(NamedTuple):
+    node: int
+    build: Callable[[Nodes, Mapping[int, int]], int]
+    """Adds nodes to the new graph, given the new numbers of all earlier nodes. Returns the one that takes its place."""
+
+
+Rule = Callable[[Context, int], Replacement | None]
+"""Tries to match a pattern that starts at a node."""
+
+
+def rewrite(nodes: Nodes, results: Sequence[int], rules: Sequence[Rule], device: Device) -> tuple[Nodes, list[int]]:
+    """The new nodes, and the results' numbers in them. Arguments keep their numbers."""
+    context = Context(nodes, results, device)
+    builds = dict(found for number in context.live for rule in rules if (found := rule(context, number)))
+    if not builds:
+        return nodes, list(results)
+    new, numbers = Nodes(nodes.folds), dict[int, int]()
+    for number in sorted({*nodes.arguments, *context.live}):
+        node = nodes[number]
+        if number in builds:
+            numbers[number] = builds[number](new, numbers)
+        elif number in nodes.constants:
+            numbers[number] = new.constant(nodes.constants[number])
+        elif isinstance(node.op, Input):
+            numbers[number] = new.argument(node.shape, node.dtype)
+        else:
+            numbers[number] = new.add(*node._replace(operands=tuple(numbers[each] for each in node.operands)))
+    return new, [numbers[number] for number in results]
