@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from support import unavailable
 from tuner.backends.opencl.devices import NO_DRIVER, list_devices
 from tuner.cli.main import main
-from tuner.database import lookup, shipped
+from tuner.database.choosing import lookup, shipped
 
 # TUNER_TEST_EFFORT=10 draws ten times as many examples, and other ones each time.
 settings.register_profile(

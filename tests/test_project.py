@@ -32,8 +32,8 @@ def test_docstring_examples(module):
 
 
 def test_the_operator_reference_is_up_to_date():
-    script = runpy.run_path(str(ROOT / "scripts" / "write_reference.py"))
-    assert script["PATH"].read_text() == script["page"](), "run scripts/write_reference.py"
+    script = runpy.run_path(str(ROOT / "scripts" / "upkeep" / "write_reference.py"))
+    assert script["PATH"].read_text() == script["page"](), "run scripts/upkeep/write_reference.py"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)

@@ -1,28 +1,10 @@
 """What is needed to define an operator or a template outside the project. `docs/templates.md` shows how."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
-
-from tuner.backends.ir.builder import Builder
+from tuner.api.extend import Elementwise, Template
 from tuner.backends.ir.expressions import convert, fma, maximum, minimum, select, sqrt
-from tuner.backends.ir.grammar import Expr, type_of
-from tuner.backends.runtime.device import Array, Device
-from tuner.errors import ArgumentTypeError
-from tuner.graph.arguments import broadcast, require_numbers
-from tuner.graph.fingerprint import fingerprint
-from tuner.graph.operations.arithmetic import promoted
-from tuner.graph.spec import Spec, is_python_number
-from tuner.graph.tensor import Tensor
-from tuner.ops.eager import as_operand, as_operand_or_number, dispatch
-from tuner.templates.custom.schedule import Operand
-from tuner.templates.operators.custom import CustomElementwise, CustomTemplate
+from tuner.backends.ir.grammar import type_of
 from tuner.templates.scheduling.grid import pick_grid
 from tuner.templates.scheduling.loops import vector_or_scalars
-from tuner.templates.scheduling.space import Pick
 
 __all__ = [
     "Elementwise",
@@ -37,89 +19,3 @@ __all__ = [
     "type_of",
     "vector_or_scalars",
 ]
-
-
-class _Definition:
-    tolerance = 1e-5
-    """How far a float may be from the reference, as a share of the largest magnitude in the result."""
-
-    def reference(self, *arrays: Any) -> Array:
-        """The meaning, in NumPy. Every candidate is checked against it."""
-        raise self._missing("reference")
-
-    def _missing(self, method: str) -> ArgumentTypeError:
-        return ArgumentTypeError(f"{type(self).__name__} has no method `{method}`; define it (see docs/templates.md)")
-
-    def _fields(self) -> tuple[str, str, str, str, Any]:
-        """The instance's attributes are its parameters. A copy is kept, so that later changes do not reach it."""
-        kept = copy.deepcopy(self)
-        parameters = " ".join(f"{name}={_shown(value)}" for name, value in sorted(vars(kept).items()))
-        # A list or a dict that the code names may be a log. If it is a table, the generated code shows its edits.
-        code = fingerprint(type(self), skipped=(list, dict, set))
-        return type(self).__name__, parameters, code, fingerprint(type(self)), kept
-
-
-class Elementwise(_Definition):
-    """An operator on each element, which fuses like the built-in ones. Call an instance on arrays or tensors.
-
-    The operands broadcast and are promoted to one dtype, which is also the result's.
-    """
-
-    def compute(self, k: Builder, *values: Any) -> Expr:
-        """The result in IR, from a vector of each operand. Halves come as f32."""
-        raise self._missing("compute")
-
-    def __call__(self, *operands: Any) -> Any:
-        as_given = as_operand if all(map(is_python_number, operands)) else as_operand_or_number
-        return _call(_elementwise, operands, as_given, CustomElementwise(*self._fields()))
-
-
-class Template(_Definition):
-    """An operator with its own knobs and schedule. Call an instance on arrays or tensors."""
-
-    def result(self, *inputs: Any) -> Spec:
-        """The shape and dtype of the result, from a `Spec` of each input. By default they are the first input's."""
-        first: Spec = inputs[0]
-        return first
-
-    def knobs(self, pick: Pick, device: Device, output: Operand, *inputs: Any) -> Any:
-        """Picks each knob in turn, and returns whatever `schedule` needs of them."""
-        raise self._missing("knobs")
-
-    def schedule(self, k: Builder, knobs: Any, output: Operand, *inputs: Any) -> None:
-        """Builds the kernel."""
-        raise self._missing("schedule")
-
-    def __call__(self, *inputs: Any) -> Any:
-        return _call(_template, inputs, as_operand, CustomTemplate(*self._fields()))
-
-
-def _shown(value: object) -> str:
-    """The same in every process, and different for another value."""
-    if isinstance(value, bool | int | float | str | np.generic):
-        return repr(value)
-    return f"#{fingerprint(value)[:12]}"
-
-
-def _call(build: Callable[..., Tensor], inputs: Sequence[Any], as_given: Any, op: Any) -> Any:
-    if not inputs:
-        raise ArgumentTypeError(f"{op.name} was called with no input; pass one at least")
-    return dispatch(op.name, build, {f"input {n}": as_given(x, f"input {n}") for n, x in enumerate(inputs)}, op)
-
-
-def _elementwise(*given: Any) -> Tensor:
-    *operands, op = given
-    tensors = promoted(operands)
-    shape = broadcast(**{f"input {number}": x.shape for number, x in enumerate(tensors)})
-    result: Tensor = tensors[0].derived(op, tensors, shape, tensors[0].dtype)
-    return result
-
-
-def _template(*given: Any) -> Tensor:
-    *inputs, op = given
-    spec = op.definition.result(*(Spec(x.shape, require_numbers(x.dtype, "an input")) for x in inputs))
-    if not isinstance(spec, Spec) or None in spec.shape:
-        raise ArgumentTypeError(f"{op.name}.result returned {spec!r:.60}; return a tuner.Spec with every length")
-    op = dataclasses.replace(op, dtype=require_numbers(spec.dtype, "the result").name)
-    result: Tensor = inputs[0].graph.add(op, inputs, spec.shape, spec.dtype)
-    return result

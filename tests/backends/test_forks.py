@@ -92,7 +92,7 @@ def test_while_sqlite_reads(tmp_path):
     """Every query on a log takes the mutex of the one connection that holds it."""
     (tmp_path / "log.jsonl").write_text("\n")
     run(f"""
-        from tuner.database.connections import _loaded_log
+        from tuner.database.sql.connections import _loaded_log
         from pathlib import Path
         os.environ["TUNER_DB"] = log = {str(tmp_path / "log.jsonl")!r}
         _loaded_log(Path(log), os.stat(log).st_mtime_ns, 1).set_progress_handler(linger, 1)

@@ -37,7 +37,7 @@ def under_oclgrind(code):
         capture_output=True,
         text=True,
         timeout=600,
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests" / "support")},
     )
     assert result.returncode == 0, result.stderr
     return re.sub(r"\d+ warnings? generated.\n", "", result.stderr)  # its compiler counts the ones that -w hides

@@ -46,7 +46,7 @@ def test_free_pages_far_apart():
 
 
 def test_a_released_program_loads_among_them():
-    file = Path(__file__).parents[1] / "shipping" / "formats" / f"1-{'arm64' if host_cpu().is_arm else 'x86-64-v2'}"
+    file = Path(__file__).parents[1] / "compiled" / "formats" / f"1-{'arm64' if host_cpu().is_arm else 'x86-64-v2'}"
     code = f"""
         load = tuner.load
         scatter()

@@ -73,7 +73,7 @@ def in_child(compiled, queue):
 def test_worker_processes(method):
     assert run_python(f"""
         import multiprocessing, sys
-        sys.path[:0] = {[str(Path(__file__).parent), str(Path(__file__).parents[1])]}
+        sys.path[:0] = {[str(Path(__file__).parent), str(Path(__file__).parents[1] / "support")]}
         from test_runtime import *
         compiled = tuner.compile(upsample, noise(SHAPE), threads=4)
         compiled(noise(SHAPE))

@@ -9,7 +9,7 @@ import pytest
 import tuner
 from support import made_up_run, query, schedule_of, write
 from tuner.database.log import write_log
-from tuner.database.models import Base
+from tuner.database.sql.models import Base
 
 X = tuner.Spec((5000,), "float32")
 TABLES = Base.metadata.tables

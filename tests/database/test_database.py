@@ -15,10 +15,10 @@ from alembic.migration import MigrationContext
 
 import tuner
 from support import ROOT, TUNE, made_up_run, query, read, schedule_of, write
-from tuner.database.engine import create_engine
 from tuner.database.location import REVISIONS, VERSION_TABLE, locate
 from tuner.database.log import write_log
-from tuner.database.models import Base
+from tuner.database.sql.engine import create_engine
+from tuner.database.sql.models import Base
 
 X = tuner.Spec((5000,), "float32")
 SCHEMAS = Path(__file__).with_name("schemas")
@@ -130,7 +130,7 @@ def test_a_read_only_database_serves_compile_and_stops_tune_before_it_measures(d
 def test_eight_writers_that_start_together_lose_no_row(any_db):
     if "://" in any_db:
         write(any_db, [])
-    code = f"""import sys; sys.path.insert(0, {str(ROOT / "tests")!r}); from support import *
+    code = f"""import sys; sys.path.insert(0, {str(ROOT / "tests" / "support")!r}); from support import *
 day = int(sys.argv[1])
 records = made_up_run(schedule_of(abs, tuner.Spec((100 + day % 2,), "int8")), 24, day=day, winner={{}})
 print(flush=True); input()

@@ -11,7 +11,7 @@ import pytest
 
 import tuner
 from support import made_up_run, read, schedule_of, write
-from tuner.database import reader
+from tuner.database.sql import reader
 
 X, Y = tuner.Spec((5000,), "float32"), tuner.Spec((70, 70), "int8")
 
@@ -76,7 +76,7 @@ def edit(**changes):
     ],
 )
 def test_a_bad_line_is_named_and_nothing_is_imported(tune, log, any_db, damage, message, monkeypatch):
-    monkeypatch.setattr("tuner.database.store._BATCH", 2)
+    monkeypatch.setattr("tuner.database.sql.store._BATCH", 2)
     lines = log.read_bytes().splitlines()
     log.with_name("bad.jsonl").write_bytes(b"\n".join([*lines, b"", damage(lines[-1])]))
     write(any_db, [])

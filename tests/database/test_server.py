@@ -101,7 +101,7 @@ def test_rows_that_a_lost_server_missed_are_saved_for_import(postgres, tune, tmp
 
 
 def test_a_writer_gives_up_on_a_lock_and_loses_no_record(postgres, tune, tmp_path, monkeypatch):
-    monkeypatch.setattr("tuner.database.store.LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("tuner.database.sql.store.LOCK_SECONDS", 0.1)
     write(url := postgres.new_database(), before := made_up_run(schedule_of(abs, X), 3))
     write_log(tmp_path / "log.jsonl", made_up_run(schedule_of(abs, X), day=1))
     with psycopg.connect(url) as other:
@@ -113,7 +113,7 @@ def test_a_writer_gives_up_on_a_lock_and_loses_no_record(postgres, tune, tmp_pat
         assert read(url) == before
 
         lock = "LOCK measurements, winners IN EXCLUSIVE MODE"
-        monkeypatch.setattr("tuner.database.store.Store.check_writable", lambda *_: other.execute(lock))
+        monkeypatch.setattr("tuner.database.sql.store.Store.check_writable", lambda *_: other.execute(lock))
         assert tune("run", "abs", "int8:99", "--trials", 1, "--db", url)[0] == 1
     assert tune("import", *tmp_path.glob("unsaved-*.jsonl"), "--db", url)[0] == 0
     assert [record.phase for record in read(url) if record not in before] == ["winner", "search"]

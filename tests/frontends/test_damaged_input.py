@@ -16,7 +16,7 @@ import tuner
 from support import ROOT, lowered, made_up_run, noise, schedule_of, shared
 from tuner import Spec, ops
 from tuner.database.log import write_log
-from tuner.frontends.workload_file import read_workloads
+from tuner.frontends.text.workload_file import read_workloads
 from tuner.templates.registry import schedule_for
 
 EFFORT = int(os.environ.get("TUNER_TEST_EFFORT", 1))
@@ -85,7 +85,10 @@ def planned(program, *inputs):
 
 
 def test_workload_files(tmp_path):
-    rows = [(ROOT / "scripts" / name).read_text().split("[[workload]]") for name in ("workloads.toml", "dense.toml")]
+    rows = [
+        (ROOT / "scripts" / "benchmarks" / name).read_text().split("[[workload]]")
+        for name in ("workloads.toml", "dense.toml")
+    ]
     (tmp_path / "rows.toml").write_text("[[workload]]".join(["", rows[0][2], rows[0][10], rows[1][5]]))
     check_mutants(tmp_path / "rows.toml", 400, read_workloads)
 

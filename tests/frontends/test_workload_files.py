@@ -3,8 +3,8 @@ import pytest
 
 import tuner
 from support import ROOT, shared
-from tuner.frontends.calls import parse_words
-from tuner.frontends.workload_file import read_workloads
+from tuner.frontends.text.calls import parse_words
+from tuner.frontends.text.workload_file import read_workloads
 
 CLEAN = '[[workload]]\nname = "up"\nop = "resize"\ninputs = ["float32:1x3x8"]\nsizes = [1, 3, 16]\n'
 
@@ -16,8 +16,12 @@ def read(tmp_path, content):
 
 
 def test_the_projects_suite_is_the_shared_one():
-    assert read_workloads(ROOT / "scripts" / "workloads.toml") == read_workloads(shared("workloads.toml"))
-    assert read_workloads(ROOT / "scripts" / "dense.toml") == read_workloads(shared("workloads_dense.toml"))
+    assert read_workloads(ROOT / "scripts" / "benchmarks" / "workloads.toml") == read_workloads(
+        shared("workloads.toml")
+    )
+    assert read_workloads(ROOT / "scripts" / "benchmarks" / "dense.toml") == read_workloads(
+        shared("workloads_dense.toml")
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from PIL import Image
 import tuner
 from support import made_up_run, schedule_of, unavailable, write
 from tuner.database.location import locate
-from tuner.database.reader import Reader
 from tuner.database.records import Task
+from tuner.database.sql.reader import Reader
 from tuner.report.findings import findings
 
 SCRIPT = "<script>document.title='ran'</script> $\\frac{ 猫"

@@ -46,7 +46,16 @@ def test_it_beats_random_on_a_recorded_gpu_space(tmp_path):
     for device in ("MI250X", "W6600"):
         name = f"convolution_milo.{device}.csv.gz"
         (tmp_path / name).symlink_to(shared("replay") / name)
-    command = [sys.executable, ROOT / "scripts" / "replay.py", tmp_path, "--seeds", "4", "--without", "tpe", "sampled"]
+    command = [
+        sys.executable,
+        ROOT / "scripts" / "search" / "replay.py",
+        tmp_path,
+        "--seeds",
+        "4",
+        "--without",
+        "tpe",
+        "sampled",
+    ]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     rows = {cells[1].strip(): cells[2:-1] for line in printed.splitlines() if len(cells := line.split("|")) > 2}
     after_20, after_100 = 1, 3

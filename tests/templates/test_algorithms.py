@@ -49,7 +49,7 @@ class Dots(AnchoredAlgorithm):
         (unroll, grid), binder, axes = knobs, self.binder(), [[0], [1]]
         k = Builder(self.workload.symbol, binder.index_type)
         with grid.items(k) as (row, column):
-            total = k.variable(zeros(self.element))
+            total = k.variable(zeros(self.element), "total")
             with k.loop("step", 0, self.operands[0].shape[1], unroll=unroll) as step:
                 weight = convert(self.reader(1, axes).read(k, [column, step]), self.element)
                 k.assign(total, total + self.reader(0, axes).read(k, [row, step]) * weight)

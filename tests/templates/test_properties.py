@@ -84,6 +84,6 @@ def test_the_fences_do_catch_an_access(buffer, place):
     """
     command, environment = (
         [sys.executable, "-c", textwrap.dedent(code)],
-        {**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+        {**os.environ, "PYTHONPATH": str(ROOT / "tests" / "support")},
     )
     assert subprocess.run(command, env=environment).returncode in (-signal.SIGSEGV, -signal.SIGBUS)

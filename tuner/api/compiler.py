@@ -8,8 +8,8 @@ from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.linking import with_packed_weights
 from tuner.compiled.open_sizes import steady_config
+from tuner.database.choosing.lookup import Choice, Lookup
 from tuner.database.location import Database, locate
-from tuner.database.lookup import Choice, Lookup
 from tuner.database.records import Identity, Task
 from tuner.errors import ArgumentError, NotTunedError
 from tuner.frontends.programs import Source, trace_inputs

@@ -14,7 +14,7 @@ from tuner.api.compiler import compile
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input, is_result, mapped, signature, targets
 from tuner.compiled.compiled import Compiled
-from tuner.database.lookup import program_caches
+from tuner.database.caches import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.spec import as_any_array, image_mode
 from tuner.graph.tensor import Tensor

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tuner.errors import ArgumentError
-from tuner.frontends.calls import parse_input, parse_words
-from tuner.frontends.functions import read_function, users_code
 from tuner.frontends.programs import MODEL_SUFFIXES, Source
-from tuner.frontends.workload_file import read_workloads
+from tuner.frontends.text.calls import parse_input, parse_words
+from tuner.frontends.text.functions import read_function, users_code
+from tuner.frontends.text.workload_file import read_workloads
 
 T = TypeVar("T")
 

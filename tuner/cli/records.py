@@ -5,8 +5,8 @@ from collections import defaultdict
 from tuner.cli import display
 from tuner.database.code import code_of
 from tuner.database.location import locate
-from tuner.database.reader import Reader, Summary
 from tuner.database.records import Identity, config_text
+from tuner.database.sql.reader import Reader, Summary
 from tuner.errors import ArgumentError
 
 _ID_LENGTH = 8

@@ -12,8 +12,8 @@ from tuner.cli import display
 from tuner.cli.outputs import check_output
 from tuner.database.location import REVISIONS, Location, locate
 from tuner.database.log import read_log, write_lines, write_log
-from tuner.database.merge import merged
-from tuner.database.reader import Reader
+from tuner.database.sql.reader import Reader
+from tuner.database.upkeep.merge import merged
 from tuner.errors import ArgumentError, BadDatabaseError
 from tuner.files import atomic_write
 
@@ -49,7 +49,7 @@ def export(path: Path, db: str | None, best: bool, replace: bool) -> None:
 
 
 def import_logs(paths: Sequence[Path], db: str | None) -> None:
-    from tuner.database.store import Store
+    from tuner.database.sql.store import Store
 
     for path in paths:
         if not path.exists():
@@ -60,7 +60,7 @@ def import_logs(paths: Sequence[Path], db: str | None) -> None:
 
 
 def prune(db: str | None, keep: int, confirmed: bool) -> None:
-    from tuner.database.prune import find_surplus, remove
+    from tuner.database.upkeep.prune import find_surplus, remove
 
     with _existing(location := locate(db)):
         pass
@@ -82,7 +82,7 @@ def prune(db: str | None, keep: int, confirmed: bool) -> None:
 
 
 def migrate(db: str | None) -> None:
-    from tuner.database.store import Store
+    from tuner.database.sql.store import Store
 
     store = Store(locate(db), migrates=True)
     was = {None: "was given", REVISIONS[-1]: "already has"}.get(store.found, f"went from schema {store.found} to")

@@ -7,7 +7,7 @@ from functools import cache
 from tuner.backends.runtime.device import GroupLimitError
 from tuner.backends.targets import Target
 from tuner.compiled.kernel import Kernel
-from tuner.database.lookup import Choice
+from tuner.database.choosing.lookup import Choice
 from tuner.templates.registry import schedule_for
 
 

@@ -12,7 +12,7 @@ from tuner.backends.runtime.memory import HOST
 from tuner.backends.runtime.plan import Plan, Slot
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import Target, backend_for
-from tuner.database.lookup import Choice
+from tuner.database.choosing.lookup import Choice
 from tuner.templates.operators.indexed import Gather
 from tuner.templates.operators.views import Reshape
 from tuner.templates.operators.workload import Shape, Workload

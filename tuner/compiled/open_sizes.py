@@ -12,7 +12,7 @@ from tuner.backends.runtime.plan import Launch, Plan
 from tuner.backends.targets import Target, backend_for
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.linking import with_packed_weights
-from tuner.database.lookup import Choice, none_right
+from tuner.database.choosing.lookup import Choice, none_right
 from tuner.database.records import Task
 from tuner.errors import NotTunedError, TunerError
 from tuner.passes.program import Program, Rest

@@ -1,1 +1,1 @@
-"""The tuning database. `lookup` and `reader` only read, and are light; `store` writes through SQLAlchemy."""
+"""What tuning records, where that is kept, and how `compile` looks it up."""

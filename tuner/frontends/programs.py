@@ -32,7 +32,7 @@ def read_model(source: Source) -> Model:
     extra = "tensorflow" if path and path.suffix.lower() == ".pb" else "onnx"
     try:
         if path and extra == "tensorflow":
-            from tuner.frontends.tensorflow import read_graph
+            from tuner.frontends.tensorflow.reader import read_graph
 
             return read_graph(path)
         from tuner.frontends.onnx.reader import read_onnx

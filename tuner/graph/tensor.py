@@ -10,10 +10,9 @@ import numpy as np
 
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph import writes
-from tuner.graph.arguments import as_axes, whole_numbers
 from tuner.graph.graph import Deferred, Graph, Value
-from tuner.graph.operations import arithmetic, products, python_numbers, reductions, views
+from tuner.graph.operations import arithmetic, products, python_numbers, reductions, views, writes
+from tuner.graph.operations.arguments import as_axes, whole_numbers
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested
 from tuner.templates.operators.workload import OPEN, Input, Operator, Shape
 

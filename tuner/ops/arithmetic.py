@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.graph.arguments import whole_number
+from tuner.graph.operations.arguments import whole_number
 from tuner.graph.operations.arithmetic import fits, ufunc
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, as_operand_or_number, dispatch, elementwise

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.errors import ArgumentError
-from tuner.graph.arguments import whole_number, whole_numbers
 from tuner.graph.operations import products, views
+from tuner.graph.operations.arguments import whole_number, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.joining import pad

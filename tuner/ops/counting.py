@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
 from tuner.graph.operations import views
+from tuner.graph.operations.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
 from tuner.graph.spec import as_array, as_dtype, check_size, is_python_number, number_as
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import tracing

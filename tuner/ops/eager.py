@@ -11,8 +11,9 @@ from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.linking import with_packed_weights
+from tuner.database.caches import program_caches
+from tuner.database.choosing.lookup import Choice, Lookup, recorded_keys
 from tuner.database.location import Location, locate
-from tuner.database.lookup import Choice, Lookup, program_caches, recorded_keys
 from tuner.graph.operations.arithmetic import ufunc
 from tuner.graph.spec import Spec, as_array, is_python_number, nested
 from tuner.graph.tensor import Tensor

@@ -7,8 +7,8 @@ from typing import Any, get_args
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
-from tuner.graph.arguments import as_axis, broadcast, require_numbers, require_one_of, whole_number
 from tuner.graph.operations import views
+from tuner.graph.operations.arguments import as_axis, broadcast, require_numbers, require_one_of, whole_number
 from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.templates.operators.indexed import Gather

@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.arguments import as_axis, known, require_one_of, whole_numbers
 from tuner.graph.operations import views
+from tuner.graph.operations.arguments import as_axis, known, require_one_of, whole_numbers
 from tuner.graph.operations.arithmetic import promoted, ufunc
 from tuner.graph.spec import check_size, nested, number_as
 from tuner.graph.tensor import Tensor, along

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.graph.arguments import as_flag
 from tuner.graph.operations import views
+from tuner.graph.operations.arguments import as_flag
 from tuner.graph.operations.reductions import computable
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, dispatch

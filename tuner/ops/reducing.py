@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError
-from tuner.graph.arguments import as_axes, as_axis, broadcast, require_numbers
 from tuner.graph.operations import reductions
+from tuner.graph.operations.arguments import as_axes, as_axis, broadcast, require_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, dispatch
 from tuner.templates.reduction.meaning import Normalise

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.arguments import as_axes, known
+from tuner.graph.operations.arguments import as_axes, known
 from tuner.graph.spec import as_array, check_size
 from tuner.templates.operators.workload import Shape
 from tuner.templates.resize.meaning.coordinates import Axis, simplest_fraction

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, get_args
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.arguments import as_flag, require_one_of
+from tuner.graph.operations.arguments import as_flag, require_one_of
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, dispatch

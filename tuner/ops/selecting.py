@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.arguments import broadcast, require_numbers
+from tuner.graph.operations.arguments import broadcast, require_numbers
 from tuner.graph.operations.arithmetic import promotion_note, settled
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError
-from tuner.graph.arguments import as_axes, as_axis, known, whole_number, whole_numbers
 from tuner.graph.nodes import MAX_NODES
 from tuner.graph.operations import arithmetic, views
+from tuner.graph.operations.arguments import as_axes, as_axis, known, whole_number, whole_numbers
 from tuner.graph.spec import as_dtype
 from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import as_operand, dispatch

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from tuner.errors import ArgumentError
-from tuner.graph.arguments import require_one_of, whole_numbers
+from tuner.graph.operations.arguments import require_one_of, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.templates.operators.window import Windowed
 from tuner.templates.operators.workload import Shape

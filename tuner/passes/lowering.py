@@ -3,9 +3,9 @@
 from functools import partial
 
 from tuner.backends.runtime.device import Device
-from tuner.graph.arguments import require_one_of
 from tuner.graph.graph import Deferred, Graph, Held, Value
 from tuner.graph.nodes import Nodes
+from tuner.graph.operations.arguments import require_one_of
 from tuner.graph.tensor import stand_in_length
 from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import fuse

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuner.database.reader import Reader
 from tuner.database.records import Record, Task
+from tuner.database.sql.reader import Reader
 from tuner.search.model import knob_shares
 
 MOST_TRIALS = 5000

@@ -6,7 +6,7 @@ import jinja2
 
 from tuner.compiled.explanation import format_seconds
 from tuner.database.code import code_of
-from tuner.database.reader import Reader
+from tuner.database.sql.reader import Reader
 from tuner.report import plots
 from tuner.report.findings import MOST_TRIALS, findings
 

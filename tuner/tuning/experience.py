@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tuner.backends.runtime.device import Device
+from tuner.database.choosing.nearness import carry_over, distance
+from tuner.database.choosing.shipped import shipped_trials, shipped_winners
 from tuner.database.location import Location
-from tuner.database.nearness import carry_over, distance
-from tuner.database.reader import Reader
 from tuner.database.records import Record, Task
-from tuner.database.shipped import shipped_trials, shipped_winners
+from tuner.database.sql.reader import Reader
 from tuner.errors import ArgumentError, DatabaseError
 from tuner.search.model import PriorTrials
 from tuner.templates.scheduling.cost_features import describer

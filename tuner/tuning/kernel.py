@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner.backends.runtime.plan import Plan
-from tuner.database.lookup import Choice, Lookup, none_right
-from tuner.database.reader import Reader
+from tuner.database.choosing.lookup import Choice, Lookup, none_right
 from tuner.database.records import Phase, Task, config_text
+from tuner.database.sql.reader import Reader
 from tuner.errors import InvalidKernelError, NotTunedError, TunerError
 from tuner.measure.answers import checks_for
 from tuner.measure.bench import Bench

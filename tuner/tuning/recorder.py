@@ -11,7 +11,7 @@ from pathlib import Path
 from tuner.database.location import Location
 from tuner.database.log import append_record
 from tuner.database.records import Phase, Record, RunId, Task
-from tuner.database.store import Store
+from tuner.database.sql.store import Store
 from tuner.errors import DatabaseError
 from tuner.measure.worker import Outcome
 from tuner.templates.scheduling.space import Config

@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing
 from typing import Self
 
 from tuner.backends.targets import resolve
+from tuner.database.choosing.lookup import Lookup
 from tuner.database.location import Database, locate
-from tuner.database.lookup import Lookup
-from tuner.database.reader import Reader
+from tuner.database.sql.reader import Reader
 from tuner.measure.bench import Bench, LocalBench
 from tuner.tuning.allocation import Allocation, Progress
 from tuner.tuning.experience import Experience

@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner import ops
 from tuner.frontends.arithmetic import rounded_once
-from tuner.graph.arguments import require_one_of
+from tuner.graph.operations.arguments import require_one_of
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import elementwise
 

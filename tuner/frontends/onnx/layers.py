@@ -12,7 +12,7 @@ from tuner import ops
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import rounded_once, widened
 from tuner.frontends.onnx.tensors import dtype_of
-from tuner.graph.arguments import as_axis
+from tuner.graph.operations.arguments import as_axis
 from tuner.graph.tensor import Tensor
 from tuner.ops.pooling import pool_of
 from tuner.ops.windows import Sliding

@@ -20,7 +20,7 @@ from tuner.frontends.onnx.layers import LAYERS
 from tuner.frontends.onnx.reductions import REDUCTIONS
 from tuner.frontends.onnx.resizing import resize, upsample
 from tuner.frontends.onnx.tensors import dtype_of
-from tuner.graph.arguments import as_axes, as_axis, broadcast, known, whole_numbers
+from tuner.graph.operations.arguments import as_axes, as_axis, broadcast, known, whole_numbers
 from tuner.graph.tensor import Tensor, along
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tuner import ops
 from tuner.frontends.arithmetic import widened
-from tuner.graph.arguments import as_axis, whole_numbers
+from tuner.graph.operations.arguments import as_axis, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.templates.operators.identities import neutral
 

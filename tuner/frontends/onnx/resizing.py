@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.graph.arguments import as_axes, known, whole_numbers
+from tuner.graph.operations.arguments import as_axes, known, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.resize_lengths import ModelScale
 

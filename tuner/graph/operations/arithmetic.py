@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.arguments import broadcast, require_numbers
 from tuner.graph.graph import V, Value
+from tuner.graph.operations.arguments import broadcast, require_numbers
 from tuner.graph.spec import NUMBERS, is_python_number, number_as
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.ufuncs import Ufunc

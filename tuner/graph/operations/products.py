@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError
-from tuner.graph.arguments import broadcast
 from tuner.graph.graph import V
 from tuner.graph.operations import reductions, views
+from tuner.graph.operations.arguments import broadcast
 from tuner.graph.operations.arithmetic import cast, promoted, ufunc
 from tuner.templates.contraction.meaning import Matmul
 

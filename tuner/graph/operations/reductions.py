@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError
-from tuner.graph.arguments import as_axes, as_axis, as_flag, require_numbers
 from tuner.graph.graph import V
 from tuner.graph.operations import views
+from tuner.graph.operations.arguments import as_axes, as_axis, as_flag, require_numbers
 from tuner.graph.operations.arithmetic import cast, ufunc
 from tuner.graph.spec import as_dtype
 from tuner.templates.reduction.meaning import Reduce

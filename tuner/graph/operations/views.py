@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
-from tuner.graph.arguments import as_axes, require_numbers
 from tuner.graph.graph import V
+from tuner.graph.operations.arguments import as_axes, require_numbers
 from tuner.graph.operations.arithmetic import promoted
 from tuner.templates.operators.indexed import Concatenate
 from tuner.templates.operators.views import Reshape, Slice, Transpose, View

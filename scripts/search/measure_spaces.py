@@ -1,0 +1,111 @@
+"""Times many configs of each workload on this CPU, for scripts/search/replay.py to replay.
+
+Four spaces are measured in depth. Every other workload gets a small sample, which stands for its records.
+"""
+
+import argparse
+import csv
+import gzip
+import multiprocessing
+import os
+import random
+import statistics
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from tuner.backends.cpu.backend import CpuExecutable
+from tuner.backends.cpu.binding import bind
+from tuner.backends.cpu.jit import Library, build_object
+from tuner.backends.cpu.translate import translate
+from tuner.backends.runtime.output_pool import allocator
+from tuner.backends.runtime.plan import Plan
+from tuner.backends.targets import backend_for, resolve
+from tuner.frontends.text.workload_file import read_workloads
+from tuner.measure.inputs import random_array
+from tuner.measure.timing import Timer
+from tuner.templates.registry import schedule_for
+from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.space import Config
+from tuner.tuning.jobs import Traced
+
+IN_DEPTH = ("unet-decoder-linear", "camera-down-linear", "photo-antialias-cubic", "where-attention-mask")
+_PASSES = ((1, 5), (1 / 4, 4), (1 / 16, 12), (1 / 64, 24))
+"""The fastest share of the configs, and how many more times each is timed: a lucky sample must not be the optimum."""
+
+
+@cache
+def schedules() -> dict[str, Schedule]:
+    """The workloads of the suite and of common models, by name."""
+    device = backend_for(resolve("cpu", None)).device
+    files = (Path(__file__).parents[1] / "benchmarks" / name for name in ("workloads.toml", "model_shapes.toml"))
+    programs = [Traced.of(call, call.inputs, call.name) for file in files for call in read_workloads(file)]
+    jobs = [job for program in programs for job in program.jobs(device)]
+    return {job.name: schedule_for(job.workload, device) for job in jobs}
+
+
+def draw(schedule: Schedule, count: int) -> list[Config]:
+    """The default, then distinct configs at random: all of them, if there are too few."""
+    rng, space = random.Random(0), schedule.space
+    configs = {str(space.default): space.default}
+    for _ in range(30 * count):
+        if len(configs) < count:
+            config = space.sample(rng)
+            configs[str(config)] = config
+    return list(configs.values())
+
+
+def build(name: str, config: Config) -> tuple[Plan, bytes]:
+    plan, cpu = schedules()[name].plan(config), backend_for(resolve("cpu", None)).cpu
+    return plan, build_object(translate(plan.kernels[0], cpu), cpu)
+
+
+def measure(name: str, configs: list[Config]) -> list[float]:
+    """Seconds, from each config's ratio to the default timed just before and after it."""
+    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=20) as pool:
+        built = pool.map(partial(build, name), configs, chunksize=15)
+    workload, threads, rng = schedules()[name].workload, schedules()[name].device.threads, np.random.default_rng(0)
+    inputs = [random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs]
+    outputs = [allocator(workload.output.shape, workload.output.dtype)() for _ in range(2)]
+    timers = [
+        Timer(CpuExecutable(bind(plan, [Library(code, ["kernel"])], threads)).timer([[*inputs, y] for y in outputs]))
+        for plan, code in built
+    ]
+    ratios: list[list[float]] = [[] for _ in configs]
+    order, defaults = list(range(len(configs))), [timers[0].sample()]
+    for share, passes in _PASSES:
+        order = order[: max(4, int(share * len(configs)))]
+        for _ in range(passes):
+            rng.shuffle(order)
+            for first in range(0, len(order), 3):
+                samples = {number: timers[number].sample() for number in order[first : first + 3]}
+                defaults.append(timers[0].sample())
+                for number, seconds in samples.items():
+                    ratios[number].append(seconds / statistics.mean(defaults[-2:]))
+        order.sort(key=lambda number: statistics.median_low(ratios[number]))
+    return [statistics.median(defaults) * ratio for ratio in (1, *map(statistics.median_low, ratios[1:]))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="gets NAME.csv.gz for each workload; files already there are kept")
+    parser.add_argument("--configs", type=int, default=2000, help="of each space that is measured in depth")
+    parser.add_argument("--others", type=int, default=100, help="configs of each other workload")
+    options = parser.parse_args()
+    os.environ["TUNER_THREADS"] = str(resolve("cpu", None).threads)  # or the pool's processes would plan for one
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name, schedule in schedules().items():
+        path = options.folder / f"{name}.csv.gz"
+        if path.exists() or schedule.plan().binds_counts:
+            continue
+        configs = draw(schedule, options.configs if name in IN_DEPTH else options.others)
+        times = measure(name, configs)
+        with gzip.open(path, "wt", newline="") as file:
+            rows = ([*config.values(), f"{1e3 * seconds:.6g}"] for config, seconds in zip(configs, times, strict=True))
+            csv.writer(file).writerows([[*configs[0], "ms"], *rows])
+        print(f"{name}: {len(configs)} configs, the best {times[0] / min(times):.2f} times the default", flush=True)
+
+
+if __name__ == "__main__":
+    main()

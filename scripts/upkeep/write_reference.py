@@ -1,0 +1,61 @@
+"""Writes docs/reference.md from the operators' docstrings."""
+
+import inspect
+import itertools
+import textwrap
+from pathlib import Path
+
+from tuner import ops
+from tuner.frontends.onnx import operators as onnx
+from tuner.frontends.tensorflow import operators as tensorflow
+from tuner.templates.operators.ufuncs import DEFINITIONS
+
+PATH = Path(__file__).parents[2] / "docs" / "reference.md"
+_SECTIONS = {
+    "resizing": "Resizing",
+    "selecting": "Selecting",
+    "arithmetic": "Arithmetic",
+    "logic": "Comparison and logic",
+    "transforming": "Dtypes and shapes",
+    "joining": "Joining and repeating",
+    "indexing": "Indices",
+    "counting": "Ranges, triangles and running sums",
+    "reducing": "Reductions",
+    "contracting": "Products and convolutions",
+    "pooling": "Pooling",
+}
+_HEAD = """# Operator reference
+
+Everything in `tuner.ops`. [Operators](operators.md) has what they share, and the details of resize.
+`scripts/upkeep/write_reference.py` generates this page from the docstrings, whose examples the tests run.
+"""
+
+
+def entry(function: object) -> str:
+    assert inspect.isfunction(function)
+    signature = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    text, example = inspect.cleandoc(function.__doc__ or "").split("\n\n>>> ", 1)
+    name = function.__name__
+    if (definition := DEFINITIONS.get("power" if name == "pow" else name)) and any(definition.ulps):
+        single, double = definition.ulps
+        text += f"\n\nError bound: 1 ulp in float16, {single} in float32 and {double} in float64."
+    call = f"{name}{inspect.Signature(bare)}"
+    return f"### {name}\n\n`{call}`\n\n{text}\n\n```pycon\n>>> {example}\n```\n"
+
+
+def page() -> str:
+    functions = dict.fromkeys(getattr(ops, name) for name in ops.__all__)
+    order = {f"tuner.ops.{module}": title for module, title in _SECTIONS.items()}
+    ordered = sorted(functions, key=lambda each: (list(order).index(each.__module__), each.__name__))
+    parts = [_HEAD]
+    for module, members in itertools.groupby(ordered, lambda each: each.__module__):
+        parts += [f"## {order[module]}\n", *map(entry, members)]
+    parts.append("## Imported operators\n")
+    for name, imported in (("ONNX", onnx.OPERATORS), ("TensorFlow", tensorflow.OPERATORS)):
+        parts.append(textwrap.fill(f"**{name}:** {', '.join(sorted(imported))}.", 120) + "\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PATH.write_text(page())

@@ -1,0 +1,171 @@
+"""What many tests need."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import tuner
+from fences import Fenced
+from tuner.backends.runtime.runner import Runner
+from tuner.backends.targets import backend_for, resolve
+from tuner.database.location import locate
+from tuner.database.records import Record, RunId, Task
+from tuner.database.sql.reader import Reader
+from tuner.database.sql.store import Store
+from tuner.frontends.programs import trace_inputs
+from tuner.measure.answers import check_for, checks_for
+from tuner.measure.inputs import random_array
+from tuner.passes.lowering import lower_with
+from tuner.templates.evaluation import evaluate
+from tuner.templates.registry import schedule_for
+
+ROOT = Path(__file__).parents[2]
+TUNE = [sys.executable, "-c", "from tuner.cli.main import main; main()"]
+INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+FLOATS = ["float16", "float32", "float64"]
+DTYPES = ["bool", *INTEGERS, *FLOATS]
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        unavailable(f"../shared/{name} is absent")
+    return path
+
+
+def noise(shape, dtype="float32", seed=0):
+    return random_array(tuple(shape), dtype, np.random.default_rng(seed))
+
+
+def any_bits(shape, dtype, seed=0):
+    """Every bit pattern, NaN payloads included."""
+    if dtype == "bool":
+        return noise(shape, dtype, seed)
+    return noise(shape, f"u{np.dtype(dtype).itemsize}", seed).view(dtype)
+
+
+def assert_same_bits(actual, expected):
+    expected = np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert actual.tobytes() == expected.tobytes()
+
+
+def sampled(program, *inputs, seed, **options):
+    """Compiled with a config drawn for each kernel."""
+    kernels = tuner.compile(program, *inputs, **options).kernels
+    return tuner.compile(program, *inputs, configs=[k.space.sample(seed) for k in kernels], **options)
+
+
+def lowered(program, inputs, device=None, **choices):
+    """By default, for the CPU that the tests run on."""
+    return lower_with(trace_inputs(program, inputs), device or backend_for(resolve(None, None)).device, choices)
+
+
+def check_config(program, inputs, target, seed, *, general=False, device=None):
+    """Runs a drawn config of each of a program's kernels against the reference. Seed 0 is the default config."""
+    backend = backend_for(resolve(target, 3))
+    traced = lowered(program, inputs, device or backend.device)
+    values = {**dict(enumerate(inputs)), **traced.constants}
+    assert traced.steps
+    for step in traced.steps:
+        schedule = schedule_for(step.workload, device or backend.device, general)
+        config = schedule.space.sample(seed) if seed else schedule.space.default
+        operands, plan = [values[number] for number in step.reads], schedule.plan(config)
+        check = check_for(schedule.algorithms[plan.algorithm], operands)
+        # One case in four goes through the thread pool instead, where tasks could race.
+        is_fenced = target.startswith("cpu") and seed % 4 != 1
+        assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
+        if seed % 3 == 0:  # tuning also checks each candidate on data of its own
+            for check in checks_for(schedule, None, np.random.default_rng(seed))[plan.algorithm]:
+                assert check.fault(Runner(backend, plan, trial=True)) == "", config
+        if step is not traced.steps[-1]:
+            found = evaluate(step.workload, operands)
+            values |= {
+                n: np.array(found[node], order="C") for n, node in zip(step.writes, step.workload.results, strict=True)
+            }
+
+
+def for_examples(target, on_cpu, *strategies):
+    """Runs the decorated function at once on drawn examples. OpenCL builds are slow, so it gets fewer."""
+    count = int(on_cpu * float(os.environ.get("TUNER_TEST_EFFORT", 1))) // (4 if target == "opencl" else 1)
+    return lambda function: settings(max_examples=count)(given(*strategies)(function))()
+
+
+def run_python(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def query(db, sql, *parameters):
+    with closing(sqlite3.connect(db, timeout=30)) as connection, connection:
+        return connection.execute(sql, parameters).fetchall()
+
+
+def eventually(condition):
+    for _ in range(6000):
+        with suppress(sqlite3.Error, tuner.TunerError):
+            if condition():
+                return True
+        time.sleep(0.02)
+    return False
+
+
+def schedule_of(program, *inputs, target="cpu", threads=None):
+    device = backend_for(resolve(target, threads)).device
+    (step,) = lowered(program, inputs, device).steps
+    return schedule_for(step.workload, device)
+
+
+def made_up_run(schedule, trials=5, *, day=0, winner=None, speed_up=2.0, task=None):
+    """Records with invented times, for tests of what is done with records. `winner` changes the default's knobs."""
+    task, space = task or Task.of(schedule), schedule.space
+    run = RunId(datetime(2026, 1, 1, tzinfo=UTC) + timedelta(day), "cpu", day)
+    records = [
+        Record(
+            task,
+            run,
+            run.started + timedelta(seconds=n),
+            "search",
+            space.sample(n % 50),
+            "ok",
+            1e-3 * (1 + n),
+            2e-3,
+            1e-3,
+        )
+        for n in range(trials)
+    ]
+    if winner is not None:
+        records.append(
+            Record(task, run, run.started, "winner", {**space.default, **winner}, "ok", 2e-3 / speed_up, 2e-3)
+        )
+    return records
+
+
+def write(db, records):
+    return Store(locate(db), migrates=True).add(records)
+
+
+def read(db):
+    with Reader(locate(db)) as reader:
+        return list(reader.everything())

@@ -1,0 +1,1 @@
+"""Chooses a kernel's config from the records."""

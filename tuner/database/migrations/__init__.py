@@ -1,1 +1,0 @@
-"""Alembic migrations. `tuner.database.store` runs them."""

@@ -1,0 +1,1 @@
+"""Alembic migrations. `tuner.database.sql.store` runs them."""

@@ -1,0 +1,1 @@
+"""Programs as command lines and workload files name them."""
