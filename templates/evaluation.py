@@ -1,4 +1,4 @@
-"""The values of nodes, worked out on the host: for folding constants, and for checking candidates."""
+"""Evaluates nodes on the host, for constant folding and for checking candidates."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,10 @@ from tuner.templates.registry import schedule_for
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
-    """By the NumPy reference.
+    """Evaluates a node with its NumPy reference.
 
-    An approximation, such as `exp`, gives the same bits in every kernel, and what follows it may hang on the last
-    of them. So it is computed by a kernel of its own, whose answer is taken wherever it lies within the bounds.
+    An approximation, such as `exp`, gives the same bits in every kernel, and later nodes may depend on the last
+    bit. So it is computed by a kernel of its own, whose result is used wherever it lies within the bounds.
     """
     with np.errstate(all="ignore"):
         exact = np.asarray(node.op.reference(*operands))

@@ -17,7 +17,7 @@ if sys.platform == "win32":
         "tensor-tuner does not run on Windows itself; install it under WSL (https://learn.microsoft.com/windows/wsl)"
     )
 
-from tuner import forks  # noqa: F401 (its hooks must be in place before any name below is loaded)
+from tuner import forks  # noqa: F401 (its fork hooks must be registered before any name below is loaded)
 from tuner.backends.runtime import inherited_driver  # noqa: F401 (it must see every fork)
 from tuner.errors import TunerError
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tuner.search.listed import minimize
     from tuner.tuning import tune
 else:
-    _HOMES = {
+    _MODULE_OF = {
         "Compiled": "compiled.compiled",
         "Spec": "graph.spec",
         "compile": "api.compiler",
@@ -44,11 +44,11 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        """Loads a name when it is first used, so that the measuring worker gets the backends and nothing else."""
+        """Imports a name on first use, so that the measuring worker loads only the backends."""
         if name not in (*__all__, "onnx_backend"):  # `import *` must work without onnx
             raise AttributeError(f"module 'tuner' has no attribute {name!r}")
-        module = importlib.import_module(f"tuner.{_HOMES.get(name, name)}")
-        globals()[name] = getattr(module, name) if name in _HOMES else module
+        module = importlib.import_module(f"tuner.{_MODULE_OF.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _MODULE_OF else module
         return globals()[name]
 
     def __dir__() -> list[str]:

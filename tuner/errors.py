@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection
 
 NO_PYTHON_ANSWER = 1 - 2**63
-"""The index that a kernel reports when its arithmetic on Python's integers would differ from Python's."""
+"""The index that a kernel reports when its int64 arithmetic on a Python integer would differ from Python's result."""
 
 
 class TunerError(Exception):

@@ -18,7 +18,7 @@ def atomic_write(path: Path, mode: int = 0o666, sync: bool = True) -> Iterator[I
     """A file that replaces `path` when the block ends. After an error or a crash, the old file is whole.
 
     A symbolic link is followed, and an existing file keeps its mode and its owner; a new one gets `mode`, less the
-    umask. A pipe or a device is written in place. Only data that can be made again should go without `sync`.
+    umask. A pipe or a device is written in place. Turn `sync` off only for data that can be regenerated.
     """
     try:
         old = path.stat()
@@ -53,18 +53,18 @@ def atomic_write(path: Path, mode: int = 0o666, sync: bool = True) -> Iterator[I
 
 
 def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
-    """Where the file system or the user's rights forbid a step, the new file is left the more private."""
+    """Copies the owner, access list and mode. If a step is not permitted, the new file stays more private."""
     for owner, group in ((old.st_uid, -1), (-1, old.st_gid)):
         with suppress(OSError):
             os.fchown(descriptor, owner, group)
     if sys.platform == "linux":  # with an access list, the mode's group bits are not the group's rights
         with suppress(OSError):
-            os.removexattr(descriptor, _ACL)  # the folder's default
+            os.removexattr(descriptor, _ACL)  # the list inherited from the folder
         with suppress(OSError):
             os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
     mode = stat.S_IMODE(old.st_mode)
     if os.fstat(descriptor).st_gid != old.st_gid:
-        mode &= ~stat.S_IRWXG  # these rights were another group's
+        mode &= ~stat.S_IRWXG  # these rights belonged to another group
     with suppress(OSError):
         os.fchmod(descriptor, mode)
 

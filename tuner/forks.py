@@ -5,7 +5,7 @@ thread was importing stays half made. A fork therefore waits for that work, and 
 """
 
 import _imp
-import logging  # noqa: F401 (hooks run newest first, and imports need the lock that its hook takes)
+import logging  # noqa: F401 (fork hooks run newest first, and imports need the lock that logging's hook takes)
 import os
 import sys
 import threading
@@ -15,14 +15,14 @@ from functools import cached_property
 from types import FrameType
 
 _IMPORT_PATIENCE_SECONDS = 30
-"""A traced function may import a module that waits for the forking thread."""
+"""The limit on waiting for imports, since a traced function may import a module that waits for the forking thread."""
 
 _locks: "list[threading.RLock]" = []
 _forking = threading.local()
 
 
 def hold_across_forks(lock: "threading.RLock") -> "threading.RLock":
-    """For a lock around native code that a child must not inherit half way through."""
+    """Makes each fork wait for this lock, so that a child never inherits the native code it guards half way through."""
     _locks.append(lock)
     return lock
 
@@ -32,7 +32,7 @@ def _is_ours(module: str) -> bool:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    """Whether a thread, given by its innermost frame, is in an import of this package or one that it asked for."""
+    """Whether the thread with this innermost frame is importing this package, or a module that this package imports."""
     inside_import = False
     while frame:
         code = frame.f_code
@@ -50,7 +50,7 @@ def _try_to_hold(held: ExitStack, waits_for_imports: bool) -> bool:
     if waits_for_imports and any(map(_is_importing, others)):
         return False
     for lock in _locks:
-        if not lock.acquire(timeout=1):  # its holder may need one that is held here
+        if not lock.acquire(timeout=1):  # its holder may be waiting for a lock that is held here
             return False
         held.callback(lock.release)
     return True
@@ -69,7 +69,7 @@ def _release() -> None:
 
 
 def _unlock_cached_properties() -> None:
-    """Before Python 3.12, each has a lock that all instances share. A child computes the value again."""
+    """Before Python 3.12, a cached property has one lock for all instances. The child replaces it, and recomputes."""
     for name, module in list(sys.modules.items()):
         for member in list(vars(module).values()) if module and _is_ours(name) else ():
             for attribute in vars(member).values() if isinstance(member, type) else ():

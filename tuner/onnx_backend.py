@@ -59,7 +59,7 @@ def _target(device: str) -> str | None:
 
 
 def supports_device(device: str) -> bool:
-    """The device "CUDA" needs a GPU that OpenCL can use."""
+    """Whether the device can be used. "CUDA" needs a GPU that OpenCL can use."""
     try:
         target = _target(device)
         return target is None or not backend_for(resolve(target, None)).device.is_host

@@ -27,16 +27,16 @@ class CpuExecutable:
         for call in calls:
             run(*call)
 
-        def seconds_a_run(runs: int) -> float:
+        def seconds_per_run(runs: int) -> float:
             start = time.perf_counter()
-            for turn in range(runs):
-                run(*calls[turn & 1])
+            for iteration in range(runs):
+                run(*calls[iteration & 1])
             seconds = time.perf_counter() - start
             if runs & 1:
                 calls.reverse()
             return seconds / runs
 
-        return seconds_a_run
+        return seconds_per_run
 
 
 class CpuBackend:
@@ -59,7 +59,10 @@ class CpuBackend:
 
     @classmethod
     def for_host(cls, name: str | None, threads: int) -> "CpuBackend":
-        """This machine, held to the instructions of the named CPU if there is one; or that CPU, if this is not one."""
+        """The backend for this machine, limited to the instruction set of the named CPU if a name is given.
+
+        If this machine cannot run that CPU's code, the backend can only cross-compile.
+        """
         host = host_cpu()
         if name is None:
             return cls(host, threads)

@@ -25,9 +25,9 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
 _ANY_LENGTH = -1
 _KEEPS_GIL_BELOW = 32 << 10
-"""Bytes in the largest array. Less work than this costs less than handing the GIL to another thread."""
+"""A plan keeps the GIL if all its arrays have fewer bytes than this: releasing it would cost more than the work."""
 _POOLS_WORKSPACE_FROM = 8 << 20
-"""The C allocator may map larger blocks afresh for each call, and page faults cost more than most kernels."""
+"""Larger workspaces are pooled: malloc may map them on every call, and page faults cost more than most kernels."""
 
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -43,7 +43,7 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-_offered: dict[str, bytes] = {}
+_saved_runtimes: dict[str, bytes] = {}
 
 
 def _source(name: str, cpu: Cpu) -> str:
@@ -66,20 +66,20 @@ def runtime_source(cpu: Cpu) -> str:
 
 
 def runtime_object(cpu: Cpu) -> tuple[str, bytes]:
-    """The digest of its source, and its code."""
+    """Returns the digest of the native runtime's source, and its object code."""
     source = runtime_source(cpu)
     digest = hashlib.sha256(source.encode()).hexdigest()
-    return digest, (cpu == host_cpu() and _offered.get(digest)) or cached_object(source, cpu, "none")
+    return digest, (cpu == host_cpu() and _saved_runtimes.get(digest)) or cached_object(source, cpu, "none")
 
 
 def offer_runtime(digest: str, code: bytes) -> None:
-    """A saved program brings one that this CPU can run. If it is of this release, none need be compiled."""
-    _offered[digest] = code
+    """Registers a saved program's runtime, which this CPU must support. If the digest matches, none is compiled."""
+    _saved_runtimes[digest] = code
 
 
 @cache
 def _method() -> int:
-    """Loads the runtime, and returns the address of its entry's definition."""
+    """Loads the runtime, and returns the address of the `PyMethodDef` of its entry point."""
     source = runtime_source(host_cpu())
     python = {
         name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
@@ -96,7 +96,7 @@ def _method() -> int:
 
 
 def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
-    """The offsets of so many bytes, each on a cache line, and the bytes in all."""
+    """Returns a cache-line-aligned offset for each buffer size, and the total size in bytes."""
     *offsets, total = accumulate((nbytes + -nbytes % ALIGNMENT for nbytes in sizes), initial=0)
     return offsets, total
 
@@ -107,8 +107,8 @@ def scratch_of(launch: Launch, plan: Plan) -> tuple[list[int], int]:
     return lay_out([evaluate(nbytes, sizes) for nbytes, _ in launch.signature.scratch])
 
 
-def _placed(table: Array) -> Array:
-    """Contiguous and on a cache line. Packed weights already are, so they are not held twice."""
+def _aligned(table: Array) -> Array:
+    """Makes a table contiguous and cache-line-aligned. Packed weights already are, so they are not copied."""
     if table.flags.c_contiguous and table.ctypes.data % ALIGNMENT == 0:
         return table
     copy = aligned_empty(table.shape, table.dtype)
@@ -123,7 +123,7 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
     arrays = (*plan.inputs, *plan.written, *pooled)
     dtypes = [np.dtype(slot.dtype) for slot in arrays]
     workspace, zero = len(arrays) - len(pooled), len(arrays) + 1
-    constants = {name: _placed(table) for name, table in plan.constants.items()}
+    constants = {name: _aligned(table) for name, table in plan.constants.items()}
     places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
     places |= {name: (zero, table.ctypes.data) for name, table in constants.items()}
     places |= {slot.name: (workspace, offset) for slot, offset in zip(plan.temporaries, offsets, strict=True)}
@@ -139,9 +139,9 @@ def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[...
         offsets, stride = scratch_of(launch, plan)
         arguments = [places[name] for name in launch.slots] + [(zero, n) for n in (*sizes.values(), *offsets)]
         tasks = evaluate(launch.signature.grid[0][0], sizes)
-        sharing = min(threads, tasks)
-        scratch_bytes = max(scratch_bytes, stride * sharing)
-        words += [library["kernel"], tasks, sharing, scratch_at, stride, len(arguments)]
+        active_threads = min(threads, tasks)
+        scratch_bytes = max(scratch_bytes, stride * active_threads)
+        words += [library["kernel"], tasks, active_threads, scratch_at, stride, len(arguments)]
         words += [word for argument in arguments for word in argument]
 
     is_long = any(slot.nbytes >= _KEEPS_GIL_BELOW for slot in (*arrays, *plan.temporaries))

@@ -25,7 +25,7 @@ _BITS = {
     (7, _ECX): {"avx512vbmi": 1, "avx512vbmi2": 6, "avx512vnni": 11},
     (_EXTENDED + 1, _ECX): {"lzcnt": 5},
 }
-_PLACES = {feature: (place, bit) for place, bits in _BITS.items() for feature, bit in bits.items()}
+_FEATURE_BITS = {feature: (place, bit) for place, bits in _BITS.items() for feature, bit in bits.items()}
 _OSXSAVE = 1 << 27
 """In leaf 1's ECX: the operating system lets XGETBV tell which registers it saves."""
 _SAVED_REGISTERS = {"avx512f": 0b1110_0110, "avx": 0b110}
@@ -46,16 +46,16 @@ _CPUID = bytes.fromhex(
 
 
 def baseline(cpu: Cpu) -> Cpu:
-    """What every CPU of its architecture can run. arm64 has one level."""
+    """The CPU with only the features that its whole architecture has. arm64 has a single level."""
     return cpu if cpu.is_arm else replace(cpu, name="x86-64", features=frozenset({"sse2"}))
 
 
 def check_source(cpu: Cpu) -> str:
-    """It must be compiled for the baseline."""
+    """Returns the LLVM IR of the check, which must be compiled for the baseline CPU."""
     if cpu.features == baseline(cpu).features:
         return "define i1 @cpu_is_supported() { ret i1 true }"
     masks = defaultdict[tuple[int, int], int](int)
-    for place, bit in map(_PLACES.__getitem__, sorted(cpu.features)):
+    for place, bit in map(_FEATURE_BITS.__getitem__, sorted(cpu.features)):
         masks[place] |= 1 << bit
     saved = next((mask for feature, mask in _SAVED_REGISTERS.items() if feature in cpu.features), 0)
     masks[1, _ECX] |= _OSXSAVE if saved else 0
@@ -72,7 +72,7 @@ def check_source(cpu: Cpu) -> str:
 
     out.do("%registers = alloca [4 x i32]")
     for (leaf, register), mask in masks.items():
-        require(f"icmp uge i32 {read(leaf & _EXTENDED, _EAX)}, {leaf}")  # a leaf past the last one holds anything
+        require(f"icmp uge i32 {read(leaf & _EXTENDED, _EAX)}, {leaf}")  # an unsupported leaf returns garbage
         require(f"icmp eq i32 {out.named(f'and i32 {read(leaf, register)}, {mask}')}, {mask}")
     if saved:
         state = out.named("call i64 @llvm.x86.xgetbv(i32 0)")

@@ -76,7 +76,7 @@ class Emitter:
         return self.value(to, f"{instruction} {value} to {type_name(to)}")
 
     def resized(self, value: Value, to: Type) -> Value:
-        """An integer, or a bool, extended or truncated."""
+        """Extends or truncates an integer or a bool."""
         extend = "sext" if value.type.kind == "i" else "zext"
         return self.cast("trunc" if to.bits < value.type.bits else extend, value, to.times(value.type.lanes))
 
@@ -86,7 +86,7 @@ class Emitter:
         return self.value(result, f"call {type_name(result)} @{name}({', '.join(map(str, args))})")
 
     def table(self, name: str, content: np.ndarray[tuple[int, ...], np.dtype[np.uint8]]) -> str:
-        """A pointer to constant bytes."""
+        """Declares a constant byte array, and returns a pointer to it."""
         text = "".join(f"\\{byte:02x}" for byte in content.tobytes())
         self.declarations[f'@{name} = private constant [{content.size} x i8] c"{text}", align 64'] = None
         return f"@{name}"

@@ -1,9 +1,9 @@
-; The function that Python calls to run a Plan. `runtime.py` writes the plan as records of 64-bit words.
+; The function that Python calls to run a Plan. `binding.py` writes the plan as records of 64-bit words.
 
-%plan = type { i64, ptr, i64, i64, i64 }        ; arrays, ndarray's type, workspace bytes, is long, launches
+%plan = type { i64, ptr, i64, i64, i64 }        ; arrays, ndarray's type, workspace bytes, releases the GIL, launches
 %slot = type { ptr, i64, i64 }                  ; dtype, flags, rank; the extents follow
 %launch = type { ptr, i64, i64, i64, i64, i64 } ; kernel, tasks, threads, scratch offset and stride, arguments
-%argument = type { i64, i64 }                   ; which base to take, and what to add to it
+%argument = type { i64, i64 }                   ; index of a base address, and the offset to add to it
 
 ; The start of NumPy's array object, which is part of its stable ABI.
 %ndarray = type { [$object_head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }

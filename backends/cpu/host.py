@@ -21,7 +21,7 @@ _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": frozenset({"sse2"})}
 _EXTENSIONS = frozenset({"avx512vbmi", "avx512vbmi2", "avx512vnni"})
-"""What kernels gain from beyond the last level. Code uses nothing else, so a saved program asks for no more."""
+"""The features beyond x86-64-v4 that kernels use. No others are enabled, so a saved program requires no others."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Cpu:
     triple: str
     name: str
     features: frozenset[str]
-    core: str = ""  # whose timings instructions are chosen and ordered by
+    core: str = ""  # the microarchitecture that LLVM tunes instruction selection and scheduling for
 
     @property
     def is_arm(self) -> bool:
@@ -75,7 +75,7 @@ def host_cpu() -> Cpu:
 
 
 def refusal(cpu: Cpu) -> str:
-    """Why this machine cannot run code for that CPU, or nothing."""
+    """Why this machine cannot run code for that CPU; empty if it can."""
     host = host_cpu()
     if cpu.is_arm != host.is_arm:
         return f"the code is for {cpu.level}, and this CPU is {host.level}"
@@ -99,7 +99,7 @@ def _sysctl(name: str) -> str:
 
 @cache
 def host_model() -> str:
-    """The brand, with LLVM's name for the core: virtual machines give many cores one brand."""
+    """The CPU's brand string and LLVM's name for its core, since VMs report one brand for many kinds of core."""
     if sys.platform == "darwin":
         brand = _sysctl("machdep.cpu.brand_string")
     else:
@@ -123,7 +123,7 @@ def host_caches() -> tuple[int, int, int]:
 
 
 def _cgroup_mounts() -> Iterator[tuple[bool, str, str]]:
-    """For each mount that may hold CPU quotas: whether it is of version 2, the cgroup at its top, and its folder."""
+    """Yields (is cgroup v2, root cgroup, mount point) for each mount that may hold CPU quotas."""
     yield from ((True, "/", "/sys/fs/cgroup"), (False, "/", "/sys/fs/cgroup/cpu"))
     pattern = r"^(?:\S+ ){3}(\S+) (\S+) .* - cgroup(2?) \S* (\S+)$"
     for *paths, is_v2, options in re.findall(pattern, _read("/proc/self/mountinfo"), re.MULTILINE):
@@ -133,7 +133,7 @@ def _cgroup_mounts() -> Iterator[tuple[bool, str, str]]:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """Those of this process's cgroups and of all their ancestors, since each one's quota applies."""
+    """Yields the folders of this process's cgroups and of all their ancestors, since each one's quota applies."""
     listed = re.findall(r"^\d+:((?:[^:\n]*,)?cpu(?:,[^:\n]*)?|):(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     groups = {not controllers: Path(path) for controllers, path in listed}
     for is_v2, top, folder in _cgroup_mounts():

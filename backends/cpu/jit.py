@@ -1,4 +1,4 @@
-"""LLVM IR to object code, and object code into this process."""
+"""Compiles LLVM IR to object code, and loads object code into this process."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,8 +18,8 @@ from tuner.forks import hold_across_forks
 # llvmlite's own lock, since the garbage collector also calls LLVM, in any thread, to unload a library.
 _lock = hold_across_forks(llvm.ffi.lib._lock._lock)
 _libraries = itertools.count()
-_LIBRARIES_A_LINKER = 128
-"""A linker keeps 9 KB of each library that it has unloaded, until it goes itself. Its trackers keep it alive."""
+_LIBRARIES_PER_LINKER = 128
+"""A linker leaks 9 KB per unloaded library until it is freed itself. Its resource trackers keep it alive."""
 
 
 @cache
@@ -32,7 +32,7 @@ def _machine(cpu: Cpu, optimises: bool = True) -> Any:
 
 
 def _optimise(module: Any, machine: Any, level: OptLevel) -> None:
-    """LLVM's full pipeline doubles the time to compile, mostly to hoist loads from loops."""
+    """Runs the passes for `level`. The full pipeline doubles compile time, and mostly just hoists loads from loops."""
     # Schedules choose their own vectors and unrolling.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
@@ -84,7 +84,7 @@ def _linker(generation: int) -> Any:
 
 
 class Library:
-    """Object code in memory. It is unloaded when this object goes."""
+    """Object code in memory. It is unloaded when this object is garbage-collected."""
 
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
         self.code = code
@@ -95,7 +95,7 @@ class Library:
             builder.import_symbol(name, address)
         with _lock:
             number = next(_libraries)
-            self._tracker = builder.link(_linker(number // _LIBRARIES_A_LINKER), f"library{number}")
+            self._tracker = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"library{number}")
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])

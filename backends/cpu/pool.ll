@@ -1,13 +1,13 @@
 ; The thread pool: one job at a time, shared between the calling thread and persistent workers.
 ;
 ; Each thread owns an equal range of the tasks, so that repeated calls find their data in the same cache,
-; and takes from the others' ranges when its own is done. The caller therefore never waits for a worker
-; that has not woken up. A caller that finds the pool busy runs its tasks alone. Workers take on the caller's
+; and steals from the others' ranges when its own is done. The caller therefore never waits for a worker
+; that has not woken up. A caller that finds the pool busy runs its tasks alone. Workers adopt the caller's
 ; floating-point mode, so a result does not depend on which thread ran a task.
 ;
-; Counters are alone on their cache lines. $pause is the instruction that a spinning thread repeats.
+; Each counter has its own cache line. $pause is the instruction that a spinning thread repeats.
 
-%job = type { ptr, ptr, i64, i64, ptr, i64 } ; kernel, arguments, tasks, threads, scratch, bytes a thread
+%job = type { ptr, ptr, i64, i64, ptr, i64 } ; kernel, arguments, tasks, threads, scratch, its stride
 
 @job = internal global %job zeroinitializer, align 64
 @float_mode = internal global i64 0, align 8
@@ -36,10 +36,10 @@ define void @reset_pool() {
   ret void
 }
 
-; One turn of a spin. Every 64th gives way, in case the awaited thread needs this core.
-define internal void @relax(i64 %turn) {
+; One iteration of a spin-wait. Every 64th yields, in case the awaited thread needs this core.
+define internal void @relax(i64 %spins) {
   $pause
-  %phase = and i64 %turn, 63
+  %phase = and i64 %spins, 63
   %due = icmp eq i64 %phase, 63
   br i1 %due, label %yield, label %done
 yield:
@@ -89,15 +89,15 @@ define internal i64 @await_job(i64 %seen) {
 entry:
   br label %spin
 spin:
-  %turn = phi i64 [ 0, %entry ], [ %turns, %again ]
+  %spins = phi i64 [ 0, %entry ], [ %next.spin, %again ]
   %now = load atomic i64, ptr @epoch seq_cst, align 8
   %same = icmp eq i64 %now, %seen
   br i1 %same, label %again, label %found
 again:
-  call void @relax(i64 %turn)
-  %turns = add i64 %turn, 1
-  %patient = icmp ult i64 %turns, 4096
-  br i1 %patient, label %spin, label %retire
+  call void @relax(i64 %spins)
+  %next.spin = add i64 %spins, 1
+  %keep.spinning = icmp ult i64 %next.spin, 4096
+  br i1 %keep.spinning, label %spin, label %retire
 retire:
   call i32 @pthread_mutex_lock(ptr @mutex)
   atomicrmw add ptr @sleepers, i64 1 seq_cst
@@ -130,7 +130,8 @@ idle:
 end:
   ret ptr null
 enter:
-  ; Announce first and look second. The caller closes first and counts second, so one sees the other.
+  ; A worker increments @active, then reads @open. The caller clears @open, then reads @active.
+  ; So at least one of them sees the other's write.
   atomicrmw add ptr @active, i64 1 seq_cst
   %open = load atomic i64, ptr @open seq_cst, align 8
   %joined = icmp ne i64 %open, 0
@@ -226,13 +227,13 @@ share:
   store atomic i64 0, ptr @open seq_cst, align 8
   br label %drain
 drain:
-  %turn = phi i64 [ 0, %share ], [ %turns, %wait ]
+  %spins = phi i64 [ 0, %share ], [ %next.spin, %wait ]
   %active = load atomic i64, ptr @active seq_cst, align 8
   %quiet = icmp eq i64 %active, 0
   br i1 %quiet, label %release, label %wait
 wait:
-  call void @relax(i64 %turn)
-  %turns = add i64 %turn, 1
+  call void @relax(i64 %spins)
+  %next.spin = add i64 %spins, 1
   br label %drain
 release:
   store atomic i64 0, ptr @busy release, align 8

@@ -8,7 +8,7 @@ from tuner.backends.ir.grammar import BOOL, I32, I64, U8, Type
 
 
 class Portable:
-    """An instruction set overrides what it can do better."""
+    """The portable implementations. Each instruction set's subclass overrides those that it can do faster."""
 
     converts_halves = False
     pause = ""

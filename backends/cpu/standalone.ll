@@ -1,10 +1,10 @@
 ; How an object file for C starts and stops its thread pool.
 ;
-; The first call starts it, so nothing depends on whether a linker runs constructors, or in which order.
+; The first call starts the pool, so nothing depends on whether a linker runs constructors, or in which order.
 
 @verdict = internal global i32 0 ; on this CPU: 0 until the first call, then 1 for unsupported or 2 for supported
 
-; Returns whether kernels can run. A call that overtakes the first finds the pool busy, and runs alone.
+; Returns whether kernels can run. A call that races with the first finds the pool busy, and runs single-threaded.
 define i1 @start() nounwind {
 entry:
   %known = load atomic i32, ptr @verdict monotonic, align 4
@@ -20,7 +20,7 @@ check:
   %first = icmp eq i32 %earlier, 0
   br i1 %first, label %register, label %done
 register:
-  ; The C library ties both to the shared library that holds this code: dlclose runs the one and drops the other.
+  ; libc ties both handlers to this shared library: dlclose runs the exit handler and removes the fork handler.
   %exit.error = call i32 @atexit(ptr @stop_pool)
   %fork.error = call i32 @pthread_atfork(ptr null, ptr null, ptr @reset_pool)
   %errors = or i32 %exit.error, %fork.error
@@ -34,7 +34,7 @@ done:
 }
 
 ; Ends the workers before their code is unmapped. The pool stays busy, so that later calls run alone.
-; A pool that is busy already has a caller, so this is the process's exit, which unmaps nothing.
+; If the pool is already busy, a call is in progress, so this must be process exit, which unmaps nothing.
 define void @stop_pool() nounwind {
 entry:
   %was = atomicrmw xchg ptr @busy, i64 1 acquire

@@ -37,7 +37,7 @@ class Function(NamedTuple):
 
 
 def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> bytes:
-    """`threads` is what a caller gets by passing 0."""
+    """Returns the object file. `threads` is the default thread count, used when a caller passes 0."""
     module = _Module(cpu, threads)
     entries = [module.entry(function) for function in functions]
     declared = [f"declare void @{symbol}(ptr, i64, ptr)" for symbol in module.kernels.values()]
@@ -54,7 +54,7 @@ def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> b
 class _Module:
     def __init__(self, cpu: Cpu, threads: int) -> None:
         self.cpu, self.threads = cpu, threads
-        self.kernels: dict[str, str] = {}  # the symbol for each one's source
+        self.kernels: dict[str, str] = {}  # maps a kernel's source to its symbol
         self.source = cache(partial(translate, cpu=cpu))
         self.constants: list[str] = []
 
@@ -119,9 +119,16 @@ class _Module:
             out.do(f"store {argument}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}")
         symbol = self.kernels.setdefault(self.source(launch.kernel), f"kernel.{len(self.kernels)}")
         tasks = evaluate(launch.signature.grid[0][0], sizes)
-        sharing = out.named(f"call i64 @llvm.umin.i64(i64 %threads, i64 {tasks})")
+        active_threads = out.named(f"call i64 @llvm.umin.i64(i64 %threads, i64 {tasks})")
         job = "poison"
-        fields = (f"ptr @{symbol}", "ptr %arguments", f"i64 {tasks}", f"i64 {sharing}", "ptr %scratch", f"i64 {stride}")
+        fields = (
+            f"ptr @{symbol}",
+            "ptr %arguments",
+            f"i64 {tasks}",
+            f"i64 {active_threads}",
+            "ptr %scratch",
+            f"i64 {stride}",
+        )
         for position, field in enumerate(fields):
             job = out.named(f"insertvalue %job {job}, {field}, {position}")
         out.do(f"call void @run_tasks(%job {job})")

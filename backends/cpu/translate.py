@@ -1,6 +1,6 @@
 """Kernel IR to LLVM IR.
 
-Every kernel has one C signature, and runs one iteration of its parallel loop a call:
+Every kernel has the same C signature, and runs one iteration of its parallel loop per call:
 
     void kernel(const int64_t *arguments, int64_t task, void *scratch);
 
@@ -184,7 +184,7 @@ class _Translator:
 
     def load(self, of: ir.Type, buffer: ir.Buffer, index: Value) -> Value:
         if index.type.lanes > 1:
-            # Scalar loads match the gather instructions on most CPUs, and far outrun them on some.
+            # Scalar loads are as fast as the gather instructions on most CPUs, and much faster on some.
             return self.out.join([self.load(of.scalar, buffer, i) for i in self.out.split(index, 1)])
         return self.out.value(of, f"load {type_name(of)}, ptr {self.address(buffer, index)}, align {of.itemsize}")
 

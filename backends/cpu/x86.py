@@ -7,7 +7,7 @@ from tuner.backends.cpu.host import Cpu
 from tuner.backends.cpu.portable import Portable
 from tuner.backends.ir.grammar import BOOL, F32, I16, I32, Type
 
-# Intrinsics by the bytes in their operands.
+# Intrinsics, keyed by operand size in bytes.
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _PERMUTE_WORDS = {32: "avx2.permd", 64: "avx512.permvar.si.512"}
 _PERMUTE_TWO = {32: "avx512.vpermi2var.d.256", 64: "avx512.vpermi2var.d.512"}
@@ -29,7 +29,7 @@ class X86(Portable):
         self.converts_halves = "f16c" in cpu.features
 
     def _width(self, nbytes: int) -> int:
-        """The widest register that tiles so many bytes, or 0."""
+        """The size in bytes of the widest register that divides `nbytes`, or 0 if none does."""
         return next((n for n in (64, 32, 16) if n <= self.cpu.vector_bytes and nbytes % n == 0), 0)
 
     def _by_register(self, names: Mapping[int, str], result: Type, a: Value, b: Value) -> Value:

@@ -34,7 +34,7 @@ class Builder:
         return Const(self.index_type, value) if isinstance(value, int) else convert(value, self.index_type)
 
     def let(self, value: Index, name: str = "t") -> Expr:
-        """Computes a value here, once."""
+        """Binds a value to a new variable, so that it is computed once, at this point."""
         if isinstance(value, int | Const):
             return self.index(value) if isinstance(value, int) else value
         var = self._fresh(name, value.type)
@@ -60,13 +60,13 @@ class Builder:
         return buffer
 
     def load(self, buffer: Buffer, index: Index, lanes: int = 1) -> Expr:
-        """`lanes` adjacent elements, or, for a vector index, one element for each of its lanes."""
+        """Loads `lanes` adjacent elements, or gathers one element per lane if the index is a vector."""
         self._buffers.add(buffer)
         position = self.index(index)
         return self.let(ir.Load(buffer.type.times(max(lanes, position.type.lanes)), buffer, position))
 
     def load_index(self, buffer: Buffer, index: Index, lanes: int = 1) -> Expr:
-        """Loads an entry of a table of positions."""
+        """Loads from a table of indices, and converts the result to the index type."""
         return self.index(self.load(buffer, index, lanes))
 
     def store(self, buffer: Buffer, index: Index, value: Expr, streaming: bool = False) -> None:

@@ -39,7 +39,7 @@ def floor(value: Expr) -> Expr:
 
 
 def rint(value: Expr) -> Expr:
-    """The nearest whole float, halves to even."""
+    """Rounds to the nearest whole float, ties to even."""
     return Op(value.type, "rint", (value,))
 
 
@@ -50,18 +50,18 @@ def convert(value: Expr, to: Type) -> Expr:
 
 
 def bitcast(value: Expr, to: Type) -> Expr:
-    """The same bytes as elements of `to`, in as many lanes as they fill."""
+    """Reinterprets the bytes as elements of `to`, in as many lanes as they fill."""
     to = to.times(value.type.nbytes // to.itemsize)
     return value if value.type == to else Op(to, "bitcast", (value,))
 
 
 def round_to_int(value: Expr) -> Expr:
-    """The nearest i32, halves to even. It must fit."""
+    """Rounds to the nearest i32, ties to even. The result must fit."""
     return Op(ir.I32.times(value.type.lanes), "round", (value,))
 
 
 def narrow(value: Expr, to: Type) -> Expr:
-    """A signed integer in a narrower type, saturated."""
+    """Converts a signed integer to a narrower type, with saturation."""
     to = to.times(value.type.lanes)
     return value if value.type == to else Op(to, "narrow", (value,))
 
@@ -81,7 +81,7 @@ def permute(table: Expr, picks: Expr) -> Expr:
 
 
 def compress(value: Expr, keep: Expr) -> Expr:
-    """The kept lanes moved to the front, in order. The other lanes hold anything."""
+    """Moves the kept lanes to the front, in order. The other lanes are undefined."""
     return Op(value.type, "compress", (value, keep))
 
 
@@ -112,7 +112,7 @@ def lane_values(element: Type, values: Iterable[int]) -> Expr:
 
 
 def known_factor(value: Index, factors: Mapping[str, int]) -> int:
-    """A number that surely divides an integer, given such numbers for variables."""
+    """A known divisor of an integer expression, given a known divisor of each variable in `factors`."""
     match value:
         case int(number) | Const(value=int(number)):
             return abs(number)

@@ -75,7 +75,7 @@ F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 
 @cache
 def type_of(dtype: np.dtype[Any] | str) -> Type:
-    """How an element of an array is held. A NumPy bool is a byte, true when it is not zero."""
+    """The IR type that stores an element of this dtype. A NumPy bool is a byte, true when it is not zero."""
     dtype = np.dtype(dtype)
     return U8 if dtype.kind == "b" else Type(dtype.kind, 8 * dtype.itemsize)
 
@@ -132,7 +132,7 @@ class Op(Expr):
 @dataclass(frozen=True)
 class Shuffle(Expr):
     args: tuple[Expr, ...]
-    picks: tuple[int, ...]  # lanes of the arguments laid end to end
+    picks: tuple[int, ...]  # indices into the concatenated lanes of the arguments
 
 
 @dataclass(frozen=True)
@@ -225,8 +225,8 @@ class Signature(NamedTuple):
     name: str
     buffers: tuple[str, ...]
     sizes: tuple[Var, ...]
-    scratch: tuple[tuple[Index, Space], ...]  # each one's bytes
-    grid: tuple[tuple[Index, int | None], ...]  # each axis's extent, and its work-group's
+    scratch: tuple[tuple[Index, Space], ...]  # each buffer's size in bytes, and its memory space
+    grid: tuple[tuple[Index, int | None], ...]  # each axis's extent, and its work-group size
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,7 +261,7 @@ INTEGER_OPS: dict[Opcode, Callable[[int, int], int]] = {
 
 
 def splat(value: Expr, lanes: int) -> Expr:
-    """A scalar in every lane. A vector is returned as it is."""
+    """Broadcasts a scalar to every lane. A vector is returned unchanged."""
     if value.type.lanes > 1 or lanes == 1:
         return value
     if isinstance(value, Const):
@@ -270,7 +270,7 @@ def splat(value: Expr, lanes: int) -> Expr:
 
 
 def unify(*operands: Operand) -> tuple[Expr, ...]:
-    """The operands at one width, with Python numbers in the type of the first expression."""
+    """Broadcasts the operands to one lane count. Python numbers take the type of the first expression."""
     types = [x.type for x in operands if isinstance(x, Expr)]
     lanes = max(t.lanes for t in types)
     return tuple(splat(x if isinstance(x, Expr) else Const(types[0].scalar, x), lanes) for x in operands)

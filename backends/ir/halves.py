@@ -33,7 +33,7 @@ def _widen(half: Expr, let: Bind) -> Expr:
 def _narrow(single: Expr, let: Bind) -> Expr:
     bits = let(bitcast(single, U32))
     magnitude = let(bits & 0x7FFFFFFF)
-    # The last place of 0.5 is worth one step of a subnormal half, so this addition does the rounding.
+    # One ulp of 0.5 equals the spacing of subnormal halves, so this addition does the rounding.
     subnormal = bitcast(bitcast(magnitude, F32) + 0.5, U32) - (126 << 23)
     normal = (magnitude - _REBIAS + 0xFFF + (magnitude >> 13 & 1)) >> 13
     special = select(magnitude > _INFINITY, magnitude >> 13 & 0x3FF | 0x7E00, 0x7C00)

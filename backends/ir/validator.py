@@ -9,7 +9,7 @@ from tuner.backends.ir.printer import format_expr
 from tuner.errors import InvalidKernelError
 
 Scope = dict[ir.Var, bool]
-"""The variables in sight, and whether each can be assigned."""
+"""The variables in scope, and whether each is mutable."""
 
 
 def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:

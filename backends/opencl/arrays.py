@@ -1,4 +1,4 @@
-"""`pyopencl.array.Array`s as the arrays of a call. Only `fetch`, and a copy to the host, wait for the device."""
+"""Support for `pyopencl.array.Array` arguments. Only `fetch` and copies to the host wait for the device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,13 +22,13 @@ class DeviceMemory(Memory):
         given: Sequence[DeviceArray] = (),
         allocator: Callable[[int], Any] | None = None,
     ) -> None:
-        """For a call on `commands` with the `given` arrays. Results come from `allocator`, such as a memory pool."""
+        """`commands` is the call's queue, and `given` its arrays. Results come from `allocator`, such as a pool."""
         self._commands, self._queue, self._allocator = commands, Queue.of(commands), allocator
         self._given = given
         self._others = {array.queue for array in given if array.queue and array.queue != commands}
 
     def __enter__(self) -> None:
-        """The call comes after all that is on its arrays' other queues. Only a flushed queue can be waited for."""
+        """Orders the call after all work on its arrays' other queues. A queue must be flushed to be waited on."""
         with self._queue.driver:
             markers = [cl.enqueue_marker(other) for other in self._others]
             for event in (*markers, *(event for array in self._given for event in array.events)):
@@ -39,7 +39,7 @@ class DeviceMemory(Memory):
                 cl.enqueue_barrier(self._commands, markers)
 
     def __exit__(self, *error: object) -> None:
-        """What those queues are given next comes after the call."""
+        """Orders later commands on the arrays' other queues after the call."""
         if self._others:
             with self._queue.driver:
                 done = [cl.enqueue_marker(self._commands)]
@@ -71,7 +71,7 @@ class DeviceMemory(Memory):
         return DeviceArray(self._commands, shape, dtype, data=data, offset=offset, events=array.events)
 
     def span(self, array: Any) -> Span:
-        """A kernel is handed the whole buffer of an array that starts it, and OpenCL counts all of that as used."""
+        """An array at offset 0 spans its whole buffer: the kernel gets all of it, and OpenCL counts it as used."""
         if not (isinstance(array, DeviceArray) and array.size):
             return HOST.span(array)
         data: Any = array.base_data

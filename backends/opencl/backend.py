@@ -22,7 +22,7 @@ from tuner.errors import ArgumentError
 
 
 class OpenClBackend:
-    """After a fork it builds nothing, and only a call raises: a pool hangs if unpickling a program does."""
+    """In a forked child this builds nothing, and only calls raise: an error in unpickling would hang a process pool."""
 
     refusal, shares_host_memory = "", False
 
@@ -63,10 +63,10 @@ class OpenClBackend:
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
         if not resident:
             return DeviceMemory(self.commands) if staged else HOST
-        leader = next((array for array in resident if array.queue is not None), None)
-        if leader is None or leader.queue is None:
+        first_with_queue = next((array for array in resident if array.queue is not None), None)
+        if first_with_queue is None or first_with_queue.queue is None:
             raise ArgumentError("none of the device arrays has a queue; give one of them one with .with_queue(queue)")
-        queue = Queue.of(leader.queue)
+        queue = Queue.of(first_with_queue.queue)
         if any(array.context != queue.context for array in resident):
             raise ArgumentError("the device arrays are from different contexts; make them all in one")
         if any(isinstance(array.base_data, cl.SVMPointer) for array in resident):
@@ -76,11 +76,11 @@ class OpenClBackend:
                 f"the arrays are on {queue.device}, but the program was compiled for {self.device}; "
                 f"compile with target={target_of(queue.commands.device)!r}"
             )
-        return DeviceMemory(leader.queue, resident, leader.allocator)
+        return DeviceMemory(first_with_queue.queue, resident, first_with_queue.allocator)
 
 
-class _Ready(NamedTuple):
-    """A launch, with all that is the same in every run."""
+class _Prepared(NamedTuple):
+    """The parts of a launch that are the same in every run."""
 
     kernel: cl.Kernel
     slots: list[str]
@@ -89,9 +89,9 @@ class _Ready(NamedTuple):
 
 
 class OpenClExecutable:
-    """It runs on the queue of its last array if that is a device array, and on the backend's own otherwise.
+    """A plan that runs on its last array's queue if that is a device array, and otherwise on the backend's queue.
 
-    `DeviceMemory` hands it every device array on the queue of the call.
+    `DeviceMemory` has already bound every device array to the call's queue.
     """
 
     def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool) -> None:
@@ -129,17 +129,17 @@ class OpenClExecutable:
         with queue.driver:
             buffers = self._buffers(queue, calls[0])
 
-        def seconds_a_run(runs: int) -> float:
+        def seconds_per_run(runs: int) -> float:
             with queue.driver:
                 events = [event for _ in range(runs) for event in self._launch(queue, buffers, [])]
                 queue.commands.finish()
                 return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9 / runs)
 
-        seconds_a_run(1)
-        return seconds_a_run
+        seconds_per_run(1)
+        return seconds_per_run
 
-    def _loaded(self, queue: Queue) -> tuple[list[_Ready], dict[str, cl.Buffer]]:
-        """The launches and the constants, in the queue's context."""
+    def _loaded(self, queue: Queue) -> tuple[list[_Prepared], dict[str, cl.Buffer]]:
+        """Returns the plan's launches and constant buffers, created once for each queue."""
         if self not in queue.loaded:
             launches = []
             for launch in self._plan.launches:
@@ -147,9 +147,9 @@ class OpenClExecutable:
                 items, group = launch_shape(signature, [evaluate(extent, sizes) for extent, _ in signature.grid])
                 built, takes_any_group = queue.programs.built(launch.kernel, self._trial)
                 typed = [size.type.dtype.type(sizes[size.name]) for size in signature.sizes]
-                launches.append(_Ready(built, launch.slots, typed, (items, None if takes_any_group else group)))
+                launches.append(_Prepared(built, launch.slots, typed, (items, None if takes_any_group else group)))
             queue.loaded[self] = launches, {name: queue.upload(table) for name, table in self._plan.constants.items()}
-        loaded: tuple[list[_Ready], dict[str, cl.Buffer]] = queue.loaded[self]
+        loaded: tuple[list[_Prepared], dict[str, cl.Buffer]] = queue.loaded[self]
         return loaded
 
     def _buffers(self, queue: Queue, arrays: Sequence[Any]) -> dict[str, cl.Buffer]:
@@ -164,12 +164,14 @@ class OpenClExecutable:
         return buffers
 
     def _launch(self, queue: Queue, given: dict[str, cl.Buffer], earlier: list[cl.Event]) -> list[cl.Event]:
-        """Each launch waits for the one before, since a caller's queue may run commands out of order."""
+        """Enqueues the launches, each waiting for the previous one, since a caller's queue may be out-of-order."""
         temporaries, events = self._plan.temporaries, []
         with queue.launching:
             launches, constants = self._loaded(queue)
-            room = queue.temporaries([slot.nbytes for slot in temporaries])
-            buffers = constants | given | {slot.name: buffer for slot, buffer in zip(temporaries, room, strict=True)}
+            allocated = queue.temporaries([slot.nbytes for slot in temporaries])
+            buffers = (
+                constants | given | {slot.name: buffer for slot, buffer in zip(temporaries, allocated, strict=True)}
+            )
             awaited = earlier + queue.last
             for kernel, slots, sizes, shape in launches:
                 kernel.set_args(*(buffers[name] for name in slots), *sizes)

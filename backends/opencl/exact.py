@@ -1,6 +1,6 @@
 """IEEE float32 for a device that flushes subnormals, or whose division and square root are approximate.
 
-Each function takes the device's own operation where that is exact, and otherwise works on the bits.
+Each function uses the device's own operation where that is exact, and otherwise emulates it with integers.
 """
 
 import enum
@@ -17,7 +17,7 @@ _FLUSHABLE = {"add", "sub", "mul", "rem", "fma", "floor", "rint", "eq", "ne", "l
 
 
 def gaps_affecting(operation: str) -> set[Gap]:
-    """For an opcode on float32, or the conversions `widen` and `narrow` to and from float64."""
+    """The gaps that affect a float32 opcode, or the conversions `widen` and `narrow` to and from float64."""
     return set(Gap) if operation in ("div", "sqrt") else {Gap.SUBNORMALS} if operation in _FLUSHABLE else set()
 
 
@@ -28,7 +28,7 @@ bool exact_is_subnormal(float x) { return exact_size(x) - 1 < 0x7FFFFFU; }
 bool exact_is_special(float x) { return exact_size(x) - 1 >= 0x7F7FFFFFU; }  // zero, infinite or NaN
 bool exact_is_tiny(float x) { return exact_size(x) < 27U << 23; }  // under 2^-100
 
-// Beside a special operand, any finite one of the same sign gives the same result.
+// If the other operand is special, a subnormal can be replaced by any normal number of the same sign.
 float exact_normal(float x) { return exact_is_subnormal(x) ? as_float(as_uint(x) | 1U << 23) : x; }
 
 // |x| is exact_digits(x) * 2^exact_scale(x), and the digits have 24 bits. x is not special.
@@ -49,7 +49,7 @@ float exact_times_power(float x, int power) {
     return exact_is_special(x) ? x : exact_round(exact_sign(x), exact_digits(x), exact_scale(x) + power);
 }
 
-// Beside an operand that is not tiny, a subnormal changes nothing, and the sum is no subnormal.
+// If one operand is not tiny, adding a subnormal changes nothing, and the sum is not subnormal.
 float exact_add(float a, float b) {
     if (!exact_is_tiny(a) || !exact_is_tiny(b)) return a + b;
     return exact_times_power(exact_times_power(a, 64) + exact_times_power(b, 64), -64);
@@ -65,7 +65,7 @@ float exact_mul(float a, float b) {
     return exact_round(sign, exact_digits(a) * exact_digits(b), exact_scale(a) + exact_scale(b));
 }
 
-// A last bit of 1 stands for the remainder.
+// The quotient's lowest bit is a sticky bit, set if there is a remainder.
 float exact_div(float a, float b) {
     if (exact_is_special(a) || exact_is_special(b)) {
         const float x = exact_is_special(a) ? a : as_float(exact_sign(a) | 0x3F800000U);
@@ -86,7 +86,7 @@ float exact_sqrt(float x) {
     return exact_round(0, root | (root * root != square), (exact_scale(x) - shift) / 2);
 }
 
-// A multiple of a tiny divisor first brings the dividend down to where both can be scaled up.
+// For a tiny divisor, the dividend is first reduced modulo a multiple of it, so that both can be scaled up.
 float exact_rem(float a, float b) {
     if (exact_size(a) < exact_size(b) && exact_size(b) <= 0x7F800000U) return a;
     if (exact_is_special(a) || exact_is_special(b) || !exact_is_tiny(b)) return fmod(exact_normal(a), exact_normal(b));
@@ -116,4 +116,4 @@ float exact_narrow(double x) {
     return as_float(((uint)(as_ulong(x) >> 32) & 0x80000000U) | (uint)rint(fabs(x) * 0x1p149));
 }
 """
-"""Every device with float64 has its subnormals."""
+"""Conversions between float32 and float64. They rely on float64 subnormals, which every device with float64 has."""

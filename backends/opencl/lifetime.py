@@ -23,14 +23,14 @@ class Work(Protocol):
 
 
 in_flight: WeakSet[Work] = WeakSet()
-"""The exit waits for their last events, since a driver's threads may crash once its libraries are torn down."""
+"""Exit waits for these queues' last events, since a driver's threads may crash once its libraries are unloaded."""
 
 _depths: dict[int, int] = {}  # how many `Driver` blocks each thread is in
 _exiting_thread: int | None = None
 
 
 class Driver:
-    """Surrounds calls into the driver, and reports its failures."""
+    """A context manager for calls into the driver, which turns its failures into `DeviceError`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -54,7 +54,7 @@ class Driver:
 
 
 class _Exit:
-    """Stops daemon threads outside the driver.
+    """Blocks daemon threads from entering the driver at exit, and waits for those that are inside it.
 
     Python ends such a thread when it next asks for the GIL, and inside pyopencl that aborts the process. Exit
     handlers may still need those threads, so this acts when `atexit` drops it, after the last handler has run.

@@ -1,4 +1,4 @@
-"""Builds kernels for one device in one context, with none of the environment's options that change answers."""
+"""Builds kernels for one device in one context, ignoring build options in the environment that change results."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class Programs:
         return cached("\n".join((*recipe, source)), lambda: self._binary_of(self._program(source)))
 
     def built(self, kernel: Code, trial: bool = False) -> Built:
-        """A `trial` stays out of the code cache."""
+        """Builds a kernel, once. A `trial` bypasses the code cache."""
         if kernel not in self._built:
             source, items = self.source(kernel), group_items(kernel.signature)
             self._check(kernel, source)
@@ -68,14 +68,14 @@ class Programs:
             # A kernel that takes many registers has a lower limit than the device.
             limit: Any = built.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
             if items > limit:
-                if not (free := for_any_group(source)):
+                if not (any_group_source := for_any_group(source)):
                     raise GroupLimitError(
                         f"{self.device.model} cannot run {kernel.signature.name}: its work-group has {items} "
                         f"work-items, and the limit for this kernel is {limit}; compile it on this device, with a "
                         "smaller work-group",
                         limit,
                     )
-                built = Built(self._kernel(kernel.signature.name, free, b"", trial), True)
+                built = Built(self._kernel(kernel.signature.name, any_group_source, b"", trial), True)
             self._built[kernel] = built
         return self._built[kernel]
 
@@ -83,7 +83,7 @@ class Programs:
         program = None
         if not trial:
             binary = saved or self.binary(source)
-            with suppress(cl.Error):  # a driver may disown a binary without having changed its version
+            with suppress(cl.Error):  # a driver may reject its own binary even at the same version
                 program = self._program([self._device], [binary])
         return cl.Kernel(program or self._program(source), name)
 
@@ -115,7 +115,7 @@ class Programs:
 
 @contextmanager
 def _exact_options() -> Iterator[None]:
-    """Hides the inexact options for a while. The others stay, since a caller's thread may be building too."""
+    """Temporarily removes inexact options from the environment. Others stay, since another thread may be building."""
     with _environment:
         hidden = {name: value for name in _OPTION_VARIABLES if _INEXACT.search(value := os.environ.get(name, ""))}
         if hidden:

@@ -1,4 +1,4 @@
-"""What is kept for each command queue, ours or a caller's: built kernels, constants and room for temporaries."""
+"""The state of each command queue, ours or a caller's: built kernels, constants and temporary buffers."""
 
 import threading
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from tuner.backends.runtime.device import Array
 from tuner.errors import DeviceError
 
 _KEPT_BYTES = 256 << 20
-"""The most room for temporaries that a queue keeps between calls."""
+"""The maximum size of the temporary buffers that a queue keeps between calls."""
 
 
 class Region(NamedTuple):
-    """Bytes of a buffer that is no sub-buffer."""
+    """A byte range of a top-level buffer, which is never a sub-buffer."""
 
     owner: Any
     start: int
@@ -25,7 +25,7 @@ class Region(NamedTuple):
 
 
 def region_of(array: Any) -> Region:
-    """Where a device array that is not empty lies."""
+    """The region that a non-empty device array occupies."""
     data = array.base_data
     parent = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
     start = array.offset + (data.get_info(cl.mem_info.OFFSET) if parent else 0)
@@ -34,7 +34,7 @@ def region_of(array: Any) -> Region:
 
 class Queue:
     def __init__(self, commands: cl.CommandQueue) -> None:
-        # A handle of its own: a reference to the caller's would make a cycle, which keeps the buffers.
+        # Use a new handle: a reference to the caller's would form a cycle, which keeps the buffers alive.
         self.commands, self.context = cl.CommandQueue.from_int_ptr(commands.int_ptr), commands.context
         self.programs = Programs(self.context, commands.device)
         self.device = self.programs.device
@@ -43,12 +43,12 @@ class Queue:
         self.last: list[cl.Event] = []  # the latest command, which may still be using the temporaries
         self.loaded: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # by executable
         self._alignment = commands.device.mem_base_addr_align // 8
-        self._room: list[cl.Buffer] = []
+        self._temporaries: list[cl.Buffer] = []
         in_flight.add(self)
 
     @classmethod
     def of(cls, commands: cl.CommandQueue) -> "Queue":
-        """It lives as long as `commands`, which holds it because pyopencl's queues allow no weak reference."""
+        """The `Queue` for `commands`. It is stored on `commands`, since pyopencl's queues allow no weak reference."""
         attributes = vars(commands)
         queue: Queue = attributes.get("_tuner_queue") or attributes.setdefault("_tuner_queue", cls(commands))
         return queue
@@ -71,17 +71,17 @@ class Queue:
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)
 
     def temporaries(self, sizes: Sequence[int]) -> list[cl.Buffer]:
-        """All plans on this queue share them: allocating on a GPU is slow, and freeing may wait for it."""
-        kept = self._room
-        room = [
+        """Returns temporary buffers. This queue's plans share them: GPU allocation is slow, and freeing may block."""
+        kept = self._temporaries
+        buffers = [
             kept[n] if n < len(kept) and kept[n].size >= size else self.allocate(size) for n, size in enumerate(sizes)
         ]
-        if sum(buffer.size for buffer in (*room, *kept[len(room) :])) <= _KEPT_BYTES:
-            kept[: len(room)] = room
-        return room
+        if sum(buffer.size for buffer in (*buffers, *kept[len(buffers) :])) <= _KEPT_BYTES:
+            kept[: len(buffers)] = buffers
+        return buffers
 
     def can_address(self, array: Any) -> bool:
-        """Whether a buffer can start where a device array does."""
+        """Whether a device array's offset is aligned well enough for a sub-buffer to start there."""
         return not (array.offset and array.size) or region_of(array).start % self._alignment == 0
 
     def buffer_of(self, array: Any) -> Any:

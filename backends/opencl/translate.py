@@ -72,7 +72,7 @@ def group_items(signature: ir.Signature) -> int:
 
 
 def for_any_group(source: str) -> str | None:
-    """The program for the same global size in work-groups of any shape; or None, if its work-items cooperate."""
+    """Rewrites a program for work-groups of any shape, at the same global size. None if its work-items cooperate."""
     required = re.search(r"__attribute__\(\(reqd_work_group_size\((\d+),.*", source)
     if not required or "barrier(" in source or "__local " in source:
         return None
@@ -82,7 +82,7 @@ def for_any_group(source: str) -> str | None:
 
 
 def needs_of(source: str) -> set[Gap]:
-    """What a program relies on the device for. One without the preamble does not say, so its text is searched."""
+    """The float32 features that a program needs. One without the preamble lists none, so its text is searched."""
     if source.startswith(PREAMBLE):
         return {gap for gap in Gap if _NEEDS + gap.value in source}
     if not re.search(r"\bfloat\d* ", source):
@@ -215,7 +215,7 @@ class _Translator:
         return var
 
     def name(self, value: ir.Expr) -> str:
-        """Text for a value that can be repeated at no cost."""
+        """Returns a constant or a variable name for the value, so that repeating it recomputes nothing."""
         return self.expr(value if isinstance(value, ir.Const) else self.bind(value))
 
     def lanes(self, value: ir.Expr) -> list[str]:
@@ -254,7 +254,10 @@ class _Translator:
                 assert_never(node)
 
     def emulated(self, of: ir.Type, name: ir.Opcode, args: Sequence[ir.Expr]) -> str | None:
-        """A float32 operation that the device would get wrong, lane by lane. Of any other, it notes the needs."""
+        """Emulates, lane by lane, a float32 operation that the device would get wrong.
+
+        For any other operation, records the features that it needs and returns None.
+        """
         first = args[0].type.scalar
         operation = _CONVERSIONS.get((first, of.scalar), "") if name == "convert" else name if first == ir.F32 else ""
         affecting = gaps_affecting(operation)
@@ -299,7 +302,7 @@ class _Translator:
                 assert_never(name)
 
     def across_lanes(self, of: ir.Type, name: ir.Opcode, args: list[list[str]]) -> str:
-        """The operations that CPUs have an instruction for, lane by lane."""
+        """Expands, lane by lane, the cross-lane operations that only CPUs have an instruction for."""
         if name == "count":
             return f"({' + '.join(f'({lane} != 0)' for lane in args[0])})"
         if name == "dot_pairs":

@@ -36,7 +36,7 @@ def can_write_user_cache() -> bool:
 
 
 def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `recipe` must hold everything that the result depends on."""
+    """Returns `build()`, from the cache if possible. `recipe` must hold everything that the result depends on."""
     key = hashlib.sha256(recipe.encode()).hexdigest()
     shard = _shard(key)
     if shard is None:
@@ -52,8 +52,8 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _has_private(folder: Path) -> bool:
-    """Makes the folder if it is missing."""
+def _ensure_private(folder: Path) -> bool:
+    """Creates the folder if it is missing, and returns whether it is private to this user."""
     folder.mkdir(0o700, exist_ok=True)
     return not folder.is_symlink() and _is_private(folder.stat())
 
@@ -63,9 +63,9 @@ def _shard(key: str) -> Path | None:
     root = Path(os.environ.get("TUNER_CACHE") or user_folder(platformdirs.user_cache_dir))
     with suppress(OSError):
         root.mkdir(0o700, parents=True, exist_ok=True)
-        if _is_private(root.stat()) and _has_private(root / key[0]):
+        if _is_private(root.stat()) and _ensure_private(root / key[0]):
             return root / key[0]
-        if _has_private(own := root / f"user-{os.geteuid()}") and _has_private(own / key[0]):
+        if _ensure_private(own := root / f"user-{os.geteuid()}") and _ensure_private(own / key[0]):
             return own / key[0]
     return None
 
@@ -87,7 +87,7 @@ def _read(path: Path, key: str) -> bytes | None:
 
 
 def _open_entry(path: str, flags: int) -> int:
-    """Follows no link, and waits for no pipe."""
+    """Opens a file without following a symlink or blocking on a FIFO."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
@@ -100,11 +100,11 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _trim(shard: Path) -> None:
-    """Removes the files used longest ago. Each shard has its own bound, so a write lists few files."""
-    drafts = shard.glob(".tuner-*")  # which a killed writer leaves
+    """Evicts the least recently used files. Each shard has its own size limit, so a write lists few files."""
+    drafts = shard.glob(".tuner-*")  # temporary files left by a killed writer
     files = [(path.lstat(), path) for path in (*shard.glob("*" + _SUFFIX), *drafts)]
-    room = MAX_BYTES // _SHARDS
+    bytes_left = MAX_BYTES // _SHARDS
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        room -= status.st_size
-        if room < 0:
+        bytes_left -= status.st_size
+        if bytes_left < 0:
             path.unlink(missing_ok=True)

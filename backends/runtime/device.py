@@ -22,12 +22,12 @@ class GroupLimits:
     items: int
     items_by_axis: tuple[int, int]
     local_bytes: int
-    lockstep: bool  # neighbouring work-items run as one and share memory transactions, as on a GPU
-    allocation_bytes: int = 1 << 40  # of one buffer
-    private_bytes: ClassVar[int] = 512 << 10  # of all its work-items; a CPU's driver keeps them on one thread's stack
+    lockstep: bool  # neighbouring work-items run in lockstep and coalesce memory accesses, as on a GPU
+    allocation_bytes: int = 1 << 40  # the maximum size of one buffer
+    private_bytes: ClassVar[int] = 512 << 10  # per work-group; a CPU driver keeps them on one thread's stack
 
     def excess(self, signature: Signature) -> str:
-        """The limit that a kernel breaks, or nothing."""
+        """Describes the limit that a kernel exceeds; empty if there is none."""
         group = [size or 1 for _, size in signature.grid]
         if math.prod(group) > self.items or any(n > most for n, most in zip(group, self.items_by_axis, strict=False)):
             return f"its work-group is {'x'.join(map(str, group))}, and the limit is {self.items} work-items"
@@ -45,7 +45,7 @@ class GroupLimitError(DeviceError):
 
 @dataclass(frozen=True)
 class Device:
-    # These five say whose measurements these are.
+    # These five fields identify the device in measurement records.
     backend: str
     model: str
     features: str
@@ -53,7 +53,7 @@ class Device:
     driver: str
 
     vector_bytes: int
-    cache_bytes: tuple[int, int, int]  # a core's first and second level, and the last level
+    cache_bytes: tuple[int, int, int]  # L1 and L2 per core, and the last-level cache
     has_fma: bool = True
     has_float64: bool = True
     groups: GroupLimits | None = None  # None where work is shared between threads, not work-groups
@@ -61,7 +61,7 @@ class Device:
 
     @property
     def is_host(self) -> bool:
-        """Whether its kernels run on the cores that run everything else."""
+        """Whether the device's kernels run on the host's CPU cores."""
         return not (self.groups and self.groups.lockstep)
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ class Device:
 
 
 def device_name(backend: str, model: str, features: str, threads: int, driver: str) -> str:
-    """For people. A record may name a backend that this release lacks."""
+    """A device's display name. A record may name a backend that this release lacks."""
     details = {
         "cpu": f"{features}, {threads} thread{'s' * (threads != 1)}",
         "opencl": f"OpenCL, {threads} compute units, driver {driver}",
@@ -89,10 +89,10 @@ class Executable(Protocol):
         """
 
     def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
-        """A function that runs the plan so many times, on data already in place, and gives seconds a run.
+        """Returns a function that runs the plan n times, on data already in place, and returns seconds per run.
 
-        Runs take the arguments of one or two `calls` in turn: a loop of `y = f(x)` holds one result while it makes
-        the next.
+        Runs alternate between the arguments of one or two `calls`, because a loop of `y = f(x)` holds one result
+        while it computes the next.
         """
 
 
@@ -102,7 +102,7 @@ class Backend(Protocol):
 
     @property
     def refusal(self) -> str:
-        """Why this machine cannot run its code, which can then only be saved; or nothing."""
+        """Why this machine cannot run the backend's code, which can then only be saved; empty if it can."""
 
     @property
     def shares_host_memory(self) -> bool:
@@ -112,10 +112,10 @@ class Backend(Protocol):
         """The generated code."""
 
     def code(self, kernel: Kernel) -> tuple[str, bytes]:
-        """What a `Prebuilt` of it holds."""
+        """The kernel's source and binary, as a `Prebuilt` stores them."""
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
-        """For a call with these arguments. A `staged` one hands arrays from one plan to another."""
+        """The `Memory` for a call with these arguments. A `staged` call passes arrays from one plan to another."""
 
     def build(self, plan: Plan) -> None:
         """Does the slow part of `load` in advance. The code lasts as long as the plan's kernels do."""
@@ -123,5 +123,5 @@ class Backend(Protocol):
     def load(self, plan: Plan, trial: bool = False) -> Executable:
         """Builds the plan's kernels.
 
-        A `trial` stays out of our code cache, and whatever it fails to write keeps its value in the output.
+        A `trial` bypasses the code cache, and output elements that it fails to write keep their previous values.
         """

@@ -1,4 +1,4 @@
-"""Notices a fork of a process that has an OpenCL driver. The child lacks its threads, and would wait for ever."""
+"""Detects a fork after an OpenCL driver has started. The child lacks the driver's threads, and would hang."""
 
 import os
 import re

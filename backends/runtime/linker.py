@@ -1,4 +1,4 @@
-"""Joins the plans of a program's kernels into one, and plans the memory that lies between them."""
+"""Joins the plans of a program's kernels into one, and assigns memory to the intermediate values."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class Part(NamedTuple):
 
 
 class _Blocks:
-    """A block of memory holds one value after another, and is as large as the largest of them."""
+    """Reusable memory blocks. Each holds one value after another, and is as large as the largest of them."""
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}
@@ -36,7 +36,7 @@ class _Blocks:
 
 
 def link(parts: Sequence[Part], inputs: Sequence[int], outputs: Sequence[int], fixed: Mapping[int, Array]) -> Plan:
-    """The plan that takes these values, and writes those. `fixed` values become its constants."""
+    """Joins the parts into one plan from `inputs` to `outputs`. `fixed` values become its constants."""
     last_read = {value: number for number, part in enumerate(parts) for value in part.reads}
     names = {value: f"value{value}" for value in (*inputs, *outputs, *fixed)}
     constants = {names[value]: array for value, array in fixed.items() if value in last_read}

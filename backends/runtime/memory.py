@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import Slot
 
-_FEW = 12
-"""Up to so many arrays, comparing each pair is quicker than sorting them."""
+_PAIRWISE_LIMIT = 12
+"""Up to this many arrays, comparing each pair is faster than sorting them."""
 
 
 def is_on_device(value: object) -> bool:
@@ -24,7 +24,7 @@ def is_on_device(value: object) -> bool:
 
 
 class Span(NamedTuple):
-    """Bytes of a device's buffer, or of the host's memory, whose `space` is 0."""
+    """A byte range in a device buffer, or in host memory if `space` is 0."""
 
     space: int
     start: int
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 
 def clusters(spans: Sequence[Span]) -> list[list[int]]:
-    """The positions of each set of two or more spans that overlaps join."""
+    """Groups spans that overlap, directly or through others. Returns the indices in each group of two or more."""
     found: list[list[int]] = []
     covered = Span(0, 0, 0)
     for position, span in sorted(enumerate(spans), key=lambda each: each[1]):
@@ -49,7 +49,7 @@ def clusters(spans: Sequence[Span]) -> list[list[int]]:
 
 
 class Memory:
-    """The host's. A device's overrides these to take arrays of both kinds. A call runs inside `with memory`."""
+    """Host memory. A device's subclass handles both host and device arrays. A call runs inside `with memory`."""
 
     def __enter__(self) -> None:
         pass
@@ -61,51 +61,53 @@ class Memory:
         return allocator(shape, dtype)()
 
     def fits(self, array: Any, slot: Slot) -> bool:
-        """Whether kernels can use it as it is."""
+        """Whether kernels can use the array without a copy."""
         return slot.fits(array)
 
     def fitted(self, array: Any, slot: Slot) -> Any:
-        """An array of the slot's shape and dtype, copied if its layout or its byte order is another."""
-        # The native entry knows a dtype by its address, and an unpickled array has a copy of its own.
+        """Returns the array as the slot needs it, copied if its layout or byte order differs."""
+        # The native entry compares dtypes by address, and an unpickled array has its own dtype object.
         return (array if slot.fits(array) else np.array(array, slot.dtype, order="C")).view(slot.dtype)
 
     def viewed(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> Any:
-        """Its bytes in order, as other elements."""
+        """Reinterprets the array's bytes, in C order, with another shape and dtype."""
         return np.ascontiguousarray(array).reshape(-1).view(dtype).reshape(shape)
 
     def span(self, array: Any) -> Span:
-        """All that a kernel which is given the array may touch."""
+        """The bytes that a kernel may touch when it is given the array."""
         return Span(0, *byte_bounds(array)) if array.size else Span(0, 0, 0)
 
     def overlap(self, a: Any, b: Any) -> bool:
-        """It may err towards yes."""
+        """Whether two arrays may overlap. False positives are possible."""
         return np.may_share_memory(a, b)
 
     def apart(self, targets: Sequence[Any], inputs: Sequence[Any]) -> list[bool]:
-        """For each target, whether it overlaps no input. It may err towards no."""
-        if min(len(targets), len(inputs)) <= _FEW:
+        """For each target, whether it overlaps no input. False negatives are possible."""
+        if min(len(targets), len(inputs)) <= _PAIRWISE_LIMIT:
             return [not any(self.overlap(target, array) for array in inputs) for target in targets]
         joined = clusters([self.span(array) for array in (*targets, *inputs)])
         touching = {position for cluster in joined if max(cluster) >= len(targets) for position in cluster}
         return [position not in touching for position in range(len(targets))]
 
     def any_shared(self, arrays: Sequence[Any]) -> bool:
-        """Whether a byte belongs to two of them."""
-        if len(arrays) <= _FEW:
+        """Whether any two of the arrays share a byte."""
+        if len(arrays) <= _PAIRWISE_LIMIT:
             return any(itertools.starmap(np.shares_memory, itertools.combinations(arrays, 2)))
         joined = ([arrays[position] for position in cluster] for cluster in clusters(list(map(self.span, arrays))))
-        return any(self.any_shared(each) if len(each) <= _FEW else _interleaved_share(each) for each in joined)
+        return any(
+            self.any_shared(each) if len(each) <= _PAIRWISE_LIMIT else _interleaved_share(each) for each in joined
+        )
 
     def copy(self, target: Any, source: Any) -> None:
         np.copyto(target, source)
 
     def fetch(self, array: Any) -> NDArray[Any]:
-        """On the host."""
+        """Returns the array in host memory."""
         return np.asarray(array)
 
 
 def _interleaved_share(arrays: Sequence[NDArray[Any]]) -> bool:
-    """For arrays such as the columns of a matrix. Each marks its place on a map of the memory that they span."""
+    """Whether interleaved arrays, such as a matrix's columns, share a byte. Each marks its elements in a bitmap."""
     starts, stops = zip(*map(byte_bounds, arrays), strict=True)
     origin = min(starts)
     offsets = [array.ctypes.data - origin for array in arrays]

@@ -19,7 +19,7 @@ POOL_BYTES = 256 << 20
 POOL_BLOCKS = 16
 
 Block = tuple[Array, int]
-"""Bytes, and the aligned address within them."""
+"""A byte array, and the first aligned address within it."""
 
 
 class _Pool:
@@ -28,11 +28,11 @@ class _Pool:
         self.renew_lock()
 
     def renew_lock(self) -> None:
-        # Never waited for: the garbage collector may release a lease in a thread that already holds it.
+        # Never acquired blocking: the garbage collector may release a lease in a thread that already holds the lock.
         self.lock = threading.Lock()
 
     def take(self, nbytes: int) -> Block:
-        # Eight sizes an octave let results of nearly one size share blocks.
+        # Eight size classes per power of two let results of similar size share blocks.
         grain = 1 << (nbytes.bit_length() - 4)
         length = -(-nbytes // grain) * grain + ALIGNMENT
         if self.lock.acquire(blocking=False):
@@ -80,7 +80,7 @@ class _Lease:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """On a cache line, and apart from the pool."""
+    """Allocates a cache-line-aligned array outside the pool."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 

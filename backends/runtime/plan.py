@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         return math.prod(self.shape) * type_of(self.dtype).bits // 8
 
     def shape_with(self, length: int) -> tuple[int, ...]:
-        """With this length for its counted axis."""
+        """The shape, with `length` for the counted axis."""
         if not self.counted:
             return self.shape
         return (*self.shape[: self.counted.axis], length, *self.shape[self.counted.axis + 1 :])
@@ -49,7 +49,7 @@ class Slot(NamedTuple):
 
 
 FAULT = Slot("fault", (3,), "int64")
-"""Starts as zeros. A kernel that meets an index out of range stores here 1, the index, and the axis's length."""
+"""The error buffer, initially zeros. On an out-of-range index a kernel stores 1, the index and the axis's length."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ Code: TypeAlias = Kernel | Prebuilt
 
 class Launch(NamedTuple):
     kernel: Code
-    renamed: Mapping[str, str] = {}  # the plan's name for each buffer or size that the kernel calls otherwise
+    renamed: Mapping[str, str] = {}  # maps the kernel's buffer and size names to the plan's, where they differ
 
     @property
     def signature(self) -> Signature:
@@ -77,7 +77,7 @@ class Launch(NamedTuple):
         return [self.renamed.get(name, name) for name in self.signature.buffers]
 
     def sizes(self, plan: "Plan") -> dict[str, int]:
-        """By the kernel's names."""
+        """The values of the run-time sizes, keyed by the kernel's names for them."""
         return {size.name: plan.sizes[self.renamed.get(size.name, size.name)] for size in self.signature.sizes}
 
 
@@ -102,8 +102,8 @@ class Plan:
     temporaries: tuple[Slot, ...] = ()
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
-    opt_level: OptLevel = "full"  # "quick" suits code that a call waits for, and that an optimiser cannot improve
-    algorithm: str = ""  # that made it, which settles how its inputs are packed and how exact its results are
+    opt_level: OptLevel = "full"  # "quick" suits code compiled during a call, which gains little from optimisation
+    algorithm: str = ""  # the algorithm that made the plan; it determines input packing and error bounds
 
     @cached_property
     def launches(self) -> tuple[Launch, ...]:

@@ -1,4 +1,4 @@
-"""Runs a Plan, and makes room for its outputs.
+"""Runs a Plan, and allocates its outputs.
 
 A backend runs launches back to back, with no way to wait for a count. So a plan is cut into stages at each
 `BindCount`, and the runner holds the temporaries that one stage hands to a later one.
@@ -25,13 +25,13 @@ class _Stage(NamedTuple):
 
 class Runner:
     def __init__(self, backend: Backend, plan: Plan, trial: bool = False) -> None:
-        """A `trial` runs on made-up data, so an index out of range is no error there."""
+        """A `trial` runs on synthetic data, so it ignores out-of-range indices."""
         self.plan, self._trial = plan, trial
         self._stages = [_Stage(part, backend.load(part, trial), then) for part, then in _stages(plan)]
 
     @property
     def executable(self) -> Executable | None:
-        """What does all of a run, if the plan has no count to wait for and no fault to report."""
+        """The executable that does a whole run; None if the plan waits for a count or checks indices."""
         return None if self.plan.binds_counts or self.plan.checks_indices else self._stages[0].executable
 
     def __call__(self, inputs: Sequence[Any], offered: Mapping[int, Any] = {}, memory: Memory = HOST) -> list[Any]:
@@ -42,14 +42,14 @@ class Runner:
         arrays = self._run(inputs, offered, memory)
         return [arrays[slot.name] for slot in self.plan.outputs]
 
-    def timer(self, inputs: Sequence[Array], turns: Sequence[Sequence[Array]]) -> Callable[[int], float]:
-        """See `Executable.timer`. Each turn has outputs of the shapes that these inputs give."""
+    def timer(self, inputs: Sequence[Array], output_sets: Sequence[Sequence[Array]]) -> Callable[[int], float]:
+        """See `Executable.timer`. Runs alternate between `output_sets`, whose shapes must match these inputs."""
         plan, timers = self.plan, []
         held = self._run(inputs, {}, HOST) if plan.binds_counts else {}
         names = [slot.name for slot in (*plan.inputs, *plan.outputs)]
-        by_turn = [held | dict(zip(names, (*inputs, *outputs), strict=True)) for outputs in turns]
+        array_sets = [held | dict(zip(names, (*inputs, *outputs), strict=True)) for outputs in output_sets]
         for stage in self._stages:
-            timers.append(stage.executable.timer([_arguments(stage.plan, arrays) for arrays in by_turn]))
+            timers.append(stage.executable.timer([_arguments(stage.plan, arrays) for arrays in array_sets]))
         return timers[0] if len(timers) == 1 else lambda runs: sum(timer(runs) for timer in timers)
 
     def _run(self, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[str, Any]:
@@ -80,7 +80,10 @@ def _arguments(plan: Plan, arrays: Mapping[str, Any]) -> list[Any]:
 
 
 def _stages(plan: Plan) -> Iterator[tuple[Plan, BindCount | None]]:
-    """A slot that outlives a stage is an output of the first stage that uses it, and an input of later ones."""
+    """Splits a plan into stages at each `BindCount`.
+
+    A slot that outlives a stage is an output of the first stage that uses it, and an input of later ones.
+    """
     if not plan.binds_counts:
         yield plan, None
         return

@@ -1,4 +1,4 @@
-"""Compaction on a CPU: one chunk a task, whose true lanes are packed a block at a time without a branch."""
+"""Compaction on a CPU. Each task takes one chunk, and packs its true lanes block by block without branches."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class CpuCompaction(CompactionAlgorithm[tuple[Knobs, int]]):
             scan_lanes=pick("scan_lanes", (8, 16, 32, 64), 32),
             # Wins on sparse or clustered masks, and loses where the branch cannot be predicted.
             skip_empty=pick("skip_empty", (False, True), False),
-            # Vectors divide fast only by a constant.
+            # Vector division is fast only when the divisor is a constant.
             write_lanes=pick("write_lanes", (1, 4, 8), 1 if self.general or self.elements >> 32 else 8),
         )
         return knobs, pick_tasks(pick, self.device, 4 * self.elements, ceil_div(self.elements, 1024))
@@ -50,7 +50,7 @@ class CpuCompaction(CompactionAlgorithm[tuple[Knobs, int]]):
         return LoopFeatures(
             operations=(1 + self.elements) * sum(1 / lanes for lanes in steps),
             vector_bytes=settings.write_lanes * I64.itemsize,
-            inner_turns=settings.block / settings.scan_lanes,
+            inner_iterations=settings.block / settings.scan_lanes,
             tasks=tasks,
             working_bytes=settings.block * U16.itemsize,
         )
@@ -107,14 +107,14 @@ def _write(mask: Mask, knobs: Knobs, flat_type: Type) -> Builder:
 
 
 def _pack(k: Builder, mask: Mask, knobs: Knobs, packed: Buffer, block: Expr, length: Expr) -> Expr:
-    """Leaves the places of a block's true elements at the front of `packed`, and returns their number."""
+    """Stores the offsets of a block's true elements at the front of `packed`, and returns their count."""
     found = k.variable(0, "found")
     for x, lanes in vectors_then_scalars(k, 0, length, knobs.scan_lanes):
         true, width = mask.read(k, block + x, lanes), min(lanes, _PACKED_LANES)
         with k.when(count(true) > 0) if knobs.skip_empty else nullcontext():
             for first in range(0, lanes, width):
                 keep = k.let(shuffle([true], range(first, first + width)))
-                places = convert(x, U16) + lane_values(U16, range(first, first + width))
-                k.store(packed, found, compress(places, keep) if width > 1 else places)
+                offsets = convert(x, U16) + lane_values(U16, range(first, first + width))
+                k.store(packed, found, compress(offsets, keep) if width > 1 else offsets)
                 k.assign(found, found + k.index(count(keep)))
     return found

@@ -1,8 +1,8 @@
 """What the compaction schedules share.
 
-The first launches leave `offsets`: for each chunk of the mask the row where its positions start, then the total.
+The first launches compute `offsets`: the first output row of each chunk of the mask, then the total count.
 The last one reads the mask again. Another thread may have changed it by then, so a chunk never writes outside
-its own rows, and fills any that it has no position for.
+its own rows, and fills any rows that are left over with zeros.
 """
 
 import math
@@ -30,7 +30,7 @@ _COUNT = "count"
 
 @dataclass(frozen=True)
 class Mask:
-    """The flat mask, and the table of its positions."""
+    """The flattened mask, and the output table of its true positions."""
 
     value: Accessor
     shape: tuple[Index, ...]
@@ -44,7 +44,7 @@ class Mask:
         return k.let(truth(self.value.read(k, [flat], lanes)), "true")
 
     def write(self, k: Builder, row: Expr, flat: Expr) -> None:
-        """Stores the coordinates of flat positions, one for each lane, from this row on."""
+        """Stores the coordinates of each lane's flat position, in consecutive rows starting at `row`."""
         rank, lanes = len(self.shape), flat.type.lanes
         shape = [n if isinstance(n, int) else convert(n, flat.type) for n in self.shape]
         coordinates = [convert(c, I64) for c in unflatten(k, flat, shape) if isinstance(c, Expr)]

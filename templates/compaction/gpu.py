@@ -1,4 +1,4 @@
-"""Compaction on work-groups: one chunk a group, a stretch of it a work-item, and scans in local memory."""
+"""Compaction on a GPU: one chunk per work-group, one segment of it per work-item, and prefix sums in local memory."""
 
 from dataclasses import dataclass
 
@@ -48,7 +48,7 @@ class GpuCompaction(CompactionAlgorithm[Knobs]):
         return LoopFeatures(
             operations=(1 + self.elements) * (1 + 2 / knobs.lanes + 4 * knobs.group.bit_length() / knobs.items),
             vector_bytes=knobs.lanes,
-            inner_turns=knobs.items / knobs.lanes,
+            inner_iterations=knobs.items / knobs.lanes,
             tasks=max(1, ceil_div(self.elements, knobs.group * knobs.items)),
             group=knobs.group,
             working_bytes=knobs.group * I64.itemsize,
@@ -64,20 +64,20 @@ class GpuCompaction(CompactionAlgorithm[Knobs]):
         return self.count_then_write(binder, chunks, kernels, writing)
 
 
-def _running_total(k: Builder, value: Expr, member: Expr, group: int) -> Expr:
-    """The sum of `value` over the work-group's members up to this one."""
+def _prefix_sum(k: Builder, value: Expr, local_id: Expr, group: int) -> Expr:
+    """The inclusive prefix sum of `value` over the work-items of a work-group."""
     shared = k.allocate("shared", value.type, group, "local")
     total = k.variable(value, "total")
     for step in range(group.bit_length() - 1):
-        k.store(shared, member, total)
+        k.store(shared, local_id, total)
         k.barrier()
-        earlier = k.load(shared, maximum(member - (1 << step), 0))
-        k.assign(total, total + select(member >= 1 << step, earlier, 0))
+        earlier = k.load(shared, maximum(local_id - (1 << step), 0))
+        k.assign(total, total + select(local_id >= 1 << step, earlier, 0))
         k.barrier()
     return total
 
 
-def _stretch(k: Builder, mask: Mask, knobs: Knobs, item: Expr) -> tuple[Expr, Expr, Expr]:
+def _count_segment(k: Builder, mask: Mask, knobs: Knobs, item: Expr) -> tuple[Expr, Expr, Expr]:
     """A work-item's start and stop in the mask, and how many true elements lie between."""
     start, stop = (k.let(minimum(i * knobs.items, mask.elements)) for i in (item, item + 1))
     found = k.variable(0, "found")
@@ -89,22 +89,22 @@ def _stretch(k: Builder, mask: Mask, knobs: Knobs, item: Expr) -> tuple[Expr, Ex
 def _count(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
     k = Builder("count_kernel", index_type)
     with k.grid([mask.chunks * knobs.group], [knobs.group]) as (item,):
-        member = k.let(item % knobs.group)
-        total = _running_total(k, _stretch(k, mask, knobs, item)[2], member, knobs.group)
-        with k.when(member.eq(knobs.group - 1)):
+        local_id = k.let(item % knobs.group)
+        total = _prefix_sum(k, _count_segment(k, mask, knobs, item)[2], local_id, knobs.group)
+        with k.when(local_id.eq(knobs.group - 1)):
             k.store(OFFSETS, item // knobs.group + 1, convert(total, I64))
     return k
 
 
 def _scan(chunks: Index, group: int, index_type: Type) -> Builder:
     k = Builder("scan_kernel", index_type)
-    with k.grid([group], [group]) as (member,):
-        start, stop = (k.let(minimum(i * ceil_div(chunks, group), chunks) + 1) for i in (member, member + 1))
+    with k.grid([group], [group]) as (local_id,):
+        start, stop = (k.let(minimum(i * ceil_div(chunks, group), chunks) + 1) for i in (local_id, local_id + 1))
         mine = k.variable(Const(I64, 0), "mine")
         with k.loop("chunk", start, stop) as chunk:
             k.assign(mine, mine + k.load(OFFSETS, chunk))
-        offset = k.variable(_running_total(k, mine, member, group) - mine, "offset")
-        with k.when(member.eq(0)):
+        offset = k.variable(_prefix_sum(k, mine, local_id, group) - mine, "offset")
+        with k.when(local_id.eq(0)):
             k.store(OFFSETS, 0, offset)
         with k.loop("chunk", start, stop) as chunk:
             k.assign(offset, offset + k.load(OFFSETS, chunk))
@@ -113,13 +113,13 @@ def _scan(chunks: Index, group: int, index_type: Type) -> Builder:
 
 
 def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
-    """Staged, positions are gathered in local memory, so that neighbouring work-items write neighbouring rows."""
+    """Writes the positions. If `staged`, they are first collected in local memory, so that the stores coalesce."""
     k, length = Builder("write_kernel", index_type), knobs.group * knobs.items
     with k.grid([mask.chunks * knobs.group], [knobs.group]) as (item,):
-        member, chunk = k.let(item % knobs.group), k.let(item // knobs.group)
-        start, stop, found = _stretch(k, mask, knobs, item)
+        local_id, chunk = k.let(item % knobs.group), k.let(item // knobs.group)
+        start, stop, found = _count_segment(k, mask, knobs, item)
         first, end = k.load_index(OFFSETS, chunk), k.load_index(OFFSETS, chunk + 1)
-        row = k.variable(first + _running_total(k, found, member, knobs.group) - found, "row")
+        row = k.variable(first + _prefix_sum(k, found, local_id, knobs.group) - found, "row")
         if knobs.staged:
             places = k.allocate("places", U16, length, "local")
             for x, lanes in vectors_then_scalars(k, start, stop, knobs.lanes):
@@ -129,8 +129,8 @@ def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
                         k.store(places, row - first, convert(x + lane - chunk * length, U16))
                         k.assign(row, row + 1)
             k.barrier()
-            # If the mask has changed since it was counted, some places hold anything.
-            with k.loop("row", first + member, end, knobs.group) as own:
+            # If the mask has changed since it was counted, some entries are uninitialised.
+            with k.loop("row", first + local_id, end, knobs.group) as own:
                 mask.write(
                     k, own, k.let(minimum(chunk * length + k.load_index(places, own - first), mask.elements - 1))
                 )
@@ -138,6 +138,6 @@ def _write(mask: Mask, knobs: Knobs, index_type: Type) -> Builder:
             with k.when(found > 0), k.loop("x", start, stop) as x, k.when(mask.read(k, x, 1) & (row < end)):
                 mask.write(k, row, x)
                 k.assign(row, row + 1)
-            with k.when(member.eq(knobs.group - 1)):
+            with k.when(local_id.eq(knobs.group - 1)):
                 mask.fill(k, row, end)
     return k

@@ -1,12 +1,12 @@
 """Contractions on a CPU.
 
 for each block of rows and columns, for each block of channels:
-    pack the block's part of each operand, unless it is read in place or is still there
+    pack the block's part of each operand, unless it is read in place or is already packed
     for each tile of rows, for each panel of columns:
         for each tap and channel: sums[row][vector] += left[row] * right[vector]
-        add the earlier channels' sums, and keep them or write them out
+        add the earlier channels' partial sums, then save them or write the result
 
-The last tile steps back over its neighbour, and so does the last vector.
+There is no tail loop: the last tile and the last vector are shifted back to overlap the previous one.
 """
 
 import math
@@ -31,21 +31,24 @@ from tuner.templates.scheduling.loops import Span, ceil_div, flatten, power_belo
 from tuner.templates.scheduling.space import Pick
 
 _PREFETCHED_FROM = 256 << 10
-"""Bytes of constant weights. In a model the weights come from memory; timed alone, a kernel finds them cached."""
+"""Constant weights of this many bytes or more are prefetched.
+
+In a model the weights come from memory; timed alone, a kernel finds them cached.
+"""
 
 
 class _Scratch(NamedTuple):
-    """A task's memory."""
+    """One task's scratch buffers."""
 
     panels: Buffer  # of the right operand
     partial: Buffer  # sums over the earlier blocks of channels
-    finished: EpilogueBuffer
-    held_left: Var  # which block of each operand is in scratch
-    held_right: Var
+    epilogue: EpilogueBuffer
+    packed_left: Var  # the id of the block of each operand that is now packed in scratch
+    packed_right: Var
 
 
 class _Block(NamedTuple):
-    """Tiles of rows by panels of columns, and the channels that are being added to them."""
+    """A cache block: a range of row tiles, a range of column panels, and the channels being accumulated."""
 
     batch: Index
     group: Index
@@ -61,7 +64,7 @@ class _Tile(NamedTuple):
     number: Expr
     panel: Expr
     top: Expr  # its first row
-    columns: Sequence[Expr]  # the first of each vector
+    columns: Sequence[Expr]  # the first column of each vector
 
 
 class CpuContraction(ContractionAlgorithm[Knobs]):
@@ -76,14 +79,14 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
         product, (tiles, panels, channels), itemsize = knobs.product, knobs.block, self.element.itemsize
         outer, sums = product.batches * product.groups, knobs.rows * knobs.vectors
         left = knobs.stages_left * product.rows * product.depth * (knobs.column_blocks if knobs.columns_outside else 1)
-        again = min(knobs.row_blocks, knobs.tasks) if knobs.columns_outside else knobs.row_blocks
-        right = knobs.stages_right * product.steps * product.columns * again
+        right_packings = min(knobs.row_blocks, knobs.tasks) if knobs.columns_outside else knobs.row_blocks
+        right = knobs.stages_right * product.steps * product.columns * right_packings
         each = 2 * product.steps * step_cycles(knobs.rows, knobs.vectors)
         each += sums * (2 * knobs.depth_blocks + len(self.output_map.after.terms) + 2 * (knobs.stores != "registers"))
         return LoopFeatures(
             operations=outer * (knobs.tiles * knobs.panels * each + 4 * (left + right) / self.native_lanes),
             vector_bytes=knobs.lanes * itemsize,
-            inner_turns=channels / knobs.unroll,
+            inner_iterations=channels / knobs.unroll,
             tasks=knobs.tasks,
             working_bytes=channels * itemsize * (tiles * knobs.rows + panels * knobs.width * product.window.taps),
             temporary_bytes=outer * (left + right) * itemsize,
@@ -124,9 +127,9 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
         for depth_block in repeat(k, "depth_block", knobs.depth_blocks, knobs.depth_blocks == 1):
             channels = _part(k, depth_block, knobs.depth_blocks, product.depth)
             block = _Block(batch, group, tiles, panels, rows, columns, depth_block, channels)
-            left = self._left(k, knobs, block, scratch.held_left, down)
+            left = self._left(k, knobs, block, scratch.packed_left, down)
             if knobs.stages_right:
-                with _unless_held(k, knobs, block, scratch.held_right, across, knobs.column_blocks):
+                with _unless_packed(k, knobs, block, scratch.packed_right, across, knobs.column_blocks):
                     pack_panels(k, knobs, scratch.panels, batch, group, panels, channels)
             with ExitStack() as loops:
                 spans = [("tile", tiles), ("panel", panels)][::order]
@@ -136,10 +139,10 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
                 _accumulate(sums, knobs, left, scratch.panels, block, tile)
                 _finish(sums, knobs, scratch, block, tile)
         if knobs.stores == "block":
-            least = min(product.rows, max(1, knobs.tiles // knobs.row_blocks - 1) * knobs.rows)
-            scratch.finished.write(batch, group, rows, columns, min(self.native_lanes, least))
+            min_size = min(product.rows, max(1, knobs.tiles // knobs.row_blocks - 1) * knobs.rows)
+            scratch.epilogue.write(batch, group, rows, columns, min(self.native_lanes, min_size))
 
-    def _left(self, k: Builder, knobs: Knobs, block: _Block, held: Var, row_block: Index) -> PaddedTile:
+    def _left(self, k: Builder, knobs: Knobs, block: _Block, packed_id: Var, row_block: Index) -> PaddedTile:
         """The block's part of the left operand."""
         product, lanes, (tiles, _, channels) = knobs.product, self.native_lanes, knobs.block
         if not knobs.stages_left:
@@ -151,26 +154,28 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
         staging = Staging(k, product.window, zeros(self.element), lines, channels, interleaved, lanes)
         first, end = (block.group * product.depth + each for each in block.channels)
         part = (block.rows[0] // line, ceil_div(block.rows[1], line)), (first, end)
-        with _unless_held(k, knobs, block, held, row_block, knobs.row_blocks):
+        with _unless_packed(k, knobs, block, packed_id, row_block, knobs.row_blocks):
             staging.copy(product.left, block.batch, *part)
-        return staging.band(*part)
+        return staging.tile(*part)
 
 
 @contextmanager
-def _unless_held(k: Builder, knobs: Knobs, block: _Block, held: Var, number: Index, count: int) -> Iterator[None]:
+def _unless_packed(
+    k: Builder, knobs: Knobs, block: _Block, packed_id: Var, number: Index, count: int
+) -> Iterator[None]:
     """Skips the packing of an operand's block if the task packed that one last."""
     counts = [knobs.product.batches, knobs.product.groups, count, knobs.depth_blocks]
     wanted = k.let(flatten([block.batch, block.group, number, block.depth_block], counts))
-    with k.when(held.ne(wanted)):
+    with k.when(packed_id.ne(wanted)):
         yield
-        k.assign(held, wanted)
+        k.assign(packed_id, wanted)
 
 
 def _tile_at(k: Builder, knobs: Knobs, block: _Block, number: Expr, panel: Expr) -> _Tile:
     product = knobs.product
-    top = _stepped(k, number * knobs.rows, knobs.rows, product.rows, knobs.rows)
+    top = _clamped_start(k, number * knobs.rows, knobs.rows, product.rows, knobs.rows)
     columns = [
-        _stepped(k, panel * knobs.width + vector * knobs.lanes, knobs.lanes, product.columns, knobs.width)
+        _clamped_start(k, panel * knobs.width + vector * knobs.lanes, knobs.lanes, product.columns, knobs.width)
         for vector in range(knobs.vectors)
     ]
     for row in range(knobs.rows * knobs.prefetches):
@@ -181,18 +186,18 @@ def _tile_at(k: Builder, knobs: Knobs, block: _Block, number: Expr, panel: Expr)
     return _Tile(number, panel, top, columns)
 
 
-def _accumulate(sums: Sums, knobs: Knobs, band: PaddedTile, panels: Buffer, block: _Block, tile: _Tile) -> None:
+def _accumulate(sums: Sums, knobs: Knobs, padded: PaddedTile, panels: Buffer, block: _Block, tile: _Tile) -> None:
     """Adds the products of every tap, over the block's channels."""
     k, product, window = sums.k, knobs.product, knobs.product.window
-    rows = _row_starts(k, knobs, band, block.group, tile.top)
+    rows = _row_starts(k, knobs, padded, block.group, tile.top)
     starts = [product.start(k, block.group, column) for column in tile.columns]
     upcoming = _upcoming_weights(k, knobs, block, tile, starts[0])
     with ExitStack() as loops:
         taps = [loops.enter_context(k.loop("tap", 0, n)) if n > 1 else 0 for n in window.kernel]
-        tap, offset = flatten(taps, window.kernel), band.offset(taps, window.dilations)
+        tap, offset = flatten(taps, window.kernel), padded.offset(taps, window.dilations)
 
         def left(row: int, channel: Index) -> Expr:
-            return k.load(band.buffer, rows[row] + (offset + channel * band.pitches[-1]))
+            return k.load(padded.buffer, rows[row] + (offset + channel * padded.pitches[-1]))
 
         def right(vector: int, channel: Index) -> Expr:
             if not knobs.stages_right:
@@ -212,7 +217,7 @@ def _accumulate(sums: Sums, knobs: Knobs, band: PaddedTile, panels: Buffer, bloc
 
 
 def _finish(sums: Sums, knobs: Knobs, scratch: _Scratch, block: _Block, tile: _Tile) -> None:
-    """Adds the earlier channels' sums. After the last channels it writes the result, and before them it keeps it."""
+    """Adds the earlier depth blocks' partial sums. Writes the result after the last block, else saves the sums."""
     k, product = sums.k, knobs.product
     with ExitStack() as last:
         if knobs.depth_blocks > 1:
@@ -229,35 +234,35 @@ def _finish(sums: Sums, knobs: Knobs, scratch: _Scratch, block: _Block, tile: _T
             if knobs.stores == "registers":
                 product.result.write(k, [block.batch, row, column + block.group * product.columns], k.let(total))
             else:
-                scratch.finished.keep(row - corner[0], column - corner[1], total)
+                scratch.epilogue.keep(row - corner[0], column - corner[1], total)
         if knobs.stores == "tile":
             spans = (tile.top, tile.top + knobs.rows), (tile.columns[0], tile.columns[-1] + knobs.lanes)
-            scratch.finished.write(block.batch, block.group, *spans, knobs.rows)
+            scratch.epilogue.write(block.batch, block.group, *spans, knobs.rows)
 
 
-def _row_starts(k: Builder, knobs: Knobs, band: PaddedTile, group: Index, top: Expr) -> list[Expr]:
-    """Where each row's first tap lies in the band."""
-    window, origin = knobs.product.window, band.origin + group * (knobs.product.depth * band.pitches[-1])
+def _row_starts(k: Builder, knobs: Knobs, padded: PaddedTile, group: Index, top: Expr) -> list[Expr]:
+    """The offset of each row's first tap in the padded tile."""
+    window, origin = knobs.product.window, padded.origin + group * (knobs.product.depth * padded.pitches[-1])
 
     def start(row: Expr) -> Expr:
-        return k.let(origin + band.offset(unflatten(k, row, window.results), window.strides), "row")
+        return k.let(origin + padded.offset(unflatten(k, row, window.results), window.strides), "row")
 
     if len(window.results) > 1 and window.results[-1] % knobs.rows:
         return [start(top + row) for row in range(knobs.rows)]
     first = start(top)
-    return [first + row * window.strides[-1] * band.pitches[-2] for row in range(knobs.rows)]
+    return [first + row * window.strides[-1] * padded.pitches[-2] for row in range(knobs.rows)]
 
 
 def _upcoming_weights(k: Builder, knobs: Knobs, block: _Block, tile: _Tile, start: Expr) -> tuple[Buffer, Expr] | None:
-    """Each row tile prefetches one upcoming weight panel. None unless the weights are packed and large."""
+    """The upcoming weight panel that this row tile prefetches. None unless the weights are packed and large."""
     product, weights, width = knobs.product, knobs.product.right.plain, panel_width(knobs.product.columns)
     if not (product.packed and weights and weights.buffer):
         return None
     if product.steps * product.columns * weights.type.itemsize < _PREFETCHED_FROM:
         return None
     panel, panels = product.steps * width, ceil_div(knobs.width, width)
-    onward = knobs.block[2] * width if knobs.depth_blocks > 1 and knobs.block[1] == 1 else panels * panel
-    return weights.buffer, k.let(start + onward + minimum(tile.number - block.tiles[0], panels - 1) * panel, "ahead")
+    distance = knobs.block[2] * width if knobs.depth_blocks > 1 and knobs.block[1] == 1 else panels * panel
+    return weights.buffer, k.let(start + distance + minimum(tile.number - block.tiles[0], panels - 1) * panel, "ahead")
 
 
 def _part(k: Builder, number: Index, parts: int, total: int) -> Span:
@@ -269,11 +274,11 @@ def _part(k: Builder, number: Index, parts: int, total: int) -> Span:
     return share(k, k.index(number), parts, total)
 
 
-def _covered(k: Builder, units: Span, size: int, least: int, total: int) -> Span:
-    """The rows or the columns of these tiles or panels."""
-    start, stop = minimum(units[0] * size, total - least), minimum(units[1] * size, total)
+def _covered(k: Builder, units: Span, size: int, min_size: int, total: int) -> Span:
+    """The range of rows or columns that a range of tiles or panels covers."""
+    start, stop = minimum(units[0] * size, total - min_size), minimum(units[1] * size, total)
     return (start, stop) if isinstance(start, int) else (k.let(start), k.let(stop))
 
 
-def _stepped(k: Builder, start: Expr, size: int, total: int, multiple: int) -> Expr:
+def _clamped_start(k: Builder, start: Expr, size: int, total: int, multiple: int) -> Expr:
     return k.let(minimum(start, total - size) if total % multiple else start)

@@ -12,25 +12,25 @@ from tuner.templates.scheduling.loops import ceil_div, round_up
 from tuner.templates.scheduling.space import Pick
 
 Stores = Literal["registers", "tile", "block"]
-"""Where sums are taken from for what is fused after them: as they are, or from scratch after each tile or block."""
+"""Where the epilogue reads the accumulators: from registers, or from scratch after each tile or block."""
 
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 _DEPTHS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _MOST_FUSED = 20
-"""With more terms after the product, a copy of their code for each register takes long to compile."""
+"""With more epilogue terms than this, a copy of the epilogue for each register takes too long to compile."""
 
 
 @dataclass(frozen=True)
 class Knobs:
     product: Product
     lanes: int
-    rows: int  # of a tile, which is held in registers
-    vectors: int  # of a panel, which is a tile's columns
+    rows: int  # rows in a register tile
+    vectors: int  # vectors in a panel, which is as wide as a tile
     row_blocks: int
     column_blocks: int
     depth_blocks: int
-    columns_outside: bool  # of the loops over blocks
-    panels_outside: bool  # of the loops within a block
+    columns_outside: bool  # among the loops over blocks, the column loop is the outer one
+    panels_outside: bool  # within a block, the panel loop is the outer one
     stages_left: bool
     stages_right: bool
     unroll: int
@@ -52,17 +52,17 @@ class Knobs:
 
     @property
     def block(self) -> tuple[int, int, int]:
-        """The most tiles, panels and channels in one."""
+        """The maximum number of tiles, panels and channels in one block."""
         tiles, panels = ceil_div(self.tiles, self.row_blocks), ceil_div(self.panels, self.column_blocks)
         return tiles, panels, ceil_div(self.product.depth, self.depth_blocks)
 
 
-def _fitting(sizes: tuple[int, ...], each: float, room: float) -> int:
-    return max((n for n in sizes if n * each <= room), default=sizes[0])
+def _largest_fitting(sizes: tuple[int, ...], each: float, capacity: float) -> int:
+    return max((n for n in sizes if n * each <= capacity), default=sizes[0])
 
 
 def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fused: int) -> Knobs:
-    """`fused` is the number of operators that come after the product."""
+    """Picks the knobs. `fused` is the number of operators in the epilogue."""
     window, depth, level2 = product.window, product.depth, device.cache_bytes[1]
     widest = min(product.most_lanes, device.vector_bytes // itemsize)
     lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
@@ -73,29 +73,35 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     rows = pick("tile_rows", ROWS, wanted, lambda m: (m, vectors) in shapes)
     tiles, panels = ceil_div(product.rows, rows), ceil_div(product.columns, lanes * vectors)
 
-    can_left = can_lie_in_place(product.left, window)
-    # Channels that lie far apart are read a cache line each, so they are worth gathering if they are read again.
+    left_in_place_ok = can_lie_in_place(product.left, window)
+    # With a large channel stride, each read touches a new cache line, so packing pays if the data is reused.
     scattered = abs(product.left.stride(-1)) * itemsize > 256 and panels > 1
-    stages_left = pick("pack_left", (False, True), scattered or not can_left, lambda s: s or can_left)
+    stages_left = pick("pack_left", (False, True), scattered or not left_in_place_ok, lambda s: s or left_in_place_ok)
     plain = product.right.plain
-    can_right = product.packed or bool(plain and plain.stride(-1) == 1 and max(map(len, plain.axes[1:])) == 1)
+    right_in_place_ok = product.packed or bool(plain and plain.stride(-1) == 1 and max(map(len, plain.axes[1:])) == 1)
     compact = product.packed or tiles < 4 or product.steps * product.columns * itemsize <= device.cache_bytes[0] // 2
     stages_right = pick(
-        "pack_right", (False, True), not (can_right and compact), lambda s: not product.packed if s else can_right
+        "pack_right",
+        (False, True),
+        not (right_in_place_ok and compact),
+        lambda s: not product.packed if s else right_in_place_ok,
     )
 
     panel_bytes = window.taps * lanes * vectors * itemsize  # for each channel
     channels = pick(
-        "block_depth", _DEPTHS, _fitting(_DEPTHS, panel_bytes, level2 / 3), lambda n: n == 16 or n < 2 * depth
+        "block_depth", _DEPTHS, _largest_fitting(_DEPTHS, panel_bytes, level2 / 3), lambda n: n == 16 or n < 2 * depth
     )
     depth_blocks, channels = ceil_div(depth, channels), min(channels, depth)
     # The larger operand is read once, and the other is kept in the second-level cache.
     right_is_larger = window.taps * product.columns > product.rows
-    wanted = _fitting(_COUNTS, panel_bytes * channels, level2 / 2)
-    wide = pick("block_panels", _COUNTS, wanted, lambda n: n < 2 * panels)
-    held = channels + (depth_blocks > 1 or not product.result.is_contiguous(-1)) * min(wide, panels) * lanes * vectors
-    wanted = _fitting(_COUNTS, rows * held * itemsize, level2 / (2 if right_is_larger else 8))
-    tall = pick("block_tiles", _COUNTS, wanted, lambda n: n < 2 * tiles)
+    wanted = _largest_fitting(_COUNTS, panel_bytes * channels, level2 / 2)
+    block_panels = pick("block_panels", _COUNTS, wanted, lambda n: n < 2 * panels)
+    row_size = (
+        channels
+        + (depth_blocks > 1 or not product.result.is_contiguous(-1)) * min(block_panels, panels) * lanes * vectors
+    )
+    wanted = _largest_fitting(_COUNTS, rows * row_size * itemsize, level2 / (2 if right_is_larger else 8))
+    block_tiles = pick("block_tiles", _COUNTS, wanted, lambda n: n < 2 * tiles)
     columns_outside = pick("columns_outside", (False, True), stages_right or not stages_left or right_is_larger)
     panels_outside = pick("panels_outside", (False, True), right_is_larger)
 
@@ -107,10 +113,10 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     prefetches = pick("prefetch_output", (False, True), output_bytes > level2, lambda p: stores != "block" or not p)
 
     outer, work = product.batches * product.groups, output_bytes * (2 + product.steps // 8)
-    counts = _even_counts(
-        outer, (tiles, panels), (ceil_div(tiles, tall), ceil_div(panels, wide)), right_is_larger, device
+    counts = _balanced_counts(
+        outer, (tiles, panels), (ceil_div(tiles, block_tiles), ceil_div(panels, block_panels)), right_is_larger, device
     )
-    # A task packs for itself, so where it would only repeat another's packing there are few.
+    # Each task packs its own operands, so use few tasks where more would only repeat the packing.
     repeats = (stages_right and counts[1] * outer < 2 * device.threads) or (stages_left and right_is_larger)
     tasks = pick_tasks(pick, device, work, outer * counts[0] * counts[1], device.threads if repeats else None)
     return Knobs(
@@ -132,18 +138,18 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     )
 
 
-def _even_counts(
+def _balanced_counts(
     outer: int, units: tuple[int, int], least: tuple[int, int], by_columns: bool, device: Device
 ) -> tuple[int, int]:
-    """Blocks along the rows and the columns: at least so many, and more where that gives threads even shares."""
+    """Block counts for rows and columns: at least `least`, and more where that balances the threads' load."""
     threads = device.threads
     options = [(n, min(most, round_up(n, threads))) for n, most in zip(least, units, strict=True)]
 
-    def span(counts: tuple[int, int]) -> float:
+    def makespan(counts: tuple[int, int]) -> float:
         pieces = outer * counts[0] * counts[1]
         each = units[0] / counts[0] * units[1] / counts[1]
         if pieces <= 2 * threads:
             each = ceil_div(units[0], counts[0]) * ceil_div(units[1], counts[1])
         return ceil_div(pieces, threads) * each * (1.05 if counts[not by_columns] > least[not by_columns] else 1)
 
-    return min(((m, n) for m in options[0] for n in options[1]), key=span)
+    return min(((m, n) for m in options[0] for n in options[1]), key=makespan)

@@ -11,8 +11,8 @@ from tuner.templates.lowering.transposes import transposed
 from tuner.templates.scheduling.loops import Span, flatten, power_below, vectors
 
 
-def _turned(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:
-    """From a short vector for each lane, to a long one for each of their elements."""
+def _transpose(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:
+    """Transposes n vectors of m lanes into m vectors of n lanes."""
     side = pieces[0].type.lanes
     return transposed(k, [concatenate(pieces[first::side]) for first in range(side)])
 
@@ -20,7 +20,7 @@ def _turned(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:
 def pack_panels(
     k: Builder, knobs: Knobs, packed: Buffer, batch: Index, group: Index, panels: Span, channels: Span
 ) -> None:
-    """As (panel, tap, channel, column)."""
+    """Packs a block of the right operand in the layout (panel, tap, channel, column)."""
     product, lanes, taps = knobs.product, knobs.lanes, knobs.product.window.taps
     side = min(BLOCK_BYTES // packed.type.itemsize, lanes)
 
@@ -36,7 +36,7 @@ def pack_panels(
             first = column(vector)
             for channel in vectors(k, *channels, side):
                 pieces = [product.right.along(k, [batch, 0, channel, first + n], -2, side) for n in range(lanes)]
-                for step, value in enumerate(_turned(k, pieces)):
+                for step, value in enumerate(_transpose(k, pieces)):
                     store(vector, 0, channel + step, value)
     elif product.right.stride(-1) == 1:
         with k.loop("tap", 0, taps) as tap, k.loop("channel", *channels) as channel, k.loop("panel", *panels) as panel:
@@ -50,7 +50,7 @@ def pack_panels(
 
 
 class EpilogueBuffer:
-    """Scratch for finished sums, which it writes in the order of the output."""
+    """Scratch for finished accumulators, from which the epilogue writes them in the output's order."""
 
     def __init__(self, k: Builder, product: Product, element: Type, rows: int, columns: int, lanes: int) -> None:
         self.k, self.product, self.lanes = k, product, lanes
@@ -76,5 +76,5 @@ class EpilogueBuffer:
         side = min(BLOCK_BYTES // self.buffer.type.itemsize, self.lanes, lanes)
         for column in vectors(k, *columns, side):
             for top in vectors(k, *rows, lanes):
-                for step, value in enumerate(_turned(k, [load(top + n, column, side) for n in range(lanes)])):
+                for step, value in enumerate(_transpose(k, [load(top + n, column, side) for n in range(lanes)])):
                     result.write(k, [batch, top, first + column + step], k.let(value), -2)

@@ -1,4 +1,4 @@
-"""Every contraction as one kind of product, which is all that the schedules see.
+"""Expresses every contraction as one general product, which is all that the schedules see.
 
     result[batch, row, group * columns + column] = the sum over taps and channels of
         left[batch, what the tap sees for the row, group * depth + channel]
@@ -25,7 +25,7 @@ from tuner.templates.scheduling.space import Knobs, Pick
 
 class Product(NamedTuple):
     left: Accessor
-    right: Accessor  # of one axis, if it is packed
+    right: Accessor  # one-dimensional if it is packed
     result: Writer
     window: Window
     batches: int
@@ -40,7 +40,7 @@ class Product(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """The products in one element."""
+        """The number of multiply-adds for one output element."""
         return self.window.taps * self.depth
 
     @property
@@ -48,7 +48,7 @@ class Product(NamedTuple):
         return panel_width(self.columns)
 
     def start(self, k: Builder, group: Index, column: Expr) -> Expr:
-        """What `read_right` takes for a vector of columns."""
+        """The `start` argument of `read_right` for the vector that begins at this column."""
         if not self.packed:
             return k.let(column + group * self.columns)
         width = panel_width(self.columns)
@@ -65,7 +65,7 @@ class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
     name = "contraction"
 
     def applies(self) -> bool:
-        """A depthwise convolution has one column in each group, which would fill one lane."""
+        """Excludes depthwise convolutions: each group has one column, which would fill only one lane."""
         x, w = self.operands
         return not (isinstance(self.node.op, Conv) and is_depthwise(x.shape, w.shape))
 
@@ -77,7 +77,7 @@ class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
 
     @cached_property
     def products(self) -> list[Product]:
-        """As it is written; then, where that can be done, with the operands exchanged and the result transposed."""
+        """The product as written and, where possible, its form with swapped operands and a transposed result."""
         op, (x, w), rank = self.node.op, self.operands, len(self.node.shape)
         packed = bool(self.packings)
         left: list[Sequence[int]]

@@ -30,7 +30,7 @@ class Knobs(GroupTile):
 
 @dataclass(frozen=True)
 class _Block:
-    """Where a work-group's tile lies. Rows and vectors past the end of the product repeat the last ones."""
+    """A work-group's tile. Rows and vectors past the end of the product are clamped to the last ones."""
 
     k: Builder
     knobs: Knobs
@@ -93,7 +93,7 @@ class GpuContraction(ContractionAlgorithm[Knobs]):
         return LoopFeatures(
             operations=groups * items * product.steps * each,
             vector_bytes=knobs.lanes * self.element.itemsize,
-            inner_turns=(knobs.slab or product.depth) / knobs.unroll,
+            inner_iterations=(knobs.slab or product.depth) / knobs.unroll,
             tasks=groups,
             group=items,
             working_bytes=knobs.slab * (knobs.height + knobs.width) * self.element.itemsize,

@@ -1,4 +1,4 @@
-"""What contractions compute, and how far an answer may lie from that."""
+"""What contractions compute, and their error bounds."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Contraction(Operator):
         raise NotImplementedError
 
     def _terms(self, x: Shape) -> int:
-        """How many products make an element."""
+        """The number of products summed for one output element."""
         raise NotImplementedError
 
     def working_dtype(self, operand: str) -> str:

@@ -1,6 +1,6 @@
-"""Constant weights as panels of columns, each of which a kernel reads in one stream.
+"""Packs constant weights into panels of columns, each of which a kernel reads sequentially.
 
-The last panel steps back over its neighbour, so that no panel has padding.
+The last panel is shifted back to overlap the previous one, so that no panel needs padding.
 """
 
 import math
@@ -23,11 +23,11 @@ def panel_width(columns: int) -> int:
 
 @dataclass(frozen=True)
 class Panels(Packing):
-    """(groups, panels, depth, width). A convolution's depth has the taps before the channels."""
+    """The layout (groups, panels, depth, width). A convolution's depth is ordered by tap, then by channel."""
 
     @classmethod
     def of(cls, weights: Shape, groups: int, dtype: str) -> "Panels":
-        """The weights are a matrix, or a convolution's."""
+        """The packing for a matrix, or for a convolution's weights, of this shape."""
         columns = weights[1] if len(weights) == 2 else weights[0] // groups
         depth, width = math.prod(weights) // (groups * columns), panel_width(columns)
         return cls((groups, ceil_div(columns, width), depth, width), dtype)
@@ -46,7 +46,10 @@ class Panels(Packing):
 
 
 def packed_position(column: Expr, columns: int, depth: int) -> Expr:
-    """Within a group, of a vector's first row. It starts on a multiple of its lanes, or ends with the last column."""
+    """The offset, within its group's panels, of the first row of the vector that starts at `column`.
+
+    The vector must start at a multiple of its lane count, or end at the last column.
+    """
     width = panel_width(columns)
     usual = column // width * (depth * width) + column % width
     if columns % width == 0:

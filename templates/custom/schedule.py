@@ -44,13 +44,13 @@ class Operand:
         return int(np.prod(self.shape)) * self.dtype.itemsize
 
     def read(self, at: Sequence[Index], lanes: int = 1) -> Expr:
-        """So many neighbours along the last axis, from this position on. All must lie inside the array."""
+        """Reads `lanes` adjacent elements along the last axis, starting at `at`. All must be in bounds."""
         if not (self._k and self._source):
             raise InvalidKernelError("only an input can be read, and only in `schedule`")
         return self._k.let(self._source.read(self._k, self._checked(at), lanes))
 
     def write(self, at: Sequence[Index], value: Expr) -> None:
-        """The lanes go to neighbours along the last axis."""
+        """Writes the lanes to adjacent elements along the last axis, starting at `at`."""
         if not (self._k and self._result):
             raise InvalidKernelError("only the output can be written, and only in `schedule`")
         value = convert(value, U8) if value.type.scalar == BOOL else value
@@ -102,7 +102,7 @@ class CustomAlgorithm(Algorithm[Any]):
         return self.finish(binder, [k.finish()])
 
     def edits(self) -> list[str]:
-        """Generated code also shows edits to whatever the definition calls."""
+        """Adds the generated code of a few configs, which also reveals edits to functions that the template calls."""
         space, texts = self.space, [repr(dict(self.space.knobs))]
         for config in (space.default, *map(space.sample, range(_SAMPLES))):
             try:

@@ -16,7 +16,7 @@ from tuner.templates.operators.indexed import checked_index
 from tuner.templates.scheduling.binder import Binder
 
 Spread = Mapping[int, Sequence[int]]
-"""For each axis that a vector lies along, counted from the end, how far each lane is from the position."""
+"""For each axis that a vector spans, counted from the end, each lane's offset from the position."""
 
 
 class _Choice(NamedTuple):
@@ -38,7 +38,7 @@ class Accessor:
 
     @classmethod
     def bind(cls, formula: Formula, groups: Sequence[Sequence[int]], binder: Binder) -> "Accessor":
-        """An accessor with one axis for each group of the formula's axes. Any grouping is right."""
+        """An accessor with one axis for each group of the formula's axes. Any grouping is valid."""
         read = partial(Read.bind, formula=formula, groups=groups, binder=binder)
 
         def bind(term: Term) -> Read | Applied | _Choice | _Lookup | None:
@@ -57,20 +57,20 @@ class Accessor:
     def read(
         self, k: Builder, at: Sequence[Index], lanes: int = 1, *, spread: Spread | None = None, ahead: int = 0
     ) -> Expr:
-        """`lanes` neighbours along the last axis, unless `spread` or a vector in `at` says where they are.
+        """Reads `lanes` adjacent elements along the last axis, unless `spread` or a vector in `at` places the lanes.
 
-        `ahead` prefetches that many bytes further on.
+        `ahead` is the prefetch distance in bytes.
         """
         reader = _Reader(self, k, _located(at, lanes, spread), lanes, None, ahead)
         return splat(reader.value(len(self.terms) - 1, {}), lanes)
 
     def along(self, k: Builder, at: Sequence[Index], axis: int, lanes: int, ahead: int = 0) -> Expr:
-        """`lanes` neighbours along an axis, counted from the end."""
+        """Reads `lanes` adjacent elements along an axis, counted from the end."""
         return self.read(k, at, lanes, spread={axis: range(lanes)}, ahead=ahead)
 
     @property
     def plain(self) -> Read | None:
-        """Its one read, if it is no more than that."""
+        """The accessor's only term if that is a plain buffer read, else None."""
         first = self.terms[0]
         return first if len(self.terms) == 1 and isinstance(first, Read) and first.buffer else None
 
@@ -82,17 +82,17 @@ class Accessor:
         return [each for each in held if isinstance(each, Read)]
 
     def stride(self, axis: int) -> int:
-        """Of the read that moves along the most axes."""
+        """The stride along an axis, taken from the read that depends on the most axes."""
         return max(self._positions, key=lambda read: sum(map(bool, read.axes))).stride(axis)
 
-    def is_straight(self, axis: int) -> bool:
-        """Whether every position moves evenly along the whole axis."""
+    def has_constant_stride(self, axis: int) -> bool:
+        """Whether every read has a constant stride along the whole axis."""
         return all(len(read.axes[axis]) <= 1 for read in self._positions)
 
 
 @dataclass(frozen=True)
 class Writer:
-    """Takes an anchor's values through what is fused after it, to their places in the outputs."""
+    """Applies the fused epilogue to an anchor's values, and stores the results in the outputs."""
 
     after: Accessor
     outputs: tuple[Buffer, ...]
@@ -111,7 +111,7 @@ class Writer:
         return self.target.axes[axis] == (Run(None, 1),)
 
     def write(self, k: Builder, at: Sequence[Index], value: Expr, axis: int = -1, lanes: int | None = None) -> None:
-        """The lanes are neighbours along an axis, counted from the end, and in the output.
+        """Writes a vector whose lanes are adjacent along `axis`, counted from the end, and contiguous in the output.
 
         Given `lanes`, the value may be one scalar for all of them.
         """
@@ -129,7 +129,7 @@ class Writer:
         ahead: int = 0,
         loaded: Mapping[int, Expr] | None = None,
     ) -> list[Expr]:
-        """One for each output, as `Accessor.read` gives it. `loaded` holds terms that the schedule has read itself."""
+        """Computes each output's value, like `Accessor.read`. `loaded` has terms that the schedule read itself."""
         reader, known = _Reader(self.after, k, _located(at, lanes, spread), lanes, anchor, ahead), dict(loaded or {})
         return [splat(reader.value(term, known), lanes) for term in self.results]
 
@@ -146,7 +146,7 @@ def _located(at: Sequence[Index], lanes: int, spread: Spread | None) -> list[Alo
 
 @dataclass(frozen=True)
 class _Reader:
-    """The values of terms at one place. Each is a scalar where all lanes have the same."""
+    """Evaluates terms at one position. A value that is the same in all lanes stays a scalar."""
 
     accessor: Accessor
     k: Builder
@@ -207,7 +207,7 @@ class _Reader:
         return branches(k, of, cases, partial(self.lane_by_lane, number, term.element))
 
     def interleave(self, parts: Sequence[int]) -> Expr:
-        """Each lane from its own part. While a part is read, other parts' lanes repeat one of its own."""
+        """Reads each lane from its own part. While one part is read, the other lanes repeat one of its positions."""
         result = None
         for part in dict.fromkeys(parts):
             own = [lane for lane, each in enumerate(parts) if each == part]

@@ -27,7 +27,7 @@ class Applied(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The first of the parts whose end is above the coordinate. No other may be evaluated."""
+    """Selects the first part whose end is above the coordinate. The other parts must not be evaluated."""
 
     coordinate: Linear
     ends: tuple[int, ...]
@@ -36,7 +36,7 @@ class Choice(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """An element of another formula, at a flat position to which each index adds so many strides."""
+    """An element of another formula, at the flat position `at + sum(index * stride)`."""
 
     source: "Formula"
     at: Linear
@@ -46,7 +46,7 @@ class Lookup(NamedTuple):
 class Anchored(NamedTuple):
     """The value that the schedule itself has computed."""
 
-    coordinates: tuple[Linear, ...] | None  # None if the loops jump about in it
+    coordinates: tuple[Linear, ...] | None  # None if the anchor's coordinates are not linear in the loops
     box: Box  # the iterations that need it
 
 
@@ -57,10 +57,10 @@ Term: TypeAlias = Strided | Applied | Choice | Lookup | Anchored
 class Formula:
     loops: Shape
     terms: tuple[Term, ...]  # the last is the result
-    root: int  # the node that it is the value of
-    target: Linear  # which of that node's elements
-    axes: tuple[tuple[int, ...], ...]  # the loops that each axis which was asked for has become
-    cuts: frozenset[tuple[int, int]] = frozenset()  # a loop, and an iteration where some choice changes
+    root: int  # the node whose value the formula computes
+    target: Linear  # the position in that node of each iteration's element
+    axes: tuple[tuple[int, ...], ...]  # for each requested axis, the loops that it was split into
+    cuts: frozenset[tuple[int, int]] = frozenset()  # (loop, iteration) pairs where a `Choice` switches parts
     others: tuple[tuple[int, int], ...] = ()  # further nodes of the root's shape, each with its term
 
     @classmethod
@@ -69,11 +69,11 @@ class Formula:
         return cls(shape, (Strided(buffer, at),), 0, at, ()).by_loop()
 
     def by_loop(self) -> "Formula":
-        """With an axis for each loop."""
+        """The same formula, with one axis for each loop."""
         return replace(self, axes=tuple((loop,) for loop in range(len(self.loops))))
 
     def converted(self, source: str, to: str) -> "Formula":
-        """With its result cast from one dtype to another."""
+        """The same formula, with its result cast from one dtype to another."""
         cast = Applied(Cast(to), (len(self.terms) - 1,), source)
         return self if source == to else replace(self, terms=(*self.terms, cast))
 
@@ -84,7 +84,7 @@ class Formula:
         return math.prod(self.loops[loop] for loop in self.loops_of(axes))
 
     def merged_loops(self) -> list[tuple[int, ...]]:
-        """The loops, with neighbours joined wherever every position runs straight through them."""
+        """Groups adjacent loops that can be merged, because every position has a constant stride across them."""
         positions = [self.target] + [
             term.coordinate if isinstance(term, Choice) else term.at
             for term in self.terms
@@ -109,9 +109,9 @@ def inline(
     at: Linear | None = None,
     others: Sequence[int] = (),
 ) -> Formula:
-    """The value of node `root` at a position that moves with these loops; by default, all of it in order.
+    """The formula for node `root` at position `at`, which is linear in `loops`; by default, the whole node in order.
 
-    A reshape may make a loop run over two axes of its operand. Where it helps, that loop becomes two.
+    A reshape may make one loop span two axes of its operand. That loop is split if it makes the position linear.
     """
     loops = workload.nodes[root].shape if loops is None else loops
     at = at or Linear(0, dense_strides(loops))
@@ -140,13 +140,13 @@ def inline_results(workload: Workload, strides: Strides) -> Formula:
 
 
 def restricted(workload: Workload, formula: Formula, box: Box, strides: Strides) -> Formula:
-    """A part of a formula, with an axis for each of its loops. Choices that it settles are gone."""
+    """Restricts a formula to a box, with one axis for each loop. Choices that are constant in the box are removed."""
     others = [node for node, _ in formula.others]
     return inline(workload, formula.root, strides, tuple(map(len, box)), formula.target.from_corner(box), others)
 
 
 class _SplitError(Exception):
-    """Starts the walk again, with a loop cut in two."""
+    """Restarts inlining, with one loop split in two."""
 
 
 class _Inliner:
@@ -166,7 +166,7 @@ class _Inliner:
                     raise _SplitError(*error.split) from None
                 if self.workload.nodes[number].op.is_anchor:
                     term = Anchored(None, box)
-                else:  # its own loops can follow it, and dividing the position finds their counters
+                else:  # inline the node with its own loops, whose counters come from dividing the position
                     term = Lookup(inline(self.workload, number, self.strides), key[1], ())
             if not isinstance(term, int):
                 self.terms.append(term)
@@ -174,7 +174,7 @@ class _Inliner:
         return self.known[key]
 
     def term(self, number: int, at: Linear, box: Box) -> Term | int:
-        """A new term, or the number of one that will do."""
+        """Returns a new term, or the index of an existing term with the same value."""
         nodes = self.workload.nodes
         node = nodes[number]
         match op := node.op:

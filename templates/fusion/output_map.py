@@ -1,4 +1,4 @@
-"""Where an anchor's elements land in the output, through whatever is fused after it.
+"""Maps an anchor's elements to positions in the output, through the fused epilogue.
 
 A schedule loops over the anchor's axes in the order that the output holds them, so a transpose after the anchor
 becomes strided reads before it. Likewise a slice or a flip after it chooses which elements are computed at all.
@@ -16,20 +16,20 @@ from tuner.templates.scheduling.algorithm import Strides
 
 @dataclass(frozen=True)
 class OutputMap:
-    order: list[int]  # the anchor's axes, as the output holds them
+    order: list[int]  # the anchor's axes, in the output's order
     ranges: list[range]  # for each of its axes, the elements that are needed, in the output's order
     after: Formula  # with an axis for each of `order`
     border: list[Formula]  # the rest of the output, such as padding
 
     def is_contiguous(self, axis: int) -> bool:
-        """Whether this axis of the anchor and those that follow it in `order` fill a stretch of the output."""
+        """Whether this axis of the anchor and those that follow it in `order` are contiguous in the output."""
         loops = self.after.loops_of(range(self.order.index(axis), len(self.order)))
         dense = dense_strides([self.after.loops[loop] for loop in loops])
         return all(self.after.target.strides[loop] == stride for loop, stride in zip(loops, dense, strict=True))
 
 
 def map_output(workload: Workload, strides: Strides) -> OutputMap | None:
-    """None unless each element of the anchor goes to one element of the output at most, axis by axis."""
+    """Returns the output map, or None unless the anchor maps axis by axis, each element to at most one output."""
     whole = inline_results(workload, strides)
     found = list(_anchors(whole))
     if len(found) != 1 or found[0] not in whole.terms or found[0].coordinates is None:
@@ -48,9 +48,9 @@ def map_output(workload: Workload, strides: Strides) -> OutputMap | None:
         ranges.append(
             range(first, first + steps[own[0]] * len(box[own[0]]), steps[own[-1]]) if own else range(first, first + 1)
         )
-    in_turn = iter(moved)
-    order = [next(in_turn) if own else axis for axis, own in enumerate(loops)]
-    border = [restricted(workload, whole, part, strides) for part in _around(box, tuple(map(range, whole.loops)))]
+    next_moved = iter(moved)
+    order = [next(next_moved) if own else axis for axis, own in enumerate(loops)]
+    border = [restricted(workload, whole, part, strides) for part in _border_boxes(box, tuple(map(range, whole.loops)))]
     after = restricted(workload, whole, box, strides) if border else whole.by_loop()
     return OutputMap(order, ranges, replace(after, axes=tuple(after.loops_of(loops[axis]) for axis in order)), border)
 
@@ -71,11 +71,11 @@ def can_fuse_epilogue(workload: Workload) -> bool:
 
 
 def operand_formula(workload: Workload, strides: Strides, order: list[int], ranges: list[range]) -> Formula:
-    """These elements of the anchor's first operand, with its axes in this order."""
+    """The formula for these ranges of the anchor's first operand, with its axes in this order."""
     assert workload.anchor is not None
     operand = workload.nodes[workload.anchor].operands[0]
-    apart = dense_strides(workload.nodes[operand].shape)
-    at = Linear(Linear(0, apart).first(tuple(ranges)), tuple(apart[axis] * ranges[axis].step for axis in order))
+    dense = dense_strides(workload.nodes[operand].shape)
+    at = Linear(Linear(0, dense).first(tuple(ranges)), tuple(dense[axis] * ranges[axis].step for axis in order))
     return inline(workload, operand, strides, tuple(len(ranges[axis]) for axis in order), at)
 
 
@@ -87,7 +87,7 @@ def _anchors(formula: Formula) -> Iterator[Anchored]:
             yield from (each._replace(coordinates=None) for each in _anchors(term.source))
 
 
-def _around(box: Box, whole: Box) -> Iterator[Box]:
+def _border_boxes(box: Box, whole: Box) -> Iterator[Box]:
     for loop, (inside, span) in enumerate(zip(box, whole, strict=True)):
         for outside in filter(None, (range(inside.start), range(inside.stop, span.stop))):
             yield (*box[:loop], outside, *whole[loop + 1 :])

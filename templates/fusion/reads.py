@@ -21,14 +21,14 @@ class Along(NamedTuple):
     """Where the lanes of a vector lie on one axis."""
 
     position: Index  # a vector, if they are known only at run time
-    steps: Sequence[int] = ()  # how far each lane is from the position, unless all are on it
+    steps: Sequence[int] = ()  # each lane's offset from the position; empty if all are zero
 
     def exact(self, k: Builder) -> Index:
         return k.let(lane_values(k.index_type, self.steps) + self.position) if any(self.steps) else self.position
 
 
 class Run(NamedTuple):
-    """A part of an axis along which memory is evenly spaced."""
+    """A part of an axis with a constant stride."""
 
     extent: Index | None  # None for the outermost, which never wraps
     stride: Index
@@ -54,13 +54,13 @@ def branches(k: Builder, of: Type, cases: Sequence[tuple[Expr, Callable[[], Expr
 class Read:
     buffer: Buffer | None  # without one, the value is the position itself
     offset: Index
-    axes: tuple[tuple[Run, ...], ...]  # each one's runs, innermost first
+    axes: tuple[tuple[Run, ...], ...]  # each axis's runs, innermost first
 
     @classmethod
     def bind(
         cls, buffer: Buffer | None, at: Linear, formula: Formula, groups: Sequence[Sequence[int]], binder: Binder
     ) -> "Read":
-        """With an axis for each group of the formula's axes. Any grouping is right."""
+        """A read with one axis for each group of the formula's axes. Any grouping is valid."""
         axes = []
         for group in groups:
             runs: list[tuple[int, int]] = []
@@ -79,7 +79,7 @@ class Read:
         return self.buffer.type if self.buffer else I64
 
     def stride(self, axis: int) -> int:
-        """Of the innermost run, in a kernel whose sizes are constants."""
+        """The stride of an axis's innermost run. The kernel's sizes must be constants."""
         stride = self.axes[axis][0].stride if self.axes[axis] else 0
         assert isinstance(stride, int)
         return stride
@@ -93,7 +93,7 @@ class Read:
         return total
 
     def locate(self, k: Builder, where: Sequence[Along], lanes: int) -> Along:
-        """The lanes' positions, as steps from one position as far as those are known now."""
+        """The lanes' flat positions, as a base plus constant per-lane offsets where those are known at compile time."""
         at, steps = [], [0] * lanes
         for along, runs in zip(where, self.axes, strict=True):
             if len(runs) == 1 and isinstance(stride := runs[0].stride, int) and along.steps:
@@ -103,7 +103,7 @@ class Read:
         return Along(self.position(at), steps)
 
     def load(self, k: Builder, where: Sequence[Along], lanes: int, ahead: int = 0) -> Expr:
-        """A scalar if all lanes read one element, else a vector."""
+        """Loads a scalar if all lanes read the same element, else a vector."""
         used = [axis for axis, runs in enumerate(self.axes) if runs]
         if self.buffer is None or any(is_vector(where[axis].position) for axis in used):
             return self._gather(k, where, lanes)
@@ -112,22 +112,22 @@ class Read:
             if len(self.axes[axis]) > 1:
                 return self._across_runs(k, where, lanes, ahead, axis)
 
-        # Lanes whose distance is known now share a base.
-        far = [axis for axis in spread if not isinstance(self.axes[axis][0].stride, int)]
-        base, steps = self.locate(k, [Along(a.position) if n in far else a for n, a in enumerate(where)], lanes)
-        places = [(tuple(where[axis].steps[lane] for axis in far), step) for lane, step in enumerate(steps)]
-        stretches = list(_stretches(places, lanes))
-        width = min(lanes, *(power_below(len(stretch)) for _, stretch in stretches))
+        # Lanes whose distance is known at compile time share a base address.
+        dynamic = [axis for axis in spread if not isinstance(self.axes[axis][0].stride, int)]
+        base, steps = self.locate(k, [Along(a.position) if n in dynamic else a for n, a in enumerate(where)], lanes)
+        places = [(tuple(where[axis].steps[lane] for axis in dynamic), step) for lane, step in enumerate(steps)]
+        spans = list(_dense_spans(places, lanes))
+        width = min(lanes, *(power_below(len(span)) for _, span in spans))
         if width == 1 and len(set(places)) == lanes > 1:
             return self._gather(k, where, lanes)
         base, pieces, picks = k.let(base), list[Expr](), dict[tuple[Shape, int], int]()
-        for key, stretch in stretches:
-            origin = sum((n * self.axes[axis][0].stride for n, axis in zip(key, far, strict=True)), base)
-            for line in stretch[:: 64 // self.type.itemsize] if ahead and len(stretch) > 1 else ():
+        for key, span in spans:
+            origin = sum((n * self.axes[axis][0].stride for n, axis in zip(key, dynamic, strict=True)), base)
+            for line in span[:: 64 // self.type.itemsize] if ahead and len(span) > 1 else ():
                 k.prefetch(self.buffer, origin + (line + ahead // self.type.itemsize))
-            for start in stretch[::width]:
-                # The last piece overlaps the one before, so nothing outside the stretch is touched.
-                start = min(start, stretch.stop - width)
+            for start in span[::width]:
+                # The last load overlaps the previous one, so nothing outside the span is touched.
+                start = min(start, span.stop - width)
                 picks |= {(key, start + lane): len(pieces) * width + lane for lane in range(width)}
                 pieces.append(k.load(self.buffer, origin + start, width))
         return pieces[0] if len(picks) == 1 else shuffle(pieces, (picks[place] for place in places))
@@ -142,14 +142,14 @@ class Read:
         assert extent is not None
         position, steps = where[axis]
         split = replace(self, axes=(*self.axes[:axis], tuple(outer), (Run(None, stride),), *self.axes[axis + 1 :]))
-        turn, phase = k.let(position // extent), k.let(position % extent)
+        run_index, phase = k.let(position // extent), k.let(position % extent)
 
         def load(*two: Along) -> Expr:
             return split.load(k, [*where[:axis], *two, *where[axis + 1 :]], lanes, ahead)
 
         def in_phase(first: int, period: int) -> Expr:
             return load(
-                Along(turn, [(first + step) // period for step in steps]),
+                Along(run_index, [(first + step) // period for step in steps]),
                 Along(0, [(first + step) % period for step in steps]),
             )
 
@@ -157,12 +157,12 @@ class Read:
             cases = [(phase.eq(first), partial(in_phase, first, extent)) for first in range(1, extent)]
             return branches(k, self.type.times(lanes), cases, partial(in_phase, 0, extent))
         in_one_run = (phase + min(steps) >= 0) & (phase + max(steps) < extent)
-        straight = partial(load, Along(turn), Along(phase, steps))
-        return branches(k, self.type.times(lanes), [(in_one_run, straight)], partial(self._gather, k, where, lanes))
+        load_in_run = partial(load, Along(run_index), Along(phase, steps))
+        return branches(k, self.type.times(lanes), [(in_one_run, load_in_run)], partial(self._gather, k, where, lanes))
 
 
-def _stretches(places: Sequence[tuple[tuple[int, ...], int]], lanes: int) -> Iterator[tuple[tuple[int, ...], range]]:
-    """Covers each base's steps with stretches of memory that are dense enough to load whole."""
+def _dense_spans(places: Sequence[tuple[tuple[int, ...], int]], lanes: int) -> Iterator[tuple[tuple[int, ...], range]]:
+    """Covers each base's offsets with spans of memory that are dense enough to load whole."""
     by_base = defaultdict(list)
     for key, step in sorted(set(places)):
         by_base[key].append(step)

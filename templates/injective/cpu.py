@@ -1,4 +1,4 @@
-"""Injective operators on a CPU: rows are cut into blocks, tasks share the blocks, and vectors sweep each."""
+"""Injective operators on a CPU. Rows are split into blocks, which tasks share and process with vector loops."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Knobs:
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of every row, within which no concatenation moves on to its next part."""
+    """A column range of every row, within which no concatenation switches to its next operand."""
 
     result: Writer
     length: Index
@@ -92,11 +92,11 @@ class CpuInjective(InjectiveAlgorithm[Knobs]):
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         row = self.extents[-2 if knobs.fold else -1]
         registers = ceil_div(knobs.lanes, self.native_lanes) * knobs.channels
-        turns = self.elements / (knobs.lanes * knobs.channels)
+        iterations = self.elements / (knobs.lanes * knobs.channels)
         return LoopFeatures(
-            operations=turns * (registers * len(self.workload.nodes) + 2 / knobs.unroll),
-            vector_bytes=self.workload.output.nbytes / turns,
-            inner_turns=row / knobs.lanes / knobs.unroll,
+            operations=iterations * (registers * len(self.workload.nodes) + 2 / knobs.unroll),
+            vector_bytes=self.workload.output.nbytes / iterations,
+            inner_iterations=row / knobs.lanes / knobs.unroll,
             tasks=knobs.tasks,
             sums=registers * knobs.unroll,
         )

@@ -21,7 +21,7 @@ class InjectiveAlgorithm(Algorithm[Knobs]):
 
     @cached_property
     def groups(self) -> list[tuple[int, ...]]:
-        """The last is a row, which is contiguous in the output."""
+        """The groups of merged loops. The last group is a row, which is contiguous in the output."""
         groups = self.formula.merged_loops()
         return groups if groups and self.formula.target.strides[groups[-1][-1]] == 1 else [*groups, ()]
 

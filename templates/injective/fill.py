@@ -12,7 +12,7 @@ from tuner.templates.scheduling.binder import Binder
 
 
 def fill_kernel(owner: Algorithm[Any], formula: Formula, binder: Binder, name: str) -> Kernel:
-    """With the default config of the first algorithm that applies."""
+    """Builds a kernel that writes the formula, with the default config of the first algorithm that applies."""
     for kind in (TiledTranspose, CpuInjective, GpuInjective):
         algorithm: Any = kind(owner.workload, owner.device, owner.general, owner.strides, owner.steady)
         algorithm.formula = formula.by_loop()

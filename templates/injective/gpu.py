@@ -44,12 +44,12 @@ class GpuInjective(InjectiveAlgorithm[Knobs]):
         assert self.device.groups
         lockstep = self.device.groups.lockstep
         native = min(self.native_lanes, 16)
-        # A GPU moves a vector whole only where it is aligned, as it is if every row holds whole vectors.
+        # A GPU loads a vector in one access only if it is aligned, as it is when every row holds whole vectors.
         aligned = native if not outer or not lockstep or self.steady else math.gcd(native, length)
         lanes = pick("lanes", (1, 2, 4, 8, 16), aligned, lambda n: n <= length)
         wanted = min(4, native // lanes) if lockstep and length >= 256 else 1
         items = pick("items", (1, 2, 4, 8, 16), max(1, wanted), lambda n: n * lanes <= length)
-        # Interleaved, neighbouring work-items touch neighbouring vectors; otherwise each has a stretch.
+        # If interleaved, adjacent work-items access adjacent vectors; otherwise each has a contiguous range.
         interleaved = pick("interleaved", (False, True), lockstep, lambda i: items > 1 or not i)
         group = pick_group(pick, self.device, ceil_div(length, lanes * items), math.prod(outer))
         return Knobs(lanes, items, interleaved, group)
@@ -61,7 +61,7 @@ class GpuInjective(InjectiveAlgorithm[Knobs]):
             operations=vectors
             * (ceil_div(knobs.lanes, self.native_lanes) * len(self.workload.nodes) + 8 / knobs.items),
             vector_bytes=self.workload.output.nbytes / vectors,
-            inner_turns=knobs.items,
+            inner_iterations=knobs.items,
             tasks=ceil_div(length, knobs.lanes * knobs.items * across) * ceil_div(math.prod(outer), down),
             group=across * down,
         )

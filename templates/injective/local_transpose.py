@@ -31,7 +31,7 @@ def staged_kernel(
     index_type: Type,
     result: Writer,
     extents: tuple[Index, ...],
-    turned: tuple[int, ...],
+    terms: tuple[int, ...],
     block: Block,
     grid: Grid,
     sizes: tuple[Var, ...],
@@ -39,32 +39,33 @@ def staged_kernel(
     assert grid.group
     k, (axis, height, width, lanes), (across, down) = Builder(name, index_type), block, grid.group
     *outer, length = extents
-    rows, reads = outer.pop(axis), {n: read for n in turned if isinstance(read := result.after.terms[n], Read)}
+    rows = outer.pop(axis)
+    reads = {n: read for n in terms if isinstance(read := result.after.terms[n], Read)}
     pitch = height + 1  # odd, so that a row of the block lies in as many banks as it can
     tiles = {number: k.allocate("tile", read.type, width * pitch, "local") for number, read in reads.items()}
     with k.grid((grid.columns * across, grid.rows * down), grid.group) as (item_x, item_y):
         *others, band = unflatten(k, k.let(item_y // down), [*outer, ceil_div(rows, height)])
         top, left = k.let(band * height, "top"), k.let(item_x // across * width, "left")
-        member = k.let(item_y % down * across + item_x % across, "member")
+        local_id = k.let(item_y % down * across + item_x % across, "member")
 
-        def shared_out(lines: int, each: int) -> Iterator[tuple[Expr, Expr]]:
-            """This work-item's vectors, of so many lines with `each` elements: the line, and the place in it."""
-            with k.loop("vector", member, lines * each // lanes, across * down) as vector:
+        def own_vectors(lines: int, each: int) -> Iterator[tuple[Expr, Expr]]:
+            """Yields (line, offset) for this work-item's share of the vectors in `lines` lines of `each` elements."""
+            with k.loop("vector", local_id, lines * each // lanes, across * down) as vector:
                 yield k.let(vector // (each // lanes)), k.let(vector % (each // lanes) * lanes)
 
-        for column, place in shared_out(width, height):
+        for column, offset in own_vectors(width, height):
             with k.when(left + column < length):
-                for y, used in vector_or_scalars(k, top + place, rows, lanes):
+                for y, used in vector_or_scalars(k, top + offset, rows, lanes):
                     for number, read in reads.items():
                         assert read.buffer
                         position = read.position([*others[:axis], y, *others[axis:], left + column])
                         k.store(tiles[number], column * pitch + (y - top), k.load(read.buffer, position, used))
         k.barrier()
-        for row, place in shared_out(height, width):
+        for row, offset in own_vectors(height, width):
             with k.when(top + row < rows):
-                for x, used in vector_or_scalars(k, left + place, length, lanes):
-                    places = k.let((x - left + lane_values(index_type, range(used))) * pitch + row)
+                for x, used in vector_or_scalars(k, left + offset, length, lanes):
+                    offsets = k.let((x - left + lane_values(index_type, range(used))) * pitch + row)
                     at = [*others[:axis], top + row, *others[axis:], x]
-                    loaded = {number: k.load(tile, places) for number, tile in tiles.items()}
+                    loaded = {number: k.load(tile, offsets) for number, tile in tiles.items()}
                     result.store(k, result.target.position(at), result.values(k, at, used, loaded=loaded))
     return k.finish(sizes)

@@ -1,10 +1,10 @@
-"""Injective operators that transpose: vectors are loaded down the output's columns, and turned in registers.
+"""Injective operators that transpose: vectors are loaded down the output's columns, and transposed in registers.
 
 for each block of rows and columns, for each tile of it:
     load `depth` rows of each of `lanes` columns, and interleave them into rows
     for each row: compute the rest of the formula, and store
 
-On a GPU a block is turned in local memory instead, by `local_transpose.py`.
+On a GPU a block is transposed in local memory instead, by `local_transpose.py`.
 """
 
 import math
@@ -30,9 +30,9 @@ from tuner.templates.scheduling.loops import ceil_div, unflatten
 from tuner.templates.scheduling.space import Pick
 
 
-class Crossing(NamedTuple):
+class TransposedReads(NamedTuple):
     axis: int  # the group of loops along which these reads are contiguous
-    reads: dict[int, Buffer]  # by the number of the term
+    reads: dict[int, Buffer]  # keyed by the term's index
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Layout:
     result: Writer
     extents: tuple[Index, ...]
     axis: int
-    turned: tuple[int, ...]
+    transposed_terms: tuple[int, ...]
     knobs: Knobs
 
 
@@ -66,11 +66,11 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         return 2 if self.device.groups else 1
 
     def applies(self) -> bool:
-        return self.crossing is not None
+        return self.transposed_reads is not None
 
     @cached_property
-    def crossing(self) -> Crossing | None:
-        """None if no read jumps along the output's rows while it runs straight down another axis."""
+    def transposed_reads(self) -> TransposedReads | None:
+        """The reads that are strided along the output's rows but contiguous along another axis, or None."""
         terms, (*outer, row) = self.formula.terms, self.groups
         if self.extents[-1] < SMALL or any(isinstance(term, Choice) for term in terms):
             return None
@@ -82,12 +82,12 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
                 if term.at.strides[group[-1]] == 1 and abs(term.at.strides[row[-1]]) > SMALL
             }
             if reads and self.extents[axis] >= SMALL:
-                return Crossing(axis, reads)
+                return TransposedReads(axis, reads)
         return None
 
     def knobs(self, pick: Pick) -> Knobs:
-        assert self.crossing
-        device, output, (axis, reads) = self.device, self.workload.output, self.crossing
+        assert self.transposed_reads
+        device, output, (axis, reads) = self.device, self.workload.output, self.transposed_reads
         rows, length, itemsize = self.extents[axis], self.extents[-1], self.output.type.itemsize
         block = BLOCK_BYTES // max(buffer.type.itemsize for buffer in reads.values())
         local = (
@@ -109,7 +109,7 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         height = pick(
             "height", sizes, side, lambda n: depth <= n < 2 * rows and not (staged and (n + 1) * min(n, 32) > local)
         )
-        # Columns that lie a multiple of a kilobyte apart fall into a few sets of the cache, and evict each other.
+        # Columns whose stride is a multiple of 1 KiB map to a few cache sets, and evict each other.
         read = self.formula.terms[next(iter(reads))]
         assert isinstance(read, Strided)
         pitch = abs(read.at.strides[self.groups[-1][-1]]) * BLOCK_BYTES // block
@@ -122,7 +122,7 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         stores: Stores = "plain"
         ahead = 0
         if not device.groups:
-            # A streaming store pays only where it fills a line.
+            # A streaming store pays only where it fills a cache line.
             whole_lines = length * itemsize % 64 == 0 and lanes * itemsize >= 64
             stores = pick_stores(pick, self, 64, lanes * itemsize * whole_lines, scattered=pitch < 1024 <= length)
             uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
@@ -143,7 +143,7 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         return LoopFeatures(
             operations=self.elements * each,
             vector_bytes=knobs.lanes * itemsize,
-            inner_turns=knobs.width / knobs.lanes,
+            inner_iterations=knobs.width / knobs.lanes,
             tasks=knobs.grid.tasks,
             group=math.prod(knobs.grid.group or ()),
             working_bytes=knobs.height * knobs.width * itemsize,
@@ -151,9 +151,9 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         )
 
     def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
-        assert self.crossing
+        assert self.transposed_reads
         result = Writer.bind(self.formula, self.outputs, self.groups, binder)
-        extents, (axis, reads) = tuple(map(binder.size, self.extents)), self.crossing
+        extents, (axis, reads) = tuple(map(binder.size, self.extents)), self.transposed_reads
         bound = replace(knobs, grid=knobs.grid.bind(binder))
         if knobs.staged:
             block = Block(axis, knobs.height, knobs.width, knobs.lanes)
@@ -171,7 +171,7 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
     with knobs.grid.items(k) as (band, column):
         *others, band_number = unflatten(k, band, [*outer, ceil_div(rows, knobs.height)])
         top, left = k.let(band_number * knobs.height), k.let(column * knobs.width)
-        # The last tile in each direction steps back over its neighbour.
+        # The last tile in each direction is shifted back to overlap the previous one.
         with (
             k.loop("y", top, minimum(top + knobs.height, rows), knobs.depth) as y,
             k.loop("x", left, minimum(left + knobs.width, length), knobs.lanes) as x,
@@ -182,8 +182,8 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
 
 
 def _tile(k: Builder, layout: Layout, corner: Sequence[Index]) -> None:
-    knobs, result, turned = layout.knobs, layout.result, {}
-    for number in layout.turned:
+    knobs, result, rows_by_term = layout.knobs, layout.result, {}
+    for number in layout.transposed_terms:
         read = result.after.terms[number]
         assert isinstance(read, Read)
         assert read.buffer
@@ -191,10 +191,10 @@ def _tile(k: Builder, layout: Layout, corner: Sequence[Index]) -> None:
         columns = [k.load(read.buffer, first + lane * pitch, knobs.depth) for lane in range(knobs.lanes)]
         for lane in range(knobs.lanes if knobs.ahead else 0):
             k.prefetch(read.buffer, first + lane * pitch + knobs.ahead // read.type.itemsize)
-        turned[number] = transposed(k, [concatenate(columns[i :: knobs.depth]) for i in range(knobs.depth)])
+        rows_by_term[number] = transposed(k, [concatenate(columns[i :: knobs.depth]) for i in range(knobs.depth)])
     for row in range(knobs.depth):
         at = [position + row if axis == layout.axis else position for axis, position in enumerate(corner)]
-        values = result.values(k, at, knobs.lanes, loaded={number: rows[row] for number, rows in turned.items()})
+        values = result.values(k, at, knobs.lanes, loaded={number: rows[row] for number, rows in rows_by_term.items()})
         if knobs.stores == "prefetched":
             prefetch_output(k, result.outputs, result.target.position(at), knobs.lanes)
         result.store(k, result.target.position(at), values, streaming=knobs.stores == "streaming")

@@ -1,4 +1,4 @@
-"""The base of schedules that follow their operands' and their result's layouts, whatever those are."""
+"""The base of schedules that adapt to any layout of their operands and their result."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,14 +15,14 @@ from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.space import Knobs
 
 Groups = Sequence[Sequence[int]]
-"""For each axis of an accessor, the node's axes that it runs through."""
+"""For each axis of an accessor, the node's axes that are merged into it."""
 
 
 class AnchoredAlgorithm(Algorithm[Knobs]):
-    """Its tiles depend on its sizes, so each shape has code of its own, even where a general kernel is asked for."""
+    """Tile shapes depend on the sizes, so each shape gets its own code, even if a general kernel is requested."""
 
     def binder(self, *others: Slot) -> Binder:
-        if isinstance(op := self.node.op, Windowed):  # a window's coordinates run through the padding too
+        if isinstance(op := self.node.op, Windowed):  # the index type must also hold coordinates in the padding
             others += (Slot("padding", (sum(op.pads + op.strides + op.dilations),), self.node.dtype),)
         return Binder(False, super().binder(*others).index_type)
 
@@ -61,7 +61,7 @@ class AnchoredAlgorithm(Algorithm[Knobs]):
         return inline(self.workload, number, self.strides).converted(dtype, self.node.op.working_dtype(dtype))
 
     def reader(self, operand: int, groups: Groups) -> Accessor:
-        """Gives values of type `element`. Packed weights have the axes and the dtype of their packing instead."""
+        """An accessor for an operand, as type `element`. Packed weights keep their packing's axes and dtype."""
         return Accessor.bind(self._formulas[operand], groups, self.binder())
 
     def writer(self, groups: Groups) -> Writer:

@@ -1,4 +1,4 @@
-"""How values combine. A state is the value so far, and for argmax and argmin also its position."""
+"""The combining step of reductions. A state is the running value and, for argmax and argmin, its index."""
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, maximum, minimum, select
@@ -9,12 +9,12 @@ from tuner.templates.operators.identities import neutral
 State = tuple[Expr, ...]
 
 
-def nothing(kind: str, of: Type) -> Expr:
+def identity_element(kind: str, of: Type) -> Expr:
     return Const(of, neutral(kind, of.dtype))
 
 
 def combined(kind: str, a: Expr, b: Expr) -> Expr:
-    """Integers wrap, and NaN wins."""
+    """Combines two values by sum, max or min. Integers wrap, and NaN propagates."""
     if kind == "sum":
         return a + b if a.type.kind == "f" else bitcast(bits_of(a) + bits_of(b), a.type)
     if a.type.kind == "f":
@@ -25,7 +25,7 @@ def combined(kind: str, a: Expr, b: Expr) -> Expr:
 
 
 def merged(k: Builder, kind: str, a: State, b: State, in_order: bool = False) -> State:
-    """With `in_order`, `b` is known to lie after `a`."""
+    """Merges two states. `in_order` promises that `b` comes after `a`, so ties need no index comparison."""
     if len(a) == 1:
         return (k.let(combined(kind, a[0], b[0])),)
     (x, i), (y, j) = a, b

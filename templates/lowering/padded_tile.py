@@ -1,4 +1,4 @@
-"""On a CPU, the part of a padded image that a task's windows see. It lies in the input, or is copied to scratch."""
+"""The part of a padded image that a CPU task's windows read: in place in the input, or copied to scratch."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ class PaddedTile(NamedTuple):
 
     @classmethod
     def in_place(cls, k: Builder, source: Accessor, batch: Index) -> "PaddedTile":
-        """`source` has the axes (batch, spatial axes, channel), and `can_lie_in_place`."""
+        """A tile read in place. `source` has the axes (batch, spatial axes, channel) and passes `can_lie_in_place`."""
         read = source.plain
         assert read
         assert read.buffer
@@ -30,7 +30,7 @@ class PaddedTile(NamedTuple):
         return cls(read.buffer, k.let(read.position([batch, *(0 for _ in others)])), tuple(map(read.stride, others)))
 
     def offset(self, coordinates: Sequence[Index], steps: Sequence[int]) -> Index:
-        """Of so many steps along each spatial axis."""
+        """The buffer offset of `coordinate * step` elements along each spatial axis."""
         return sum(at * (step * pitch) for at, step, pitch in zip(coordinates, steps, self.pitches, strict=False))
 
 
@@ -40,41 +40,44 @@ def can_lie_in_place(source: Accessor, window: Window) -> bool:
 
 
 class Staging:
-    """Scratch for the input of a few lines of results, a line being one step of the first spatial axis."""
+    """Scratch for the padded input of a few output lines. A line is one index of the first spatial axis."""
 
     def __init__(
         self, k: Builder, window: Window, fill: Expr, lines: int, channels: int, interleaved: bool, lanes: int
     ) -> None:
-        """If channels are `interleaved`, every copy takes at least `lanes` of them."""
+        """With `interleaved` (channels-last) storage, each copy must cover at least `lanes` channels."""
         self.k, self.window, self.fill, self.interleaved, self.lanes = k, window, splat(fill, lanes), interleaved, lanes
         extents = [window.reach(0, lines), *map(window.reach, range(1, len(window.kernel)))]
-        # Pixels that lie a multiple of 2 KiB apart fall into a few sets of the cache.
-        spaced = channels + 16 * (channels * fill.type.itemsize % 2048 == 0)
-        shape = [n for n in ([*extents, spaced] if interleaved else [channels, *extents]) if isinstance(n, int)]
-        apart = dense_strides(shape)
-        self.pitches = apart if interleaved else (*apart[1:], apart[0])
-        self.buffer = k.allocate("band", fill.type, apart[0] * shape[0] + lanes)
+        # Pixels whose stride is a multiple of 2 KiB map to a few cache sets.
+        pitch = channels + 16 * (channels * fill.type.itemsize % 2048 == 0)
+        shape = [n for n in ([*extents, pitch] if interleaved else [channels, *extents]) if isinstance(n, int)]
+        dense = dense_strides(shape)
+        self.pitches = dense if interleaved else (*dense[1:], dense[0])
+        self.buffer = k.allocate("band", fill.type, dense[0] * shape[0] + lanes)
 
-    def band(self, lines: Span, channels: Span) -> PaddedTile:
+    def tile(self, lines: Span, channels: Span) -> PaddedTile:
         start = lines[0] * (self.window.strides[0] * self.pitches[0]) + channels[0] * self.pitches[-1]
         return PaddedTile(self.buffer, self.k.let(0 - start), self.pitches)
 
     def copy(self, source: Accessor, batch: Index, lines: Span, channels: Span) -> None:
-        """Row by row. Padding may be written past a row's end, where the next row then covers it."""
-        k, window, band, last = self.k, self.window, self.band(lines, channels), len(self.window.kernel) - 1
+        """Copies the input row by row. Padding may overrun a row's end, which the next row then overwrites."""
+        k = self.k
+        window = self.window
+        tile = self.tile(lines, channels)
+        last = len(self.window.kernel) - 1
         top = lines[0] * window.strides[0]
         spans: list[Span] = [(top, top + window.reach(0, lines[1] - lines[0]))]
         spans += [(0, window.reach(axis)) for axis in range(1, last + 1)]
         with ExitStack() as loops:
             plane = [] if self.interleaved else [loops.enter_context(k.loop("channel", *channels))]
             outer = [loops.enter_context(k.loop("line", *span)) for span in spans[:-1]]
-            row = k.let(band.origin + band.offset(outer, [1] * last) + (plane or channels)[0] * self.pitches[-1])
-            places = [k.let(at - before) for at, before in zip(outer, window.before, strict=False)]
-            if (is_inside := inside(window, places)) is not None:
+            row = k.let(tile.origin + tile.offset(outer, [1] * last) + (plane or channels)[0] * self.pitches[-1])
+            coords = [k.let(at - before) for at, before in zip(outer, window.before, strict=False)]
+            if (is_inside := inside(window, coords)) is not None:
                 with k.when(is_inside ^ 1):
                     self._pad(row, *spans[-1])
                 loops.enter_context(k.otherwise())
-            self._row(source, row, [batch, *places], spans[-1], plane[0] if plane else channels)
+            self._row(source, row, [batch, *coords], spans[-1], plane[0] if plane else channels)
 
     def _row(self, source: Accessor, row: Expr, at: Sequence[Index], span: Span, channels: Span | Expr) -> None:
         k, window, (start, stop) = self.k, self.window, span

@@ -20,7 +20,7 @@ def interleaved(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
 
 
 def transposed(k: Builder, vectors: Sequence[Expr]) -> Sequence[Expr]:
-    """The vectors are rows of squares that lie side by side. Each square is transposed."""
+    """Transposes each square block, where the vectors are the rows of several blocks side by side."""
     for _ in range(len(vectors).bit_length() - 1):
         vectors = interleaved(k, vectors)
     return vectors

@@ -1,4 +1,4 @@
-"""What the taps of a sliding window see, in the IR."""
+"""Emits the IR that reads the taps of a sliding window."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -18,7 +18,7 @@ def inside(window: Window, coordinates: Sequence[Expr]) -> Expr | None:
 
 
 def _coordinates(k: Builder, window: Window, pixel: Sequence[Index], tap: Sequence[Index]) -> list[Expr]:
-    """Of what a tap sees for a result. They may lie in the padding."""
+    """The input coordinates that a tap reads for an output pixel. They may lie in the padding."""
     steps = zip(pixel, tap, window.strides, window.dilations, window.before, strict=True)
     return [k.let(x * stride + t * dilation - before) for x, t, stride, dilation, before in steps]
 
@@ -31,12 +31,12 @@ def contributes(k: Builder, window: Window, pixel: Sequence[Index], tap: Sequenc
 def read_tap(
     k: Builder, window: Window, source: Accessor, at: Sequence[Index], tap: Sequence[Index], fill: Expr, lanes: int = 1
 ) -> Expr:
-    """What a tap sees for the result `at` (batch, spatial axes, channel), with no branch."""
+    """Reads a tap for the output `at` (batch, spatial axes, channel), without branches. Padding reads as `fill`."""
     batch, *pixel, channel = at
-    places = _coordinates(k, window, pixel, tap)
-    held = [
+    coords = _coordinates(k, window, pixel, tap)
+    clamped = [
         k.let(minimum(maximum(x, 0), window.lengths[axis] - 1)) if window.pads(axis) else x
-        for axis, x in enumerate(places)
+        for axis, x in enumerate(coords)
     ]
-    value, is_inside = source.read(k, [batch, *held, channel], lanes), inside(window, places)
+    value, is_inside = source.read(k, [batch, *clamped, channel], lanes), inside(window, coords)
     return value if is_inside is None else k.let(select(is_inside, value, fill))

@@ -1,4 +1,4 @@
-"""Follows a kernel's loops back through views, as positions that move evenly with each loop."""
+"""Tracks positions through views, as affine functions of a kernel's loop counters."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from typing import NamedTuple
 from tuner.templates.operators.workload import Shape
 
 Box = tuple[range, ...]
-"""Some of the iterations of each loop."""
+"""A range of iterations for each loop."""
 
 
 class NotLinearError(Exception):
-    """The loops jump about in a node. `split` is a loop, and the extent of an inner loop to cut from it, that helps."""
+    """A position is not linear in the loops. If set, `split` is a (loop, inner extent) split that would help."""
 
     def __init__(self, split: tuple[int, int] | None = None) -> None:
         self.split = split
@@ -31,19 +31,19 @@ class Linear(NamedTuple):
         return self.offset + sum(stride * span.start for stride, span in zip(self.strides, box, strict=True))
 
     def within(self, box: Box) -> "Linear":
-        """The same in this box, where a loop that has one iteration moves nothing."""
+        """The equivalent position within the box, with stride 0 for each loop that has one iteration."""
         moved = Linear(0, tuple(stride * (len(span) > 1) for stride, span in zip(self.strides, box, strict=True)))
         return moved._replace(offset=self.first(box) - moved.first(box))
 
     def from_corner(self, box: Box) -> "Linear":
-        """For loops that count from the start of the box."""
+        """The same position, for loop counters that start at the box's corner."""
         return Linear(self.first(box), self.strides)
 
     def split(self, loop: int, inner: int) -> "Linear":
         return Linear(self.offset, (*self.strides[:loop], self.strides[loop] * inner, *self.strides[loop:]))
 
     def between(self, start: int, stop: int, box: Box) -> Box | None:
-        """The part of the box where the position is from `start` to before `stop`. One loop at most may move it."""
+        """The part of the box where start <= position < stop. The position may depend on at most one loop."""
         moving = [loop for loop, stride in enumerate(self.strides) if stride]
         if not moving:
             return box if start <= self.offset < stop else None
@@ -56,21 +56,21 @@ class Linear(NamedTuple):
         return (*box[:loop], span, *box[loop + 1 :]) if span else None
 
     def coordinates(self, shape: Sequence[int], box: Box) -> list["Linear"]:
-        """The position along each axis of a shape."""
+        """Splits the flat position into a coordinate for each axis of a shape."""
         inner, moves = dense_strides(shape), [[0] * len(box) for _ in shape]
         for loop, (stride, span) in enumerate(zip(self.strides, box, strict=True)):
             if stride and len(span) > 1:
-                axis = next(axis for axis, apart in enumerate(inner) if apart <= abs(stride))
+                axis = next(axis for axis, axis_stride in enumerate(inner) if axis_stride <= abs(stride))
                 step, rest = divmod(stride, inner[axis])
                 if rest:
                     raise NotLinearError
                 if abs(step) * (len(span) - 1) >= shape[axis]:
-                    turns, rest = divmod(shape[axis], abs(step))
-                    raise NotLinearError(None if rest or len(span) % turns else (loop, turns))
+                    inner_extent, rest = divmod(shape[axis], abs(step))
+                    raise NotLinearError(None if rest or len(span) % inner_extent else (loop, inner_extent))
                 moves[axis][loop] = step
         coordinates = []
-        for length, apart, steps in zip(shape, inner, moves, strict=True):
-            first = self.first(box) // apart % length
+        for length, axis_stride, steps in zip(shape, inner, moves, strict=True):
+            first = self.first(box) // axis_stride % length
             reaches = [step * (len(span) - 1) for step, span in zip(steps, box, strict=True)]
             if first + sum(min(n, 0) for n in reaches) < 0 or first + sum(max(n, 0) for n in reaches) >= length:
                 raise NotLinearError
@@ -78,7 +78,7 @@ class Linear(NamedTuple):
         return coordinates
 
     def of(self, coordinates: Sequence["Linear"], loops: int) -> "Linear":
-        """This position, with its own loops set to the coordinates."""
+        """Substitutes the coordinates for this position's loop counters."""
         terms = list(zip(self.strides, coordinates, strict=True))
         return Linear(
             self.offset + sum(stride * each.offset for stride, each in terms),
@@ -86,7 +86,7 @@ class Linear(NamedTuple):
         )
 
     def through(self, shape: Shape, view: "Linear", box: Box) -> "Linear":
-        """From a position in a node of this shape, to one in what it is a view of."""
+        """Maps a position in a view of this shape to the position in the view's operand."""
         lengths: list[int] = []
         strides: list[int] = []
         for length, stride in zip(shape, view.strides, strict=True):
@@ -100,6 +100,6 @@ class Linear(NamedTuple):
 
 
 def broadcasting(operand: Shape, shape: Shape) -> Linear:
-    """An operand as a view with this shape."""
+    """The view that broadcasts an operand to this shape."""
     strides = tuple(stride * (length > 1) for stride, length in zip(dense_strides(operand), operand, strict=True))
     return Linear(0, (0,) * (len(shape) - len(operand)) + strides)

@@ -49,7 +49,7 @@ def _saturate(k: Builder, value: Expr, to: Type) -> Expr:
 
 
 def _round_to_odd(k: Builder, value: Expr) -> Expr:
-    """A float64 as a float32 whose last bit says that it is inexact, so that it rounds right a second time."""
+    """Converts float64 to float32 with round-to-odd, so that a second rounding to float16 is correct."""
     nearest = k.let(convert(value, F32))
     exact, rounded = (k.let(bitcast(x, U64) & (2**63 - 1)) for x in (value, convert(nearest, F64)))
     bits = bitcast(nearest, U32)

@@ -23,7 +23,7 @@ class _Custom(Operator):
     title: str
     parameters: str
     code: str = field(metadata=EXTENT)  # a hash of the definition, for records
-    state: str = field(metadata=EXTENT)  # one of all that it names, for this process's caches
+    state: str = field(metadata=EXTENT)  # a hash of all that the definition refers to, for in-process caches
     definition: Any = field(compare=False, repr=False)
 
     @property
@@ -31,7 +31,7 @@ class _Custom(Operator):
         return self.title
 
     def identity(self) -> dict[str, Any]:
-        """Without the code, so that the records of an earlier edit are found, and serve as hints."""
+        """Leaves out the code's hash, so that records from before an edit are found, and serve as hints."""
         return {"title": self.title, "parameters": self.parameters}
 
     def arguments(self) -> str:
@@ -83,7 +83,7 @@ class CustomTemplate(_Custom):
         return self._reference(self.dtype, operands)
 
     def bounds(self, *operands: Array) -> Bounds | None:
-        """Anything is right on data that overflows in the reference, or would in a kernel that sums its squares."""
+        """Accepts any result on data that overflows in the reference, or would in a kernel that sums its squares."""
         overflows = [
             bool(may_overflow((finite_magnitudes(x) ** 2).sum(), np.promote_types(x.dtype, np.float32)))
             for x in operands

@@ -14,7 +14,7 @@ from tuner.templates.operators.workload import Operator
 @dataclass(frozen=True)
 class Elementwise(Operator):
     def compute(self, k: Builder, dtype: str, *operands: Expr) -> Expr:
-        """The result in IR. `dtype` is the last operand's. An operand that is the same in all lanes is a scalar."""
+        """Emits the IR for the result. `dtype` is the last operand's. An operand equal in all lanes is a scalar."""
         raise NotImplementedError
 
 
@@ -27,12 +27,12 @@ def bits_of(value: Expr) -> Expr:
 
 
 def magnitude(value: Expr) -> Expr:
-    """Of a float."""
+    """The absolute value of a float."""
     return bitcast(bits_of(value) & (sign_bit(value) - 1), value.type)
 
 
 def with_sign_of(value: Expr, source: Expr) -> Expr:
-    """`value` is a float that is not negative."""
+    """Gives `value`, a non-negative float, the sign of `source`."""
     return bitcast(bits_of(value) | (bits_of(source) & sign_bit(source)), value.type)
 
 
@@ -42,7 +42,7 @@ def truth(value: Expr) -> Expr:
 
 
 def as_number(value: Expr, dtype: str) -> Expr:
-    """A stored element in a type that can be computed on."""
+    """Converts a stored element to a type that supports arithmetic."""
     if dtype == "bool":
         return convert(truth(value), U8)
     return convert(value, F32) if dtype == "float16" else value

@@ -21,11 +21,11 @@ from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit, 
 class _Format(NamedTuple):
     fraction_bits: int
     bias: int
-    ln2_bits: int  # so few that the product with any exponent is exact
+    ln2_bits: int  # bits in the high part of ln 2: few enough that its product with any exponent is exact
     underflow: float  # where exp has become zero
     overflow: float
-    saturated: float  # where erf has become one; tanh has at four times that
-    # The terms of each series, for a last one below the precision.
+    saturated: float  # where erf rounds to 1; tanh does at four times this
+    # The number of terms in each series, chosen so that the last is below the precision.
     exp_terms: int
     log_terms: int
     erf_terms: int
@@ -49,7 +49,7 @@ def _ln2(x: Expr) -> tuple[float, float]:
 
 
 def _polynomial(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The constant comes first."""
+    """Evaluates a polynomial by Horner's rule. The constant coefficient comes first."""
     total: Expr = Const(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = k.let(total * x + coefficient)
@@ -57,12 +57,12 @@ def _polynomial(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
-    """NaN stays."""
+    """Returns min(x, limit), and keeps NaN."""
     return select(x > limit, limit, x)
 
 
-def _halvings(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
-    """The whole number n nearest to x / ln 2, and two floats whose product is 2 ** n, which alone may not be one."""
+def _exp_range_reduction(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Returns n = round(x / ln 2), and two floats whose product is 2 ** n, which may itself be out of range."""
     fraction_bits, bias = _format(x)[:2]
     # Adding this pushes the fraction out, and leaves n in the lowest bits.
     shifter = Const(x.type, 1.5 * 2.0**fraction_bits)
@@ -79,8 +79,8 @@ def _exp_beyond_linear(k: Builder, r: Expr) -> Expr:
 
 
 def _exp_parts(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
-    """p, a and b with exp(x) = (1 + p) * a * b."""
-    (high, low), (n, first, second) = _ln2(x), _halvings(k, x)
+    """Returns p, a and b with exp(x) = (1 + p) * a * b."""
+    (high, low), (n, first, second) = _ln2(x), _exp_range_reduction(k, x)
     r = k.let(x - n * high - n * low)
     return k.let(r + _exp_beyond_linear(k, r)), first, second
 
@@ -91,7 +91,7 @@ def exp(k: Builder, x: Expr) -> Expr:
     return (p + 1.0) * first * second
 
 
-def _minus_one(k: Builder, p: Expr, first: Expr, second: Expr) -> Expr:
+def _expm1_from_parts(k: Builder, p: Expr, first: Expr, second: Expr) -> Expr:
     """exp(x) - 1 from the parts of exp(x), without the cancellation. `first * second` must be finite."""
     scale = k.let(first * second)
     return k.let(p * scale + (scale - 1.0))
@@ -100,11 +100,11 @@ def _minus_one(k: Builder, p: Expr, first: Expr, second: Expr) -> Expr:
 def expm1(k: Builder, x: Expr) -> Expr:
     far = 8 * _format(x).saturated  # beyond this, the smaller of exp(x) and 1 is lost in rounding
     p, first, second = _exp_parts(k, k.let(select(x < -far, -far, _at_most(x, _format(x).overflow))))
-    return select(x > far, (p + 1.0) * first * second, select(x.eq(0.0), x, _minus_one(k, p, first, second)))
+    return select(x > far, (p + 1.0) * first * second, select(x.eq(0.0), x, _expm1_from_parts(k, p, first, second)))
 
 
 def tanh(k: Builder, x: Expr) -> Expr:
-    growth = _minus_one(k, *_exp_parts(k, k.let(_at_most(k.let(magnitude(x)), 4 * _format(x).saturated) * 2.0)))
+    growth = _expm1_from_parts(k, *_exp_parts(k, k.let(_at_most(k.let(magnitude(x)), 4 * _format(x).saturated) * 2.0)))
     return with_sign_of(magnitude(growth / (growth + 2.0)), x)
 
 
@@ -113,8 +113,8 @@ def sigmoid(k: Builder, x: Expr) -> Expr:
     return select(x < 0.0, small, 1.0) / (small + 1.0)
 
 
-def _fitted(function: Callable[[Array], Any], terms: int) -> list[float]:
-    """The polynomial that meets a function at Chebyshev's points between -1 and 1."""
+def _chebyshev_fit(function: Callable[[Array], Any], terms: int) -> list[float]:
+    """The polynomial that interpolates a function at the Chebyshev nodes in [-1, 1]."""
     chebyshev = np.polynomial.chebyshev
     return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(function, terms - 1))))
 
@@ -126,7 +126,7 @@ def _erf_tail(end: float, terms: int) -> list[float]:
     def smooth(points: Array) -> Any:
         return np.array([math.log(math.erfc(x) * math.exp(x * x)) for x in 1 + (points + 1) * (end - 1) / 2])
 
-    return _fitted(smooth, terms)
+    return _chebyshev_fit(smooth, terms)
 
 
 def erf(k: Builder, x: Expr) -> Expr:
@@ -140,8 +140,8 @@ def erf(k: Builder, x: Expr) -> Expr:
     return with_sign_of(magnitude(select(size < 1.0, near, 1.0 - (p + 1.0) * first * second)), x)
 
 
-def _octave(k: Builder, x: Expr) -> tuple[Expr, Expr]:
-    """e and f with x = 2 ** e * (1 + f), and 1 + f within a factor of the root of 2 of one. x is above 0 and finite."""
+def _log_range_reduction(k: Builder, x: Expr) -> tuple[Expr, Expr]:
+    """Returns e and f with x = 2 ** e * (1 + f) and sqrt(1/2) <= 1 + f < sqrt(2). x must be positive and finite."""
     fraction_bits, bias = _format(x)[:2]
     subnormal = k.let(x < 2.0 ** (1 - bias))
     lowest, one = (bits_of(Const(x.type, value)) for value in (math.sqrt(0.5), 1.0))
@@ -157,7 +157,7 @@ def _log_series(k: Builder, s: Expr, terms: int) -> Expr:
     return square * _polynomial(k, square, [2 / (2 * n + 3) for n in range(terms)])
 
 
-def _log_of_octave(k: Builder, x: Expr, e: Expr, f: Expr, correction: Expr | None = None) -> Expr:
+def _log_from_reduced(k: Builder, x: Expr, e: Expr, f: Expr, correction: Expr | None = None) -> Expr:
     """log(x) plus a small correction, where x = 2 ** e * (1 + f)."""
     (high, low), s = _ln2(x), k.let(f / (f + 2.0))
     small = e * low if correction is None else e * low + correction
@@ -167,19 +167,19 @@ def _log_of_octave(k: Builder, x: Expr, e: Expr, f: Expr, correction: Expr | Non
 
 
 def log(k: Builder, x: Expr) -> Expr:
-    return _log_of_octave(k, x, *_octave(k, x))
+    return _log_from_reduced(k, x, *_log_range_reduction(k, x))
 
 
 def log1p(k: Builder, x: Expr) -> Expr:
     rounded = k.let(x + 1.0)
-    e, f = _octave(k, rounded)
-    # In the octave around 1, x is itself the fraction. Elsewhere, what the sum lost is put back to first order.
+    e, f = _log_range_reduction(k, rounded)
+    # When e is 0, x itself is the fraction. Otherwise the rounding error of 1 + x is added back, to first order.
     lost = select(e.eq(0.0), 0.0, (x - (rounded - 1.0)) / rounded)
-    return select(x.eq(0.0), x, _log_of_octave(k, rounded, e, k.let(select(e.eq(0.0), x, f)), lost))
+    return select(x.eq(0.0), x, _log_from_reduced(k, rounded, e, k.let(select(e.eq(0.0), x, f)), lost))
 
 
 def _upper_half(k: Builder, x: Expr) -> Expr:
-    """With half of its bits, so that the product of two is exact."""
+    """Keeps the upper half of the significand, so that the product of two such values is exact."""
     return k.let(bitcast(bits_of(x) & 2 * sign_bit(x) - (1 << _format(x).fraction_bits // 2 + 1), x.type))
 
 
@@ -198,8 +198,8 @@ def _normal_tail(terms: int) -> list[float]:
         return np.array([(x + 4) * _scaled_normal_tail(x) for x in 4 * (1 + points) / (1 - points)])
 
     # Fitting the residual too removes the first fit's rounding errors.
-    rough = _fitted(smooth, terms)
-    residual = _fitted(lambda points: smooth(points) - np.polynomial.polynomial.polyval(points, rough), terms)
+    rough = _chebyshev_fit(smooth, terms)
+    residual = _chebyshev_fit(lambda points: smooth(points) - np.polynomial.polynomial.polyval(points, rough), terms)
     return [a + b for a, b in zip(rough, residual, strict=True)]
 
 
@@ -209,18 +209,18 @@ def normal_cdf(k: Builder, x: Expr) -> Expr:
     size = k.let(_at_most(k.let(magnitude(x)), math.sqrt(-2 * form.underflow)))
     # The square is kept in two parts, since exp would magnify its rounding error.
     upper = _upper_half(k, size)
-    most, rest = k.let(upper * upper * -0.5), (upper - size) * (upper + size) * 0.5
-    n, first, second = _halvings(k, most)
-    r = k.let(most - n * high + (rest - n * low))
+    leading, rest = k.let(upper * upper * -0.5), (upper - size) * (upper + size) * 0.5
+    n, first, second = _exp_range_reduction(k, leading)
+    r = k.let(leading - n * high + (rest - n * low))
     inverse = k.let(1.0 / (size + 4.0))
     scaled = k.let(_polynomial(k, k.let((size - 4.0) * inverse), _normal_tail(form.normal_terms)) * inverse)
     tail = k.let((scaled + scaled * (r + _exp_beyond_linear(k, r))) * first * second)
     return select(x < 0.0, tail, 1.0 - tail)
 
 
-def _long_log(k: Builder, x: Expr) -> tuple[Expr, Expr]:
-    """The logarithm as an upper half and a remainder, which together hold more bits than a float."""
-    (high, low), (e, f) = _ln2(x), _octave(k, x)
+def _extended_log(k: Builder, x: Expr) -> tuple[Expr, Expr]:
+    """Returns log(x) as a high and a low part, which together are more precise than one float."""
+    (high, low), (e, f) = _ln2(x), _log_range_reduction(k, x)
     divisor = k.let(f + 2.0)
     s_high, divisor_high = _upper_half(k, f / divisor), _upper_half(k, divisor)
     s_low = k.let((f - s_high * divisor_high - s_high * (f - (divisor_high - 2.0))) / divisor)
@@ -231,15 +231,15 @@ def _long_log(k: Builder, x: Expr) -> tuple[Expr, Expr]:
 
 
 def power(k: Builder, x: Expr, y: Expr) -> Expr:
-    """With C's special cases. An answer that a float can hold, such as 10 ** 3, comes out exactly."""
+    """Returns x ** y, with C's special cases. A representable result, such as 10 ** 3, is exact."""
     form, (high, low), base = _format(x), _ln2(x), k.let(magnitude(x))
     # Beyond this, every base but 1 overflows or underflows.
-    held = k.let(with_sign_of(_at_most(k.let(magnitude(y)), 2.0 ** (form.fraction_bits + 12)), y))
-    (log_high, log_low), y_high = _long_log(k, base), _upper_half(k, held)
-    most, rest = k.let(y_high * log_high), k.let((held - y_high) * log_high + held * log_low)
-    exponent = k.let(most + rest)
-    n, first, second = _halvings(k, exponent)
-    r_high, r_low = k.let(most - n * high), k.let(rest - n * low)
+    clamped = k.let(with_sign_of(_at_most(k.let(magnitude(y)), 2.0 ** (form.fraction_bits + 12)), y))
+    (log_high, log_low), y_high = _extended_log(k, base), _upper_half(k, clamped)
+    leading, rest = k.let(y_high * log_high), k.let((clamped - y_high) * log_high + clamped * log_low)
+    exponent = k.let(leading + rest)
+    n, first, second = _exp_range_reduction(k, exponent)
+    r_high, r_low = k.let(leading - n * high), k.let(rest - n * low)
     r = k.let(r_high + r_low)
     linear = k.let(r + 1.0)
     lost = (r - (linear - 1.0)) + (r_low - (r - r_high)) * linear

@@ -69,12 +69,12 @@ class Gather(Operator):
 
 
 def in_range(indices: Array, length: int) -> Array:
-    """What `checked_index` returns."""
+    """The NumPy equivalent of `checked_index`."""
     return np.where((indices >= -length) & (indices < length), indices.astype(np.int64) % max(length, 1), 0)
 
 
 def checked_index(k: Builder, index: Expr, length: Index) -> Expr:
-    """An index counted from the front. One that is out of range is reported, and becomes 0."""
+    """Wraps a negative index. An out-of-range index is reported in the fault buffer, and becomes 0."""
     given, limit = k.let(convert(index, I64)), k.let(convert(k.index(length), I64))
     position = k.let(select(given < 0, given + limit, given)) if index.type.kind == "i" else given
     outside = k.let(bitcast(position, U64) >= bitcast(limit, U64))

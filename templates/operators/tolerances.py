@@ -1,6 +1,6 @@
-"""The range of right answers for floats that are summed in any order.
+"""Error bounds for floats that are summed in any order.
 
-A range of (NaN, NaN) asks for a NaN. One of (-inf, inf) allows anything, NaN included: it stands where some order of
+The bounds (NaN, NaN) require a NaN. (-inf, inf) allows anything, NaN included, and is used where some order of
 summation would overflow.
 """
 
@@ -13,10 +13,10 @@ import numpy as np
 from tuner.backends.runtime.device import Array
 
 Bounds = tuple[Array, Array]
-"""The lowest and the highest right value of each element."""
+"""The lowest and the highest acceptable value of each element."""
 
 _TYPICAL_MULTIPLE = 16
-"""A sequential sum's error has a deviation of 0.3 of the typical bound's unit, and reaches 10 once in 1e15 sums."""
+"""In units of the random-walk estimate, a sequential sum's error has deviation 0.3, and is 10 once in 1e15 sums."""
 
 
 def widened(x: Array) -> Array:
@@ -24,12 +24,15 @@ def widened(x: Array) -> Array:
 
 
 def finite_magnitudes(x: Array) -> Array:
-    """In float64, with zeros for infinities and NaN."""
+    """Absolute values in float64, with zeros for infinities and NaN."""
     return np.where(np.isfinite(x), np.abs(x), 0).astype(np.float64)
 
 
 def around(exact: Array, size: Array, roundings: float, dtype: np.dtype[Any]) -> Bounds:
-    """Each rounding is relative to `size`. A GPU may flush subnormals, and in float64 `exact` is itself rounded."""
+    """Bounds around `exact` that allow `roundings` rounding errors, each relative to `size`.
+
+    They also allow for a GPU that flushes subnormals, and for the rounding of `exact` itself in float64.
+    """
     limits = np.finfo(dtype)
     each = float(limits.eps) * (1 if dtype == np.float64 else 0.5)
     slack = np.nan_to_num(roundings * (each * size + float(limits.tiny)), nan=0, posinf=0)
@@ -49,26 +52,26 @@ def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def may_overflow(size: Array, dtype: np.dtype[Any] | str) -> Array:
-    """For a sum of terms whose magnitudes add up to `size`, with room for rounding."""
+    """Whether a sum whose terms' magnitudes add up to `size` may overflow, with a margin for rounding."""
     return np.asarray(~(size < float(np.finfo(dtype).max) / 2))
 
 
 class Summation(NamedTuple):
     """An operator on floats whose every result is a sum of terms, each a product of one element from each operand."""
 
-    total: Callable[..., Array]  # the results, for operands in float64
-    terms: int  # in one result
-    roundings: int  # the most that a term meets on its way into a result
+    total: Callable[..., Array]  # computes the results from float64 operands
+    terms: int  # the number of terms in one result
+    roundings: int  # the maximum number of roundings between a term and the result
     accumulator: str | None = None  # the dtype of the sums, if it is not the operands'
 
     def bounds(self, operands: Sequence[Array]) -> Bounds:
-        """For any data."""
+        """Worst-case bounds, which hold for any data."""
         dtype, size = self._dtype(operands), self._size(operands)
         bounds = around(self.total(*map(widened, operands)), size, self.roundings, dtype)
         return unbounded_where(may_overflow(size, dtype), bounds)
 
     def typical_bounds(self, operands: Sequence[Array]) -> Bounds:
-        """For terms with independent random signs. Their partial sums and their rounding errors are random walks."""
+        """Tighter bounds for terms with independent random signs, whose partial sums and errors are random walks."""
         dtype, size, wide = self._dtype(operands), self._size(operands), list(map(widened, operands))
         walk = _TYPICAL_MULTIPLE * np.sqrt(self.total(*(x * x for x in wide)) / self.roundings)
         underflows = size < math.sqrt(float(np.finfo(np.float64).tiny)) * 2**64  # the squares have lost their digits
@@ -76,7 +79,7 @@ class Summation(NamedTuple):
         return unbounded_where(may_overflow(size, dtype), bounds)
 
     def is_exact(self, operands: Sequence[Array]) -> bool:
-        """Whether every product and every partial sum, in any order, is a float of the sums' dtype."""
+        """Whether every product and every partial sum, in any order, is exact in the accumulator's dtype."""
         if not all(np.isfinite(x).all() for x in operands):
             return False
         limits, unit = np.finfo(self._dtype(operands)), math.prod(map(_common_unit, operands))

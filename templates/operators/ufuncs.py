@@ -27,9 +27,9 @@ from tuner.templates.operators.elementwise import (
 class Definition(NamedTuple):
     compute: Callable[..., Expr]
     """Takes the builder and the operands as numbers: halves as f32, and bools as 0 or 1. It may return a mask."""
-    ulps: tuple[float, float] = (0, 0)  # the most that it is off in float32 and in float64
-    reference: Callable[..., Any] | None = None  # where NumPy has none, or leaves some result open
-    on_bits: bool = False  # it takes halves as they are stored
+    ulps: tuple[float, float] = (0, 0)  # the maximum error in float32 and in float64
+    reference: Callable[..., Any] | None = None  # set where NumPy has no such function, or leaves a result unspecified
+    on_bits: bool = False  # takes float16 operands as stored, without converting them
 
 
 def _wrapping(name: Opcode) -> Callable[..., Expr]:
@@ -41,7 +41,7 @@ def _wrapping(name: Opcode) -> Callable[..., Expr]:
     return compute
 
 
-def _simply(function: Callable[..., Expr]) -> Callable[..., Expr]:
+def _without_builder(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda k, *operands: function(*operands)
 
 
@@ -64,7 +64,7 @@ def _sign(a: Expr) -> Expr:
 
 
 def _extreme(beats: Callable[[Any, Any], Any]) -> Definition:
-    """NaN wins. Of two zeros the second does, where NumPy's choice depends on the CPU."""
+    """Defines minimum or maximum. NaN propagates. Of two zeros the second wins; NumPy's choice depends on the CPU."""
 
     def compute(k: Builder, a: Expr, b: Expr) -> Expr:
         x, y = (k.let(as_number(each, "float16")) if each.type.scalar == ir.F16 else each for each in (a, b))
@@ -78,8 +78,8 @@ def _truncated(k: Builder, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     if a.type.kind == "f":
         rest = k.let(a % b)
         return k.let((a - rest) / b), rest
-    above, below = k.let(bits_of(_absolute(a))), k.let(bits_of(select(b.eq(0), 1, _absolute(b))))
-    quotient, rest = k.let(bitcast(above // below, a.type)), k.let(bitcast(above % below, a.type))
+    dividend, divisor = k.let(bits_of(_absolute(a))), k.let(bits_of(select(b.eq(0), 1, _absolute(b))))
+    quotient, rest = k.let(bitcast(dividend // divisor, a.type)), k.let(bitcast(dividend % divisor, a.type))
     if a.type.kind == "i":
         quotient, rest = select((a ^ b) < 0, _negative(quotient), quotient), select(a < 0, _negative(rest), rest)
     return k.let(select(b.eq(0), 0, quotient)), k.let(rest)
@@ -163,15 +163,15 @@ DEFINITIONS = {
     "floor_divide": Definition(_floor_divide),
     "remainder": Definition(_remainder),
     "fmod": Definition(lambda k, a, b: _truncated(k, a, b)[1]),
-    "negative": Definition(_simply(_negative), on_bits=True),
-    "absolute": Definition(_simply(_absolute), on_bits=True),
-    "sign": Definition(_simply(_sign)),
+    "negative": Definition(_without_builder(_negative), on_bits=True),
+    "absolute": Definition(_without_builder(_absolute), on_bits=True),
+    "sign": Definition(_without_builder(_sign)),
     "minimum": _extreme(operator.lt),
     "maximum": _extreme(operator.gt),
     "floor": Definition(_on_floats(floor)),
     "ceil": Definition(_on_floats(lambda a: _negative(floor(_negative(a))))),
     "rint": Definition(_on_floats(rint)),
-    "sqrt": Definition(_simply(sqrt)),
+    "sqrt": Definition(_without_builder(sqrt)),
     "power": Definition(_power, (6, 40), _power_reference),
     "exp": Definition(functions.exp, (1.5, 1.5)),
     "log": Definition(functions.log, (1.5, 1.5)),
@@ -181,13 +181,13 @@ DEFINITIONS = {
     "sigmoid": Definition(functions.sigmoid, (3, 3), _sigmoid_reference),
     "erf": Definition(functions.erf, (2, 8), _special("erf")),
     "normal_cdf": Definition(functions.normal_cdf, (8, 12), _normal_cdf_reference),
-    "equal": Definition(_simply(Expr.eq)),
-    "not_equal": Definition(_simply(Expr.ne)),
-    "less": Definition(_simply(operator.lt)),
-    "less_equal": Definition(_simply(operator.le)),
-    "bitwise_and": Definition(_simply(operator.and_)),
-    "bitwise_or": Definition(_simply(operator.or_)),
-    "bitwise_xor": Definition(_simply(operator.xor)),
+    "equal": Definition(_without_builder(Expr.eq)),
+    "not_equal": Definition(_without_builder(Expr.ne)),
+    "less": Definition(_without_builder(operator.lt)),
+    "less_equal": Definition(_without_builder(operator.le)),
+    "bitwise_and": Definition(_without_builder(operator.and_)),
+    "bitwise_or": Definition(_without_builder(operator.or_)),
+    "bitwise_xor": Definition(_without_builder(operator.xor)),
     "invert": Definition(lambda k, a: bitcast(bits_of(a) ^ (2 * sign_bit(a) - 1), a.type)),
     "logical_not": Definition(lambda k, a: a.eq(0)),
     "left_shift": Definition(_left_shift),
@@ -218,12 +218,12 @@ class Ufunc(Elementwise):
     def bounds(self, *operands: Array) -> tuple[Array, Array] | None:
         if not self.approximates((dtype := operands[0].dtype).name):
             return None
-        # The reference is rounded too, and the last place doubles at a power of two.
+        # The reference is rounded too, and the ulp doubles at a power of two.
         ulps = 1 if dtype == np.float16 else 2 * DEFINITIONS[self.function].ulps[dtype == np.float64] + 2
         near, largest = self.reference(*operands), np.finfo(dtype).max
-        held = np.clip(near, -largest, largest)
-        slack = ulps * np.spacing(np.minimum(abs(held), np.nextafter(largest, dtype.type(0))))
-        return np.asarray(held - slack), np.asarray(held + slack)
+        clamped = np.clip(near, -largest, largest)
+        slack = ulps * np.spacing(np.minimum(abs(clamped), np.nextafter(largest, dtype.type(0))))
+        return np.asarray(clamped - slack), np.asarray(clamped + slack)
 
     def compute(self, k: Builder, dtype: str, *operands: Expr) -> Expr:
         definition = DEFINITIONS[self.function]

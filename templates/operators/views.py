@@ -9,7 +9,7 @@ from tuner.templates.operators.affine import Linear, dense_strides
 from tuner.templates.operators.workload import EXTENT, Operator, Shape
 
 Sources = tuple[tuple[int, int] | None, ...]
-"""For each axis of a view, the operand's axis that it runs along and the step, or None where it repeats."""
+"""For each axis of a view, the operand's axis and the step along it, or None where the axis is broadcast."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Slice(View):
     shape: Shape = field(metadata=EXTENT)
 
     def view(self, operand: Shape) -> Linear:
-        apart = dense_strides(operand)
-        offset = sum(start * stride for start, stride in zip(self.starts, apart, strict=True))
-        return Linear(offset, tuple(apart[source[0]] * source[1] if source else 0 for source in self.sources))
+        strides = dense_strides(operand)
+        offset = sum(start * stride for start, stride in zip(self.starts, strides, strict=True))
+        return Linear(offset, tuple(strides[source[0]] * source[1] if source else 0 for source in self.sources))
 
     def reference(self, *operands: Array) -> Array:
         if 0 in self.shape:

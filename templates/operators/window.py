@@ -38,7 +38,7 @@ class Window(NamedTuple):
         return math.prod(self.results)
 
     def reach(self, axis: int, results: Index | None = None) -> Index:
-        """The length of padded input that so many results read; by default, all of them."""
+        """The length of padded input that `results` outputs read along an axis; by default, all outputs."""
         count = self.results[axis] if results is None else results
         return (count - 1) * self.strides[axis] + ((self.kernel[axis] - 1) * self.dilations[axis] + 1)
 
@@ -63,7 +63,7 @@ class Windowed(Operator):
     strides: Shape
     dilations: Shape
     pads: Shape  # before each axis, then after each
-    # Padding is left out of a weighted sum. As zeros, it would make NaN of a weight that is not finite.
+    # Whether a weighted sum skips the padding. Zero padding would turn a non-finite weight into NaN.
     skips_padding: bool = field(default=False, kw_only=True, metadata=OPTIONAL)
     is_anchor = True
     epilogue = Epilogue.ANY_ORDER
@@ -86,7 +86,7 @@ class Windowed(Operator):
         )
 
     def seen(self, x: Array, fill: object) -> Iterator[tuple[Shape, Array]]:
-        """Each tap, and what it sees for all results."""
+        """Yields each tap, and the input values that it reads for all outputs."""
         rank, results = len(self.kernel), self.window(x.shape).results
         widths = [(0, 0), (0, 0), *zip(self.pads[:rank], self.pads[rank:], strict=True)]
         padded = np.pad(x, widths, constant_values=np.array(fill, x.dtype))
@@ -95,7 +95,7 @@ class Windowed(Operator):
             yield tap, padded[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps)]
 
     def weighted(self, x: Array, products: Callable[[Shape, Array], Array]) -> Array:
-        """The sum of what `products` makes of each tap, and what that sees."""
+        """Sums `products(tap, input values of that tap)` over all taps."""
         everywhere = np.ones((1, 1, *x.shape[2:]), bool)
         terms = (
             np.where(inside, products(tap, seen), 0) if self.skips_padding else products(tap, seen)

@@ -43,7 +43,7 @@ class Operator:
     epilogue: ClassVar[Epilogue] = Epilogue.NONE
     copies_bits: ClassVar[bool] = False
     weights: ClassVar[int | None] = None
-    """The operand that an algorithm may pack, where it is a constant."""
+    """The index of the operand that an algorithm may pack, if it is a constant."""
 
     @property
     def name(self) -> str:
@@ -54,11 +54,11 @@ class Operator:
         raise NotImplementedError
 
     def summation(self, shapes: Sequence[Shape]) -> Summation | None:
-        """For operands of these shapes, if each result is a sum of their products."""
+        """Describes the operator as a sum of products, for operands of these shapes. None if it is not one."""
         return None
 
     def bounds(self, *operands: Array) -> Bounds | None:
-        """The lowest and highest right answers, for an operator that may differ from its reference."""
+        """The lowest and highest acceptable results, for an operator that may differ from its reference."""
         summation = self.summation([x.shape for x in operands])
         return summation.bounds(operands) if summation and operands[0].dtype.kind == "f" else None
 
@@ -71,11 +71,11 @@ class Operator:
         return False
 
     def moved_operands(self, count: int) -> range:
-        """Of so many operands, those whose elements make up the result unchanged. A cast may cross those."""
+        """Which of `count` operands are copied unchanged into the result. A cast may be moved across those."""
         return range(0)
 
     def index_limits(self, shapes: Sequence[Shape]) -> dict[int, int]:
-        """For operands of these shapes: each that holds indices, and the length of the axis that they pick from."""
+        """Maps each operand that holds indices to the length of the axis that it indexes."""
         return {}
 
     def row_axis(self, order: Sequence[int]) -> int:
@@ -92,7 +92,7 @@ class Operator:
         return {f.name: value for f, value in fields if f.metadata != OPTIONAL or value != f.default}
 
     def arguments(self) -> str:
-        """The fields that tell this operator from others of its name, for people."""
+        """The fields that distinguish this operator from others of its name, for display."""
         return ""
 
 
@@ -108,7 +108,7 @@ class Node(NamedTuple):
     operands: tuple[int, ...]  # earlier nodes
     shape: Shape
     dtype: str
-    # These two are for people, and no part of a workload's key.
+    # These two are for display only, and not part of a workload's key.
     label: str = ""  # the function of `ops` that made it
     note: str = ""
 
@@ -143,12 +143,12 @@ class Workload:
 
     @property
     def output(self) -> Slot:
-        """The first."""
+        """The first output."""
         return self.outputs[0]
 
     @property
     def nbytes(self) -> int:
-        """Of its inputs and outputs."""
+        """The total size of the inputs and outputs."""
         return sum(abs(slot.nbytes) for slot in (*self.inputs, *self.outputs))
 
     @cached_property
@@ -172,7 +172,7 @@ class Workload:
         return f"{name if name.isascii() and name.isidentifier() else 'user'}_kernel"
 
     def __str__(self) -> str:
-        """With the shapes that the user wrote, whatever order the axes are stored in."""
+        """Describes the workload with the shapes that the user wrote, whatever order the axes are stored in."""
         shapes = {slot.name: slot.shape for slot in (*self.inputs, *self.outputs)}
         moved = {}
         for number, node in enumerate(self.nodes):
@@ -201,7 +201,7 @@ class Workload:
 
     @cached_property
     def structure(self) -> str:
-        """The same for workloads that differ only in their extents."""
+        """A digest that is equal for workloads that differ only in their extents."""
 
         def fields(op: Operator) -> list[object]:
             return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and not f.metadata]

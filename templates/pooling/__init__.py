@@ -1,1 +1,1 @@
-"""Windows that slide over each channel apart: pooling, and depthwise convolution."""
+"""Windows that slide over each channel separately: pooling, and depthwise convolution."""

@@ -41,16 +41,16 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         return not self.device.groups and super().applies()
 
     def _steps(self, lanes: int, tile: int) -> list[int]:
-        """How far one tile reaches along each axis."""
+        """The extent of one tile along each axis."""
         steps = [1] * len(self.extents)
         steps[self.vector_axis], steps[self.tile_axis] = lanes, tile
         return steps
 
-    def _units(self, steps: Sequence[int]) -> tuple[int, int]:
-        """Tiles along the first spatial axis, and along the channels."""
+    def _tile_counts(self, steps: Sequence[int]) -> tuple[int, int]:
+        """The number of tiles along the first spatial axis, and along the channels."""
         return ceil_div(self.extents[1], steps[1]), ceil_div(self.extents[-1], steps[-1])
 
-    def _band_bytes(self, lines: int, channels: int) -> int:
+    def _padded_tile_bytes(self, lines: int, channels: int) -> int:
         reaches = [self.window.reach(0, lines), *map(self.window.reach, range(1, len(self.op.kernel)))]
         return math.prod(n for n in reaches if isinstance(n, int)) * channels * self.element.itemsize
 
@@ -68,12 +68,14 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         )
 
         steps = self._steps(lanes, tile)
-        lines, channels = self._units(steps)
-        # Whole pixels are read in one stream, and so are planes one at a time.
+        lines, channels = self._tile_counts(steps)
+        # For sequential reads, a block takes all channels if they are innermost, and otherwise one plane.
         wanted = 1 if self.vector_axis == -2 else 1024
         width = pick("block_channels", _POWERS, wanted, lambda n: n < 2 * channels)
-        room = device.cache_bytes[0] if self.vector_axis == -2 else device.cache_bytes[1] // 2
-        fitting = [n for n in _POWERS if self._band_bytes(n * steps[1], min(width, channels) * steps[-1]) <= room]
+        capacity = device.cache_bytes[0] if self.vector_axis == -2 else device.cache_bytes[1] // 2
+        fitting = [
+            n for n in _POWERS if self._padded_tile_bytes(n * steps[1], min(width, channels) * steps[-1]) <= capacity
+        ]
         height = pick("block_lines", _POWERS, max(fitting, default=1), lambda n: n < 2 * lines)
         line_blocks, channel_blocks = ceil_div(lines, height), ceil_div(channels, width)
         if (others := self.extents[0] * channel_blocks) % device.threads and others < 4 * device.threads:
@@ -84,21 +86,21 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         return Knobs(lanes, tile, unrolled, staged, line_blocks, channel_blocks, prefetches, tasks)
 
     def _block(self, knobs: Knobs) -> tuple[int, int]:
-        """The most lines and channels in one."""
-        lines, channels = self._units(steps := self._steps(knobs.lanes, knobs.tile))
+        """The maximum number of lines and channels in one block."""
+        lines, channels = self._tile_counts(steps := self._steps(knobs.lanes, knobs.tile))
         return ceil_div(lines, knobs.line_blocks) * steps[1], ceil_div(channels, knobs.channel_blocks) * steps[-1]
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         tiles = math.prod(map(ceil_div, self.extents, self._steps(knobs.lanes, knobs.tile)))
-        band = self._band_bytes(*self._block(knobs))
-        copied = knobs.staged * band * self.extents[0] * knobs.line_blocks * knobs.channel_blocks
+        tile_bytes = self._padded_tile_bytes(*self._block(knobs))
+        copied = knobs.staged * tile_bytes * self.extents[0] * knobs.line_blocks * knobs.channel_blocks
         each = self.window.taps * (knobs.tile + 2) + knobs.tile * len(self.workload.nodes)
         return LoopFeatures(
             operations=tiles * each + 2 * copied / self.device.vector_bytes,
             vector_bytes=knobs.lanes * self.element.itemsize,
-            inner_turns=self._block(knobs)[1] / knobs.lanes,
+            inner_iterations=self._block(knobs)[1] / knobs.lanes,
             tasks=knobs.tasks,
-            working_bytes=band,
+            working_bytes=tile_bytes,
             temporary_bytes=copied,
             sums=knobs.tile,
         )
@@ -118,27 +120,27 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
                 fill, lanes = self.start(), knobs.lanes if interleaved else self.native_lanes
                 staging = Staging(k, self.window, fill, *self._block(knobs), interleaved, lanes)
                 staging.copy(self.source, batch, spans[1], spans[-1])
-                band = staging.band(spans[1], spans[-1])
+                padded = staging.tile(spans[1], spans[-1])
             else:
-                band = PaddedTile.in_place(k, self.source, batch)
+                padded = PaddedTile.in_place(k, self.source, batch)
             with ExitStack() as loops:
                 at, spatial = [batch] * len(extents), range(1, len(extents) - 1)
                 for axis in (*spatial, -1) if interleaved else (-1, *spatial):
                     x = loops.enter_context(k.loop("x", *spans[axis], steps[axis]))
                     at[axis] = k.let(minimum(x, extents[axis] - steps[axis])) if extents[axis] % steps[axis] else x
-                self._tile(k, band, at, knobs)
+                self._tile(k, padded, at, knobs)
         return self.finish(self.binder(), [k.finish()])
 
-    def _tile(self, k: Builder, band: PaddedTile, at: Sequence[Index], knobs: Knobs) -> None:
+    def _tile(self, k: Builder, padded: PaddedTile, at: Sequence[Index], knobs: Knobs) -> None:
         window = self.window
-        corner = k.let(band.origin + band.offset(at[1:-1], window.strides) + at[-1] * band.pitches[-1])
-        apart = [0, *(pitch * stride for pitch, stride in zip(band.pitches, (*window.strides, 1), strict=True))]
+        corner = k.let(padded.origin + padded.offset(at[1:-1], window.strides) + at[-1] * padded.pitches[-1])
+        strides = [0, *(pitch * stride for pitch, stride in zip(padded.pitches, (*window.strides, 1), strict=True))]
 
         def load(number: int, tap: Sequence[Index]) -> Expr:
-            start = corner + (band.offset(tap, window.dilations) + number * apart[self.tile_axis])
-            read = Read(band.buffer, start, ((Run(None, apart[self.vector_axis]),),))
+            start = corner + (padded.offset(tap, window.dilations) + number * strides[self.tile_axis])
+            read = Read(padded.buffer, start, ((Run(None, strides[self.vector_axis]),),))
             return splat(read.load(k, [Along(0, range(knobs.lanes))], knobs.lanes), knobs.lanes)
 
         for number in range(knobs.tile * knobs.prefetches):
-            prefetch_output(k, self.outputs, self.result.target.position(self.moved(at, number)), knobs.lanes)
+            prefetch_output(k, self.outputs, self.result.target.position(self.shifted(at, number)), knobs.lanes)
         self.tile(k, at, knobs.lanes, knobs.tile, knobs.unrolled, load)

@@ -13,7 +13,7 @@ from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
-from tuner.templates.lowering.folds import combined, nothing
+from tuner.templates.lowering.folds import combined, identity_element
 from tuner.templates.lowering.microkernel.sums import multiply_add
 from tuner.templates.lowering.windows import contributes
 from tuner.templates.operators.window import Window, Windowed, is_depthwise
@@ -36,7 +36,7 @@ class ChannelsLast(Packing):
 
 
 class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
-    """It also computes a depthwise convolution, as a pooled sum with weights."""
+    """Pooling, and also depthwise convolution, which is sum pooling with weights."""
 
     name = "pooling"
 
@@ -83,7 +83,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
 
     @cached_property
     def vector_axis(self) -> int:
-        """The channels, or the last spatial axis; counted from the end, as `tile_axis` is."""
+        """The vectorised axis: the channels or the last spatial axis. Like `tile_axis`, it counts from the end."""
         return -2 if self.result.is_contiguous(-2) else -1
 
     @property
@@ -92,7 +92,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
 
     @property
     def tile_axis(self) -> int:
-        """Neighbours along it share loads. It is the batch, which has no tiles, if no spatial axis is left."""
+        """The axis along which a tile's outputs share loads. With no spatial axis left it is the batch, untiled."""
         return self.vector_axis - 1
 
     @property
@@ -108,7 +108,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
         unrolled: bool,
         load: Callable[[int, Sequence[Index]], Expr],
     ) -> None:
-        """Writes `count` vectors along the tile axis. `load` takes one's number, and a tap."""
+        """Writes `count` vectors along the tile axis. `load` takes a vector's index in the tile, and a tap."""
         window, axis = self.window, len(at) + self.tile_axis - 1
         totals = [k.variable(self.start(lanes), "total") for _ in range(count)]
         others = [each for each in range(len(window.kernel)) if each != axis]
@@ -124,14 +124,14 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
                     if place not in loaded:
                         loaded[place] = load(number, whole)
                     updated = self._step(total, loaded[place], weight)
-                    counts = contributes(k, window, self.lanes_at(k, self.moved(at, number), lanes)[1:-1], whole)
+                    counts = contributes(k, window, self.lanes_at(k, self.shifted(at, number), lanes)[1:-1], whole)
                     k.assign(total, updated if counts is None else select(counts, updated, total))
         for number, total in enumerate(totals):
-            self.result.write(k, self.moved(at, number), k.let(total), self.vector_axis)
+            self.result.write(k, self.shifted(at, number), k.let(total), self.vector_axis)
 
     def start(self, lanes: int = 1) -> Expr:
-        """What a result starts from, and what padding holds."""
-        return nothing(self.kind, self.element.times(lanes))
+        """The accumulator's initial value, which is also the padding value."""
+        return identity_element(self.kind, self.element.times(lanes))
 
     def _step(self, total: Expr, value: Expr, weight: Expr | None) -> Expr:
         if weight is None:
@@ -139,10 +139,10 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
         return multiply_add(value, weight, total, self.device.has_fma)
 
     def lanes_at(self, k: Builder, at: Sequence[Index], lanes: int) -> list[Index]:
-        """With each lane's own coordinate, where the lanes lie along a spatial axis."""
+        """Gives each lane its own coordinate in `at`, if the vector lies along a spatial axis."""
         return [*at[:-2], at[-2] + lane_values(k.index_type, range(lanes)), at[-1]] if self.vector_axis == -2 else [*at]
 
-    def moved(self, at: Sequence[Index], steps: int) -> list[Index]:
+    def shifted(self, at: Sequence[Index], steps: int) -> list[Index]:
         return [each + steps if axis == self.tile_axis else each for axis, each in enumerate(at, -len(at))]
 
     def _taps(self, k: Builder, axes: Sequence[int], unrolled: bool) -> Iterator[dict[int, Index]]:

@@ -1,4 +1,4 @@
-"""Pooling on work-groups. A work-item makes a short tile of vectors, whose windows share what they load."""
+"""Pooling on a GPU. Each work-item computes a short tile of vectors, whose windows share loads."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class GpuPooling(PoolingAlgorithm[Knobs]):
 
     def knobs(self, pick: Pick) -> Knobs:
         wanted = min(self.native_lanes, 16)
-        if not self.device.is_host:  # along pixels a vector is gathered, and its neighbour's lies apart
+        if not self.device.is_host:  # a vector of pixels needs a gather, and its loads do not coalesce
             wanted = math.gcd(wanted, self.most_lanes) if self.vector_axis == -1 else 1
         lanes = pick("lanes", (1, 2, 4, 8, 16), wanted, lambda n: n <= self.most_lanes)
         tile = pick("tile", (1, 2, 4, 8), 4 if self.window.taps <= 25 else 1, lambda n: n <= self.most_tile)
@@ -49,7 +49,7 @@ class GpuPooling(PoolingAlgorithm[Knobs]):
         return LoopFeatures(
             operations=items * self.window.taps * (knobs.tile + 6),
             vector_bytes=knobs.lanes * self.element.itemsize,
-            inner_turns=self.window.taps,
+            inner_iterations=self.window.taps,
             tasks=ceil_div(items, math.prod(knobs.group)),
             group=math.prod(knobs.group),
             sums=knobs.tile,
@@ -64,7 +64,7 @@ class GpuPooling(PoolingAlgorithm[Knobs]):
                 at[axis] = k.let(minimum(at[axis] * step, self.extents[axis] - step))
 
             def load(number: int, tap: Sequence[Index]) -> Expr:
-                place = self.lanes_at(k, self.moved(at, number), lanes)
+                place = self.lanes_at(k, self.shifted(at, number), lanes)
                 return read_tap(k, self.window, self.source, place, tap, self.start(), lanes)
 
             self.tile(k, at, lanes, knobs.tile, knobs.unrolled, load)

@@ -1,4 +1,4 @@
-"""What pooling computes, and how far an answer may lie from that."""
+"""What pooling computes, and its error bounds."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from tuner.templates.operators.workload import Shape
 
 @dataclass(frozen=True)
 class Pool(Windowed):
-    """Padding changes no result."""
+    """Max or sum pooling. Padding never affects the result."""
 
     kind: Literal["max", "sum"]
 

@@ -1,4 +1,4 @@
-"""What reductions compute, and how far an answer may lie from that."""
+"""What reductions compute, and their error bounds."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from tuner.templates.operators.workload import Epilogue, Operator, Shape
 Kind = Literal["sum", "max", "min", "argmax", "argmin"]
 
 _ROUNDINGS = 64
-"""Above the most that an element meets on its way into a sum, whatever the length and the config."""
+"""An upper bound on the roundings between an element and the sum, for any length and config."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class OverAxes(Operator):
 
 @dataclass(frozen=True)
 class Reduce(OverAxes):
-    """The result keeps the axes, with length 1. An argmax or an argmin has one."""
+    """A reduction that keeps the reduced axes, with length 1. Argmax and argmin reduce exactly one axis."""
 
     kind: Kind
 

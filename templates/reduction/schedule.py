@@ -1,6 +1,6 @@
 """Reductions on either kind of device. The operand is seen as (outer, reduced, inner), whatever its layout.
 
-An item takes a part of the reduced elements for one result, or for a few vectors of results along the inner axis.
+A grid item reduces one part of the reduced axis, for one result or a few vectors of results along the inner axis.
 If there are several parts, a second launch reduces their results.
 """
 
@@ -20,7 +20,7 @@ from tuner.templates.fusion.formula import Anchored, Formula
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
 from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce, RowTotal
 from tuner.templates.reduction.normalisations import normalised
-from tuner.templates.reduction.sweep import Spot, Sweep, Vectorisation
+from tuner.templates.reduction.sweep import Sweep, Vectorisation, VectorPosition
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_above, power_below, share
@@ -51,7 +51,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
 
     @cached_property
     def groups(self) -> list[list[int]]:
-        """The inner axes are the last of the output, as far as every read runs straight through them."""
+        """The outer, reduced and inner axes. Inner axes are the output's last, while all reads have one stride."""
         shape, axes = self.operands[0].shape, self.op.axes
         order = [axis for axis in self.output_map.order if shape[axis] > 1]
         kept, reduced = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
@@ -59,7 +59,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
             reduced.sort(key=lambda axis: -abs(self.reader(0, [[each] for each in range(len(shape))]).stride(axis)))
         inner: list[int] = []
         while kept and (result := self.writer([wider := [kept[-1], *inner]])).is_contiguous(0):
-            if inner and not (self.reader(0, [wider]).is_straight(0) and result.after.is_straight(0)):
+            if inner and not (self.reader(0, [wider]).has_constant_stride(0) and result.after.has_constant_stride(0)):
                 break
             kept, inner = kept[:-1], wider
         return [kept, reduced, inner]
@@ -81,17 +81,17 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         normalises, nbytes = not isinstance(self.op, Reduce), math.prod(self.extents) * self.element.itemsize
         suits = inner == 1 or (self.source.stride(1) == 1 and length >= 8)
         along = pick("along", (False, True), suits, lambda a: a == (inner == 1) or (inner > 1 and not normalises))
-        room = inner if not along else 1 if normalises and not self.result.is_contiguous(1) else length
+        vector_extent = inner if not along else 1 if normalises and not self.result.is_contiguous(1) else length
         native = min(self.native_lanes, 16) if limits else self.native_lanes
-        wanted = native if device.is_host else math.gcd(native, room)
-        widest = min(room, 16 if limits else 2 * native)
+        wanted = native if device.is_host else math.gcd(native, vector_extent)
+        widest = min(vector_extent, 16 if limits else 2 * native)
         lanes = pick("lanes", (1, 2, 4, 8, 16, 32, 64), wanted, lambda n: min(widest, native // 4) // 2 < n <= widest)
         team = 1
         if limits:
             most = min(limits.items, limits.items_by_axis[0], limits.local_bytes // 32, power_above(length // lanes))
             wanted = 1 if device.is_host else min(256, length // lanes // 4) if length >= 16 * lanes else 1
             team = pick("team", (1, 8, 32, 64, 128, 256), wanted, lambda n: n == 1 or (along and n <= most))
-        count = ceil_div(room, lanes * team)
+        count = ceil_div(vector_extent, lanes * team)
         wanted = min(4, count // 2) if along else 4 if count > 8 else math.gcd(count, 4)
         copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= count)
         held = length * (1 if along else lanes * copies) * self.element.itemsize
@@ -100,7 +100,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         vectors = Vectorisation(along, lanes, copies, team, keeps)
 
         columns, rounds = inner if along else ceil_div(inner, lanes * copies), length // vectors.stride
-        # Parts give idle threads work. Across wide rows they also keep to as many streams as a cache can follow.
+        # Splitting into parts gives idle threads work. On wide rows it also limits the number of memory streams.
         items = device.threads * (8 if device.is_host else 2048)
         wanted = min(items // (outer * columns * team), nbytes >> 17 if device.is_host else rounds // 16)
         if device.is_host and not along and columns > 1 and nbytes > device.cache_bytes[1]:
@@ -109,7 +109,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         parts = pick("parts", (1, 2, 4, 8, 16, 64, 256, 1024), wanted, lambda n: n == 1 or (splits and 4 * n <= rounds))
         uncached = not limits and nbytes > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
-        # A team is a work-group, which leaves no choice of one.
+        # A team is a whole work-group, so the work-group's shape is not a knob.
         grid = pick_grid(
             pick, device, *((1, 1) if team > 1 else (outer * parts, columns)), nbytes * (1 + 3 * normalises)
         )
@@ -123,7 +123,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         return LoopFeatures(
             operations=items * (length / knobs.parts / vectors.lanes * each + 20 * vectors.along * vectors.team),
             vector_bytes=vectors.lanes * self.element.itemsize,
-            inner_turns=length / knobs.parts / vectors.stride,
+            inner_iterations=length / knobs.parts / vectors.stride,
             tasks=items if grid.group else grid.tasks,
             group=vectors.team * math.prod(grid.group or ()),
             working_bytes=vectors.keeps * length * self.element.itemsize,
@@ -142,7 +142,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         lanes = min(knobs.vectors.lanes, power_below(inner if inner > 1 else parts))
         columns = ceil_div(inner, lanes)
         grid = Grid(outer, columns, min(outer * columns, self.device.threads), knobs.grid.group)
-        last = Knobs(Vectorisation(inner == 1, lanes, 1, joins_parts=True), 1, 0, grid)
+        last = Knobs(Vectorisation(inner == 1, lanes, 1, sums_partials=True), 1, 0, grid)
         kernels = [
             self._kernel(self.source, to_parts, self.extents, knobs),
             self._kernel(Accessor.bind(held, axes, binder), self.result, Extents(*slot.shape), last),
@@ -162,17 +162,17 @@ class Reduction(AnchoredAlgorithm[Knobs]):
                 for copy in range(vectors.copies)
             ]
 
-            def read(spot: Spot) -> Expr:
-                return source.along(k, [outer, spot.position, columns[spot.copy]], axis, lanes, knobs.ahead)
+            def read(vector: VectorPosition) -> Expr:
+                return source.along(k, [outer, vector.position, columns[vector.copy]], axis, lanes, knobs.ahead)
 
             if isinstance(op, Normalise):
                 values = normalised(op, sweep, read if source.plain else sweep.keep(read))
-                for spot in sweep.spots():
-                    result.write(k, [outer, spot.position, columns[spot.copy]], k.let(values(spot)), axis)
+                for vector in sweep.vector_positions():
+                    result.write(k, [outer, vector.position, columns[vector.copy]], k.let(values(vector)), axis)
             elif isinstance(op, RowTotal):
                 totals = sweep.fold(op.kind, read)
-                for spot in sweep.spots():
-                    result.write(k, [outer, spot.position, columns[spot.copy]], totals[spot.copy], axis, lanes)
+                for vector in sweep.vector_positions():
+                    result.write(k, [outer, vector.position, columns[vector.copy]], totals[vector.copy], axis, lanes)
             else:
                 assert isinstance(op, Reduce)
                 totals = sweep.fold(op.kind, read)
@@ -184,7 +184,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
 
 @contextmanager
 def _items(k: Builder, grid: Grid, team: int) -> Iterator[tuple[Expr, Expr, Index]]:
-    """The row, the column, and the member of the team."""
+    """Yields the grid row, the grid column, and the work-item's index in its team."""
     if team == 1:
         with grid.items(k) as (row, column):
             yield row, column, 0

@@ -1,6 +1,6 @@
-"""Passes of one item over the reduced elements.
+"""The loops of one grid item over the reduced elements.
 
-Its vectors lie along the reduced axis, and make one result; or across it, and each lane makes its own.
+Vectors lie either along the reduced axis, giving one result, or across it, giving one result per lane.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, lane_values, minimum, select, shuffle
 from tuner.backends.ir.grammar import I32, I64, Const, Expr, Index, Type, Var, splat
-from tuner.templates.lowering.folds import State, merged, nothing
+from tuner.templates.lowering.folds import State, identity_element, merged
 from tuner.templates.operators.elementwise import magnitude
 
 _RUN = 4
@@ -19,13 +19,13 @@ _BLOCK = 4 * _RUN
 """Compensated summation, in blocks of 16 steps. A block is summed as four runs of four."""
 
 
-class Spot(NamedTuple):
+class VectorPosition(NamedTuple):
     copy: int  # which of the item's vectors
     position: Index
-    fresh: Expr | None = None  # in a last vector that steps back, the lanes that have not been seen
+    unvisited: Expr | None = None  # in a tail vector that overlaps the previous one, the lanes not yet visited
 
 
-Values = Callable[[Spot], Expr]
+Values = Callable[[VectorPosition], Expr]
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Vectorisation:
     copies: int
     team: int = 1  # work-items that share one result
     keeps: bool = False  # values are held in scratch between passes
-    joins_parts: bool = False  # its terms are sums already, so even a few are compensated
+    sums_partials: bool = False  # the terms are partial sums, so even a short sum is compensated
 
     @property
     def stride(self) -> int:
-        """The reduced elements that one round covers."""
+        """The number of reduced elements that one iteration covers."""
         return self.lanes * self.copies * self.team if self.along else 1
 
 
@@ -49,17 +49,17 @@ class Sweep:
     vectors: Vectorisation
     element: Type
     length: int
-    start: Index  # this item's part: whole rounds, and then the rest if it `is_last`
+    start: Index  # this item's range: whole iterations, then the tail if it `is_last`
     stop: Index
     is_last: Expr | None  # None where there is one part
     member: Index
 
-    def spots(self) -> Iterator[Spot]:
-        yield from self._rounds(self.start, self.stop)
-        yield from self._rest()
+    def vector_positions(self) -> Iterator[VectorPosition]:
+        yield from self._main_loop(self.start, self.stop)
+        yield from self._tail()
 
     def keep(self, values: Values) -> Values:
-        """The same values, for a later pass."""
+        """Stores the values in scratch for a later pass, if `keeps` is set, and returns a function that reads them."""
         k, (along, lanes, copies) = (
             self.k,
             (self.vectors.along, self.vectors.lanes, self.vectors.copies),
@@ -68,45 +68,47 @@ class Sweep:
             return values
         kept = k.allocate("kept", self.element, self.length * (1 if along else lanes * copies))
 
-        def place(spot: Spot) -> Index:
-            return spot.position if along else (spot.position * copies + spot.copy) * lanes
+        def place(vector: VectorPosition) -> Index:
+            return vector.position if along else (vector.position * copies + vector.copy) * lanes
 
-        for spot in self.spots():
-            k.store(kept, place(spot), values(spot))
-        return lambda spot: k.load(kept, place(spot), lanes)
+        for vector in self.vector_positions():
+            k.store(kept, place(vector), values(vector))
+        return lambda vector: k.load(kept, place(vector), lanes)
 
     def fold(self, kind: str, values: Values) -> list[Expr]:
-        """A result for each copy. Along the axis they are all one scalar."""
+        """Reduces the values to one result per copy. Along the reduced axis, all copies get the same scalar."""
         k, vectors, states = self.k, self.vectors, self._states(kind)
-        is_long = vectors.joins_parts or self.length > _BLOCK * vectors.stride
+        is_long = vectors.sums_partials or self.length > _BLOCK * vectors.stride
         if kind == "sum" and self.element.kind == "f" and is_long:
-            self._long_sum(values, [total for (total,) in states])
+            self._compensated_sum(values, [total for (total,) in states])
         else:
-            self._take(kind, states, values, self._rounds(self.start, self.stop))
-        self._take(kind, states, values, self._rest())
+            self._accumulate(kind, states, values, self._main_loop(self.start, self.stop))
+        self._accumulate(kind, states, values, self._tail())
         ends: list[State] = [tuple(map(k.let, state)) for state in states]
         if vectors.along:
-            ends = [self._joined(kind, ends)] * vectors.copies
+            ends = [self._tree_reduce(kind, ends)] * vectors.copies
         return [convert(end[1], I64) if len(end) > 1 else end[0] for end in ends]
 
-    def _rounds(self, start: Index, stop: Index) -> Iterator[Spot]:
+    def _main_loop(self, start: Index, stop: Index) -> Iterator[VectorPosition]:
         vectors = self.vectors
         with self.k.loop("step", start, stop, vectors.stride) as step:
             for copy in range(vectors.copies):
-                yield Spot(copy, self.k.let(step + self._offset(copy)) if vectors.along else step)
+                yield VectorPosition(copy, self.k.let(step + self._offset(copy)) if vectors.along else step)
 
     def _offset(self, copy: int) -> Index:
         return (self.member + copy * self.vectors.team) * self.vectors.lanes
 
-    def _rest(self) -> Iterator[Spot]:
-        k, lanes, left = self.k, self.vectors.lanes, self.length % self.vectors.stride
-        copies = math.ceil(left / (lanes * self.vectors.team))
+    def _tail(self) -> Iterator[VectorPosition]:
+        k, lanes, tail_length = self.k, self.vectors.lanes, self.length % self.vectors.stride
+        copies = math.ceil(tail_length / (lanes * self.vectors.team))
 
-        def each() -> Iterator[Spot]:
+        def each() -> Iterator[VectorPosition]:
             for copy in range(copies):
-                wanted = k.let(self._offset(copy) + (self.length - left))
+                wanted = k.let(self._offset(copy) + (self.length - tail_length))
                 position = k.let(minimum(wanted, self.length - lanes))
-                yield Spot(copy, position, k.let(lane_values(I32, range(lanes)) >= convert(wanted - position, I32)))
+                yield VectorPosition(
+                    copy, position, k.let(lane_values(I32, range(lanes)) >= convert(wanted - position, I32))
+                )
 
         if copies and self.is_last is not None:
             with k.when(self.is_last):
@@ -115,30 +117,38 @@ class Sweep:
             yield from each()
 
     def _states(self, kind: str) -> list[tuple[Var, ...]]:
-        starts = [nothing(kind, self.element.times(self.vectors.lanes))]
+        starts = [identity_element(kind, self.element.times(self.vectors.lanes))]
         if kind.startswith("arg"):
             starts.append(Const((I32 if self.length < 1 << 31 else I64).times(self.vectors.lanes), 0))
         return [tuple(self.k.variable(start, "so_far") for start in starts) for _ in range(self.vectors.copies)]
 
-    def _take(self, kind: str, states: Sequence[tuple[Var, ...]], values: Values, spots: Iterator[Spot]) -> None:
+    def _accumulate(
+        self, kind: str, states: Sequence[tuple[Var, ...]], values: Values, vector_positions: Iterator[VectorPosition]
+    ) -> None:
         k, lanes = self.k, self.vectors.lanes
-        for spot in spots:
-            state, value = states[spot.copy], values(spot)
-            new = [k.let(value if spot.fresh is None else select(spot.fresh, value, nothing(kind, value.type)))]
+        for vector in vector_positions:
+            state, value = states[vector.copy], values(vector)
+            new = [
+                k.let(
+                    value
+                    if vector.unvisited is None
+                    else select(vector.unvisited, value, identity_element(kind, value.type))
+                )
+            ]
             if len(state) > 1:
-                position = splat(convert(k.index(spot.position), state[1].type), lanes)
+                position = splat(convert(k.index(vector.position), state[1].type), lanes)
                 new.append(position + lane_values(position.type, range(lanes)) if self.vectors.along else position)
             for variable, updated in zip(state, merged(k, kind, state, tuple(new), in_order=True), strict=True):
                 k.assign(variable, updated)
 
-    def _long_sum(self, values: Values, totals: Sequence[Var]) -> None:
+    def _compensated_sum(self, values: Values, totals: Sequence[Var]) -> None:
         k, errors, stride = self.k, self._states("sum"), self.vectors.stride
-        run, block = (stride, stride) if self.vectors.joins_parts else (_RUN * stride, _BLOCK * stride)
+        run, block = (stride, stride) if self.vectors.sums_partials else (_RUN * stride, _BLOCK * stride)
         with k.loop("block", self.start, self.stop, block) as first:
             sums = self._states("sum")
             with k.loop("run", first, minimum(first + block, self.stop), run) as start:
                 runs = self._states("sum")
-                self._take("sum", runs, values, self._rounds(start, minimum(start + run, self.stop)))
+                self._accumulate("sum", runs, values, self._main_loop(start, minimum(start + run, self.stop)))
                 for (total,), (part,) in zip(sums, runs, strict=True):
                     k.assign(total, total + part)
             for total, (error,), (part,) in zip(totals, errors, sums, strict=True):
@@ -149,8 +159,8 @@ class Sweep:
         for total, (error,) in zip(totals, errors, strict=True):
             k.assign(total, select(magnitude(error) < math.inf, total + error, total))
 
-    def _joined(self, kind: str, states: list[State]) -> State:
-        """Merges the copies, then the lanes, then the team's members, each in pairs."""
+    def _tree_reduce(self, kind: str, states: list[State]) -> State:
+        """Merges the copies, then the lanes, then the team's work-items, each by a tree reduction."""
         k, team = self.k, self.vectors.team
         while len(states) > 1:
             states = [merged(k, kind, a, b) for a, b in zip(states[::2], states[1::2], strict=True)]

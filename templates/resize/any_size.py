@@ -1,6 +1,6 @@
 """One kernel for every size of a resize or an injective workload: element by element, with all sizes at run time.
 
-It is slow. It takes the sizes, mostly tiny ones, that a program with open dimensions has no faster kernel for.
+It is slow. A program with open dimensions uses it for the sizes, mostly tiny, that have no faster kernel.
 """
 
 import math
@@ -35,7 +35,7 @@ class Layout:
 
 
 def any_size_plan(workload: Workload, device: Device) -> Plan | None:
-    """None for a workload of another family."""
+    """The any-size plan, or None if the workload is neither a resize nor injective."""
     if workload.anchor is None or isinstance(workload.nodes[workload.anchor].op, Resize):
         algorithm = _AnySize(workload, device, steady=True)
         return algorithm.lower(algorithm.space.default_knobs)
@@ -52,12 +52,16 @@ class _AnySize(ResizeAlgorithm[Grid]):
         if workload.anchor is None:
             whole = inline_results(workload, {})
             return self.finish(binder, [self._kernel(knobs, binder, whole)])
-        # The loops follow the resize's own axes: the order of the output's is not settled where some are 1 long.
+        # Loop in the resize's own axis order: the output's order is ambiguous when some axes have length 1.
         groups = [[self.output_map.order.index(axis)] for axis in range(len(self.input_shape))]
         exact = self.op.rounds_each_pass(self.dtype)
         order = self.op.library_order(self.input_shape) if exact else self.op.axes[::-1]
-        ways = {axis: self.formats.arithmetic(False, axis == order[0], axis == order[-1]) for axis in order}
-        passes = tuple((axis, Pass.bind(self.formats, how, self.tables[axis], binder)) for axis, how in ways.items())
+        arithmetic_by_axis = {
+            axis: self.formats.arithmetic(False, axis == order[0], axis == order[-1]) for axis in order
+        }
+        passes = tuple(
+            (axis, Pass.bind(self.formats, how, self.tables[axis], binder)) for axis, how in arithmetic_by_axis.items()
+        )
         source = Accessor.bind(self.before, groups, binder)
         kernels = [self._kernel(knobs, binder, self.after, groups, source, passes)]
         return self.finish(binder, kernels + [self._kernel(knobs, binder, part) for part in self.output_map.border])

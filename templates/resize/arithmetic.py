@@ -9,12 +9,12 @@ from tuner.backends.ir.grammar import F32, I16, I32, Const, Expr, Index, Type, V
 from tuner.templates.operators.cast import cast_number
 
 LIMB_BITS = 11
-"""A weight too fine for 16 bits is split in two, the lower part with so many bits."""
+"""A weight that needs more than 16 bits is split into two limbs. The lower one has this many bits."""
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """The base is nearest's: one tap, copied."""
+    """The arithmetic of one pass. This base class is for nearest mode, which copies a single tap."""
 
     operand: Type  # what taps are converted to
     result: Type
@@ -52,7 +52,7 @@ class Arithmetic:
 class Floating(Arithmetic):
     fused: bool
     guarded: bool  # some weight is zero, and its tap may be NaN or infinite
-    as_pillow: bool = False  # taps are added in order, and halves are rounded away from zero
+    as_pillow: bool = False  # taps are added in order, and ties round away from zero
 
     @property
     def limbs(self) -> int:
@@ -84,7 +84,7 @@ class Floating(Arithmetic):
 class Fixed(Arithmetic):
     """Integer weights. With i16 operands, taps are multiplied in pairs."""
 
-    shift: Index  # bits after the point that the result loses
+    shift: Index  # fractional bits that are shifted out of the result
     split: bool
     halves_to_even: bool
 

@@ -62,7 +62,7 @@ class ResizeAlgorithm(Algorithm[Knobs]):
 
     @cached_property
     def tables(self) -> dict[int, Taps]:
-        """By the operator's axes, for the pixels that the output needs."""
+        """The taps of each resized axis, keyed by the operator's axis, for the pixels that the output needs."""
         tables = self.op.tables(self.input_shape, self.dtype)
         if self.steady and self.op.mode not in ("nearest", "area") and not self.op.antialias:
             # Some ratios need fewer taps than the filter has.
@@ -71,7 +71,7 @@ class ResizeAlgorithm(Algorithm[Knobs]):
 
     @cached_property
     def dimensions(self) -> list[Dimension]:
-        """Outermost first. The last keeps its length, and is called the channels; it may be 1 long."""
+        """The dimensions, outermost first. The last is not resized, and is called the channels; it may be 1 long."""
         order, tables = self.output_map.order, self.tables
         dimensions, kept = [], []
         for loop, axis in enumerate(order):
@@ -110,5 +110,5 @@ class ResizeAlgorithm(Algorithm[Knobs]):
 
 class BorderedResize(ResizeAlgorithm[Knobs], FillingAlgorithm[Knobs]):
     def border_kernels(self, binder: Binder) -> list[Kernel]:
-        """They write the parts of the output that the resize does not reach."""
+        """Kernels that write the parts of the output that the resize does not cover."""
         return [self.fill(self, formula, binder, f"border{n}") for n, formula in enumerate(self.output_map.border)]

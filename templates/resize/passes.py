@@ -19,8 +19,8 @@ from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import repeat
 
 _WEIGHT_BITS = 14
-_BETWEEN_BITS = 6
-"""Bits after the point that an 8-bit image keeps between two fixed-point passes."""
+_INTERMEDIATE_BITS = 6
+"""Fractional bits that an 8-bit image keeps between two fixed-point passes."""
 _MOST_UNROLLED = 6
 
 
@@ -49,11 +49,11 @@ class Formats:
 
     @property
     def taps_vary(self) -> bool:
-        """Whether their number goes with the ratio."""
+        """Whether the number of taps depends on the scale."""
         return self.op.antialias or self.op.mode == "area"
 
     def arithmetic(self, fixed: bool, first: bool, last: bool) -> Arithmetic:
-        """The arithmetic of a pass, from its place in the order. `weigh` completes it."""
+        """The arithmetic of a pass, given whether it is the first or the last. `weigh` completes it."""
         element = type_of(self.dtype)
         if self.op.mode == "nearest":
             return Arithmetic(element, element)
@@ -61,7 +61,7 @@ class Formats:
             paired = not self.device.groups
             return Fixed(I16 if paired else I32, element, 0, paired and self.op.like == "pillow", False)
         if fixed:
-            shift = _WEIGHT_BITS + _BETWEEN_BITS * (last - first)
+            shift = _WEIGHT_BITS + _INTERMEDIATE_BITS * (last - first)
             return Fixed(I16, element if last else I16, shift, split=False, halves_to_even=last)
         working = type_of("float64" if isinstance(self.op, WidePass) else float_dtype(self.dtype, self.tables))
         if not self.device.has_float64 and element.bits <= 32 and element != I32:
@@ -91,7 +91,7 @@ class Formats:
         return arithmetic, limbs
 
     def unrolls(self, steps: int) -> bool:
-        """Not where a general kernel's taps go with the ratio, nor where nested passes would multiply the code."""
+        """Whether to unroll the taps: not if a general kernel's tap count varies, or nested passes would bloat it."""
         return steps <= _MOST_UNROLLED and len(self.tables) <= 3 and not (self.general and self.taps_vary)
 
 
@@ -105,9 +105,9 @@ class Pass:
     steps: Index
     vector_bytes: int
     unrolled: bool = False
-    last: Index | None = None  # of the input, if padded taps run past it
-    places: Buffer | None = None  # where each tap's row lies in a ring
-    skips_by_place: bool = False  # a tap of weight zero is sent to the row after the ring's last
+    last: Index | None = None  # the input's last index, if padded taps run past it
+    ring_offsets: Buffer | None = None  # the offset of each tap's row in the ring buffer
+    reads_zero_row: bool = False  # zero-weight taps read the row of zeros after the ring's last row
 
     @classmethod
     def bind(
@@ -122,13 +122,13 @@ class Pass:
         """`ring` is the number of rows and the pitch of the ring that the pass reads, if it reads one."""
         taps = taps.padded(arithmetic.step)
         arithmetic, weights = formats.weigh(arithmetic, taps, binder)
-        places, skips = None, False
+        ring_offsets, skips = None, False
         if ring:
             slots = (taps.starts[:, None] + np.arange(taps.count)) % ring[0]
             if isinstance(arithmetic, Floating) and arithmetic.guarded:
                 slots[weights[:, 0] == 0] = ring[0]
                 arithmetic, skips = replace(arithmetic, guarded=False), True
-            places = binder.table("places", slots * ring[1])
+            ring_offsets = binder.table("places", slots * ring[1])
         steps = taps.count // arithmetic.step
         unrolled = formats.unrolls(steps) and not binder.opaque
         return cls(
@@ -138,8 +138,8 @@ class Pass:
             steps=steps if unrolled else binder.size(steps),
             unrolled=unrolled,
             last=binder.small(taps.length - 1) if taps.count > taps.length or binder.opaque else None,
-            places=places,
-            skips_by_place=skips,
+            ring_offsets=ring_offsets,
+            reads_zero_row=skips,
             vector_bytes=vector_bytes,
         )
 
@@ -148,13 +148,13 @@ class Pass:
         return self.steps * self.arithmetic.step
 
     def blend(self, k: Builder, pixel: Index, lanes: int, fetch: Callable[[Index], Expr]) -> Expr:
-        """The weighted sum of what `fetch` gives for each input pixel of an output pixel, or for its place."""
+        """The weighted sum for an output pixel. `fetch` takes each tap's input pixel, or its offset in the ring."""
         arithmetic, step = self.arithmetic, self.arithmetic.step
         start, sums = k.load_index(self.starts, pixel), arithmetic.begin(k, lanes)
 
         def source(tap: Index) -> Index:
-            if self.places:
-                return k.load_index(self.places, pixel * self.taps + tap)
+            if self.ring_offsets:
+                return k.load_index(self.ring_offsets, pixel * self.taps + tap)
             return start + tap if self.last is None else minimum(start + tap, self.last)
 
         order: Sequence[int] = range(lanes)
@@ -175,11 +175,11 @@ class Pass:
     def _interleave(self, a: Expr, b: Expr) -> tuple[list[int], Expr]:
         """The lanes of two taps as i16 pairs, and the order that they are then in.
 
-        It is the order that unpacking gives without crossing blocks, most of which packing the results undoes.
+        That order comes from unpacking within 16-byte blocks. Packing the results undoes most of it.
         """
         lanes = a.type.lanes
         if a.type.scalar == U8 and lanes >= BLOCK_BYTES:
-            # Bytes are interleaved two at a time, and a mask and a shift then part the even from the odd.
+            # Bytes are interleaved in pairs, and a mask and a shift then separate the even from the odd ones.
             twos, pairs = self._interleave(bitcast(a, I16), bitcast(b, I16))
             words = bitcast(pairs, U16)
             per = min(self.vector_bytes // I32.itemsize, len(twos))

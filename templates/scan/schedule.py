@@ -27,7 +27,7 @@ _MOST_PLANES = 32
 @dataclass(frozen=True)
 class Knobs:
     lanes: int
-    block: int  # of columns, or with a tile, of planes
+    block: int  # columns per item, or planes per work-group if there is a tile
     grid: Grid
     tile: int  # elements of local memory, or 0
 
@@ -59,9 +59,9 @@ class CumsumAlgorithm(Algorithm[Knobs]):
         lanes, block = pick_columns(pick, self.device, width, type_of(self.node.dtype).itemsize)
         tile = 0
         if limits := self.device.groups:
-            room = limits.local_bytes // type_of(self.node.dtype).itemsize - _MOST_PLANES
+            capacity = limits.local_bytes // type_of(self.node.dtype).itemsize - _MOST_PLANES
             wanted = 2048 if limits.lockstep else 0
-            tile = pick("local_tile", (0, 128, 512, 2048), wanted, lambda n: n == 0 or (width == 1 and n <= room))
+            tile = pick("local_tile", (0, 128, 512, 2048), wanted, lambda n: n == 0 or (width == 1 and n <= capacity))
         if tile:
             rows = min(power_above(planes), _MOST_PLANES, tile // 32)
             return Knobs(
@@ -86,8 +86,8 @@ class CumsumAlgorithm(Algorithm[Knobs]):
         return self.finish(binder, [kernel])
 
 
-def _nothing(of: Type) -> Expr:
-    """Adding to -0.0 changes no float, not even 0.0."""
+def _additive_identity(of: Type) -> Expr:
+    """The identity of addition. For floats it is -0.0, which preserves the sign of either zero."""
     return bitcast(Const(of.unsigned, (of.kind == "f") << of.bits - 1), of)
 
 
@@ -108,7 +108,7 @@ def _kernel(
         left = k.let(column * knobs.block)
         used = lanes if knobs.block == lanes else k.let(minimum(width - left, knobs.block))
         with k.loop("x", 0, used, lanes) as x:
-            k.store(totals, x, _nothing(element.times(lanes)))
+            k.store(totals, x, _additive_identity(element.times(lanes)))
         with k.loop("step", 0, length) as step, k.loop("x", 0, used, lanes) as x:
             at = [plane, step, k.let(minimum(left + x, width - lanes))]
             total = k.let(Ufunc("add").compute(k, dtype, k.load(totals, x, lanes), source.read(k, at, lanes)))
@@ -128,27 +128,27 @@ def _staged(
     index_type: Type,
     sizes: tuple[Var, ...],
 ) -> Kernel:
-    """Along the last axis. A work-group moves a stretch of several planes at once, and one work-item sums each."""
+    """Scans the last axis. A work-group stages a chunk of several planes locally, and one work-item sums each."""
     assert knobs.grid.group
     k, element, (across, down) = Builder("cumsum_kernel", index_type), type_of(dtype), knobs.grid.group
     steps = knobs.tile // knobs.block
     tile = k.allocate("tile", element, knobs.block * (steps + 1), "local")  # a row starts with its total so far
     with k.grid((across, knobs.grid.rows * down), (across, down)) as (item_x, item_y):
-        member, top = k.let(item_y % down * across + item_x, "member"), k.let(item_y // down * knobs.block)
+        local_id, top = k.let(item_y % down * across + item_x, "member"), k.let(item_y // down * knobs.block)
         rows = k.let(minimum(planes - top, knobs.block))
 
         def elements(start: Expr) -> Iterator[tuple[list[Index], Expr]]:
-            """This work-item's share: where each is in the tensor, and in the tile."""
-            with k.loop("i", member, rows * steps, across * down) as i, k.when(start + i % steps < length):
+            """Yields the tensor position and the tile offset of each element that this work-item copies."""
+            with k.loop("i", local_id, rows * steps, across * down) as i, k.when(start + i % steps < length):
                 yield [top + i // steps, start + i % steps, 0], k.let(i + i // steps + 1)
 
-        with k.loop("row", member, rows, across * down) as row:
-            k.store(tile, row * (steps + 1), _nothing(element))
+        with k.loop("row", local_id, rows, across * down) as row:
+            k.store(tile, row * (steps + 1), _additive_identity(element))
         with k.loop("start", 0, length, steps) as start:
-            for at, place in elements(start):
-                k.store(tile, place, source.read(k, at))
+            for at, offset in elements(start):
+                k.store(tile, offset, source.read(k, at))
             k.barrier()
-            with k.loop("row", member, rows, across * down) as row:
+            with k.loop("row", local_id, rows, across * down) as row:
                 first = k.let(row * (steps + 1))
                 total = k.variable(k.load(tile, first), "total")
                 with k.loop("step", first + 1, first + 1 + minimum(length - start, steps)) as step:
@@ -156,6 +156,6 @@ def _staged(
                     k.store(tile, step, total)
                 k.store(tile, first, total)
             k.barrier()
-            for at, place in elements(start):
-                result.write(k, at, k.load(tile, place))
+            for at, offset in elements(start):
+                result.write(k, at, k.load(tile, offset))
     return k.finish(sizes)

@@ -25,7 +25,7 @@ from tuner.templates.scheduling.space import Pick
 class Knobs:
     lanes: int
     block: int
-    grid: Grid  # its rows are bands of the output's
+    grid: Grid  # each grid row is a band of output rows
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ScatterAlgorithm(FillingAlgorithm[Knobs]):
         (count, width), device, itemsize = self.updates, self.device, self.output.type.itemsize
         lanes, block = pick_columns(pick, device, width, itemsize)
         rows, columns = math.prod(self.workload.output.shape) // width, ceil_div(width, block)
-        # Every band reads all the indices, so there are only enough to keep the device busy.
+        # Every band reads all the indices, so use only enough bands to keep the device busy.
         wanted = (device.threads if width >= 16 else 1) if device.is_host else ceil_div(4096, columns)
         bands = pick("bands", (1, 2, 4, 8, 16, 64, 256, 1024, 4096), wanted, lambda n: n <= rows)
         return Knobs(lanes, block, pick_grid(pick, device, bands, columns, 3 * count * width * itemsize))

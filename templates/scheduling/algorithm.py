@@ -30,16 +30,16 @@ class Packing(ABC):
 
     @abstractmethod
     def pack(self, weights: Array) -> Array:
-        """From the weights as the user wrote them, to an array of this shape and dtype."""
+        """Converts the weights from the user's layout to an array of this shape and dtype."""
 
 
 class Algorithm(ABC, Generic[Knobs]):
     """An instance is for one workload on one device."""
 
     name: ClassVar[str]
-    """Its value of the `algorithm` knob."""
+    """This algorithm's value for the `algorithm` knob."""
     version: int = 1
-    """Raise it when a config comes to mean other code, so that old times no longer count as this code's."""
+    """Increase this when a config's generated code changes, so that old timings no longer count for it."""
 
     def __init__(
         self,
@@ -65,11 +65,11 @@ class Algorithm(ABC, Generic[Knobs]):
         return False
 
     def packing(self) -> Packing | None:
-        """For the anchor's weights, if they are constant. It cannot depend on a knob."""
+        """The packing of the anchor's weights, if they are constant. It must not depend on a knob."""
         return None
 
     def bounds(self, *operands: Array) -> Bounds | None:
-        """The lowest and highest right values of the anchor, or None if the operator's own bounds hold."""
+        """The lowest and highest acceptable values of the anchor, or None if the operator's own bounds hold."""
         return None
 
     @abstractmethod
@@ -79,11 +79,11 @@ class Algorithm(ABC, Generic[Knobs]):
     def lower(self, knobs: Knobs) -> Plan: ...
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
-        """The loop nest that `lower` would build. Without this, the cost model sees only knobs and the workload."""
+        """Summarises the loops that `lower` would build. Without this, the cost model sees only knobs and workload."""
         return LoopFeatures(1, 1, 1, 1)
 
     def edits(self) -> list[str]:
-        """Texts that change when code from outside the project does."""
+        """Strings that change whenever a user-defined operator or template is edited."""
         return [
             text for op, operands, _, dtype, *_ in self.workload.nodes if (text := op.revision(dtype, len(operands)))
         ]
@@ -92,7 +92,7 @@ class Algorithm(ABC, Generic[Knobs]):
 
     @property
     def template(self) -> str:
-        """What records call it."""
+        """The template's name in records."""
         return f"{self.name}.{'gpu' if self.device.groups else 'cpu'}"
 
     @property
@@ -102,14 +102,14 @@ class Algorithm(ABC, Generic[Knobs]):
 
     @cached_property
     def packings(self) -> Mapping[int, Packing]:
-        """By the position of the input that is packed."""
+        """The packings, keyed by the position of the packed input."""
         position = self.workload.constant_weights
         packing = None if position is None else self.packing()
         return {position: packing} if position is not None and packing else {}
 
     @cached_property
     def inputs(self) -> tuple[Slot, ...]:
-        """An input with strides is passed as the flat stretch of memory that it lies in."""
+        """The input slots. A strided input is passed as the flat span of memory that contains it."""
         slots = list(self.workload.inputs)
         for position, strides in self.strides.items():
             span = 1 + sum((n - 1) * stride for n, stride in zip(slots[position].shape, strides, strict=True))
@@ -124,7 +124,7 @@ class Algorithm(ABC, Generic[Knobs]):
 
     @property
     def output(self) -> Buffer:
-        """The first. Any others have its shape."""
+        """The first output. Any others have the same shape."""
         return self.outputs[0]
 
     @property

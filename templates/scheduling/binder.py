@@ -5,7 +5,7 @@ from tuner.backends.ir.grammar import Buffer, Index, Var
 from tuner.backends.runtime.device import Array
 
 SMALL = 4
-"""A stride or an extent up to this shapes the code, so it is a constant even in a general kernel."""
+"""A stride or extent up to this affects the code's structure, so it is a constant even in a general kernel."""
 
 
 class Binder:
@@ -18,7 +18,7 @@ class Binder:
 
     def __init__(self, general: bool, index_type: ir.Type) -> None:
         self.general = general
-        self.opaque = False  # not even small sizes are constants
+        self.opaque = False  # if set, even small sizes are run-time arguments
         self.index_type = index_type
         self.sizes: dict[str, int] = {}
         self.constants: dict[str, Array] = {}

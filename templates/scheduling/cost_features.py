@@ -10,18 +10,18 @@ from tuner.templates.scheduling.schedule import Configured, Schedule
 
 
 def describer(schedule: Schedule) -> Callable[[Configured], list[float]]:
-    """From what a config sets to the features of the task, of the loop nest, and of the nest against the default's."""
-    task, moved = _of_task(schedule.workload, schedule.device), max(schedule.workload.nbytes, 1)
-    usual = _of_nest(schedule.configured().loop_features(), moved, schedule.device)
+    """Returns a function from a config to its features: the task's, the loops', and their ratios to the default's."""
+    task, moved = _task_features(schedule.workload, schedule.device), max(schedule.workload.nbytes, 1)
+    default_loops = _loop_features(schedule.configured().loop_features(), moved, schedule.device)
 
     def describe(configured: Configured) -> list[float]:
-        nest = _of_nest(configured.loop_features(), moved, schedule.device)
-        return [*task, *nest, *(mine / theirs for mine, theirs in zip(nest, usual, strict=True))]
+        loops = _loop_features(configured.loop_features(), moved, schedule.device)
+        return [*task, *loops, *(value / default for value, default in zip(loops, default_loops, strict=True))]
 
     return describe
 
 
-def _of_task(workload: Workload, device: Device) -> list[float]:
+def _task_features(workload: Workload, device: Device) -> list[float]:
     read, written = max(1, sum(slot.nbytes for slot in workload.inputs)), max(1, abs(workload.output.nbytes))
     itemsize = written / max(1, abs(math.prod(workload.output.shape)))
     return [
@@ -38,21 +38,21 @@ def _of_task(workload: Workload, device: Device) -> list[float]:
     ]
 
 
-def _of_nest(nest: LoopFeatures, moved: float, device: Device) -> list[float]:
-    """`moved` is the bytes of the inputs and the output. Each feature is above zero."""
-    threads = min(nest.tasks, device.threads)
-    turns = math.ceil(nest.tasks / device.threads)  # of the busiest thread
+def _loop_features(loops: LoopFeatures, moved: float, device: Device) -> list[float]:
+    """The features of a loop nest, all positive. `moved` is the size in bytes of the inputs and outputs."""
+    threads = min(loops.tasks, device.threads)
+    waves = math.ceil(loops.tasks / device.threads)  # tasks that the busiest thread runs
     return [
-        nest.operations / moved,
-        nest.operations / moved * turns / nest.tasks,
-        1 + nest.temporary_bytes / moved,
-        *((nest.working_bytes + 64) / max(cache, 1) for cache in device.cache_bytes),
-        nest.vector_bytes / device.vector_bytes,
-        nest.inner_turns,
-        nest.inner_turns * nest.vector_bytes,
-        nest.sums,
-        nest.group,
+        loops.operations / moved,
+        loops.operations / moved * waves / loops.tasks,
+        1 + loops.temporary_bytes / moved,
+        *((loops.working_bytes + 64) / max(cache, 1) for cache in device.cache_bytes),
+        loops.vector_bytes / device.vector_bytes,
+        loops.inner_iterations,
+        loops.inner_iterations * loops.vector_bytes,
+        loops.sums,
+        loops.group,
         threads / device.threads,
-        nest.tasks / device.threads,
-        moved / nest.tasks,
+        loops.tasks / device.threads,
+        moved / loops.tasks,
     ]

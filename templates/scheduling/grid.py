@@ -22,7 +22,7 @@ class Grid:
     group: tuple[int, int] | None
 
     def bind(self, binder: Binder) -> "Grid":
-        """With its extents as the kernel's sizes."""
+        """The same grid, with its extents bound as the kernel's sizes."""
         rows, columns, tasks = (
             binder.size(n) if isinstance(n, int) else n for n in (self.rows, self.columns, self.tasks)
         )
@@ -30,7 +30,7 @@ class Grid:
 
     @contextmanager
     def items(self, k: Builder) -> Iterator[tuple[Expr, Expr]]:
-        """The outermost loops of a kernel. It gives the row and the column."""
+        """Opens the outermost loops of a kernel, and yields the row and the column."""
         if self.group:
             with k.grid((self.columns, self.rows), self.group) as (column, row):
                 yield row, column
@@ -44,7 +44,7 @@ class Grid:
 
 
 def pick_grid(pick: Pick, device: Device, rows: int, columns: int, work: int, scratch: int = 0) -> Grid:
-    """Adds the knobs that share out so many items. They move about `work` bytes in all, and each holds `scratch`."""
+    """Adds the knobs that distribute rows x columns items. They move `work` bytes in all; each uses `scratch`."""
     if limits := device.groups:
         group = pick_group(pick, device, columns, rows, fits=lambda x, y: x * y * scratch <= limits.private_bytes)
         return Grid(rows, columns, 1, group)

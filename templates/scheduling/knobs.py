@@ -12,33 +12,33 @@ from tuner.templates.scheduling.space import Pick
 
 Stores = Literal["plain", "prefetched", "aligned", "streaming"]
 
-_WORTH_A_THREAD = 96 << 10
-"""Bytes of traffic that take about as long as bringing in another thread."""
+_THREAD_COST_BYTES = 96 << 10
+"""Bytes of memory traffic that take about as long as waking another thread."""
 
 
 def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: int | None = None) -> int:
     """How many tasks share `pieces` independent pieces, which move `work` bytes in all.
 
-    By default there are no more than are `worthwhile`, or one for each thread.
+    The default is at most `worthwhile` tasks, or one for each thread if that is more.
     """
     # More tasks than threads let the others make up for one that starts late. Zero is a single task.
     most = min(work >> 19, pieces if worthwhile is None else worthwhile)
-    default = 0 if work < 2 * _WORTH_A_THREAD else min(8, max(1, most // device.threads))
+    default = 0 if work < 2 * _THREAD_COST_BYTES else min(8, max(1, most // device.threads))
     per_thread = pick(
         "tasks_per_thread",
         (0, 1, 2, 4, 8, 32),
         default,
         lambda n: n == 0 or (device.threads > 1 and max(1, n // 2 * device.threads) < pieces),
     )
-    return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _WORTH_A_THREAD)))
+    return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _THREAD_COST_BYTES)))
 
 
 def pick_stores(
     pick: Pick, algorithm: Algorithm[Any], row_bytes: int, store_bytes: int, scattered: bool = False
 ) -> Stores:
-    """Whether a row's stores are moved onto aligned addresses, and whether they then bypass the cache.
+    """Picks the store mode: plain, prefetched, shifted to aligned addresses, or also bypassing the cache.
 
-    Stores that are `scattered` over many rows while the reads run straight on are better off cached.
+    Stores that are `scattered` over many rows while the reads are sequential are faster through the cache.
     """
     device, output_bytes, general = (
         algorithm.device,
@@ -46,23 +46,23 @@ def pick_stores(
         algorithm.general,
     )
     store_bytes *= not algorithm.steady
-    ragged = row_bytes % 64 != 0 and row_bytes != algorithm.workload.output.nbytes
+    unaligned_rows = row_bytes % 64 != 0 and row_bytes != algorithm.workload.output.nbytes
     possible: dict[Stores, bool] = {
         "plain": True,
         "prefetched": general or output_bytes > device.cache_bytes[1] // 2,
-        "aligned": ragged and store_bytes >= 16,
+        "aligned": unaligned_rows and store_bytes >= 16,
         "streaming": output_bytes > device.cache_bytes[1] // 2 and store_bytes >= 16,
     }
-    # The last level is shared with other cores, and often with other machines' guests.
+    # The last-level cache is shared with other cores, and often with other virtual machines.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
     default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
-    if outgrows_cache and possible["streaming"] and not scattered and (not ragged or row_bytes >= 2048):
+    if outgrows_cache and possible["streaming"] and not scattered and (not unaligned_rows or row_bytes >= 2048):
         default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)
 
 
 def prefetch_output(k: Builder, outputs: Sequence[Buffer], position: Index, lanes: int) -> None:
-    """Prefetches the lines that stores will soon reach. Stores retire in order, so one miss holds up the rest."""
+    """Prefetches the cache lines that stores will soon reach. Stores retire in order, so one miss stalls the rest."""
     for output in outputs:
         line, ahead = 64 // output.type.itemsize, 1024 // output.type.itemsize
         for offset in range(0, lanes, line):
@@ -70,7 +70,7 @@ def prefetch_output(k: Builder, outputs: Sequence[Buffer], position: Index, lane
 
 
 def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple[int, int]:
-    """The lanes of a vector, and the elements of a row that one item takes."""
+    """Picks the lanes of a vector, and the number of elements of a row that one item takes."""
     native = device.vector_bytes // itemsize
     lanes = pick("lanes", (1, 2, 4, 8, 16), native if device.is_host else 1, lambda n: n <= width)
     vectors = pick(
@@ -87,7 +87,7 @@ def pick_group(
     default: tuple[int, int] | None = None,
     fits: Callable[[int, int], bool] = lambda across, down: True,
 ) -> tuple[int, int]:
-    """The shape of a work-group, for a grid of so many work-items. It `fits` at least with 8 by 1."""
+    """Picks a work-group shape for a grid of `width` by `height` work-items. `fits` must accept 8 by 1."""
     limits = device.groups
     assert limits
     sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)

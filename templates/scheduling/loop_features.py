@@ -1,16 +1,16 @@
-"""A loop nest in a few numbers, from which the cost model learns what holds for every shape."""
+"""A few numbers that summarise a loop nest, so that the cost model can generalise across shapes."""
 
 from typing import NamedTuple
 
 
 class LoopFeatures(NamedTuple):
-    """Worked out from the knobs without building the kernel, so that thousands of configs can be ranked."""
+    """Computed from the knobs without building the kernel, so that thousands of configs can be ranked."""
 
-    operations: float  # roughly, instructions in all
-    vector_bytes: float  # that the innermost loop stores in one turn
-    inner_turns: float
-    tasks: float  # or work-groups
-    group: int = 1  # work-items in one
-    working_bytes: float = 0  # that a task keeps, and comes back to
-    temporary_bytes: float = 0  # that are stored between passes, and read back
-    sums: int = 1  # vectors that are being worked on at once
+    operations: float  # estimated total instruction count
+    vector_bytes: float  # bytes stored per iteration of the innermost loop
+    inner_iterations: float
+    tasks: float  # CPU tasks, or work-groups
+    group: int = 1  # work-items per work-group
+    working_bytes: float = 0  # a task's working set
+    temporary_bytes: float = 0  # bytes stored between passes and read back
+    sums: int = 1  # independent vector accumulators

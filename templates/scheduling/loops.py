@@ -21,12 +21,12 @@ def round_up(a: N, multiple: int) -> N:
 
 
 def power_below(n: int) -> int:
-    """The largest power of two up to n."""
+    """The largest power of two that is at most n."""
     return 1 << (max(n, 1).bit_length() - 1)
 
 
 def power_above(n: int) -> int:
-    """The smallest power of two from n."""
+    """The smallest power of two that is at least n."""
     return 1 << (max(n, 1) - 1).bit_length()
 
 
@@ -64,9 +64,9 @@ def repeat(k: Builder, name: str, count: Index, unrolled: bool) -> Iterator[Inde
 def vectors(
     k: Builder, start: Index, stop: Index, lanes: int, unroll: int = 1, origin: Index | None = None
 ) -> Iterator[Index]:
-    """Where to put whole vectors so that they cover start..stop.
+    """Yields the positions of whole vectors that cover start..stop.
 
-    The last one steps back over its neighbour, so `stop` must be at least `lanes`, and the body must be safe
+    The last vector overlaps the previous one, so `stop` must be at least `lanes`, and the body must be safe
     to repeat. With `origin`, all but the first and the last make `origin + position` a multiple of `lanes`.
     """
     if origin is not None:
@@ -83,7 +83,7 @@ def vectors(
 
 
 def vectors_then_scalars(k: Builder, start: Index, stop: Index, lanes: int) -> Iterator[tuple[Expr, int]]:
-    """Positions and widths that cover start..stop exactly once."""
+    """Yields (position, lanes) for a vector loop and its scalar tail, which cover start..stop exactly once."""
     middle = k.let(stop - (stop - start) % lanes)
     with k.loop("x", start, middle, lanes) as x:
         yield x, lanes

@@ -41,12 +41,12 @@ class Schedule:
 
     @property
     def version(self) -> int:
-        """It rises with any algorithm's. A new algorithm leaves it as it was, so the records stay in use."""
+        """Increases with any algorithm's version. Adding an algorithm leaves it unchanged, so records stay valid."""
         return 1 + sum(each.version - 1 for each in self.algorithms.values())
 
     @cached_property
     def recorded_version(self) -> int:
-        """Users' code has no version that could be trusted to rise, so a hash stands for one."""
+        """The version in records. User-defined code has no reliable version number, so a hash replaces it."""
         edits = next(iter(self.algorithms.values())).edits()
         return int(digest([self.version, edits])[:7], 16) if edits else self.version
 
@@ -57,7 +57,7 @@ class Schedule:
         return spaces[default] if len(spaces) == 1 else AlgorithmSpace(spaces, default)
 
     def configured(self, config: Config | None = None) -> Configured:
-        """By a config of the space, or by its default."""
+        """The algorithm and knobs that a config selects; without a config, the defaults."""
         return self.space.default_knobs if config is None else self.space.read(config)
 
     def plan(self, config: Config | None = None) -> Plan:

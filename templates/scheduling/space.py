@@ -87,7 +87,7 @@ class Space(Generic[Knobs]):
 
     @property
     def optional_knobs(self) -> frozenset[str]:
-        """Those that only some configs have."""
+        """The knobs that only some configs have."""
         return frozenset()
 
     @property
@@ -108,7 +108,7 @@ class Space(Generic[Knobs]):
     def draw(self, rng: random.Random, parent: Config | None = None, changes: int = 1) -> tuple[Config, Knobs]:
         """A valid config at random, and the knobs that it sets.
 
-        With a parent it is a mutation: so many knobs change, and the others are kept as far as they can be.
+        With a parent it is a mutation: `changes` knobs change, and the others are kept as far as possible.
         """
         names = rng.sample(list(parent), min(changes, len(parent))) if parent else ()
 

@@ -26,7 +26,7 @@ def test_stretches_join_without_a_seam(options, monkeypatch):
 
     x = noise((457, 3), "uint8")
     whole = resized()
-    monkeypatch.setattr(coordinates, "_STRETCH", 37)
+    monkeypatch.setattr(coordinates, "_CHUNK_ENTRIES", 37)
     assert_same_bits(resized(), whole)
 
 

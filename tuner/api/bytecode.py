@@ -1,6 +1,6 @@
 """What a function's code reads from each of its variables, found in its bytecode.
 
-A use that is not understood counts as reading the whole value, so another version of Python costs only precision.
+A use that is not recognised counts as a read of the whole value, so another Python version only costs precision.
 """
 
 import dis
@@ -15,7 +15,7 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 class Step(NamedTuple):
-    """`.key`, or `[key]` with a constant."""
+    """One link of an access chain: `.key`, or `[key]` with a constant key."""
 
     is_attribute: bool
     key: Hashable
@@ -28,12 +28,12 @@ class Read(NamedTuple):
     scope: Literal["global", "local", "import"]  # a closure's variables count as local
     name: str  # of the variable, or of the module with its leading dots
     steps: tuple[Step, ...] = ()
-    is_stored_to: bool = False  # an attribute or an item of the value is assigned, and that is all
+    is_stored_to: bool = False  # the code only assigns to an attribute or an item of the value
 
 
 @lru_cache(maxsize=1024)
 def reads_of(code: CodeType) -> tuple[Read, ...]:
-    """With those of the functions and comprehensions inside it."""
+    """What the code reads, including what its nested functions and comprehensions read."""
     inner = (read for each in code.co_consts if isinstance(each, CodeType) for read in reads_of(each))
     listed = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "NOP")]
     return tuple(dict.fromkeys([*_reads(listed), *inner]))
@@ -51,12 +51,12 @@ def _reads(listed: Sequence[dis.Instruction]) -> Iterator[Read]:
             yield from (Read("local", other) for other in others)
             steps, end = _steps(listed, position + 1)
             after = listed[end : end + 4]
-            if steps or not _is_counted(name, after):
+            if steps or not _is_counter_update(name, after):
                 yield Read("global" if each.opname in _GLOBALS else "local", name, steps, _is_stored_to(after))
 
 
 def _steps(listed: Sequence[dis.Instruction], position: int) -> tuple[tuple[Step, ...], int]:
-    """Those that start at a position, and the position after them."""
+    """The attribute and item accesses that start at `position`, and the position after them."""
     steps = []
     while position < len(listed):
         each = listed[position]
@@ -75,8 +75,8 @@ def _is_subscript(each: dis.Instruction) -> bool:
     return each.opname == "BINARY_SUBSCR" or (each.opname, each.argrepr) == ("BINARY_OP", "[]")
 
 
-def _is_counted(name: str, after: Sequence[dis.Instruction]) -> bool:
-    """`name += 1`: the value goes nowhere but back into the variable."""
+def _is_counter_update(name: str, after: Sequence[dis.Instruction]) -> bool:
+    """Whether the read is `name += 1` or the like, whose result only goes back into the variable."""
     return (
         len(after) > 2
         and after[0].opname in _CONSTANTS
@@ -87,7 +87,7 @@ def _is_counted(name: str, after: Sequence[dis.Instruction]) -> bool:
 
 
 def _is_stored_to(after: Sequence[dis.Instruction]) -> bool:
-    """`value.name = ...`, `value[key] = ...`, or either with an operator such as `+=`."""
+    """Whether the next instructions are `value.name = ...`, `value[key] = ...`, or an augmented form such as `+=`."""
     match [(each.opname, each.arg) for each in after]:
         case [("STORE_ATTR", _), *_] | [("COPY", 1), ("LOAD_ATTR", _), *_]:
             return True

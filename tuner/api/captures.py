@@ -51,9 +51,9 @@ _OPAQUE = {
     "tuner", "pyopencl", "threading", "typing", "asyncio", "concurrent", "pathlib",
     "logging", "loguru", "tqdm", "rich", "matplotlib", "IPython", "ipykernel", "unittest", "pytest", "_pytest",
 }  # fmt: skip
-"""Their objects hold no data for a function to compute with, or none that changes."""
+"""Packages whose objects hold no data that a function computes with, or none that changes."""
 _LIBRARIES = {"numpy", "scipy", "torch", "pandas", "PIL", *_OPAQUE, *sys.stdlib_module_names}
-"""Their code is taken to read only what it is given."""
+"""Packages whose code is assumed to read only its arguments."""
 _APPENDS = ("append", "appendleft", "extend", "add")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -61,15 +61,17 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 class Place(NamedTuple):
     """How a value was reached."""
 
-    path: str  # for people
-    guessed: frozenset[str] = frozenset()  # the attributes on the way that were watched only as parts of a whole
+    path: str  # for messages
+    guessed: frozenset[str] = (
+        frozenset()
+    )  # attributes on the path that are watched only because their owner is watched whole
 
     def then(self, step: object) -> "Place":
         return Place(f"{self.path}{step}", self.guessed)
 
 
 class Captures:
-    """What a call can read, as that is before the function is traced."""
+    """A snapshot of the values that a call can read, taken before the function is traced."""
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
         """`arguments` and `named` have None in place of the program's inputs."""
@@ -84,7 +86,7 @@ class Captures:
         self._readers, self._values = [each[0] for each in references], [each[1] for each in references]
 
     def ignore_side_effects(self) -> None:
-        """After tracing: leaves out the attributes that the function has changed and never reads, such as a log."""
+        """After tracing, stops watching the attributes that the function changes but never reads, such as a log."""
 
         def is_read(place: Place) -> bool:
             return place.guessed <= self._attributes
@@ -95,7 +97,7 @@ class Captures:
         )
 
     def changed(self) -> str | None:
-        """The path of a value that has changed."""
+        """The path of a value that has changed, or None if none has."""
         if not all(map(is_, map(call, self._readers), self._values)):
             for read, value, place in self._references:
                 if not is_same(read(), value):
@@ -126,19 +128,19 @@ def _slot(member: MemberDescriptorType, owner: object) -> object:
 
 class _Search:
     def __init__(self) -> None:
-        self.references: list[tuple[Callable[[], Any], Any, Place]] = []  # each a reader, and what it gave
+        self.references: list[tuple[Callable[[], Any], Any, Place]] = []  # a getter, and the value it returned
         self.checks: list[tuple[Check, Place]] = []
         self.attributes: set[object] = set()  # the names that some code reads
-        self._seen: dict[object, object] = {}  # it keeps the objects alive, so that their ids stay theirs
-        # What code names goes first, so that a value counts as guessed only if no code names it.
-        self._calls, self._wholes = deque[Callable[[], None]](), deque[tuple[Any, Place]]()
+        self._seen: dict[object, object] = {}  # keeps the objects alive, so that their ids are not reused
+        # Calls are followed first, so that a value counts as guessed only if no code names it.
+        self._calls, self._whole_values = deque[Callable[[], None]](), deque[tuple[Any, Place]]()
 
     def finish(self) -> None:
-        while self._calls or self._wholes:
+        while self._calls or self._whole_values:
             if self._calls:
                 self._calls.popleft()()
             else:
-                self._watch_whole(*self._wholes.popleft())
+                self._watch_whole(*self._whole_values.popleft())
 
     def _is_new(self, owner: object, *key: object) -> bool:
         is_new = (id(owner), *key) not in self._seen
@@ -157,7 +159,7 @@ class _Search:
 
     def whole(self, value: object, place: Place) -> None:
         if type(value) not in _IMMUTABLE and self._is_new(value, "whole"):
-            self._wholes.append((value, place))
+            self._whole_values.append((value, place))
 
     def call(self, function: Any, given: Sequence[Any], named: Mapping[str, Any], place: Place) -> None:
         """Watches what a call reads. `given` are its first arguments, with None for those that are not known."""
@@ -226,7 +228,7 @@ class _Search:
             self.whole(value, place)
 
     def _item(self, owner: Any, step: Step, place: Place) -> Any:
-        """The item, or None if there is nothing more to follow."""
+        """Watches an item and returns it, or returns None if there is nothing more to follow."""
         key: Any = step.key
         if type(owner) is dict:
             return self._entry(owner, key, place.then(step))
@@ -243,7 +245,7 @@ class _Search:
         return None
 
     def _attribute(self, owner: Any, step: Step, place: Place) -> Any:
-        """The attribute, or None if there is nothing more to follow. No code of the user's is run."""
+        """Watches an attribute and returns it, or None if there is nothing more to follow. It runs no user code."""
         name, at, kind = str(step.key), place.then(step), type(owner)
         if isinstance(owner, ModuleType):
             if owner is os and name in ("environ", "getenv"):
@@ -271,7 +273,7 @@ class _Search:
         return None
 
     def _method(self, owner: Any, name: str, found: Any, place: Place) -> None:
-        """The class may get another, or the instance one of its own."""
+        """Watches a method's code, and also whether the class replaces the method or the instance shadows it."""
         kind = owner if isinstance(owner, type) else type(owner)
         if kind is not owner and hasattr(owner, "__dict__"):
             self._entry(vars(owner), name, place)
@@ -308,7 +310,7 @@ class _Search:
                 self._watch_object(value, place)
 
     def _parts(self, value: Any, place: Place) -> Collection[Any]:
-        """Watches what a built-in type holds apart from its attributes, and returns the objects among that."""
+        """Watches the contents of a built-in type, apart from its attributes, and returns the objects among them."""
         checks: list[Check] = []
         parts: Collection[Any] = ()
         if isinstance(value, np.ndarray):
@@ -346,7 +348,7 @@ class _Search:
     def _watch_object(self, value: Any, place: Place) -> None:
         self.whole(type(value), place)
         is_library_array = holds_array(value) and _package(type(value).__module__) in _LIBRARIES
-        if is_library_array and not hasattr(value, "_mask"):  # its contents say all, but for a masked array's
+        if is_library_array and not hasattr(value, "_mask"):  # only a masked array has state beyond its contents
             return
         if isinstance(table := getattr(value, "__dict__", None), dict):
             self._reference(partial(vars, value), value, "__dict__", place)

@@ -24,20 +24,20 @@ from tuner.templates.scheduling.space import Pick
 
 class _Definition:
     tolerance = 1e-5
-    """How far a float may be from the reference, as a share of the largest magnitude in the result."""
+    """The largest error allowed in a float, as a fraction of the largest magnitude in the result."""
 
     def reference(self, *arrays: Any) -> Array:
-        """The meaning, in NumPy. Every candidate is checked against it."""
+        """Computes the operator in NumPy. Every candidate is checked against this."""
         raise self._missing("reference")
 
     def _missing(self, method: str) -> ArgumentTypeError:
         return ArgumentTypeError(f"{type(self).__name__} has no method `{method}`; define it (see docs/templates.md)")
 
     def _fields(self) -> tuple[str, str, str, str, Any]:
-        """The instance's attributes are its parameters. A copy is kept, so that later changes do not reach it."""
+        """The operator's fields. The instance's attributes are its parameters, copied so that later edits are safe."""
         kept = copy.deepcopy(self)
-        parameters = " ".join(f"{name}={_shown(value)}" for name, value in sorted(vars(kept).items()))
-        # A list or a dict that the code names may be a log. If it is a table, the generated code shows its edits.
+        parameters = " ".join(f"{name}={_parameter_text(value)}" for name, value in sorted(vars(kept).items()))
+        # A list or dict that the code refers to may be a log. If it is a table, its edits show in the generated code.
         code = fingerprint(type(self), skipped=(list, dict, set))
         return type(self).__name__, parameters, code, fingerprint(type(self)), kept
 
@@ -49,7 +49,7 @@ class Elementwise(_Definition):
     """
 
     def compute(self, k: Builder, *values: Any) -> Expr:
-        """The result in IR, from a vector of each operand. Halves come as f32."""
+        """Builds the result in IR, from a vector of each operand. float16 operands arrive as float32."""
         raise self._missing("compute")
 
     def __call__(self, *operands: Any) -> Any:
@@ -77,8 +77,8 @@ class Template(_Definition):
         return _call(_template, inputs, as_operand, CustomTemplate(*self._fields()))
 
 
-def _shown(value: object) -> str:
-    """The same in every process, and different for another value."""
+def _parameter_text(value: object) -> str:
+    """A parameter as text that is the same in every process, and differs between values."""
     if isinstance(value, bool | int | float | str | np.generic):
         return repr(value)
     return f"#{fingerprint(value)[:12]}"

@@ -12,7 +12,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, 
 
 
 def fingerprint(value: object, skipped: tuple[type, ...] = ()) -> str:
-    """Of a class or a parameter, with the functions and the values that it names, but for those of `skipped` types."""
+    """Hashes a class or a parameter, with the functions and values that it uses, except those of `skipped` types."""
     return hashlib.sha256("\0".join(_texts(value, set(), skipped)).encode(errors="replace")).hexdigest()
 
 
@@ -48,8 +48,8 @@ def _texts(value: object, seen: set[int], skipped: tuple[type, ...]) -> Iterator
         elif isinstance(value, FunctionType):
             named = [value.__globals__.get(name) for name in _names(value.__code__)]
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            steady = [each for each in (*named, *cells) if not isinstance(each, skipped)]
-            parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *steady]
+            hashed = [each for each in (*named, *cells) if not isinstance(each, skipped)]
+            parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *hashed]
         elif isinstance(value, type):
             own = {name: each for name, each in vars(value).items() if not name.startswith("__") or name == "__init__"}
             parts = [*sorted(own.items()), *value.__bases__]

@@ -17,12 +17,12 @@ _CONSTANTS = (type(None), Number, str, bytes, range, slice, type, Enum, np.dtype
 
 
 class FlatCall:
-    """It takes a tensor for each of `inputs`, and returns the function's arrays: one, or a tuple."""
+    """A callable that takes a tensor for each of `inputs`, and returns the function's one array or a tuple of them."""
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
         self.inputs: list[Any] = []
         self.input_names: list[str] = []
-        self.layout: Any = None  # once it has been traced: the results, with an empty array for each tensor
+        self.layout: Any = None  # set by tracing: the results' structure, with an empty array for each tensor
         self._function, own = function, inspect.signature(function, follow_wrapped=False)
         try:
             bound = own.bind(*range(len(arguments)), **dict.fromkeys(named)).arguments

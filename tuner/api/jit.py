@@ -27,8 +27,8 @@ _WARNS_AT_COMPILATION = 9
 class _Entry(NamedTuple):
     compiled: Compiled
     captures: Captures
-    layout: Any  # of the results
-    others: object  # the arguments that are not inputs, kept so that their ids stay theirs
+    layout: Any  # the structure of the results
+    others: object  # the arguments that are not inputs, kept alive so that their ids are not reused
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
@@ -124,7 +124,7 @@ def _holds_tensor(value: object) -> bool:
 
 
 def _inlined(function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
-    """A call inside another traced function joins that one's program."""
+    """Inlines a call that is made inside another traced function into that function's program."""
     arguments, named = mapped((arguments, named), is_input, lambda x, _: np.asarray(x) if isinstance(x, list) else x)
     returned = function(*arguments, **named)
     if out is None:

@@ -47,13 +47,13 @@ _DAMAGE = (
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Compiled:
     """Reads what `Compiled.save` wrote. The file is code: load only one that you would trust as a library."""
     file, threads = as_path(path), resolve("cpu", threads).threads
-    with _blaming(file):
+    with _load_errors(file):
         members = unzipped(file)
     return Loaded(members, file, threads)
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _load_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except DeviceError as error:
@@ -67,7 +67,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class LoadedKernel:
-    """What a file tells of a kernel. It has no `space`, which only the template knows."""
+    """What a saved program records about a kernel. It has no `space`, which only the template knows."""
 
     name: str
     description: str
@@ -81,9 +81,9 @@ class LoadedKernel:
 
 class Loaded(Compiled):
     def __init__(self, members: manifest.Members, path: Path, threads: int) -> None:
-        """The path is for messages."""
+        """`path` is used only in messages."""
         self._origin, archive = (members, path, threads), _Archive(members)
-        with _blaming(path):
+        with _load_errors(path):
             described = archive.description()
             backend = archive.backend(described.machine, threads)
             part = Part(archive.plan(described.plan), described.reads, described.writes)
@@ -168,7 +168,7 @@ class _Archive:
         return Plan(_slots(plan.inputs), _slots(plan.outputs), steps, _slots(plan.temporaries), constants, sizes)
 
     def launch(self, launch: manifest.Launch, sizes: dict[str, int]) -> Launch:
-        """Adds its sizes to the plan's."""
+        """Converts one launch, and adds its size arguments to the plan's `sizes`."""
         own = {ir.Var(ir.type_of(dtype), f"size{n}"): size for n, (size, dtype) in enumerate(launch.sizes, len(sizes))}
         sizes |= {variable.name: size for variable, size in own.items()}
         signature = ir.Signature(

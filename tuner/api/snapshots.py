@@ -18,13 +18,13 @@ Check = Callable[[], bool]
 
 
 def is_same(a: object, b: object) -> bool:
-    """The same object, or an equal number or string of the same type."""
+    """Whether `a` and `b` are one object, or equal numbers or strings of the same type."""
     is_plain = type(a) is type(b) and type(a) in (int, float, complex, str, bytes)
     return a is b or (is_plain and a == b and (bool(a) or repr(a) == repr(b)))  # 0.0 equals -0.0
 
 
 def same_items(items: Iterable[Any]) -> Check:
-    """For anything that can be iterated over again and again."""
+    """Checks that the items have not changed. `items` must be iterable more than once."""
     before = tuple(items)
 
     def check() -> bool:
@@ -47,7 +47,7 @@ def same_contents(array: Array) -> Check:
     """Compares bytes with a copy, unless the array and all its bases are read-only. It ignores the layout."""
     if _is_frozen(array):
         return lambda: _is_frozen(array)
-    # In the order of memory, and with each element of a broadcast once.
+    # View the elements in memory order, with each broadcast element only once.
     key: Any = [slice(None, None if stride else 1, -1 if stride < 0 else 1) for stride in array.strides]
     dense = np.asarray(array)[*key, ...]
     dense = dense.transpose(np.argsort(dense.strides)[::-1])
@@ -72,7 +72,7 @@ def _is_frozen(owner: Any) -> bool:
 
 
 def same_foreign_array(value: Any) -> Check:
-    """For another library's array, which is read afresh each time, since its memory may move."""
+    """Checks another library's array. It is converted again for each check, since its memory may move."""
 
     def read() -> tuple[object, Array]:
         try:
@@ -91,7 +91,7 @@ def same_foreign_array(value: Any) -> Check:
 
 
 def _state(value: Any) -> object:
-    """Of what cannot be read as an array of numbers, such as a table with a column of text."""
+    """A snapshot of a value that cannot be read as a numeric array, such as a table with a column of text."""
     if hasattr(value, "_version"):  # PyTorch counts the writes to a tensor, whatever its dtype and its device
         return value._version
     with suppress(pickle.PicklingError, AttributeError, TypeError):

@@ -22,7 +22,7 @@ _PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__dlpack_
 
 
 def holds_array(value: object) -> bool:
-    """Whether it offers one of the array protocols, or a buffer. A class or a module only names them."""
+    """Whether the value offers an array protocol or a buffer. A class or a module only defines those names."""
     if isinstance(value, type | bytes):
         return False
     own = getattr(value, "__dict__", ())
@@ -36,7 +36,7 @@ def holds_array(value: object) -> bool:
 
 
 def is_input(value: object) -> bool:
-    """Whether an argument is one input of the compiled program. Any other reaches the function as it is."""
+    """Whether an argument is one input of the compiled program. Any other is passed to the function unchanged."""
     if type(value) is np.ndarray or type(value) is float:
         return True
     if type(value) in _PLAIN or isinstance(value, tuple | dict | str | Enum):
@@ -51,7 +51,7 @@ def is_result(value: object) -> bool:
 
 
 def _shape_of_numbers(value: Any, depth: int = MAX_RANK) -> tuple[int, ...] | None:
-    """None unless it is a list of numbers, or of such lists that are equally long."""
+    """The shape of a list of numbers, or of equally long nested lists of them. None for anything else."""
     kinds = set(map(type, value))
     if all(issubclass(kind, _NUMBERS) and not issubclass(kind, Enum) for kind in kinds):
         return (len(value),)
@@ -62,7 +62,7 @@ def _shape_of_numbers(value: Any, depth: int = MAX_RANK) -> tuple[int, ...] | No
 
 
 def signature(value: Any, inputs: list[Any]) -> object:
-    """Equal for arguments that differ only in their inputs, which are appended to `inputs`."""
+    """A cache key, equal for arguments that differ only in their inputs. The inputs are appended to `inputs`."""
     if type(value) in _PLAIN:
         return type(value), value
     if is_input(value):
@@ -76,7 +76,7 @@ def signature(value: Any, inputs: list[Any]) -> object:
 
 
 def _key(value: Any) -> object:
-    """It tells 1 from True and 1.0. An object goes by its identity, so whoever keeps the key must keep the object."""
+    """A key that tells 1 from True and 1.0. An object is keyed by its id, so it must live as long as the key."""
     if isinstance(value, _BY_VALUE):
         return type(value), value
     if isinstance(value, Number):
@@ -105,7 +105,7 @@ def mapped(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any, st
         return value
     if kind in (tuple, list, deque, dict, OrderedDict):
         return kind(parts)
-    # A subclass's constructor may take anything, so its base fills it.
+    # A subclass's constructor may have any signature, so the base class fills the copy.
     base: Any = next(each for each in (tuple, list, deque, OrderedDict, dict) if isinstance(value, each))
     copy = base.__new__(kind, parts)
     if base is not tuple:

@@ -15,7 +15,7 @@ from tuner.errors import ArgumentError
 
 
 def check(what: str, folder: Path | None, saved: Path | None, target: str | None, db: str | None) -> None:
-    """Before any time goes into tuning."""
+    """Checks the output options before any time is spent on tuning."""
     if folder and resolve(target, None).backend != "cpu":
         raise ArgumentError("an object file holds CPU code; pick a cpu target, or write a saved program with --save")
     if saved and what.lower().endswith(".toml"):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tuner.tuning.jobs import Result
 
 _PIPED_WIDTH = 400
-"""Where there is no terminal to fit, each row stays on one line."""
+"""The width used without a terminal, large enough that each row stays on one line."""
 
 
 def _console(stderr: bool = False) -> Console:
@@ -31,7 +31,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """One line with no control characters: names come from files and databases."""
+    """The text as one line with no control characters, since names come from files and databases."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in text)
@@ -51,7 +51,7 @@ class NoteHandler(logging.Handler):
 
 
 def columns(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """An id, numbers, and a text of any length. Unlike `table`, it prints thousands of rows at once."""
+    """Prints rows of an id, numbers and a text of any length. Unlike `table`, it is fast for thousands of rows."""
     lines = [heads, *([printable(str(cell)) for cell in row] for row in rows)]
     first, *widths = (max(len(line[column]) for line in lines) for column in range(len(heads) - 1))
     for name, *numbers, text in lines:
@@ -59,7 +59,7 @@ def columns(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns of text, then columns of numbers."""
+    """Prints a table with the text columns `left`, followed by the numeric columns `right`."""
     columns = [Column(name, overflow="fold") for name in left]
     columns += [Column(name, justify="right", no_wrap=True) for name in right]
     result = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

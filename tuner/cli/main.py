@@ -16,14 +16,14 @@ def main() -> None:
         status = _run(sys.argv[1:] or ["--help"])
     except KeyboardInterrupt:
         status = _INTERRUPTED
-    if status == _INTERRUPTED:  # which is also Typer's answer to Ctrl-C
+    if status == _INTERRUPTED:  # Typer also returns this status on Ctrl-C
         kept = " What was measured is recorded, and the next run goes on from there."
         print("Interrupted." + kept * (sys.argv[1:2] == ["run"]), file=sys.stderr)
     sys.exit(status)
 
 
 def _run(words: list[str]) -> int | None:
-    # These take half a second, in which Ctrl-C may come.
+    # Imported here, where Ctrl-C is handled, because these imports take half a second.
     import typer
 
     from tuner.cli import commands, display

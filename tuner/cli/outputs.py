@@ -9,22 +9,22 @@ from pathlib import Path
 from tuner.database.location import Database, locate
 from tuner.errors import ArgumentError
 
-_COMPANIONS = ("-journal", "-wal", "-shm")
+_JOURNAL_SUFFIXES = ("-journal", "-wal", "-shm")
 
 
 def check_output(path: Path, db: Database, inputs: Iterable[Path] = ()) -> None:
-    """Raises ArgumentError if `path` is, under any name, a database, SQLite's file beside one, or one of the `inputs`.
+    """Raises ArgumentError if `path` is a database, a SQLite journal or one of the `inputs`, even through a link.
 
     Call it before the database is opened: closing any descriptor of a file drops this process's SQLite locks on it.
     """
     if records := locate(db).path:
         if _is_same(path, records):
             raise ArgumentError(f"{path} is the database, and would be lost; name another file")
-        if any(_is_same(path, Path(os.path.realpath(records) + suffix)) for suffix in _COMPANIONS):
+        if any(_is_same(path, Path(os.path.realpath(records) + suffix)) for suffix in _JOURNAL_SUFFIXES):
             raise ArgumentError(f"{path} is a part of the database {records}; name another file")
     if _is_sqlite(path):
         raise ArgumentError(f"{path} is a database, and would be lost; name another file, and use --db")
-    if _is_sqlite(owner := Path(re.sub(f"({'|'.join(_COMPANIONS)})$", "", os.path.realpath(path)))):
+    if _is_sqlite(owner := Path(re.sub(f"({'|'.join(_JOURNAL_SUFFIXES)})$", "", os.path.realpath(path)))):
         raise ArgumentError(f"{path} is a part of the database {owner}; name another file")
     for source in inputs:
         if _is_same(path, source):
@@ -32,7 +32,7 @@ def check_output(path: Path, db: Database, inputs: Iterable[Path] = ()) -> None:
 
 
 def _is_same(path: Path, other: Path) -> bool:
-    """Through symbolic and hard links. Neither file needs to exist yet."""
+    """Whether two paths name one file, also through symbolic and hard links. Neither needs to exist yet."""
     with suppress(OSError):
         return path.samefile(other)
     return os.path.realpath(path) == os.path.realpath(other)

@@ -46,7 +46,7 @@ def for_each(what: str, words: Sequence[str], work: Callable[[Given], T]) -> lis
 
 @contextmanager
 def files_read() -> Iterator[set[Path]]:
-    """Collects what the block reads. Only its `open` calls tell which weights a model or a function takes."""
+    """Collects the files that the block reads. Only `open` calls show which weights a model or a function loads."""
     paths, is_open = set[Path](), True
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
@@ -60,4 +60,4 @@ def files_read() -> Iterator[set[Path]]:
     finally:
         is_open = False  # a hook cannot be removed
     imported = (getattr(sys.modules[name], "__file__", None) for name in sys.modules.keys() - known)
-    paths.update(Path(file) for file in imported if isinstance(file, str))  # of which Python may open only the .pyc
+    paths.update(Path(file) for file in imported if isinstance(file, str))  # Python may have opened only their .pyc

@@ -20,7 +20,7 @@ def search(
     db: str | None,
     cluster: str | None = None,
 ) -> Iterator[Result]:
-    """If records did not reach the database, that is an error only once the result has been shown."""
+    """Tunes and yields the result. Records that missed the database raise only after the caller has shown it."""
     programs = for_each(what, words, lambda given: Traced.of(given.program, given.inputs, given.label))
     if all(program.is_empty for program in programs):
         raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")

@@ -24,7 +24,7 @@ def _count(number: int) -> str:
 
 @contextmanager
 def _existing(location: Location) -> Iterator[Reader]:
-    """A mistyped --db must not pass for a database with no records."""
+    """Opens a database that must exist, so that a mistyped --db is not taken for an empty one."""
     with Reader(location) as reader:
         if reader.revision is None:
             raise BadDatabaseError(f"there is no tuning database at {location}; check --db, or run `tune run` first")

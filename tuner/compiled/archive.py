@@ -15,7 +15,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def zipped(members: Members) -> bytes:
-    """Members have no date, so equal programs give equal files."""
+    """The archive's bytes. Members have no date, so equal programs give equal files."""
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, content in members.items():
             if isinstance(content, bytes):
@@ -27,7 +27,7 @@ def zipped(members: Members) -> bytes:
 
 
 def unzipped(path: Path) -> Members:
-    """Reading a member to its end checks its checksum."""
+    """Reads every member to its end, which verifies its checksum."""
     members: Members = {}
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
@@ -37,7 +37,7 @@ def unzipped(path: Path) -> Members:
 
 
 def _array(member: IO[bytes], info: zipfile.ZipInfo) -> Array:
-    """Straight into memory that kernels can use, so that weights are held once."""
+    """Reads a `.npy` member straight into aligned memory that kernels can use, so that weights are held only once."""
     np.lib.format.read_magic(member)
     shape, _, dtype = np.lib.format.read_array_header_1_0(member)
     if dtype.hasobject or np.prod(shape, dtype=object) * dtype.itemsize != info.file_size - member.tell():

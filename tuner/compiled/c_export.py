@@ -58,8 +58,8 @@ class _Parameter(NamedTuple):
 
 
 def library_files(folder: Path, name: str) -> tuple[Path, Path]:
-    """The object file and the header. Names that differ only in punctuation share these, so the second is refused."""
-    code, header = (folder / f"tuner_{_spelt_out(name)}{suffix}" for suffix in (".o", ".h"))
+    """The object file's and header's paths. Names that differ only in punctuation collide, so the second is refused."""
+    code, header = (folder / f"tuner_{_escaped_identifier(name)}{suffix}" for suffix in (".o", ".h"))
     with suppress(OSError):
         text = header.read_text(errors="replace") if header.is_file() else ""
         if (found := re.search(rf"^ \* {_ORIGIN}(.*)", text, re.MULTILINE)) and found[1] != _quoted(name):
@@ -90,7 +90,7 @@ def write_library(folder: Path, name: str, programs: Sequence[tuple[str, Compile
         name=code_path.stem,
         origin=_ORIGIN + _quoted(name),
         threads=backend.device.threads,
-        # No function starts with capitals, and only headers that declare the same share a guard.
+        # Capitals keep the guard apart from function names. Only headers with equal declarations share a guard.
         guard=f"TUNER_HEADER_{_digest(''.join(declarations)).upper()}",
         statuses="\n".join(f"#define TUNER_{status.name} {status.value}" for status in Status),
         functions="\n\n".join(declarations),
@@ -112,11 +112,11 @@ def _digest(text: str) -> str:
 
 
 def _identifier(text: str) -> str:
-    """Names come from users' files. With a prefix, this is never a keyword or a name of the C library."""
-    return "_".join(re.findall("[A-Za-z0-9]+", text))[:_LONGEST_NAME] or _spelt_out(text)
+    """A C identifier for a name from a user's file. With a prefix, it is never a keyword or a C library name."""
+    return "_".join(re.findall("[A-Za-z0-9]+", text))[:_LONGEST_NAME] or _escaped_identifier(text)
 
 
-def _spelt_out(text: str) -> str:
+def _escaped_identifier(text: str) -> str:
     """An identifier that drops only ASCII punctuation: other characters become their code points."""
     words = re.findall(r"[A-Za-z0-9]+|[^\x00-\x7f]", text)
     whole = "_".join(word if word.isascii() else f"u{ord(word):04x}" for word in words) or "program"
@@ -124,7 +124,7 @@ def _spelt_out(text: str) -> str:
 
 
 def _comment(text: str) -> str:
-    """Printable ASCII that opens no comment, closes none, and holds no trigraph."""
+    """The text as printable ASCII that is safe in a C comment: no comment delimiter and no trigraph."""
     unsafe = r"(?<=\*)/|(?<=/)\*|(?<=\?)\?|[^ -~]"
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1] if found[0] > "~" else f"\\x{ord(found[0]):02x}", text)
 
@@ -134,7 +134,7 @@ def _quoted(name: str) -> str:
 
 
 def _function(name: str, program: Program, kernels: Sequence[Kernel]) -> tuple[Function, list[_Parameter]]:
-    """All kernels in one plan. The result of an argwhere is given room for every element of its mask."""
+    """Links all kernels into one C function. The result of an argwhere gets room for every element of its mask."""
     parts = parts_of(program, kernels)
     arguments = [number for number in range(len(program.arguments)) if number not in program.pinned]
     read = [number for number in arguments if any(number in part.reads for part in parts)]

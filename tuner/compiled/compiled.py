@@ -31,7 +31,7 @@ class Compiled:
     """What `tuner.compile` returns. Threads may share one, and it can be pickled for other processes."""
 
     def __init__(self, program: Program, kernels: Sequence[Kernel], target: Target) -> None:
-        """After a kernel for each of the program's steps come those of its open part. Its weights are packed."""
+        """`kernels` has one for each step of the program, then those of its open part. Weights are already packed."""
         self._target = target
         try:
             self._link(program, kernels)
@@ -48,8 +48,8 @@ class Compiled:
     def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part) -> None:
         self.kernels = tuple(kernels)
         self._program, self._backend, self._part, self._where = program, backend, part, str(backend.device)
-        self._runner = None if backend.refusal else Runner(backend, part.plan)  # else it is for another machine
-        # A call on clean arrays goes straight to the native entry, which checks them itself.
+        self._runner = None if backend.refusal else Runner(backend, part.plan)  # None if built for another machine
+        # Fast path: a call on plain arrays goes straight to the native entry point, which checks them itself.
         self._allocate: Callable[[], Array] | None = None
         if (
             self._runner
@@ -78,7 +78,7 @@ class Compiled:
         return self._call_checked(arrays, out)
 
     def explain(self) -> str:
-        """Each kernel's operators, its schedule and where that came from, then each one's share of the time."""
+        """Lists each kernel's operators, its schedule and that schedule's origin, then each one's share of the time."""
         return explain(self._program, self.kernels, self._part.plan.temporaries, self._where)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -94,7 +94,7 @@ class Compiled:
         return members_of(self._program, self.kernels, self._part, self._backend)
 
     def _takes(self, arrays: Sequence[Array]) -> bool:
-        """Whether it was compiled for their shapes, and for the values of those that set a shape."""
+        """Whether it was compiled for these arrays' shapes, and for the values of the arrays that set a shape."""
         program = self._program
         same_shapes = [array.shape for array in arrays] == [spec.shape for spec in program.arguments]
         return same_shapes and all(np.array_equal(arrays[number], value) for number, value in program.pinned.items())
@@ -139,7 +139,7 @@ class Compiled:
         return tuple(out) if program.returns_tuple else out
 
     def _values(self, arguments: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[int, Any]:
-        """Runs it on checked arrays. Gives the program's values by number, with its results among them.
+        """Runs the program on checked arrays, and returns its values by number, including the results.
 
         A result is written straight into the array that is offered for it, if that fits and nothing can fail later.
         """
@@ -165,7 +165,7 @@ class Compiled:
         return values
 
     def _targets(self, out: Any, memory: Memory) -> dict[int, Any]:
-        """The arrays of `out`, checked, by the values that they receive."""
+        """Checks the arrays of `out`, and returns them keyed by the number of the value that each receives."""
         program = self._program
         if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
             raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
@@ -189,7 +189,7 @@ class Compiled:
 
 
 def _rest_for(sizes: OpenSizes, target: Target, shapes: tuple[Shape, ...]) -> Compiled:
-    """A program's open part, for inputs of these shapes."""
+    """Plans a program's open part for inputs of these shapes."""
     (program, kernels), rest = sizes.planned(shapes), Compiled.__new__(Compiled)
     rest._start(program, kernels, backend_for(target), linked(program, kernels))
     if program.rest:
@@ -198,11 +198,11 @@ def _rest_for(sizes: OpenSizes, target: Target, shapes: tuple[Shape, ...]) -> Co
 
 
 def _check(array: Array, spec: Spec, name: str) -> None:
-    mend = "or compile for it (tuner.jit does so by itself)" if name != "out" else "or leave it out"
+    advice = "or compile for it (tuner.jit does so by itself)" if name != "out" else "or leave it out"
     if array.shape != spec.shape and not spec.takes(array.shape):
-        raise ArgumentError(f"{name} has shape {array.shape}; pass shape {spec.shape}, {mend}")
+        raise ArgumentError(f"{name} has shape {array.shape}; pass shape {spec.shape}, {advice}")
     if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
-        raise ArgumentTypeError(f"{name} has dtype {array.dtype}; pass {spec.dtype}, {mend}")
+        raise ArgumentTypeError(f"{name} has dtype {array.dtype}; pass {spec.dtype}, {advice}")
 
 
 def _on_device(array: Any, spec: Spec, name: str, memory: Memory) -> Any:
@@ -219,7 +219,7 @@ def checked_argument(value: Any, spec: Spec, name: str, memory: Memory = HOST) -
         array = _on_device(value, spec, name, memory)
     else:
         array = as_array(value, name)
-        # Python's numbers have no dtype of their own, so they take any that is of their kind or a wider one.
+        # Python numbers have no dtype of their own, so they convert to any dtype of their kind or of a wider kind.
         if (isinstance(value, list | tuple) or is_python_number(value)) and spec.dtype in NUMBERS:
             kinds = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}.get(array.dtype.kind, "")
             if spec.dtype.kind in kinds or not array.size:

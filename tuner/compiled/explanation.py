@@ -24,7 +24,7 @@ def explain(program: Program, kernels: Sequence[Any], blocks: Sequence[Slot], wh
         recorded = "" if kernel.seconds is None else f", recorded at {format_seconds(kernel.seconds)}"
         notes = list(kernel.notes)
         if program.rest and number > len(program.steps):
-            notes.append(f"it takes any size; {program.rest.stand_in} stands for an open length")
+            notes.append(f"it takes any size; {program.rest.placeholder_length} stands for an open length")
         lines += [
             f"{number}. {kernel.description}",
             f"   {kernel.origin}{recorded}: {json.dumps(kernel.config)}",
@@ -37,7 +37,7 @@ def explain(program: Program, kernels: Sequence[Any], blocks: Sequence[Slot], wh
 
 
 def _ranking(kernels: Sequence[Any]) -> Iterator[str]:
-    """Equal kernels count together."""
+    """The lines that rank kernels by their share of the time. Equal kernels count together."""
     seconds, numbers = defaultdict[str, float](float), defaultdict(list)
     for number, kernel in enumerate(kernels, 1):
         seconds[kernel.description] += kernel.seconds or kernel.estimated_seconds

@@ -34,7 +34,7 @@ def upgraded(text: bytes) -> manifest.Manifest:
             plan["temporaries"].append(first["outputs"][0] | {"name": offsets})
             plan["steps"].append({"type": "count", "name": count, "slot": offsets})
             _append(plan, sequel, names, number)
-            # The mask's size is not stored, and nothing that runs a saved program needs the greatest length.
+            # Format 1 does not store the mask's size, and running a saved program never needs the maximum length.
             shape = outputs[0]["shape"]
             counted = {"shape": [max(n, 0) for n in shape], "counted": [shape.index(-1), count]}
             outputs = [outputs[0] | counted]
@@ -48,7 +48,7 @@ def upgraded(text: bytes) -> manifest.Manifest:
 
 
 def _append(plan: dict[str, Any], part: dict[str, Any], values: dict[str, str], number: int) -> None:
-    """Adds a stage's launches, and the memory that is its own."""
+    """Adds a stage's launches, temporaries and constants to the plan."""
 
     def renamed(name: str) -> str:
         return name if name == "fault" else values.get(name, f"{name}.{number}")

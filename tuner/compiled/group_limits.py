@@ -12,7 +12,7 @@ from tuner.templates.registry import schedule_for
 
 
 def within_group_limits(kernels: Sequence[Kernel], fixed: int, target: Target) -> list[Kernel]:
-    """The first `fixed` are for one shape, and the others for any size. A config that the caller gave is kept."""
+    """The first `fixed` kernels are for one shape, and the others for any size. A config from the caller is kept."""
     shrunk = cache(_shrunk)  # equal layers share a kernel
     return [shrunk(kernel, target, number >= fixed) for number, kernel in enumerate(kernels)]
 

@@ -21,8 +21,8 @@ from tuner.templates.scheduling.algorithm import Packing
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import ALGORITHM, Config, Space
 
-_READ_IN_PLACE_FROM = 64 << 10
-"""A smaller crop is copied in less time than it takes to plan for its strides."""
+_LEAST_CROP_BYTES = 64 << 10
+"""In bytes. Copying a smaller crop takes less time than planning a kernel for its strides."""
 _MOST_VARIANTS = 8
 
 _Strides = tuple[tuple[int, Shape], ...]
@@ -39,7 +39,7 @@ class Kernel:
         algorithm: str = "",
         plan: Plan | None = None,
     ) -> None:
-        """`algorithm` holds where the choice has no config. With a `plan`, it runs that and nothing else."""
+        """`algorithm` applies if the choice has no config. Given a `plan`, the kernel runs only that plan."""
         self.workload = workload
         self.origin, self._config, self.seconds, *_ = self._choice = choice
         self.backend = backend_for(target)
@@ -68,7 +68,7 @@ class Kernel:
 
     @cached_property
     def estimated_seconds(self) -> float:
-        """From its loop nest, at a common core's rates. It is good only for ranking a program's kernels."""
+        """An estimate from the loop nest, at a typical core's speed. It is good only for ranking kernels."""
         operations = self._schedule().configured(self.config).loop_features().operations
         return round(1e-6 + (operations / 4e9 + self.workload.nbytes / 4e10) / self.backend.device.threads, 9)
 
@@ -86,24 +86,24 @@ class Kernel:
 
     @cached_property
     def packings(self) -> Mapping[int, Packing]:
-        """By the position of the input that is packed."""
+        """How the algorithm packs constant weights, by the position of the input."""
         if self.workload.constant_weights is None:
             return {}
         return self._schedule().algorithms[self.plan.algorithm].packings
 
     @property
     def source(self) -> str:
-        """LLVM IR or OpenCL C."""
+        """The generated code: LLVM IR or OpenCL C."""
         return self.backend.source(self.plan)
 
     def takes_crop(self, inputs: Sequence[Array]) -> bool:
-        """Whether it would read some of these in place, though they are not contiguous."""
+        """Whether some of the inputs are crops that the kernel can read in place, without a contiguous copy."""
         return (
             any(map(self._in_place, inputs, self.plan.inputs)) and self._for_strides(self._strides(inputs)) is not None
         )
 
     def on_crops(self, inputs: Sequence[Array], offered: Mapping[int, Array]) -> list[Array]:
-        """For inputs that it `takes_crop`. They have the right shapes and dtypes, in any layout."""
+        """Runs on inputs that `takes_crop` accepts. They have the right shapes and dtypes, in any layout."""
         runner = self._for_strides(self._strides(inputs))
         assert runner
         arrays = [
@@ -129,9 +129,9 @@ class Kernel:
         return not any(isinstance(node.op, Reshape | Gather) for node in self.workload.nodes)
 
     def _for_strides(self, strides: _Strides) -> Runner | None:
-        """The same config as a general kernel, so that another pitch needs no more code.
+        """A runner for these strides: a general kernel with the same config, so another pitch needs no new code.
 
-        None if its algorithm does not take such strides.
+        Returns None if the algorithm does not support such strides.
         """
         runner = self._strided.get(strides)
         if runner is None:
@@ -145,14 +145,14 @@ class Kernel:
 
 
 def memory_of(crop: Array) -> Array:
-    """The flat stretch from a crop's first element to its last."""
+    """A flat view of the memory from a crop's first element to its last."""
     span = sum((n - 1) * stride for n, stride in zip(crop.shape, crop.strides, strict=True)) // crop.itemsize + 1
     return np.lib.stride_tricks.as_strided(crop, (span,), (crop.itemsize,))
 
 
 def is_crop(array: Array) -> bool:
     """Whether an array is long contiguous rows with gaps between them."""
-    if array.flags.c_contiguous or array.nbytes < _READ_IN_PLACE_FROM:
+    if array.flags.c_contiguous or array.nbytes < _LEAST_CROP_BYTES:
         return False
     if not array.flags.aligned or min(array.strides) < 0:
         return False

@@ -10,7 +10,7 @@ from tuner.templates.scheduling.algorithm import Packing
 
 
 def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
-    """Its steps read the weights as their kernels' algorithms pack them. Weights that no step reads are dropped."""
+    """The program with its weights packed as each kernel's algorithm needs. Weights that no step reads are dropped."""
     constants, steps, packed = dict(program.constants), [], dict[tuple[int, Packing], int]()
     for step, kernel in zip(program.steps, kernels, strict=False):
         reads = list(step.reads)
@@ -25,12 +25,12 @@ def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
 
 
 def parts_of(program: Program, kernels: Sequence[Kernel]) -> list[Part]:
-    """The kernels of its open part are left out."""
+    """One part to link for each step. The kernels of the program's open part are left out."""
     return [Part(kernel.plan, step.reads, step.writes) for step, kernel in zip(program.steps, kernels, strict=False)]
 
 
 def linked(program: Program, kernels: Sequence[Kernel]) -> Part:
-    """It reads arguments, and writes the results and whatever the program's open part reads."""
+    """The steps as one plan, which reads the arguments, and writes the results and the inputs of the open part."""
     parts = parts_of(program, kernels)
     kept = {*dict(program.results), *(program.rest.reads if program.rest else ())}
     inputs = tuple(sorted({n for part in parts for n in part.reads if n < len(program.arguments)}))

@@ -34,9 +34,9 @@ class Launch(Struct, tag="launch"):
     source: Member  # LLVM IR or OpenCL C
     code: Member  # an object file, or the driver's binary
     slots: list[str]
-    sizes: list[tuple[int, str]]  # each with its dtype
+    sizes: list[tuple[int, str]]  # each size argument's value and dtype
     scratch: list[tuple[Count, Literal["scratch", "local"]]]  # in bytes
-    grid: list[tuple[Count, Count | None]]  # each axis's extent, and its work-group's
+    grid: list[tuple[Count, Count | None]]  # each axis's extent and work-group size
 
 
 class BindCount(Struct, tag="count"):
@@ -55,12 +55,12 @@ class Plan(Struct):
 class Tensor(Struct):
     name: str
     value: Count
-    shape: tuple[Count | None, ...]  # None is a count
+    shape: tuple[Count | None, ...]  # None for a length that depends on the data
     dtype: str  # as a .npy file's header writes it
 
 
 class Kernel(Struct):
-    """For people."""
+    """A kernel's description. It is for display, and is not needed to run the program."""
 
     name: str
     description: str
@@ -76,7 +76,7 @@ class Cpu(Struct, tag="cpu"):
     triple: str
     features: list[str]
     runtime: Member  # the thread pool and the entry from Python
-    runtime_digest: str  # of their source; a release with another builds its own
+    runtime_digest: str  # a hash of their source; a release whose hash differs builds its own runtime
 
 
 class OpenCl(Struct, tag="opencl"):
@@ -86,7 +86,7 @@ class OpenCl(Struct, tag="opencl"):
 
 class Manifest(Header):
     machine: Cpu | OpenCl
-    device: str  # for people
+    device: str  # for display
     arguments: list[Tensor]
     results: Annotated[list[Tensor], Meta(min_length=1)]
     returns_tuple: bool
@@ -96,4 +96,4 @@ class Manifest(Header):
     reads: list[Count]  # the values that are the plan's inputs; the arguments are the first values
     writes: list[Count]
     kernels: list[Kernel]
-    refused_modes: dict[Count, list[str]] = field(default_factory=dict)  # of Pillow images, by argument
+    refused_modes: dict[Count, list[str]] = field(default_factory=dict)  # Pillow image modes, by argument

@@ -27,7 +27,10 @@ _code = lru_cache(maxsize=256)(format_kernel)
 
 
 def steady_config(workload: Workload, device: Device, choice: Choice) -> Config:
-    """The chosen config, or else the default, fitted to a steady kernel. It is wrong neither before nor after that."""
+    """The chosen config, or else the default, fitted to a steady kernel (one whose code nearly all sizes share).
+
+    A config is skipped if it is recorded as wrong, either before or after the fitting.
+    """
     schedule, space = schedule_for(workload, device), schedule_for(workload, device, steady=True).space
     for config in (choice.config, None):
         fitted = space.fit(config or {})
@@ -43,14 +46,14 @@ class OpenSizes:
     """
 
     def __init__(self, rest: Rest, shown: Sequence[Kernel], target: Target) -> None:
-        """`shown` are the kernels for the stand-in length. Their configs hold for each size with no wrong one."""
+        """`shown` are the kernels for the placeholder length. Sizes with no wrong answer use their configs."""
         self._rest, self._shown, self._target, self._backend = rest, shown, target, backend_for(target)
         self._configs = {kernel.workload.structure: kernel.config for kernel in shown}
         self._restricted = {task: choice for kernel in shown for task, choice in kernel._choice.other_sizes}
         self._built: dict[str, ir.Kernel] = {}
 
     def after(self, rest: Rest) -> "OpenSizes":
-        """For what waits for a count that this part finds."""
+        """The planner for a later open part, which depends on a count that this part computes."""
         return OpenSizes(rest, self._shown, self._target)
 
     def prepare(self) -> None:
@@ -65,7 +68,7 @@ class OpenSizes:
     def _examples(self) -> Iterator[Program]:
         rest = self._rest
         axes = max(spec.shape.count(None) for spec in rest.inputs.values())
-        usual = [rest.stand_in] * axes
+        usual = [rest.placeholder_length] * axes
         kinds = [usual, [_SMALL] * axes, [1, *usual[1:]], [*usual[:-2], _LARGE, _LARGE][-axes:]]
         kinds += [[_LARGE if axis == large else _SMALL for axis in range(axes)] for large in range(axes)]
         for lengths in kinds:
@@ -99,7 +102,7 @@ class OpenSizes:
         return all(_code(kernel) in self._built for kernel in plan.kernels)
 
     def _keep(self, plan: Plan) -> Plan:
-        """The plan with the very kernels that were built before, which the backend knows by their identity."""
+        """Builds the plan, reusing the kernel objects that were built before, since the backend caches by identity."""
         steps = tuple(
             step._replace(kernel=self._built.setdefault(_code(step.kernel), step.kernel))
             if isinstance(step, Launch) and isinstance(step.kernel, ir.Kernel)

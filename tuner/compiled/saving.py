@@ -43,7 +43,7 @@ def as_path(path: object) -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """`atomic_write`, with an error for users."""
+    """`atomic_write`, with an OSError turned into an ArgumentError."""
     try:
         with atomic_write(path) as file:
             yield file
@@ -57,7 +57,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def encoded(described: manifest.Manifest) -> bytes:
-    """The text of `program.json`. Why the records could not be read is left out, since it tells where they are."""
+    """The text of `program.json`. Notes about unreadable records are left out, since they reveal where records are."""
     for kernel in described.kernels:
         kernel.notes = [note for note in kernel.notes if not note.startswith("cannot read records")]
     return msgspec.json.format(msgspec.json.encode(described))

@@ -1,9 +1,9 @@
-"""This process's `lru_cache`s of what was made from records. The writer clears them, so each is registered here."""
+"""A registry of the `lru_cache`s whose entries depend on records, so that a write to the database can clear them."""
 
 from typing import Any
 from weakref import WeakSet
 
 record_caches: WeakSet[Any] = WeakSet()
-"""Cleared after any write."""
+"""Caches that are cleared after any write."""
 program_caches: WeakSet[Any] = WeakSet()
-"""Of compiled programs. Cleared when a wrong answer is recorded."""
+"""Caches of compiled programs, which are cleared when a wrong answer is recorded."""

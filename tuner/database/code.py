@@ -1,4 +1,4 @@
-"""The code of a record. It is not stored, but generated again."""
+"""The code of a record, which is not stored but generated again."""
 
 from contextlib import suppress
 

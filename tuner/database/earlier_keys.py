@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 TEMPLATES = ("contraction.cpu", "contraction.gpu", "pooling.cpu", "pooling.gpu")
-"""Those that such workloads were recorded under."""
+"""The templates that such workloads were recorded under."""
 
 
 @lru_cache(maxsize=4096)

@@ -38,12 +38,12 @@ class Location(NamedTuple):
         return self.path is not None and self.path.name.lower().endswith((".jsonl", ".jsonl.gz"))
 
     def uri(self, **options: str) -> str:
-        """What SQLite opens the file by."""
+        """The URI with which SQLite opens the file."""
         assert self.path
         return f"{self.path.as_uri()}?{urlencode(dict(self.options) | options, quote_via=quote)}"
 
     def cause(self, error: BaseException) -> str:
-        """A driver's error in one line. It may quote a password, or what it took for a host after an @ in one."""
+        """A driver's error on one line, with the password masked, even a piece of it that was parsed as the host."""
         text = " ".join(str(getattr(error, "orig", error)).split("\n\n")[0].split())
         for secret in re.findall(r"://[^:/]*:(.+)@", self.url) + re.findall(r"password=([^&]+)", self.url):
             for piece in filter(None, (secret, unquote(secret), *re.split("[@/:?]", secret))):
@@ -52,7 +52,7 @@ class Location(NamedTuple):
 
 
 def without_secrets(text: str) -> str:
-    """With no credentials in any URL, nor its query, which may hold them too."""
+    """The text without the credentials of any URL, and without its query, which may hold credentials too."""
     text = re.sub(r"(?<=password=)[^&\s]+", "***", text)
     return re.sub(r"(://\S*?)\?\S*", r"\1", re.sub(r"(?<=://).*@|(?<=:/)(?!/)[^/\s]*:.*@", "", text))
 
@@ -66,7 +66,7 @@ def locate(db: Database) -> Location:
     if given is None:
         given = os.environ.get("TUNER_DB") or _default(os.environ.get("XDG_DATA_HOME"), os.environ.get("HOME"))
     elif hasattr(given, "render_as_string"):  # SQLAlchemy's URL
-        if given.get_backend_name() == "sqlite":  # as text, some releases quote its path and some do not
+        if given.get_backend_name() == "sqlite":  # some releases quote the path in the URL's text, and some do not
             return _sqlite_file(given.drivername, given.database or "", given.query, os.getcwd())
         given = given.render_as_string(hide_password=False)
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):

@@ -155,7 +155,7 @@ def read_log(path: Path) -> Iterator[Record]:
 
 
 def write_lines(file: IO[bytes], records: Iterable[Record]) -> int:
-    """Returns their number. A failure's message is left out, since a compiler's may hold paths."""
+    """Writes records and returns their count. Failure messages are left out, since a compiler's may hold paths."""
     count, task, text = 0, None, Raw()
     for record in records:
         if record.task is not task:
@@ -169,11 +169,11 @@ def write_lines(file: IO[bytes], records: Iterable[Record]) -> int:
 
 
 def write_log(path: Path, records: Iterable[Record]) -> int:
-    """Replaces a file once all of it is written."""
+    """Writes a log, which replaces the file only once it is complete. Returns the number of records."""
     try:
         with ExitStack() as files:
             file = files.enter_context(atomic_write(path))
-            if path.suffix.lower() == ".gz":  # with no name and no date in it
+            if path.suffix.lower() == ".gz":  # the gzip header gets no name and no date
                 file = cast(IO[bytes], files.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0)))
             return write_lines(file, records)
     except OSError as error:

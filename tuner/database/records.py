@@ -20,11 +20,11 @@ Status = Literal["ok", "wrong", "error", "crashed", "timeout"]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 _CHECK_VERSION = 2
-"""Of the check that candidates must pass. Version 1 rejected some right kernels, and its records name no version."""
+"""The version of the correctness check. Version 1 rejected some correct kernels, and its records name no version."""
 
 
 class Identity(NamedTuple):
-    """The part of a `Device` that says whose measurements these are."""
+    """The fields of a `Device` that identify it in records."""
 
     backend: str
     model: str
@@ -42,7 +42,7 @@ class Identity(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Task:
-    """What times can be compared within: one workload, on one device, with one version of its template."""
+    """One workload, on one device, with one version of its template. Times are comparable only within a task."""
 
     key: str
     device: Identity
@@ -80,7 +80,7 @@ class Task:
 
     @property
     def current(self) -> Self:
-        """With the key and the nodes that its workload has in this release."""
+        """The task with the key and the nodes that its workload has in this release."""
         if (nodes := current_nodes(self.nodes)) == self.nodes:
             return self
         return dataclasses.replace(self, nodes=nodes, **_keys(nodes))
@@ -91,7 +91,7 @@ class Task:
     def schedule(self, like: Device | None = None) -> Schedule | None:
         """Today's schedule for the workload on its device, if this release can make one.
 
-        Where a record does not describe its device, that is taken to be `like`.
+        If the record does not describe its device, the traits of `like` are used.
         """
         try:
             traits = json.loads(self.traits) if self.traits else msgspec.to_builtins(like)
@@ -123,23 +123,23 @@ class Record(NamedTuple):
 
     task: Task
     run: RunId
-    time: datetime  # a winner has its run's
+    time: datetime  # for a winner, the start of its run
     phase: Phase
     config: Config
     status: Status
     seconds: float | None  # None unless the status is ok
-    default_seconds: float | None = None  # of the default config, timed beside this one
-    predicted_seconds: float | None = None  # by the search, before it was measured
+    default_seconds: float | None = None  # the default config's time, measured alongside
+    predicted_seconds: float | None = None  # the search's prediction, made before the measurement
     message: str = ""
     is_provisional: bool = False  # a wrong answer according to an older check, which a later pass clears
 
     @property
     def check_version(self) -> int | None:
-        """How a final verdict is told from a provisional one where it is stored."""
+        """The version that is stored with a final wrong answer, to tell it from a provisional one. Otherwise None."""
         return _CHECK_VERSION if self.status == "wrong" and not self.is_provisional else None
 
     def checked_by(self, version: int | None) -> Self:
-        """The record, for the `check_version` that was stored with it."""
+        """The record, marked provisional if its stored `check_version` shows that an older check found it wrong."""
         return (
             self._replace(is_provisional=True) if self.status == "wrong" and (version or 1) < _CHECK_VERSION else self
         )
@@ -150,7 +150,7 @@ class Record(NamedTuple):
 
 
 def export_order(record: Record) -> tuple[Task, int, datetime]:
-    """It depends only on what the records say, so that two exports diff well."""
+    """The sort key of an export. It depends only on the records' contents, so that two exports diff well."""
     return record.task, PHASES.index(record.phase), record.time
 
 

@@ -10,11 +10,11 @@ from tuner import ops
 from tuner.graph.tensor import Tensor
 
 _EXPONENT_STEP = 4096
-"""Even, and so large that a float holds each of its multiples at which a power is still in range."""
+"""Splits an integer exponent. It is even, and large enough that a float holds each multiple with a power in range."""
 
 
 def rounded_once(convert: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operator of several steps: float16 inputs become float32, and the result takes the first input's dtype."""
+    """Wraps a multi-step operator so that float16 is computed in float32, and cast once to the first input's dtype."""
 
     @functools.wraps(convert)
     def call(*inputs: Any, **attributes: Any) -> Any:
@@ -32,12 +32,12 @@ def add_all(*terms: Tensor) -> Any:
 
 
 def divide(a: Any, b: Tensor) -> Any:
-    """Integers are truncated towards zero."""
+    """Divides, truncating an integer quotient towards zero."""
     return a / b if b.dtype.kind == "f" else (a - ops.fmod(a, b)) // b
 
 
 def power(x: Tensor, y: Tensor) -> Any:
-    """In the dtype of x. The exponent may have any other, and keeps its value."""
+    """`x ** y` in the dtype of x. The exponent may have any other dtype, and is not rounded to that of x."""
     if x.dtype.kind == "f":
         return _float_power(widened(x), y).astype(x.dtype)
     if y.dtype.kind != "f":
@@ -61,7 +61,7 @@ def _float_power(x: Tensor, y: Tensor) -> Any:
 
 
 def _integer_power(x: Tensor, y: Tensor) -> Any:
-    """A negative power is truncated. Any other wraps, as a product does."""
+    """An integer power. A negative exponent truncates the result, and any other wraps, as multiplication does."""
     wide = x.dtype if np.can_cast(y.dtype, x.dtype) else np.dtype(np.uint64)
     result = x.astype(wide) ** ops.where(y < 0, y & 1, y).astype(wide)
     return ops.where((y < 0) & (abs(x) != 1), 0, result.astype(x.dtype))

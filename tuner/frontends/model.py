@@ -19,7 +19,7 @@ MAX_MODEL_NODES = 100_000
 """Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""
 
 Build: TypeAlias = Callable[[Mapping[str, Tensor]], list[Tensor]]
-"""From the inputs, by name, to a tensor for each output."""
+"""Builds a model's graph: takes the inputs by name, and returns a tensor for each output."""
 
 
 class Declared(NamedTuple):
@@ -43,7 +43,7 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Declared, ...]:
-        """Those that must be given."""
+        """The inputs that must be given."""
         return tuple(each for each in self.declared if not each.has_default)
 
     def overriding(self, names: Collection[str]) -> "Model":
@@ -52,13 +52,13 @@ class Model:
         return replace(self, declared=tuple(declared))
 
     def taking(self, count: int) -> "Model":
-        """For so many inputs by position. Those beyond the required number override the first defaults."""
+        """The model for `count` positional inputs. Those beyond the required ones override the first defaults."""
         optional = [each.name for each in self.declared if each.has_default]
         return self.overriding(optional[: max(0, count - len(self.inputs))])
 
     def __call__(self, *tensors: Tensor) -> Any:
         names = tuple(each.name for each in self.inputs)
-        if self.reads_shapes and any(x.is_open for x in tensors):  # its shape arithmetic waits for the lengths too
+        if self.reads_shapes and any(x.is_open for x in tensors):  # its shape arithmetic must be deferred too
             graph = tensors[0].graph
             results = [graph.apply("", _output, self.build, n, names, *tensors) for n in range(self.outputs)]
         else:
@@ -114,7 +114,7 @@ def refuse_huge(source: str, nodes: int) -> None:
 
 
 def refuse_unsupported(source: str, operators: Iterable[str]) -> None:
-    """Raises one error for all of them, if there are any. Each node's operator is listed."""
+    """Raises one error that lists all unsupported operators, if any. `operators` has an entry for each such node."""
     if counts := Counter(operators):
         listed = ", ".join(f"{name!r} ({count} node{'s' * (count > 1)})" for name, count in sorted(counts.items()))
         raise ModelError(f"{source} has operators that are not supported: {listed}")
@@ -122,7 +122,7 @@ def refuse_unsupported(source: str, operators: Iterable[str]) -> None:
 
 @contextmanager
 def blaming(source: str, part: str) -> Iterator[None]:
-    """Names a part of a model in whatever goes wrong with it. A malformed one may raise nearly anything."""
+    """Turns an error into a ModelError that names this part of the model. A malformed part may raise anything."""
     try:
         yield
     except (TunerError, ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:

@@ -24,7 +24,7 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Deferred(Operator):
-    """A call on tensors whose lengths are not known yet. It is made again once they are."""
+    """A call on tensors whose lengths are not known yet. It is replayed once they are."""
 
     label: str
     build: Callable[..., Any]
@@ -35,15 +35,15 @@ class Deferred(Operator):
 class Graph:
     def __init__(self, folds: bool = True) -> None:
         self.nodes = Nodes(folds)
-        self.arguments: dict[int, tuple[str, Spec]] = {}  # by node: what messages call each, and its spec
+        self.arguments: dict[int, tuple[str, Spec]] = {}  # by node: each one's name in messages, and its spec
         self.results: list[Held] = []
         self.returns_tuple = False
-        # What a call must check, because tracing assumed it of the arguments:
+        # Assumptions that tracing made about the arguments, which each call must check:
         self.narrowed: list[tuple[int, np.dtype[Any]]] = []  # integers, and dtypes that they must fit in
         self.pinned: dict[int, Array] = {}  # values that shapes were taken from
-        self.refused_modes: dict[int, frozenset[str]] = {}  # the Pillow images that need another program
+        self.refused_modes: dict[int, frozenset[str]] = {}  # Pillow image modes that need another program
         self.number_examples: dict[int, Array] = {}  # the arguments that were Python numbers
-        self.label = ""  # of the operator that is being built
+        self.label = ""  # the label of the operator that is being built
 
     def node(
         self, op: Operator, operands: Sequence["Value"], shape: Shape, dtype: np.dtype[Any], note: str = ""
@@ -54,7 +54,7 @@ class Graph:
         return self.nodes.add(op, [x.number for x in operands], *held, label, note)
 
     def constant(self, array: Array) -> tuple[int, np.dtype[Any]]:
-        """The node of a copy of the array, and its dtype in this machine's byte order."""
+        """Adds a copy of the array as a constant. Returns its node, and its dtype in native byte order."""
         spec = Spec(array.shape, array.dtype)
         shape, dtype = spec.storage_layout()
         copy = aligned_empty(array.shape, spec.dtype)
@@ -62,7 +62,7 @@ class Graph:
         return self.nodes.constant(copy.reshape(-1).view(dtype).reshape(shape)), spec.dtype
 
     def example(self, x: "Value") -> Any:
-        """The value of a scalar for the Python numbers that are being traced with, if it depends on no other input."""
+        """A scalar's value for the Python numbers that tracing was given, or None if it depends on any other input."""
         sources = self.nodes.sources([x.number])
         arguments = {n for n in sources if isinstance(self.nodes[n].op, Input)} - self.nodes.constants.keys()
         if not arguments <= self.number_examples.keys():
@@ -84,7 +84,7 @@ class Value:
 
     @property
     def number(self) -> int:
-        """Of the node that holds it."""
+        """The number of the node that holds the value."""
         return self._number
 
     @property
@@ -97,17 +97,17 @@ class Value:
 
     @property
     def constant(self) -> Array | None:
-        """Its elements, if they depend on no input."""
+        """The value's elements, or None if they depend on an input."""
         return self.graph.nodes.value(self.number) if self.number in self.graph.nodes.fixed else None
 
     def derived(
         self, op: Operator, operands: Sequence["Value"], shape: Shape, dtype: np.dtype[Any], note: str = ""
     ) -> Self:
-        """A new node in its graph."""
+        """Adds a node to this value's graph, and returns it as a value."""
         return type(self)(self.graph, self.graph.node(op, operands, shape, dtype, note), dtype)
 
     def literal(self, value: object) -> Self:
-        """A number or an array, as a constant in its graph."""
+        """Adds a number or an array to this value's graph as a constant."""
         return type(self)(self.graph, *self.graph.constant(as_array(value, "the number")))
 
 

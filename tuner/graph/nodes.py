@@ -16,9 +16,9 @@ from tuner.templates.operators.workload import Input, Node, Operator, Shape
 
 MAX_NODES = 20_000
 _FOLDED_ELEMENTS = 1 << 16
-"""A constant may grow to this by folding. A larger one is cheaper to compute than to load."""
+"""Folding may grow a constant to this many elements. A larger one is cheaper to compute than to load."""
 _EVALUATED_ELEMENTS = 1 << 24
-"""Folding makes no larger temporary. A small part of a larger range is left to a kernel."""
+"""The largest temporary that folding makes, in elements. A small part of a larger range is left to a kernel."""
 
 
 class Lease:
@@ -28,12 +28,12 @@ class Lease:
         self._number, self._lapsed = number, lapsed
 
     def __del__(self) -> None:
-        # Only a note, since the garbage collector may run between a constant's look-up and its next lease.
+        # Only note the release: the garbage collector may run between a constant's look-up and its next lease.
         self._lapsed.append(self._number)
 
 
 class Nodes(list[Node]):
-    """In the order that they were made. Arguments and constants are both Input nodes, and arguments come first."""
+    """Nodes in the order they were made. Arguments and constants are both Input nodes, and arguments come first."""
 
     def __init__(self, folds: bool = True) -> None:
         self.folds = folds
@@ -68,7 +68,7 @@ class Nodes(list[Node]):
         return [n for n, node in enumerate(self) if isinstance(node.op, Input) and n not in self.constants]
 
     def constant(self, array: Array) -> int:
-        """The array must not change afterwards."""
+        """Adds a constant, or finds an equal one. The array must not change afterwards."""
         self._free_unused()
         array = np.asarray(array, order="C")
         data = array.reshape(-1).view(np.uint8)
@@ -82,7 +82,7 @@ class Nodes(list[Node]):
         return number
 
     def lease(self, number: int) -> Lease | None:
-        """Once a constant's last lease is dropped its memory is given back, unless a node reads it."""
+        """A handle that keeps a constant alive. After the last one is dropped, it is freed unless a node reads it."""
         if number not in self.constants:
             return None
         return self._leases.get(number) or self._leases.setdefault(number, Lease(number, self._lapsed))
@@ -112,7 +112,7 @@ class Nodes(list[Node]):
         return self._numbers[key]
 
     def _worth_folding(self, node: Node) -> bool:
-        """A range, or a broadcast, stays as it is: it needs no memory at all."""
+        """Whether to evaluate a constant node now. A range or a broadcast is not folded, since it needs no memory."""
         stored = max((self.constants[each].size for each in node.operands if each in self.constants), default=-1)
         room = stored if isinstance(node.op, View) else max(stored, _FOLDED_ELEMENTS)
         if not (self.folds and node.operands and math.prod(node.shape) <= room):
@@ -130,7 +130,7 @@ class Nodes(list[Node]):
         return sorted(found)
 
     def value(self, number: int, arguments: dict[int, Array] | None = None) -> Array:
-        """Of a fixed node, or of one that depends only on these arguments."""
+        """Evaluates a node that depends on no argument, or only on the given `arguments`."""
         values, sources = dict(arguments or {}), self.sources([number])
         last_reader = {operand: each for each in sources for operand in self[each].operands}
         for each in sources:

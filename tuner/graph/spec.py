@@ -30,7 +30,7 @@ _DLPACK_HOST_DEVICES = (1, 3, 11)  # ordinary memory, and memory pinned by CUDA 
 
 
 def as_dtype(dtype: DTypeLike, name: str = "dtype") -> np.dtype[Any]:
-    """In native byte order."""
+    """Checks a dtype, and returns it in native byte order."""
     try:
         if dtype is None:
             raise TypeError
@@ -74,24 +74,24 @@ class Spec:
             raise ArgumentError(f"shape {lengths} has a negative length; give each axis its length, or None for any")
         object.__setattr__(self, "shape", lengths)
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        check_size(self._marked, self.dtype)
+        check_size(self._shape_with_open, self.dtype)
 
     @property
-    def _marked(self) -> Shape:
+    def _shape_with_open(self) -> Shape:
         return tuple(OPEN if n is None else n for n in self.shape)
 
     def takes(self, shape: Shape) -> bool:
         return len(shape) == len(self.shape) and all(n in (None, m) for n, m in zip(self.shape, shape, strict=True))
 
     def __str__(self) -> str:
-        return format_spec(self._marked, self.dtype)
+        return format_spec(self._shape_with_open, self.dtype)
 
     def storage_layout(self) -> tuple[Shape, str]:
-        """How kernels see it. An element of any other dtype is a run of unsigned words along one more axis."""
+        """The shape and dtype that kernels see. A dtype outside `NUMBERS` becomes unsigned words on an extra axis."""
         if self.dtype in NUMBERS:
-            return self._marked, NUMBERS[self.dtype]
+            return self._shape_with_open, NUMBERS[self.dtype]
         word = math.gcd(self.dtype.itemsize, 8)
-        return (*self._marked, self.dtype.itemsize // word), f"uint{8 * word}"
+        return (*self._shape_with_open, self.dtype.itemsize // word), f"uint{8 * word}"
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -117,7 +117,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _from_dlpack(tensor: Any) -> Array:
-    """PyTorch may hold a negation or a conjugation as a flag, which DLPack leaves out."""
+    """Converts through DLPack, after applying any negation or conjugation that PyTorch holds only as a flag."""
     if not any(getattr(tensor, flag, bool)() for flag in ("is_neg", "is_conj")):
         return np.from_dlpack(tensor)
     copy = np.from_dlpack(tensor.resolve_conj().resolve_neg())
@@ -134,7 +134,7 @@ def _from_protocols(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
 
 
 def nested(value: object, kind: type, depth: int = MAX_RANK) -> list[Any]:
-    """The value if it is of this kind, or those of this kind in nested lists and tuples."""
+    """The instances of `kind` in nested lists and tuples, or the value itself if it is one."""
     if isinstance(value, kind):
         return [value]
     if not (depth and isinstance(value, list | tuple)):
@@ -145,13 +145,13 @@ def nested(value: object, kind: type, depth: int = MAX_RANK) -> list[Any]:
 
 
 def image_mode(value: object) -> str:
-    """The mode of a Pillow image, the modes in a list of them with commas between, and "" for anything else."""
-    module = sys.modules.get("PIL.Image")  # whoever has an image has imported this
+    """The mode of a Pillow image, the comma-separated modes of a list of images, or "" for anything else."""
+    module = sys.modules.get("PIL.Image")  # if there is an image, this has been imported
     return ",".join(sorted({image.mode for image in nested(value, module.Image)})) if module else ""
 
 
 def as_any_array(value: Any, name: str) -> Any:
-    """A device array stays where it is."""
+    """Like `as_array`, but a device array is returned unchanged."""
     return value if is_on_device(value) else as_array(value, name)
 
 
@@ -163,12 +163,12 @@ def spec_of(value: object, name: str) -> Spec:
 
 
 def is_python_number(value: object) -> bool:
-    """These take the dtype of the array beside them, as in NumPy."""
+    """Whether it is a plain bool, int or float. As in NumPy, these take the dtype of the other operand."""
     return type(value) in (bool, int, float)
 
 
 def number_as(value: Any, dtype: np.dtype[Any], name: str) -> Array:
-    """Python numbers, or lists of them, in a dtype that must be able to hold them."""
+    """Converts Python numbers, or lists of them, to a dtype that must be able to hold them."""
     try:
         with np.errstate(over="ignore"):
             return _from_protocols(value, dtype)

@@ -29,7 +29,7 @@ class Tracer(Graph):
         return Tensor(self, self.nodes.argument(*spec.storage_layout()), spec.dtype)
 
     def tensor(self, value: object, name: str = "") -> Tensor:
-        """A tensor of this graph as it is, and anything else as a constant."""
+        """Returns a tensor of this graph unchanged, and adds anything else as a constant."""
         if isinstance(value, Tensor):
             if value.graph is not self:
                 raise ArgumentError(f"{name} was left over from another trace; pass it as an argument instead")
@@ -51,7 +51,7 @@ class Tracer(Graph):
         return value if is_python_number(value) else self.tensor(value, name)
 
     def adopt(self, array: Array) -> Tensor:
-        """An array of numbers as a constant, with no copy. It must not change afterwards."""
+        """Adds a numeric array as a constant, without a copy. It must not change afterwards."""
         return Tensor(self, self.nodes.constant(array), array.dtype)
 
     def add(
@@ -74,14 +74,14 @@ class Tracer(Graph):
             self.label = outer
 
     def _defer(self, label: str, build: Callable[..., Tensor], given: Sequence[Any]) -> Tensor:
-        """The call is tried with two lengths for the open axes. Axes of the result that differ are open."""
+        """Defers a call. It is tried with two lengths for the open axes, and the result's axes that differ are open."""
         tensors = [x for x in given if isinstance(x, Tensor)]
-        length, results = stand_in_length([self.nodes[x.number].shape for x in tensors], 1 << 30, 24_000), []
+        length, results = placeholder_length([self.nodes[x.number].shape for x in tensors], 1 << 30, 24_000), []
         for trial in (length, length // 2):
             graph = Tracer(folds=False)
             try:
-                stand_ins = (x.stand_in(graph, trial) if isinstance(x, Tensor) else x for x in given)
-                results.append(graph.apply(label, build, *stand_ins))
+                placeholders = (x.as_placeholder(graph, trial) if isinstance(x, Tensor) else x for x in given)
+                results.append(graph.apply(label, build, *placeholders))
             except ArgumentError as error:
                 raise ArgumentError(
                     f"{error} ({label} must work for any open length, and was tried with {trial})"
@@ -92,8 +92,8 @@ class Tracer(Graph):
         return Tensor(self, self.nodes.add(call, [x.number for x in tensors], *held), results[0].dtype)
 
 
-def stand_in_length(shapes: Sequence[Shape], elements: int, most: int) -> int:
-    """A length with many factors for the open axes, at which no tensor has far more than so many elements."""
+def placeholder_length(shapes: Sequence[Shape], elements: int, most: int) -> int:
+    """A length with many factors for the open axes, at which no tensor has far more than `elements` elements."""
     rooms = [(elements / max(1, abs(math.prod(s)))) ** (1 / s.count(OPEN)) for s in shapes if OPEN in s]
     return max(24, int(min([most, *rooms])) // 24 * 24)
 
@@ -139,7 +139,7 @@ class Tensor(Value):
     def __init__(self, graph: Tracer, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         super().__init__(graph, number, dtype, was_number)
         self.is_open = OPEN in graph.nodes[number].shape or isinstance(graph.nodes[number].op, Deferred)
-        self.is_scalar = not self.ndim  # like a NumPy scalar, and unlike an array of no axes, it never changes
+        self.is_scalar = not self.ndim  # immutable, like a NumPy scalar and unlike a 0-d array
         self.storage, self._writes = writes.Storage(), 0
         self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
 
@@ -153,7 +153,7 @@ class Tensor(Value):
         return self._number
 
     def overwrite(self, value: Tensor) -> Tensor:
-        """Gives it another value of its shape and dtype, under all its names."""
+        """Replaces the tensor's value in place with one of the same shape and dtype, so that every alias sees it."""
         self._number, self.is_open, self.is_scalar = value.number, value.is_open, False
         self._lease, self._writes = value._lease, self.storage.writes + 1
         self.storage.writes = self._writes
@@ -165,7 +165,7 @@ class Tensor(Value):
         return result
 
     def copy(self) -> Tensor:
-        """A tensor that in-place operators change apart from this one. It costs nothing at run time."""
+        """A copy that shares no storage, so in-place operators change only one of the two. It is free at run time."""
         result = Tensor(self.graph, self.number, self.dtype)
         result.is_scalar = self.is_scalar
         return result
@@ -178,8 +178,8 @@ class Tensor(Value):
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
 
-    def stand_in(self, graph: Tracer, length: int) -> Tensor:
-        """One like it in another graph, with this length for its open axes."""
+    def as_placeholder(self, graph: Tracer, length: int) -> Tensor:
+        """A tensor like this one in another graph, with `length` for its open axes."""
         if self.number in self.graph.nodes.constants and self.dtype in NUMBERS:
             return Tensor(graph, graph.nodes.constant(self.graph.nodes.constants[self.number]), self.dtype)
         spec = Spec([length if n is None else n for n in self.shape], self.dtype)

@@ -18,7 +18,7 @@ tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
 
 
 def argument_names(function: object, count: int) -> tuple[str, ...]:
-    """What messages call the inputs. Checks that the function takes so many."""
+    """The inputs' names for messages. It also checks that the function takes `count` inputs."""
     if not callable(function):
         raise ArgumentTypeError(f"program must be a function over tuner.ops or a model, not {function!r:.60}")
     if hasattr(function, "input_names"):

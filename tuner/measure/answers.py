@@ -17,21 +17,21 @@ from tuner.templates.scheduling.schedule import Schedule
 
 
 class _Case(NamedTuple):
-    """Inputs, with the answers that the operator's own bounds allow."""
+    """Test inputs, with the answers that the operator's own error bounds allow."""
 
-    values: Sequence[Array]  # of every node, the inputs first
+    values: Sequence[Array]  # every node's value, the inputs first
     answers: Sequence[Answer]
 
 
 def checks_for(
     schedule: Schedule, given: Sequence[Array] | None, rng: np.random.Generator, constants: Collection[int] = ()
 ) -> dict[str, list[Check]]:
-    """All that a candidate must pass, by its algorithm. The first check's inputs are timed.
+    """The checks that a candidate must pass, for each algorithm. The first check's inputs are also used for timing.
 
-    The user's data comes first, with `constants` at those positions. It may be too bland to show a fault, so random
-    data is checked too. A sum's worst-case bound would hide a lost term or lost precision, so on random data it gets
-    a bound on its typical error, and it is also checked on data that it sums exactly. An algorithm that has bounds of
-    its own gets those on all data.
+    The user's data comes first, with constant inputs at the positions in `constants`. It may be too uniform to show a
+    fault, so random data is checked too. A sum's worst-case error bound would hide a lost term or lost precision, so
+    on random data a bound on its typical error is used, and it is also checked on data that it sums exactly. An
+    algorithm that has error bounds of its own gets those on all data.
     """
     workload, kept = schedule.workload, {position: given[position] for position in constants} if given else {}
     inputs = random_inputs(workload, rng, kept)
@@ -42,7 +42,7 @@ def checks_for(
 
 
 def check_for(algorithm: Algorithm[Any], inputs: Sequence[Array]) -> Check:
-    """For these inputs, as the user would pass them."""
+    """The check for these inputs, which are given as the user would pass them, with no weights packed."""
     return _check(algorithm, _case(algorithm.workload, inputs))
 
 
@@ -57,7 +57,7 @@ def _check(algorithm: Algorithm[Any], case: _Case) -> Check:
 
 
 def _case(workload: Workload, inputs: Sequence[Array], has_random_signs: bool = False) -> _Case:
-    """From the NumPy reference."""
+    """The answers for these inputs, from the NumPy reference."""
     values = evaluate(workload, [np.asarray(array, order="C") for array in inputs])
     copies_bits = all(node.op.copies_bits for node in workload.nodes)
     if workload.anchor is None or copies_bits:
@@ -71,7 +71,7 @@ def _case(workload: Workload, inputs: Sequence[Array], has_random_signs: bool = 
 
 
 def _exact_case(workload: Workload, others: Sequence[Array], rng: np.random.Generator) -> _Case | None:
-    """None if the anchor is no sum of floats, or if what is fused before it makes fractions even of ones."""
+    """A case whose float sums are exact. None if there is no such sum, or if even inputs of 1 make it inexact."""
     if not (summation := float_summation(workload)):
         return None
     for largest in (3, 1) if summation.terms <= 1 << 16 else (1,):
@@ -87,7 +87,7 @@ def _operands(workload: Workload, values: Sequence[Array]) -> list[Array]:
 
 
 def _answers(workload: Workload, values: Sequence[Array], bounds: Bounds | None) -> list[Answer]:
-    """The anchor's range, carried through whatever is fused after it. Without bounds, the anchor is exact."""
+    """The anchor's error bounds, propagated through its epilogue. Without `bounds`, the anchor must be exact."""
     assert workload.anchor is not None
     with np.errstate(all="ignore"):
         ranges = carried(workload, values, bounds or (values[workload.anchor],) * 2)

@@ -23,10 +23,10 @@ class Bench(Protocol):
         """How many candidates it can measure at once."""
 
     def turn(self, deadline: float) -> AbstractContextManager[None]:
-        """Surrounds all the work of a trial, so that none of it disturbs another run's timing."""
+        """Holds the device lock for all the work of a trial, so that none of it disturbs another run's timing."""
 
     def measure(self, setup: Setup, requests: Sequence[Measure], timeout: float) -> Sequence[Outcome | None]:
-        """None for a trial that was lost through no fault of its candidate."""
+        """An outcome for each request, or None for a trial that was lost through no fault of its candidate."""
 
     def play_off(self, setup: Setup, plans: Sequence[Plan], seconds: float, timeout: float) -> Played: ...
 

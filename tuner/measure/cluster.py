@@ -25,7 +25,7 @@ except ImportError as error:
 _SCHEDULER_SECONDS = 10
 _POLL_SECONDS = 0.5
 _SLACK_SECONDS = 300
-"""Allowed beyond a task's own time limit, for sending data and for other runs' turns."""
+"""Time allowed beyond a task's own limit, for sending data and for waiting while other runs use the device."""
 _TLS_ADVICE = "check the tls:// address, and Dask's distributed.comm.tls settings (see docs/database.md)"
 
 _log = logging.getLogger("tuner")
@@ -36,7 +36,7 @@ class _Lost(Exception):
 
 
 def _check_security(address: str) -> None:
-    """A client that fails on these is left half started, and holds up the exit."""
+    """Checks the TLS settings first: a client that fails on them is left half started, and delays the exit."""
     scheme, _ = distributed.comm.addressing.parse_address(address)
     try:
         settings = distributed.Security().get_connection_args("client")
@@ -51,7 +51,7 @@ def _check_security(address: str) -> None:
 class Cluster:
     def __init__(self, address: str, target: remote.TargetOptions) -> None:
         self.address, self.target = address, target
-        self._devices: dict[str, Device | None] = {}  # None for a worker that is of no use
+        self._devices: dict[str, Device | None] = {}  # None for a worker that cannot be used
         for name in ("distributed", "distributed.client"):  # what matters is reported below, once
             logging.getLogger(name).setLevel(logging.CRITICAL)
         try:
@@ -64,14 +64,14 @@ class Cluster:
             raise ClusterError(f"no Dask scheduler answers at {address}: {error}{advice}") from None
 
     def benches(self) -> list["ClusterBench"]:
-        """One for each kind of device."""
+        """A bench for each kind of device."""
         devices = dict.fromkeys(self.workers().values())
         if not devices:
             raise ClusterError(f"the cluster at {self.address} has no worker that can run {self.target[0]}")
         return [ClusterBench(self, device) for device in devices]
 
     def workers(self) -> dict[str, Device]:
-        """Those that are there now, with their devices."""
+        """The usable workers that are connected now, with their devices."""
         present = self._present()
         for worker in present:
             if worker not in self._devices:
@@ -108,7 +108,7 @@ class Cluster:
         return self.submit(worker, pickle.loads, sent)
 
     def result(self, worker: str, task: Any, timeout: float) -> Any:
-        """A task that is bound to a lost worker would wait for ever, so the worker is watched."""
+        """Waits for a task's result, and polls its worker, since a task bound to a lost worker would wait for ever."""
         deadline = time.monotonic() + timeout + _SLACK_SECONDS
         while True:
             try:
@@ -135,7 +135,7 @@ class Cluster:
 
 
 class ClusterBench:
-    """The workers that have one kind of device. Times from any of them compare, as ratios to the yardstick."""
+    """The workers that have one kind of device. Their times are comparable, as ratios to the baseline."""
 
     def __init__(self, cluster: Cluster, device: Device) -> None:
         self.device = device
@@ -153,7 +153,7 @@ class ClusterBench:
         return len(self._workers())
 
     def turn(self, deadline: float) -> AbstractContextManager[None]:
-        return nullcontext()  # workers take turns where they are
+        return nullcontext()  # each worker takes the device lock on its own machine
 
     def _start(self, worker: str, setup: Setup, method: str, *arguments: Any) -> Any:
         if self._sent.get(worker, ("",))[0] != setup.token:

@@ -24,10 +24,10 @@ from tuner.backends.runtime.device import Device
 _POLL_SECONDS = 0.01
 _RENEWAL_SECONDS = 1.0
 _EXPIRY_SECONDS = 10.0
-"""A ticket that has not been renewed for so long is a stopped or killed run's."""
+"""A ticket that has not been renewed for this long belongs to a stopped or killed run."""
 _LONG_WAIT_SECONDS = 30
 _LONGEST_WAIT_SECONDS = 900
-"""Beyond the time limits of a trial. Tickets that are still in the way after so long are ignored from then on."""
+"""Longer than a trial's time limits. Tickets that still block a run after this long are ignored from then on."""
 
 _TICKET = re.compile(r"\d{20}-(?P<namespace>\d+)-(?P<pid>\d{1,9})-\w+\.(waiting|running)")
 
@@ -41,10 +41,10 @@ class OutOfTime(Exception):
 
 @contextmanager
 def turn(device: Device | None, deadline: float = math.inf) -> Iterator[None]:
-    """Nothing in another run's turn happens during this one. None stands for the host's cores.
+    """Holds the device, so that no other run's turn overlaps this one. A device of None means the host's cores.
 
-    Turns come in the order in which they were asked for. They only keep timings clean, so a run that cannot queue
-    goes on without.
+    Turns are first come, first served. They only keep timings clean, so a run that cannot queue goes on without
+    the lock.
     """
     with ExitStack() as held:
         try:
@@ -74,7 +74,7 @@ def _digest(text: str) -> str:
 
 @cache
 def _machine() -> str:
-    """Machines may share a temporary folder. Containers on one machine have its boot id, but not its name."""
+    """An id for this machine, since machines may share a temporary folder. Containers share a boot id, not a name."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
@@ -90,7 +90,7 @@ def _pid_namespace() -> int:
 
 @contextmanager
 def _ticket(folder: Path) -> Iterator[Path]:
-    """Its name sorts by the time of asking. The name with `.running` is renewed and removed along with it."""
+    """Creates and renews a ticket, whose name sorts by request time. Its `.running` file is renewed and removed too."""
     waiting = folder / f"{time.time_ns():020}-{_pid_namespace()}-{os.getpid()}-{secrets.token_hex(4)}.waiting"
     files, ended = (waiting.with_suffix(".running"), waiting), threading.Event()
 
@@ -117,12 +117,12 @@ def _create(file: Path) -> None:
 
 
 def _stamp(file: Path) -> None:
-    """With this machine's time, from which a file server's may differ."""
+    """Sets a file's time from this machine's clock, since a file server's clock may differ."""
     os.utime(file, (time.time(), time.time()))
 
 
 def _wait(ticket: Path, deadline: float) -> None:
-    """The first in the queue announces that it runs, and then looks again: an earlier ticket may appear late."""
+    """Waits in the queue. The first ticket marks itself running and rechecks: an earlier ticket may appear late."""
     running, started, complained = ticket.with_suffix(".running"), time.monotonic(), False
     while True:
         ahead = [other for other in _others(ticket) if other.suffix == ".running" or other.name < ticket.name]

@@ -29,7 +29,7 @@ def random_array(shape: Shape, dtype: np.dtype[Any] | str, rng: np.random.Genera
 
 
 def index_limits(workload: Workload, of_results: Sequence[int | None] = ()) -> dict[int, int]:
-    """The inputs that indices are made from, each with the length of the shortest axis that they pick from."""
+    """The inputs that indices are computed from, each with the length of the shortest axis that they index."""
     limits = {number: limit for number, limit in zip(workload.results, of_results, strict=False) if limit}
     for number, node in reversed(list(enumerate(workload.nodes))):
         own = node.op.index_limits([workload.nodes[operand].shape for operand in node.operands])
@@ -40,7 +40,7 @@ def index_limits(workload: Workload, of_results: Sequence[int | None] = ()) -> d
 
 
 def float_summation(workload: Workload) -> Summation | None:
-    """Of the anchor, if it sums floats."""
+    """The anchor's summation, or None if the anchor does not sum floats."""
     if workload.anchor is None or np.dtype((node := workload.nodes[workload.anchor]).dtype).kind != "f":
         return None
     return node.op.summation([workload.nodes[operand].shape for operand in node.operands])
@@ -49,13 +49,15 @@ def float_summation(workload: Workload) -> Summation | None:
 def signs_input(workload: Workload, constants: Collection[int] = ()) -> int | None:
     """An input whose elements, if their signs are random, give each term of the anchor's sums a random sign.
 
-    It is one of the `constants` only if no other will do.
+    A constant input is chosen only if no other qualifies.
     """
     nodes, readers = workload.nodes, Counter(operand for node in workload.nodes for operand in node.operands)
 
     def sources(number: int, size: int) -> Iterator[int]:
         op, operands, shape, dtype, *_ = nodes[number]
-        if readers[number] > 1 or np.dtype(dtype).kind != "f" or math.prod(shape) < size:  # the last is a broadcast
+        if (
+            readers[number] > 1 or np.dtype(dtype).kind != "f" or math.prod(shape) < size
+        ):  # fewer elements means a broadcast
             return
         if isinstance(op, Input):
             yield number
@@ -72,22 +74,22 @@ def signs_input(workload: Workload, constants: Collection[int] = ()) -> int | No
 
 
 def random_inputs(workload: Workload, rng: np.random.Generator, constants: Mapping[int, Array] = {}) -> list[Array]:
-    """The `constants`, by position, are kept. Only the `signs_input` is drawn even so: any weights are valid."""
+    """Random inputs, except the `constants`, by position. `signs_input` is always drawn: any weights are valid."""
     limits, signs, summation = index_limits(workload), signs_input(workload, constants), float_summation(workload)
     inputs = [
         constants[n] if n in constants and n != signs else random_array(slot.shape, slot.dtype, rng, limits.get(n))
         for n, slot in enumerate(workload.inputs)
     ]
-    # Results near 1 do not saturate an activation that follows. Real weights are scaled for that already.
+    # Scale sums to near 1, so that they do not saturate a following activation. Real weights are scaled already.
     if summation and signs is not None and (signs in constants or not constants):
-        inputs[signs] = inputs[signs] * _shrinking(summation.terms, 1)
+        inputs[signs] = inputs[signs] * _sum_scale(summation.terms, 1)
     return [np.asarray(array) for array in inputs]
 
 
 def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[Array], largest: int) -> list[Array]:
-    """The inputs that the anchor sums become whole numbers up to `largest`, times a power of two.
+    """Replaces the inputs that the anchor sums with integers up to `largest`, times a power of two.
 
-    None is zero, so that every term counts, unless there are so many terms that their sum would be rounded.
+    No element is zero, so that every term counts, unless there are so many terms that their sum would be rounded.
     """
     summation, limits, inputs = float_summation(workload), index_limits(workload), list(others)
     assert summation
@@ -97,7 +99,7 @@ def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[
         drawn.update(workload.nodes[number].operands if number in drawn else ())
     drawn = {n for n in drawn if n < len(inputs) and n not in limits and inputs[n].dtype.kind != "b"}
     room = 2.0 ** np.finfo(anchor.dtype).nmant / largest ** len(drawn)
-    # Lost terms of both signs may cancel. With many results, they cannot do so in all.
+    # Lost terms of opposite signs may cancel, but with many results they will not cancel in all of them.
     negative = 0.5 if math.prod(anchor.shape) >= _FEW_RESULTS else 0.2
     for n in sorted(drawn):
         shape, dtype = inputs[n].shape, inputs[n].dtype
@@ -108,10 +110,10 @@ def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[
             whole = whole * (rng.random(shape, np.float32) < room / summation.terms)
         inputs[n] = np.asarray(whole, dtype)
     if (signs := signs_input(workload)) is not None:
-        inputs[signs] = inputs[signs] * _shrinking(summation.terms, largest ** len(drawn))
+        inputs[signs] = inputs[signs] * _sum_scale(summation.terms, largest ** len(drawn))
     return [np.asarray(array) for array in inputs]
 
 
-def _shrinking(terms: int, each: int) -> float:
-    """A power of two that brings a random sum of such terms near 1, and leaves a float16 normal."""
+def _sum_scale(terms: int, each: int) -> float:
+    """A power of two that scales a random sum of `terms` terms of size `each` to near 1, and keeps a float16 normal."""
     return 2.0 ** -min(round(math.log2(math.sqrt(terms) * each / 2)), 10)

@@ -1,4 +1,4 @@
-"""Carries an anchor's range of right answers through the operators that are fused after it."""
+"""Interval arithmetic: propagates an anchor's error bounds through the operators that are fused after it."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -19,7 +19,7 @@ _MONOTONIC = {
     *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"),
 }
 _MONOTONIC_BESIDE_ZERO = {"multiply", "divide", "floor_divide", "absolute", "power"}
-"""In each float operand, on either side of zero. A function that is in neither set is not assumed to be monotonic."""
+"""Monotonic in each float operand on either side of zero. A function in neither set is not assumed monotonic."""
 
 
 def carried(workload: Workload, values: Sequence[Array], bounds: Bounds) -> list[Bounds]:
@@ -41,9 +41,11 @@ def carried(workload: Workload, values: Sequence[Array], bounds: Bounds) -> list
         if ranges.keys() & node.operands:
             operands = [ranges.get(each) or (values[each], values[each]) for each in node.operands]
             if isinstance(node.op, Elementwise):
-                ranges[number] = _computed(node, operands, values[number], [each in ranges for each in node.operands])
+                ranges[number] = _elementwise_range(
+                    node, operands, values[number], [each in ranges for each in node.operands]
+                )
             else:
-                ranges[number] = _moved(node, operands)
+                ranges[number] = _moved_range(node, operands)
     return [ranges.get(number) or (values[number], values[number]) for number in workload.results]
 
 
@@ -56,25 +58,25 @@ def _values(workload: Workload, values: Sequence[Array], anchor: Array) -> list[
     return [changed.get(number, value) for number, value in enumerate(values)]
 
 
-def _moved(node: Node, operands: Sequence[Bounds]) -> Bounds:
+def _moved_range(node: Node, operands: Sequence[Bounds]) -> Bounds:
     low, high = (np.asarray(node.op.reference(*ends)) for ends in zip(*operands, strict=True))
     indices = [operands[position] for position in node.op.index_limits([ends[0].shape for ends in operands])]
     unsure = reduce(np.logical_or, map(_varies, indices), np.asarray(False))
     return unbounded_where(np.broadcast_to(unsure, low.shape), (low, high))
 
 
-def _computed(node: Node, operands: Sequence[Bounds], value: Array, may_vary: Sequence[bool]) -> Bounds:
-    """From the corners of the operands' ranges. Where the extremes need not lie there, anything is right."""
+def _elementwise_range(node: Node, operands: Sequence[Bounds], value: Array, may_vary: Sequence[bool]) -> Bounds:
+    """An elementwise node's range, from the corners of its operands' ranges. It is unbounded where not monotonic."""
     varying = [_varies(ends) if may else np.asarray(False) for ends, may in zip(operands, may_vary, strict=True)]
     corners = list(product(*(ends[: 1 + varies.any()] for ends, varies in zip(operands, varying, strict=True))))
     if len(corners) == 1:
         return value, value
     found = [value, *(end for corner in corners for end in node.op.bounds(*corner) or [node.op.reference(*corner)])]
     low, high = _span(found)
-    if isinstance(node.op, CustomElementwise) and low.dtype.kind == "f":  # it may turn between the corners
+    if isinstance(node.op, CustomElementwise) and low.dtype.kind == "f":  # an extreme may lie between the corners
         width = np.nan_to_num(high - low, nan=0, posinf=0)
         low, high = low - width, high + width
-    unsure = _turns(node, operands, varying, corners)
+    unsure = _not_monotonic(node, operands, varying, corners)
     for (least, most), varies in zip(operands, varying, strict=True):
         unsure = unsure | (varies & (least == -np.inf) & (most == np.inf))
     low, high = unbounded_where(np.broadcast_to(unsure, low.shape), (low, high))
@@ -83,7 +85,9 @@ def _computed(node: Node, operands: Sequence[Bounds], value: Array, may_vary: Se
     return np.where(varies, low, value), np.where(varies, high, value)
 
 
-def _turns(node: Node, operands: Sequence[Bounds], varying: Sequence[Array], corners: list[tuple[Array, ...]]) -> Array:
+def _not_monotonic(
+    node: Node, operands: Sequence[Bounds], varying: Sequence[Array], corners: list[tuple[Array, ...]]
+) -> Array:
     """Where the operator may not be monotonic within its operands' ranges."""
     op, dtype, never = node.op, operands[0][0].dtype, np.asarray(False)
     at_zero = [varies & (low <= 0) & (high >= 0) for (low, high), varies in zip(operands, varying, strict=True)]

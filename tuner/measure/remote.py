@@ -24,7 +24,7 @@ def describe(target: TargetOptions, release: str) -> Device:
 
 
 def call(target: TargetOptions, method: str, arguments: tuple[Any, ...], setup: Setup) -> Any:
-    """A method of `Supervisor`, in a turn: several workers may share one device."""
+    """Calls a method of `Supervisor` under the device lock, since several workers may share one device."""
     with _lock:
         supervisor = _supervisors.setdefault(target, Supervisor(*target))
         with turn(None):

@@ -19,13 +19,13 @@ from tuner.measure.worker import Enter, Measure, Outcome, PlayOff, Setup
 
 _START_TIMEOUT = 300.0
 _STARTS = 3
-_TRIALS_A_WORKER = 200
-"""LLVM's memory grows with each module that it has seen."""
+_TRIALS_PER_WORKER = 200
+"""The worker is restarted after this many trials, since LLVM's memory grows with each module."""
 
 
 class Played(NamedTuple):
-    failures: dict[int, Outcome]  # by the place of the plan
-    heats: list[Heat]  # of the others
+    failures: dict[int, Outcome]  # by the index of the plan
+    heats: list[Heat]  # the timings of the plans that did not fail
 
 
 class Supervisor:
@@ -37,12 +37,12 @@ class Supervisor:
         self._token = ""
 
     def device(self) -> Device:
-        """Starts the worker, unless it is running."""
+        """The worker's device. It starts the worker if that is not running."""
         self._prepare(None)
         return self._device
 
     def measure(self, setup: Setup, request: Measure, timeout: float) -> Outcome:
-        if self._served >= _TRIALS_A_WORKER:
+        if self._served >= _TRIALS_PER_WORKER:
             self.stop()
         self._prepare(setup)
         outcome: Outcome = self._ask(request, timeout)
@@ -66,7 +66,7 @@ class Supervisor:
         return Played(failures, [])
 
     def _prepare(self, setup: Setup | None) -> None:
-        """A worker that dies before it is ready was not killed by a candidate, so another takes its place."""
+        """Starts a worker and sends it the setup. It retries after a crash, which no candidate can have caused."""
         for _ in range(_STARTS):
             ready, task = Outcome("ok") if self._worker else self._start(), "start"
             if ready.status == "ok" and setup and setup.token != self._token:
@@ -81,7 +81,7 @@ class Supervisor:
         self._resources.enter_context(ours)
         self._errors = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # A subprocess needs no `__main__` guard in the user's script, and a daemonic process may start one.
-        # Its own session keeps Ctrl-C from it, which would otherwise be recorded as a crash.
+        # A separate session shields the worker from Ctrl-C, which would otherwise be recorded as a crash.
         with theirs:
             process = subprocess.Popen(
                 [

@@ -1,7 +1,7 @@
 """Times kernels on a machine that others share.
 
-Its speed drifts by more than good configs differ, so a time is only ever compared with one taken a moment
-before or after it, on the same arrays.
+The machine's speed drifts by more than good configs differ, so a time is only ever compared with one taken a
+moment before or after it, on the same arrays.
 """
 
 import math
@@ -16,8 +16,8 @@ _SAMPLE_SECONDS = 0.001
 _WARM_UP_SECONDS = 0.003
 _LONG_RUN_SECONDS = 0.025
 _TRIAL_SECONDS = 0.2
-_PAIRS = ((1, 2.0), (2, 1.25), (5, 1.02), (9, 0.0))
-"""After so many pairs, a candidate that takes so many times as long as the best is timed no further."""
+_EARLY_STOPS = ((1, 2.0), (2, 1.25), (5, 1.02), (9, 0.0))
+"""Each entry is (pairs, factor): after that many sample pairs, stop if the candidate is `factor` times the best."""
 
 
 class Timer:
@@ -26,7 +26,7 @@ class Timer:
         runs = 1
         while (taken := self._wall_seconds(runs)) < _SAMPLE_SECONDS / 4:
             runs *= 8
-        # Runs come in twos, since they write to two outputs in turn.
+        # Run counts are even, since runs alternate between two outputs.
         step = 1 if taken > _LONG_RUN_SECONDS * runs else 2
         self._warm_up, self._runs = (
             step * math.ceil(seconds * runs / taken / step) for seconds in (_WARM_UP_SECONDS, _SAMPLE_SECONDS)
@@ -38,29 +38,29 @@ class Timer:
         return time.perf_counter() - start
 
     def sample(self) -> float:
-        """Seconds a run, once the caches hold what this kernel leaves in them and not what the last one did."""
+        """Seconds per run, after a warm-up that replaces what the previous kernel left in the caches."""
         self._time(self._warm_up)
         return max(self._time(self._runs), 1e-9)
 
 
-def time_beside(candidate: Timer, yardstick: Timer | None, best: float) -> tuple[float, float | None]:
-    """The seconds of each, taking turns. `best` is the lowest ratio between the two that any candidate has had."""
+def time_beside(candidate: Timer, baseline: Timer | None, best: float) -> tuple[float, float | None]:
+    """Times a candidate and the baseline alternately. `best` is the lowest ratio to the baseline of any candidate."""
     ratios: list[float] = []
     bases: list[float] = []
     deadline = time.perf_counter() + _TRIAL_SECONDS
     while True:
-        bases.append(yardstick.sample() if yardstick else 1.0)
+        bases.append(baseline.sample() if baseline else 1.0)
         ratios.append(candidate.sample() / bases[-1])
         ratio, base = statistics.median_low(ratios), statistics.median(bases)
-        if time.perf_counter() > deadline or any(len(ratios) >= n and ratio >= most * best for n, most in _PAIRS):
-            return ratio * base, base if yardstick else None
+        if time.perf_counter() > deadline or any(len(ratios) >= n and ratio >= most * best for n, most in _EARLY_STOPS):
+            return ratio * base, base if baseline else None
 
 
 class Heat(NamedTuple):
-    """A part of a play-off."""
+    """One part of a play-off, in which all entrants are timed on one set of arrays."""
 
-    rounds: list[list[float]]  # the seconds of each entrant
-    crowding: float  # how many times longer our threads took than if each had had a core whenever it wanted one
+    rounds: list[list[float]]  # for each round, each entrant's seconds
+    crowding: float  # the factor by which waiting for a core slowed our threads
 
 
 def time_heat(entrants: Sequence[Timer], seconds: float) -> Heat:
@@ -76,7 +76,7 @@ def time_heat(entrants: Sequence[Timer], seconds: float) -> Heat:
 
 
 def _thread_seconds() -> tuple[float, float]:
-    """How long this process's threads have run, and have waited for a core. Only Linux tells the second."""
+    """How long this process's threads have run, and how long they have waited for a core, which only Linux reports."""
     waited = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):

@@ -21,24 +21,24 @@ from tuner.errors import TunerError
 from tuner.measure.timing import Heat, Timer, time_beside, time_heat
 
 _OUTPUTS_BY_HEAT = (2, 1, 2)
-"""A loop of `y = f(x)` writes to two outputs in turn, and one of `f(x, out=y)` to one, which a cache may hold."""
+"""A loop of `y = f(x)` alternates between two outputs. One of `f(x, out=y)` has one, which may stay in the cache."""
 
 
 class Outcome(NamedTuple):
     status: Literal["ok", "wrong", "error", "crashed", "timeout"]
     seconds: float | None = None
-    yardstick_seconds: float | None = None
+    baseline_seconds: float | None = None
     message: str = ""
 
 
 class Answer(NamedTuple):
-    """A right result: its bytes, or, given `high`, the range that each element may lie in."""
+    """A correct result: the exact bytes in `low`, or, given `high`, the range that each element may lie in."""
 
     low: Array
     high: Array | None = None
 
     def poisoned(self) -> Array:
-        """Every byte is wrong, so an element that is never written cannot pass."""
+        """An output buffer in which every byte is wrong, so that an element that is never written cannot pass."""
         array = allocator(self.low.shape, self.low.dtype.name)()
         np.bitwise_xor(_bytes(self.low), 0x55, out=_bytes(array))
         return array
@@ -63,13 +63,13 @@ class Check:
     answers: Sequence[Answer]
 
     def fault(self, runner: Runner) -> str:
-        """What is wrong with a candidate's results, or nothing."""
+        """What is wrong with a candidate's results, or an empty string."""
         results = runner(_usable(self.inputs), dict(enumerate(map(Answer.poisoned, self.answers))))
         return next(filter(None, map(Answer.fault, self.answers, results)), "")
 
 
 class Setup(NamedTuple):
-    """Turns the worker to another kernel."""
+    """A request that switches the worker to another kernel."""
 
     token: str  # tells one setup from another
     checks: Mapping[str, Sequence[Check]]  # by algorithm; the first one's inputs are the data that is timed
@@ -83,8 +83,8 @@ class Setup(NamedTuple):
 
 class Measure(NamedTuple):
     plan: Plan
-    yardstick: Plan | None  # timed in turns with it; the same throughout a setup
-    best: float  # the lowest ratio to the yardstick so far, or without one, the lowest time
+    baseline: Plan | None  # timed alternately with the plan; the same throughout a setup
+    best: float  # the lowest ratio to the baseline so far, or the lowest time if there is no baseline
 
 
 class Enter(NamedTuple):
@@ -98,7 +98,7 @@ class PlayOff(NamedTuple):
 
 
 def _allows_nan(low: Array, high: Array) -> Array:
-    """A range of NaN asks for one, and an unbounded range allows anything."""
+    """Where NaN is a correct result: the bound itself is NaN, or the range is unbounded."""
     return np.asarray((low != low) | ((low == -np.inf) & (high == np.inf)))
 
 
@@ -110,8 +110,8 @@ def _usable(inputs: Sequence[Array]) -> list[Array]:
     return [array.view(array.dtype.name) for array in inputs]
 
 
-def _timer(runner: Runner, inputs: Mapping[str, Sequence[Array]], turns: Sequence[Sequence[Array]]) -> Timer:
-    return Timer(runner.timer(_usable(inputs[runner.plan.algorithm]), turns))
+def _timer(runner: Runner, inputs: Mapping[str, Sequence[Array]], outputs: Sequence[Sequence[Array]]) -> Timer:
+    return Timer(runner.timer(_usable(inputs[runner.plan.algorithm]), outputs))
 
 
 class _Bench:
@@ -121,7 +121,7 @@ class _Bench:
         self.backend, self.checks = backend, checks
         self.inputs = {algorithm: own[0].inputs for algorithm, own in checks.items()}
         self.outputs = [self.allocate(), self.allocate()]
-        self.yardstick: Timer | None = None
+        self.baseline: Timer | None = None
         self.entrants: list[Runner] = []
 
     def allocate(self) -> list[Array]:
@@ -137,23 +137,23 @@ class _Bench:
         if isinstance(request, Enter):
             self.entrants.append(runner)
             return Outcome("ok")
-        if request.yardstick and not self.yardstick:
-            self.yardstick = _timer(Runner(self.backend, request.yardstick), self.inputs, self.outputs)
-        return Outcome("ok", *time_beside(_timer(runner, self.inputs, self.outputs), self.yardstick, request.best))
+        if request.baseline and not self.baseline:
+            self.baseline = _timer(Runner(self.backend, request.baseline), self.inputs, self.outputs)
+        return Outcome("ok", *time_beside(_timer(runner, self.inputs, self.outputs), self.baseline, request.best))
 
     def play_off(self, seconds: float) -> list[Heat]:
-        """Each heat has other arrays than the last, so that no entrant wins by where they happen to lie."""
+        """Times the entrants, on fresh arrays in each heat, so that none wins by where its arrays happen to lie."""
         entrants, self.entrants, heats = self.entrants, [], []
         for count in _OUTPUTS_BY_HEAT:
             inputs, self.outputs = copy.deepcopy(self.inputs), [self.allocate() for _ in range(2)]
             timers = [_timer(runner, inputs, self.outputs[:count]) for runner in entrants]
             heats.append(time_heat(timers, seconds / len(_OUTPUTS_BY_HEAT)))
-        self.yardstick = None
+        self.baseline = None
         return heats
 
 
 def _die_with_parent() -> None:
-    """The parent holds the other end of standard input, and writes nothing to it."""
+    """Exits when standard input closes. The parent holds its other end, and never writes to it."""
     os.read(0, 1)
     os._exit(1)
 

@@ -235,7 +235,7 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     [0, 3, 255]
     """
     x = as_operand(x, "x")
-    # A bound beyond an integer dtype's range bounds nothing.
+    # A bound beyond an integer dtype's range has no effect, so it is dropped.
     bounds = {
         name: as_operand_or_number(bound, name)
         for name, bound, side in (("min", min, -1), ("max", max, 1))

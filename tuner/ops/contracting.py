@@ -122,7 +122,7 @@ def _convolved(op: Conv, x: Tensor, w: Tensor) -> Tensor:
 
 
 def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
-    """A convolution for each kind of phase of the strides, whose results are then interleaved."""
+    """Runs one convolution for each group of stride phases, and interleaves the results."""
     *bias, sliding, group, extra, wanted = rest
     x, w, accumulator = products.factors(x, w)
     lengths, strides, spans, rank = x.shape[2:], sliding.strides, sliding.spans(w.shape[2:]), x.ndim - 2
@@ -134,13 +134,13 @@ def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     pads = sliding.pads
     if wanted is None:
         wanted = [n - pads[axis] - pads[rank + axis] for axis, n in enumerate(whole)]
-    else:  # a result that is longer than the whole gains zeros at its end
+    else:  # a result that is longer than the uncropped one gains zeros at its end
         pads = sliding.halved([max(0, n - m) for n, m in zip(whole, wanted, strict=True)])
     require_filled(lengths, w.shape[2:])
     if min(wanted) < 1:
         raise ArgumentError(f"x of shape {x.shape} and w of shape {w.shape} leave nothing within pads of {pads}")
 
-    # Place `step * stride + phase` of the uncropped result is in one of these steps.
+    # Position `step * stride + phase` of the uncropped result is kept only for steps in these ranges.
     steps = [range(first // s, -(-(first + n) // s)) for first, n, s in zip(pads, wanted, strides, strict=False)]
     y = _by_phase(x, w, accumulator, sliding, group, steps, ())
     y = y.transpose(0, 1, 2 + rank, *(each for axis in range(rank) for each in (3 + rank + axis, 2 + axis)))
@@ -155,11 +155,11 @@ class _Phases(NamedTuple):
     width: int
     first_tap: int = 0  # of the first phase; each other phase starts one tap later
     taps: int = 0
-    delay: int = 0  # in steps, from an input to what the first tap makes of it
+    delay: int = 0  # in steps, from an input element to the output that the first tap makes from it
 
 
 def _phases(size: int, stride: int, dilation: int) -> list[_Phases]:
-    """All of an axis, in order. Tap `t` falls on phase `t * dilation % stride`."""
+    """Groups all phases of an axis, in order. Tap `t` falls on phase `t * dilation % stride`."""
     period, runs, done = stride // math.gcd(stride, dilation), list[_Phases](), 0
     for phase, tap in sorted((tap * dilation % stride, tap) for tap in range(min(size, period))):
         runs += [_Phases(phase - done)] * (phase > done)
@@ -195,14 +195,14 @@ def _by_phase(
     dilations = tuple(dilation // n for dilation, n in zip(sliding.dilations, common, strict=True))
     before = [run.delay + (run.taps - 1) * d - step.start for run, d, step in zip(runs, dilations, steps, strict=True)]
     after = [step.stop - run.delay - n for run, step, n in zip(runs, steps, x.shape[2:], strict=True)]
-    # Each axis of the kernel becomes (tap, phase). What fills that out is never picked.
+    # Each axis of the kernel becomes (tap, phase). The padding that this needs is never selected.
     filled = pad(w, [(0, 0), (0, 0), *((0, -size % period) for size, period in zip(kernel, periods, strict=True))])
     pairs = (each for n, period in zip(filled.shape[2:], periods, strict=True) for each in (n // period, period))
     picks = ((slice(run.taps - 1, None, -1), slice(run.first_tap, run.first_tap + run.width)) for run in runs)
     picked = filled.reshape(group, channels // group, outputs, *pairs)[..., *itertools.chain(*picks)]
-    turned = picked.transpose(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2))
+    transposed = picked.transpose(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2))
     taps = tuple(run.taps for run in runs)
-    weights = turned.reshape(group * math.prod(counts) * outputs, channels // group, *taps)
+    weights = transposed.reshape(group * math.prod(counts) * outputs, channels // group, *taps)
     is_finite = w.dtype.kind != "f" or ((values := w.constant) is not None and np.isfinite(values).all())
     skips = not is_finite and max(*before, *after) > 0
     op = Conv(taps, (1,) * rank, dilations, (*before, *after), accumulator.name, group, skips_padding=skips)

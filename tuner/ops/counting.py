@@ -106,7 +106,7 @@ def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> A
 
 
 def _traced(value: Any) -> Any:
-    """Inside a traced function a constant, so that the result need not be stored."""
+    """Inside a traced function, makes the value a constant of the graph, so that the result need not be stored."""
     graph = tracing.get()
     return graph.tensor(value, "the value") if graph else value
 

@@ -25,7 +25,7 @@ Operand: TypeAlias = Tensor | Array
 
 
 def as_operand(value: object, name: str) -> Operand:
-    """A list that holds tensors is stacked, as NumPy would stack arrays."""
+    """Converts a value to a tensor or an array. A list that holds tensors is stacked, as NumPy would stack arrays."""
     if isinstance(value, list | tuple) and (tensors := nested(value, Tensor)):
         value = tensors[0].graph.tensor(value, name)
     return value if isinstance(value, Tensor) else as_array(value, name)
@@ -42,7 +42,7 @@ def dispatch(label: str, build: Callable[..., Tensor], operands: Mapping[str, An
         graph = tensors[0].graph
         given = (graph.operand(value, name) for name, value in operands.items())
         return graph.apply(label, build, *given, *settings)
-    # A number goes by its text, which tells 1 from 1.0 and 0.0 from -0.0.
+    # A number is keyed by its repr, which tells 1 from 1.0 and 0.0 from -0.0.
     kinds = tuple(
         [(name, x.shape, x.dtype) if isinstance(x, np.ndarray) else (name, repr(x), x) for name, x in operands.items()]
     )
@@ -51,7 +51,7 @@ def dispatch(label: str, build: Callable[..., Tensor], operands: Mapping[str, An
 
 
 def elementwise(name: str, *given: object) -> Any:
-    """One of the functions in `templates/operators/ufuncs.py`."""
+    """Applies one of the functions in `templates/operators/ufuncs.py`."""
     convert = as_operand if all(map(is_python_number, given)) else as_operand_or_number
     return dispatch(name, _ufunc, {side: convert(x, side) for side, x in zip("xy", given, strict=False)}, name)
 
@@ -91,7 +91,9 @@ def _compiled(
         if keys and step.workload.key in keys:
             with Lookup(location) as lookup:
                 choice = lookup.choose(schedule_for(step.workload, device), exact=True)
-        is_general = choice.origin == "default" and not choice.wrong  # whose default could be one of those
+        is_general = (
+            choice.origin == "default" and not choice.wrong
+        )  # a general kernel's default could be a wrong config
         kernels.append(Kernel(step.workload, where, choice, general=is_general))
     return Compiled(with_packed_weights(program, kernels), kernels, where)
 

@@ -37,7 +37,7 @@ _MODES = (*_FOR_FILTERS, "L", "La", "PA", "RGB", "RGBa", "RGBX", "CMYK", "YCbCr"
 
 
 def treatment_of(x: object, mode: str) -> Treatment:
-    """For a resize in this mode. A traced argument's program will refuse the images that need another treatment."""
+    """How Pillow treats x in this resize mode. A traced program will refuse images that are treated otherwise."""
     table = _FOR_NEAREST if mode == "nearest" else _FOR_FILTERS
     if type(x) is np.ndarray:
         return Treatment.PLAIN
@@ -56,7 +56,7 @@ def treatment_of(x: object, mode: str) -> Treatment:
 
 
 def resize_image(x: Tensor, op: Resize, treatment: Treatment, resized: Callable[[Tensor, Resize], Tensor]) -> Tensor:
-    """`resized` adds a plain resize."""
+    """Resizes an image with its treatment. `resized` adds a plain resize to the graph."""
     if not op.axes:
         return x
     if treatment in (Treatment.PREMULTIPLIED, Treatment.SIGNED_CHROMA) and x.ndim - 1 in op.axes:
@@ -88,18 +88,18 @@ def _along(op: Resize, axis: int) -> Resize:
 
 
 def _factors(x: Tensor, alpha: Tensor) -> Tensor:
-    """Alpha for each colour, and 255, which changes nothing, for alpha itself."""
+    """The factor for each channel: alpha for the colours, and 255, which changes nothing, for alpha itself."""
     factors: Tensor = where(np.arange(x.shape[-1]) < x.shape[-1] - 1, alpha, 255)
     return factors
 
 
 def _multiplied_by_alpha(x: Tensor) -> Tensor:
-    """Over 255, rounded to nearest."""
+    """Premultiplies: colour * alpha / 255, rounded to nearest."""
     product = x.astype(np.uint16) * _factors(x, x[..., -1:]) + 128
     return (((product >> 8) + product) >> 8).astype(np.uint8)
 
 
 def _divided_by_alpha(x: Tensor) -> Tensor:
-    """Times 255, rounded down and clipped. float32 holds the quotient closely enough for that to be exact."""
+    """Un-premultiplies: colour * 255 / alpha, rounded down and clipped. float32 is precise enough to be exact."""
     alpha = x[..., -1:]
     return (x.astype(np.float32) * 255 / _factors(x, where(alpha == 0, 255, alpha))).astype(np.uint8)

@@ -68,13 +68,13 @@ def as_indices(value: Any) -> Operand:
     if isinstance(value, list | tuple) and not indices.size:
         return indices.astype(np.int64)
     if indices.dtype.kind not in "iu":
-        mend = "for a mask, pass ops.argwhere(mask) to gather_nd" if indices.dtype == bool else "cast them first"
-        raise ArgumentTypeError(f"indices has dtype {indices.dtype}, and must be integers; {mend}")
+        advice = "for a mask, pass ops.argwhere(mask) to gather_nd" if indices.dtype == bool else "cast them first"
+        raise ArgumentTypeError(f"indices has dtype {indices.dtype}, and must be integers; {advice}")
     return indices
 
 
 def _check_range(indices: Sequence[Tensor], lengths: Shape) -> None:
-    """As far as that can be done while tracing. Kernels check the others."""
+    """Checks the indices that are known while tracing. Kernels check the others."""
     for index, length in zip(indices, lengths, strict=True):
         values = index.constant
         if values is not None and (outside := (values < -length) | (values >= length)).any():
@@ -108,7 +108,7 @@ def _take_along_axis(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
 
 
 def _depth(x: Tensor, indices: Tensor, batch: int) -> int:
-    """How many axes one position picks along."""
+    """The number of axes that each position in `indices` addresses."""
     if not 0 <= batch < indices.ndim or indices.shape[-1] > x.ndim - batch or indices.shape[:batch] != x.shape[:batch]:
         raise ArgumentError(
             f"indices of shape {indices.shape} do not fit x of shape {x.shape}; its last axis holds a position on "

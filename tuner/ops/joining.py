@@ -115,7 +115,7 @@ def _concatenate(*given: Any) -> Tensor:
 
 
 def _repeated(x: Tensor, counts: Shape, each_element: bool) -> Tensor:
-    """A broadcast along a new axis beside each repeated one, which a reshape then merges with it."""
+    """Repeats by broadcasting along a new axis beside each repeated one, and merging the two with a reshape."""
     axes: list[tuple[tuple[int, int] | None, int]] = []
     for axis, (length, count) in enumerate(zip(x.shape, counts, strict=True)):
         both = [((axis, 1), length), (None, count)][:: 1 if each_element else -1]
@@ -174,7 +174,7 @@ def _pad(x: Tensor, fill: Tensor, widths: Sequence[Shape], mode: PadMode) -> Ten
 
 
 def _repeating_indices(x: Tensor, length: int, before: int, after: int, mode: PadMode) -> Tensor:
-    """For padding that is wider than the axis. They are computed, since a table could be larger than memory."""
+    """Source indices for padding wider than the axis. They are computed, since a table could be larger than memory."""
     count, period = before + length + after, {"wrap": length, "symmetric": 2 * length}.get(mode, 2 * length - 2)
     place: Tensor = (x.graph.add(Iota(count), [], (count,), np.dtype(np.int64)) - before) % max(period, 1)
     return place if mode == "wrap" else ufunc("minimum", place, period - (mode == "symmetric") - place)

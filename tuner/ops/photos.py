@@ -1,4 +1,4 @@
-"""The short way from an 8-bit array to the kernels of `templates/resize/cpu/photos.py`, with no tracing."""
+"""A fast path, with no tracing, from an 8-bit array to the kernels of `templates/resize/cpu/photos.py`."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tuner.templates.resize.meaning.operator import Resize
 
 
 def resize_photo(x: Array, op: Resize) -> Array | None:
-    """None if those kernels do not apply, or a record has something better for this shape."""
+    """The resized photo, or None if the photo kernels do not apply, or if this shape has been tuned."""
     if op.like != "pillow" or x.dtype != np.uint8:
         return None
     pitch = x.strides[0] if op.axes == (0, 1) and is_crop(x) and x[0].flags.c_contiguous else None

@@ -61,7 +61,7 @@ def average_pool(
 
 
 def pool_of(kind: Any, lengths: Shape, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Pool:
-    """With `ceil_mode` the pads grow to hold one more window, if that starts within the input."""
+    """The pooling operator. With `ceil_mode` the pads grow to hold one more window, if that starts within the input."""
     rank, spans = len(kernel), sliding.spans(kernel)
     if not ceil_mode or sliding.auto_pad != "NOTSET":
         return Pool(kernel, sliding.strides, sliding.dilations, sliding.padding(lengths, kernel), kind)

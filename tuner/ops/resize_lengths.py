@@ -1,4 +1,4 @@
-"""From the sizes or scales that a resize is asked for, to its operator in one canonical form."""
+"""Turns the sizes or scales that a resize is given into its operator, in one canonical form."""
 
 import math
 from collections.abc import Sequence
@@ -18,28 +18,28 @@ from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.options import Options
 
 MAX_LENGTH = 1 << 27
-"""Of a resized axis of the result: each of its pixels has a row in a table."""
+"""The limit on a resized axis of the result, since each of its pixels has a row in a table."""
 REAL = (int, float, Real)  # the first two are far quicker to test for
 
 _WHOLE = (Fraction(0), Fraction(1))
 
 
 class ModelScale(float):
-    """A float32 scale of an ONNX model. It places pixels as any other, but the length is ONNX's shape inference's."""
+    """A float32 scale from an ONNX model. It places pixels as usual, but lengths follow ONNX's shape inference."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What does not depend on the input's lengths. `sizes`, `scales` and `regions` have an entry for each axis."""
+    """What a resize is asked for, whatever the input's lengths. `sizes`, `scales` and `regions` are per axis."""
 
     options: Options
     axes: tuple[int, ...]
     sizes: Shape | None
     scales: tuple[Fraction, ...]
-    factors: tuple[Fraction | float, ...]  # the scales as they multiply lengths: a library does that in float64
+    factors: tuple[Fraction | float, ...]  # the scales that multiply lengths; a library does that in float64
     regions: tuple[tuple[Fraction, Fraction], ...]
     policy: str
-    open_axes: tuple[int, ...]  # these stay in the operator even if they keep their length, so that one kernel serves
+    open_axes: tuple[int, ...]  # kept in the operator even if unchanged, so that one kernel serves all sizes
 
     @classmethod
     def of(
@@ -51,20 +51,20 @@ class Request:
             )
         rank = len(shape)
         chosen = tuple(range(rank)) if axes is None else as_axes(axes, rank)
-        mend = f"axes has {len(chosen)}; give one for each"
+        advice = f"axes has {len(chosen)}; give one for each"
         if axes is None:
             hints = {4: "axes=(2, 3) for NCHW or axes=(1, 2) for NHWC", 3: "axes=(0, 1) for HWC or axes=(1, 2) for CHW"}
-            mend = f"x has {rank} axes; pass {hints.get(rank, 'axes= to say which are resized')}"
+            advice = f"x has {rank} axes; pass {hints.get(rank, 'axes= to say which are resized')}"
 
         ratios, factors = [], []
         if sizes is not None:
-            sizes = _numbers(sizes, "sizes", len(chosen), mend)
+            sizes = _numbers(sizes, "sizes", len(chosen), advice)
             # An empty axis, such as a batch of none, may be named as long as it stays empty.
             if any(n != int(n) or (n < 1 and not n == shape[a] == 0) for n, a in zip(sizes, chosen, strict=True)):
                 raise ArgumentError(f"sizes is {tuple(np.array(sizes).tolist())}; pass whole numbers of at least 1")
             sizes = tuple(map(int, sizes))
         else:
-            scales = _numbers(scales, "scales", len(chosen), mend)
+            scales = _numbers(scales, "scales", len(chosen), advice)
             if min(scales, default=1) <= 0 or max(scales, default=1) > MAX_LENGTH:
                 raise ArgumentError(f"scales is {tuple(map(float, scales))}; pass numbers above 0, up to {MAX_LENGTH}")
             ratios = [_fraction(float(scale) if options.like else scale) for scale in scales]
@@ -108,7 +108,7 @@ class Request:
         )
 
     def _changed_axes(self, shape: Shape) -> dict[int, Axis]:
-        """In order."""
+        """The axes that the resize changes, in ascending order."""
         lengths, like = [shape[axis] for axis in self.axes], self.options.like
         if self.sizes is None:
             rounding: Any = round if like == "opencv" else math.floor
@@ -139,7 +139,7 @@ def _constant(value: Any, name: str) -> Any:
     return np.array(value) if isinstance(value, Rational) else as_array(known(value, name), name)
 
 
-def _numbers(values: Any, name: str, count: int, mend: str) -> list[Any]:
+def _numbers(values: Any, name: str, count: int, advice: str) -> list[Any]:
     listed = values if isinstance(values, (list, tuple, range)) else np.atleast_1d(_constant(values, name))
     if any(n is None for n in listed):
         raise ArgumentTypeError(f"{name} is {values!r:.60}; an open length is None, so leave its axis out of axes")
@@ -147,7 +147,7 @@ def _numbers(values: Any, name: str, count: int, mend: str) -> list[Any]:
     if any(isinstance(n, bool) or not isinstance(n, REAL) for n in numbers):
         raise ArgumentTypeError(f"{name} is {values!r:.60}; pass a sequence of numbers")
     if len(numbers) != count:
-        raise ArgumentError(f"{name} has {len(numbers)} entries but {mend}")
+        raise ArgumentError(f"{name} has {len(numbers)} entries but {advice}")
     if not all(isinstance(n, (int, Rational)) or math.isfinite(n) for n in numbers):
         raise ArgumentError(f"{name} is {values!r}; pass finite numbers")
     return numbers

@@ -33,7 +33,7 @@ _INTERPOLATED = ("float16", "float32", "float64", "int8", "uint8", "int16", "uin
 
 
 def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
-    """Fills in a library's keywords where the caller passed none, which only a wrapper can tell."""
+    """Fills in a library's defaults for the keywords that the caller left out, which only a wrapper can detect."""
 
     @functools.wraps(function)
     def call(*args: P.args, **given: P.kwargs) -> Any:
@@ -145,7 +145,7 @@ def _plain(x: Tensor, op: Resize) -> Tensor:
 
 
 def _crop(x: Tensor, fill: Tensor, planned: Request | Resize, treatment: Treatment) -> Tensor:
-    """Pixels outside the input are replaced afterwards, by a where that fuses into the store."""
+    """Crops and resizes. Pixels outside the input are then replaced by a `where` that fuses into the store."""
     y = _resize(x, op := _operator(x, planned), treatment)
     for number, axis in op.resized_axes(x.shape).items():
         kept = inside(axis)

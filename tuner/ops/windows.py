@@ -1,4 +1,4 @@
-"""ONNX's attributes of a sliding window, checked."""
+"""Checks ONNX's attributes of a sliding window."""
 
 import math
 from dataclasses import replace
@@ -23,7 +23,7 @@ def spatial_rank(shape: Shape) -> int:
 
 
 def per_axis(values: Any, name: str, count: int, least: int) -> Shape:
-    """One number stands for all, and None for the least."""
+    """Checks `count` numbers of at least `least`. One number applies to all axes, and None means `least`."""
     numbers = (least,) if values is None else whole_numbers(values, name)
     numbers *= count if len(numbers) == 1 else 1
     if len(numbers) != count or min(numbers) < least:
@@ -59,12 +59,12 @@ class Sliding(NamedTuple):
         return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations, strict=True)]
 
     def halved(self, totals: list[int]) -> Shape:
-        """Pads of these widths in all. An odd one goes at the end for SAME_UPPER, and else at the start."""
+        """Splits each total into start and end pads. An odd one goes at the end for SAME_UPPER, else the start."""
         before = [total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
         return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
 
     def padding(self, lengths: Shape, kernel: Shape) -> Shape:
-        """For an input with these spatial lengths."""
+        """The pads for an input with these spatial lengths."""
         pads, spans = self.pads, self.spans(kernel)
         if self.auto_pad.startswith("SAME"):
             axes = zip(lengths, spans, self.strides, strict=True)
@@ -80,9 +80,9 @@ class Sliding(NamedTuple):
 
 
 def trimmed(op: W, x: Tensor) -> tuple[W, Tensor, tuple[slice, ...]] | None:
-    """The same results without the taps that see only padding: the operator, its operand, and the taps that are left.
+    """Drops the taps that read only padding. Returns the new operator, its operand, and the taps that are left.
 
-    None if no tap is. The pads of `op` may be negative, to crop.
+    Returns None if no tap is left. The pads of `op` may be negative, to crop.
     """
     window, rank = op.window(x.shape), len(op.kernel)
     axes, crops, taps = [], [], []

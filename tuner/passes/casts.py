@@ -22,7 +22,7 @@ from tuner.templates.operators.workload import Input, Node
 
 @cache
 def holds(wide: str, narrow: str) -> bool:
-    """Whether one dtype has every value of another. NumPy also calls int64 to float64 safe."""
+    """Whether `wide` can represent every value of `narrow`. Unlike in NumPy, int64 to float64 is not safe."""
     to, source = np.dtype(wide), np.dtype(narrow)
     return np.can_cast(source, to) and not (source.kind in "iu" and to.kind == "f" and source.itemsize == 8)
 
@@ -45,7 +45,7 @@ def flood_fill(nodes: Nodes, results: Sequence[int]) -> tuple[Nodes, list[int]]:
 
 
 class _Sweep:
-    """Takes each narrowing cast up through its whole region, and then each widening cast down through its own."""
+    """One pass, which moves each narrowing cast as early as it can go, and then each widening cast as late."""
 
     def __init__(self, old: Nodes) -> None:
         self.old, self.new, self.changed = old, Nodes(old.folds), False
@@ -102,7 +102,7 @@ class _Sweep:
     def crossed(self, node: Node, to: str) -> range:
         """The operands that a narrowing cast of this node may be applied to instead."""
         if node.op == Ufunc("maximum") and (floor := self.old.constants.get(node.operands[1])) is not None:
-            # A relu commutes with a cast that keeps the order and keeps zero, as wrapping and truth do not.
+            # A relu commutes with a cast that preserves order and zero. Wrapping casts and casts to bool do not.
             keeps_order = to.startswith("float") or (node.dtype.startswith("float") and to != "bool")
             return range(2 * (keeps_order and not any(floor.tobytes())))
         return node.op.moved_operands(len(node.operands))
@@ -119,7 +119,7 @@ class _Sweep:
         return self.copy(node, operands, node.dtype)
 
     def as_narrow(self, number: int, dtype: str) -> int | None:
-        """A node of this dtype that widens to exactly that one, if there is one to be had."""
+        """A node of `dtype` that widens exactly to the node `number`, or None if there is none."""
         node = self.new[number]
         if is_widening(self.new, node):
             return self.cast(node.operands[0], dtype) if holds(dtype, self.new[node.operands[0]].dtype) else None

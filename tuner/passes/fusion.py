@@ -18,14 +18,14 @@ from tuner.templates.reduction.meaning import Normalise, OverAxes, RowTotal
 MAX_FUSED = 64
 """The most operators in one kernel, which bounds the depth of every recursion over it."""
 _MOST_TERMS = 160
-"""An operator is computed once for each way in which it is viewed. This bounds a kernel's code."""
+"""Bounds a kernel's code size, since an operator is computed once for each view through which it is read."""
 _MOST_READS = 48
-"""OpenCL promises room for only 128 arguments."""
+"""The limit on a kernel's inputs, since OpenCL guarantees room for only 128 arguments."""
 _MOST_RESULTS = 4
-"""Each is one more stream of stores."""
+"""The limit on a kernel's results, each of which is one more stream of stores."""
 
 Path = tuple[tuple[int, int], ...]
-"""The views between a kernel's result and a node: each one's number, and which of its operands leads on."""
+"""The views between a kernel's result and a node: each view's number, and the operand that leads to the node."""
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ def fuse(nodes: Nodes, results: Sequence[int], moved: Collection[int], several_r
     while True:
         groups = fusion.groups()
         steps = tuple(step_of(nodes, group.results, group.members, moved) for group in groups)
-        # What joined a kernel after its anchor did may have cut its loops in a way that the anchor cannot follow.
+        # A node that joined a kernel after its anchor may have split the loops in a way that the anchor cannot follow.
         misfits = {
             group.anchor
             for group, step in zip(groups, steps, strict=True)
@@ -60,7 +60,7 @@ def fuse(nodes: Nodes, results: Sequence[int], moved: Collection[int], several_r
         }
         if not misfits:
             return steps
-        fusion.apart |= misfits
+        fusion.unfused |= misfits
 
 
 class _Fusion:
@@ -69,7 +69,7 @@ class _Fusion:
         self.live = nodes.sources(results)
         self.readers = nodes.readers(self.live)
         self.epilogues = self._epilogues()
-        self.apart: set[int] = set()  # the nodes that must end a kernel
+        self.unfused: set[int] = set()  # the nodes that must end a kernel
 
     def groups(self) -> list[_Group]:
         nodes, groups = self.nodes, []
@@ -78,7 +78,7 @@ class _Fusion:
             node, used = nodes[number], uses.pop(number, {})
             if isinstance(node.op, Input):
                 continue
-            if not (joined := self._joined(number, used)):
+            if not (joined := self._groups_to_join(number, used)):
                 groups.append(_Group([number]))
                 joined = {groups[-1]: {()}}
             for group, paths in joined.items():
@@ -91,18 +91,20 @@ class _Fusion:
                     uses[operand][group] |= paths if in_place else {(*path, (number, position)) for path in paths}
         return groups[::-1]
 
-    def _joined(self, number: int, used: Mapping[_Group, set[Path]]) -> Mapping[_Group, set[Path]]:
-        """Those of the kernels that read a node which will compute it. If none will, it gets its own."""
+    def _groups_to_join(self, number: int, used: Mapping[_Group, set[Path]]) -> Mapping[_Group, set[Path]]:
+        """The reading kernels that the node is fused into. If there are none, it gets a kernel of its own."""
         node = self.nodes[number]
-        if number in self.apart or not used:
+        if number in self.unfused or not used:
             return {}
         repeats = isinstance(node.op, View | Iota) or is_widening(self.nodes, node)
         if number not in self.results and (len(used) == 1 or repeats):
-            return used if all(self._takes(group, number, paths) for group, paths in used.items()) else {}
+            return used if all(self._can_join(group, number, paths) for group, paths in used.items()) else {}
         first = min(used, key=lambda group: group.root)
         paths = used[first] | {()}
         if not (
-            self.several_results and self._can_write(first, number, used[first]) and self._takes(first, number, paths)
+            self.several_results
+            and self._can_write(first, number, used[first])
+            and self._can_join(first, number, paths)
         ):
             return {}
         first.results.append(number)
@@ -113,13 +115,13 @@ class _Fusion:
         nodes, root, shape = self.nodes, group.root, self.nodes[number].shape
         if shape != nodes[root].shape or OPEN in shape or (number in self.moved) != (root in self.moved):
             return False
-        # On any other path lies a view, or an anchor that reads many elements for one result.
+        # Any other path goes through a view, or through an anchor that reads many elements for one result.
         return len(group.results) < _MOST_RESULTS and any(
             all(isinstance(nodes[n].op, Normalise | RowTotal) and nodes[n].shape == shape for n, _ in path)
             for path in paths
         )
 
-    def _takes(self, group: _Group, number: int, paths: set[Path]) -> bool:
+    def _can_join(self, group: _Group, number: int, paths: set[Path]) -> bool:
         nodes, node = self.nodes, self.nodes[number]
         reads = len(group.reads.union(node.operands))
         if len(group.members) == MAX_FUSED or group.terms + len(paths) > _MOST_TERMS or reads > _MOST_READS:
@@ -130,17 +132,18 @@ class _Fusion:
         if number not in self.epilogues:
             return True
         if group.anchor is not None:
-            # A reduction computes it from a value that is stored anyway, as it does `y * y` in a normalisation.
+            # A reduction may compute the node from a value that is stored anyway, such as `y * y` in a normalisation.
             is_shared = any(each in self.epilogues and len(self.readers[each]) > 1 for each in node.operands)
             return isinstance(nodes[group.anchor].op, OverAxes) and is_shared and len(self.readers[number]) == 1
-        # A layer's epilogue stays with it, where this kernel would repeat it for each element that it broadcasts to.
+        # An epilogue stays with its layer if this kernel would recompute it for each element that it broadcasts to.
         is_smaller = math.prod(node.shape) < math.prod(nodes[group.root].shape)
         return not (is_smaller and self.epilogues[number] is Epilogue.ANY_ORDER)
 
     def _epilogues(self) -> dict[int, Epilogue]:
-        """Arithmetic that can be done as an anchor's result is stored, with how that anchor fuses.
+        """The elementwise nodes that can run in an anchor's epilogue, each with that anchor's kind of epilogue.
 
-        That beats doing it in the next one's loads. It ends at a value that anything but arithmetic also reads.
+        That is faster than running them in the next kernel's loads. An epilogue ends at a value that has a
+        non-elementwise reader.
         """
         nodes, found = self.nodes, dict[int, Epilogue]()
         for number in self.live:

@@ -17,11 +17,11 @@ from tuner.templates.operators.views import View
 from tuner.templates.operators.window import is_depthwise
 
 _LEAST_CHANNELS = 8
-"""Fewer would leave most of a vector empty."""
+"""Fewer channels would leave most of a vector empty."""
 
 
 def channels_last(nodes: Nodes, results: Collection[int]) -> frozenset[int]:
-    """The `results` are seen from outside, so they keep their layout."""
+    """The nodes to store with their channels last. The caller sees the `results`, so they keep their layout."""
     channels: dict[int, int] = {}  # for each node that comes from a convolution, the axis that its channels are on
     moved, outside = set[int](), set(results)
     for number in nodes.sources(results):
@@ -32,7 +32,7 @@ def channels_last(nodes: Nodes, results: Collection[int]) -> frozenset[int]:
             if op.is_anchor and not can_fuse_epilogue(step_of(nodes, [number], [number], [number]).workload):
                 continue
             moved.add(number)
-        elif math.prod(shape[2:]) == 1:  # every layout is the same, so there is none to spread
+        elif math.prod(shape[2:]) == 1:  # all layouts are equal here, so there is none to propagate
             continue
         channels[number] = axis
     return frozenset(moved)

@@ -6,7 +6,7 @@ from tuner.backends.runtime.device import Device
 from tuner.graph.graph import Deferred, Graph, Held, Value
 from tuner.graph.nodes import Nodes
 from tuner.graph.operations.arguments import require_one_of
-from tuner.graph.tensor import stand_in_length
+from tuner.graph.tensor import placeholder_length
 from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import fuse
 from tuner.passes.layouts import channels_last
@@ -21,8 +21,8 @@ from tuner.templates.scheduling.space import Config, Pick
 
 CASTS = ("flood_fill", "none")
 _RULES: dict[str, Rule] = {"resize_into_reduction": resize_into_reduction, "row_totals": row_total}
-_STAND_IN_COUNT = 1008
-_STAND_IN_ELEMENTS = 1 << 21
+_PLACEHOLDER_COUNT = 1008
+_PLACEHOLDER_ELEMENTS = 1 << 21
 
 
 def lower(graph: Graph, device: Device, pick: Pick) -> Program:
@@ -38,7 +38,7 @@ def lower(graph: Graph, device: Device, pick: Pick) -> Program:
     writes, rest = range(len(nodes), len(nodes) + len(later)), None
     specs = tuple(spec for _, spec in graph.arguments.values())
     if calls:
-        most = _STAND_IN_ELEMENTS if any(None in spec.shape for spec in specs) else _STAND_IN_COUNT
+        most = _PLACEHOLDER_ELEMENTS if any(None in spec.shape for spec in specs) else _PLACEHOLDER_COUNT
         shapes = [graph.nodes[n].shape for n in carried if OPEN in graph.nodes[n].shape]
         rest = Rest(
             calls=calls,
@@ -49,7 +49,7 @@ def lower(graph: Graph, device: Device, pick: Pick) -> Program:
             writes=tuple(writes),
             names=tuple(graph.arguments[n][0] if n in graph.arguments else "a result" for n in carried),
             lower=partial(lower_with, device=device, config=dict(pick.config)),
-            stand_in=stand_in_length(shapes, _STAND_IN_ELEMENTS, most),
+            placeholder_length=placeholder_length(shapes, _PLACEHOLDER_ELEMENTS, most),
         )
     needed, firsts, seconds = {*reads, *(n for step in steps for n in step.reads)}, iter(own), iter(writes)
     return Program(

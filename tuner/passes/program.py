@@ -19,7 +19,7 @@ from tuner.templates.operators.workload import Shape, Workload
 
 @dataclass(frozen=True)
 class Program:
-    """Values are numbered. The arguments come first."""
+    """A lowered program. Its values are numbered, and the arguments come first."""
 
     arguments: tuple[Spec, ...]
     names: tuple[str, ...]  # of the arguments, for messages
@@ -30,16 +30,16 @@ class Program:
     narrowed: tuple[tuple[int, np.dtype[Any]], ...]  # integer arguments, and dtypes that they must fit in
     pinned: Mapping[int, Array]  # arguments that shapes were taken from, so that they must keep these values
     rest: "Rest | None"
-    refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # of Pillow images, by argument
+    refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # Pillow image modes, by argument
 
     @cached_property
     def value_count(self) -> int:
-        """Above the number of every value."""
+        """One more than the highest value number."""
         written = (number for step in self.steps for number in step.writes)
         return 1 + max(len(self.arguments), *self.constants, *written, *dict(self.results))
 
     def check_images(self, given: Sequence[object]) -> None:
-        """Pillow resizes an image according to its mode, and that was chosen while tracing."""
+        """Refuses an image whose mode Pillow resizes differently from the mode that was traced."""
         for position, refused in self.refused_modes.items():
             if mode := min(refused.intersection(image_mode(given[position]).split(",")), default=""):
                 raise ArgumentTypeError(
@@ -59,16 +59,16 @@ class Program:
                 )
 
     def workloads(self) -> list[Workload]:
-        """Those of the steps, then those of the rest at its stand-in length."""
+        """The workloads of the steps, then those of the open part at its placeholder length."""
         example = self.rest and self.rest.example()
         return [step.workload for step in self.steps] + (example.workloads() if example else [])
 
 
 @dataclass(frozen=True)
 class Rest:
-    """The part of a program that waits for lengths: those of open inputs, or the count of an argwhere."""
+    """A program's open part, deferred until lengths are known: those of open inputs, or an argwhere's count."""
 
-    calls: Mapping[int, Deferred]  # these and the next three are by their numbers in the traced graph
+    calls: Mapping[int, Deferred]  # this and the next three use the traced graph's node numbers
     constants: Mapping[int, Array]
     inputs: Mapping[int, Spec]
     outputs: tuple[int, ...]
@@ -76,24 +76,24 @@ class Rest:
     writes: tuple[int, ...]
     names: tuple[str, ...]
     lower: Callable[[Graph], Program]  # for the same device, with the same choices
-    stand_in: int  # the length for open axes at which its kernels are tuned and shown
+    placeholder_length: int  # the length for open axes at which its kernels are tuned and shown
 
     def shapes(self, length: Callable[[int], int]) -> tuple[Shape, ...]:
-        """Of the inputs. `length` gives an open axis its length, from how many come before it in its tensor."""
+        """The inputs' shapes. `length(n)` gives the length of a tensor's n-th open axis."""
         return tuple(
             tuple(length(spec.shape[:axis].count(None)) if n is None else n for axis, n in enumerate(spec.shape))
             for spec in self.inputs.values()
         )
 
     def shapes_of(self, arrays: Sequence[Array]) -> tuple[Shape, ...]:
-        """Of the tensors that these arrays store."""
+        """The logical shapes of the inputs that these arrays store."""
         pairs = zip(arrays, self.inputs.values(), strict=True)
         return tuple(array.shape if spec.dtype in NUMBERS else array.shape[:-1] for array, spec in pairs)
 
     def example(self) -> Program | None:
-        """With the stand-in length, unless its inputs must differ in length."""
+        """The program at the placeholder length, or None if it cannot be traced with all open lengths equal."""
         try:
-            return self.program(self.shapes(lambda _: self.stand_in))
+            return self.program(self.shapes(lambda _: self.placeholder_length))
         except TunerError:
             return None
 

@@ -18,8 +18,8 @@ class Step(NamedTuple):
 def step_of(nodes: Nodes, results: Sequence[int], members: Collection[int], moved: Collection[int]) -> Step:
     """Numbers nodes by a walk from the first result, so that the order they were written in does not matter.
 
-    A `moved` value is stored with its channels last. It is transposed back where it is read, and forth where it is
-    written, and the accessors turn both into strides.
+    A `moved` value is stored with its channels last. A transpose is added where it is read and where it is written,
+    and the accessors turn both into strides.
     """
     walked: dict[int, None] = {}
 
@@ -32,7 +32,12 @@ def step_of(nodes: Nodes, results: Sequence[int], members: Collection[int], move
     walk(results[0])
     reads, weights = [number for number in walked if number not in members], _constant_weights(nodes, members)
     body = [
-        Node(Input(position, n == weights), (), _last(nodes[n].shape) if n in moved else nodes[n].shape, nodes[n].dtype)
+        Node(
+            Input(position, n == weights),
+            (),
+            _channels_last(nodes[n].shape) if n in moved else nodes[n].shape,
+            nodes[n].dtype,
+        )
         for position, n in enumerate(reads)
     ]
     places = {number: position for position, number in enumerate(reads)}
@@ -53,11 +58,11 @@ def step_of(nodes: Nodes, results: Sequence[int], members: Collection[int], move
         add(number, nodes[number]._replace(operands=tuple(places[operand] for operand in nodes[number].operands)))
     others = sorted(results[1:], key=places.__getitem__)
     for number in filter(moved.__contains__, (*others, results[0])):
-        transpose(number, _last(tuple(range(len(nodes[number].shape)))))
+        transpose(number, _channels_last(tuple(range(len(nodes[number].shape)))))
     return Step(Workload(tuple(body), tuple(places[n] for n in others)), tuple(reads), (results[0], *others))
 
 
-def _last(axes: tuple[int, ...]) -> tuple[int, ...]:
+def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:
     return axes[0], *axes[2:], axes[1]
 
 

@@ -17,15 +17,15 @@ MOST_TRIALS = 5000
 
 class Findings(NamedTuple):
     trials: int
-    best_so_far: list[tuple[int, float]]  # seconds after so many trials
-    knobs: dict[str, float]  # each one's share of what a model can explain, largest first
+    best_so_far: list[tuple[int, float]]  # a trial count, and the best seconds up to it
+    knobs: dict[str, float]  # each knob's share of the variation that a model explains, largest first
     predictions: list[tuple[float, float]]  # predicted and measured seconds
     failures: Sequence[tuple[tuple[str, str], int]]  # how often each status came with each message
     default_seconds: float | None
 
 
 def findings(reader: Reader, task: Task) -> Findings:
-    """From the first trials. Times are scaled to the default's usual one, which takes out the machine's drift."""
+    """Analyses a task's first trials. Times are scaled to the default's median time, to remove the machine's drift."""
     trials: Sequence[Record] = list(itertools.islice(reader.records(task, "search"), MOST_TRIALS))
     defaults = [record.default_seconds for record in trials if record.default_seconds]
     usual = float(np.median(defaults)) if defaults else None

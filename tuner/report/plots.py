@@ -1,4 +1,4 @@
-"""The report's charts, each as the address of an image. An image runs no script, whatever its labels say."""
+"""The report's charts, each as a PNG data URL. An image runs no script, whatever its labels say."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ _BLUE, _GREY = "#1f6fb2", "#777777"
 _MOST_KNOBS = 8
 
 
-def _address(figure: Figure) -> str:
+def _data_url(figure: Figure) -> str:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     file = io.BytesIO()
@@ -31,7 +31,7 @@ def speed_ups(names: Sequence[str], ratios: Sequence[float]) -> str:
     axes.set_yticks(range(len(names)), [name[:40] for name in names], parse_math=False)
     axes.axvline(1, color=_GREY, linestyle="--", linewidth=1)
     axes.set(xlabel="Times as fast as the default config", ylim=(len(names) - 0.4, -0.6))
-    return _address(figure)
+    return _data_url(figure)
 
 
 def search(found: Findings) -> str:
@@ -49,7 +49,7 @@ def search(found: Findings) -> str:
         else:
             axes.text(0.5, 0.5, "Too few trials", ha="center", color=_GREY)
             axes.set_axis_off()
-    return _address(figure)
+    return _data_url(figure)
 
 
 def _progress(axes: Axes, found: Findings) -> None:

@@ -21,13 +21,13 @@ class Domain(Protocol):
     knobs: Knobs
     default: Config | None
     round_size: int
-    """How many new candidates it can offer in each round, at little cost."""
+    """How many new candidates the domain can cheaply offer in each round."""
 
     def draw(self, rng: random.Random, count: int, leaders: Points) -> Drawn:
-        """Valid configs, which may repeat: some at random, and some near the leaders."""
+        """Draws valid configs, which may repeat: some at random, and some near the best ones so far, the `leaders`."""
 
     def remainder(self, rng: random.Random) -> Drawn:
-        """As many of its configs as can be found, for when draws bring nothing new."""
+        """As many of the domain's configs as can be found, for when `draw` finds nothing new."""
 
     def describe(self, points: Points) -> Matrix: ...
 
@@ -80,7 +80,7 @@ class ListDomain:
         self._near: dict[bytes, Points] = {}
 
     def _distances(self, point: Points) -> Matrix:
-        """Squared, less a constant."""
+        """The squared distance from `point` to each listed point, minus a constant."""
         distances: Matrix = self._squares - 2 * (self._coordinates @ self.knobs.coordinates(point[None])[0])
         return distances
 

@@ -1,4 +1,4 @@
-"""A Gaussian process: what this task's own trials say of the other configs, and how unsure that is."""
+"""A Gaussian process that predicts the other configs from this task's own trials, with the uncertainty of each."""
 
 import math
 
@@ -23,7 +23,7 @@ def _squared_distances(a: Vector, b: Vector) -> Vector:
 
 
 def _matern(a: Vector, b: Vector) -> Vector:
-    """The Matern 5/2 correlation. It works in place, being the search's largest cost."""
+    """The Matern 5/2 correlation. It is computed in place, because it is the search's largest cost."""
     r = _squared_distances(a, b)
     r *= 5
     np.sqrt(r, out=r)
@@ -36,22 +36,22 @@ def _matern(a: Vector, b: Vector) -> Vector:
 
 
 class GaussianProcess:
-    """A score is a smooth function of the coordinates, plus a linear one of the trends, plus noise.
+    """Models a score as a smooth function of the coordinates, plus a linear function of the trends, plus noise.
 
-    It keeps its settings between rounds: the logs of the amplitude, of the noise, and of each coordinate's weight.
+    Its hyperparameters last between rounds: the logs of the amplitude, the noise, and each coordinate's weight.
     """
 
     def __init__(self, coordinates: int) -> None:
-        self._usual = np.log([1, _NOISE, *[1 / _LENGTH] * coordinates])
-        self._spread = np.array([0.5, 1, *[0.8] * coordinates])
-        self._settings = self._usual
+        self._prior_mean = np.log([1, _NOISE, *[1 / _LENGTH] * coordinates])
+        self._prior_std = np.array([0.5, 1, *[0.8] * coordinates])
+        self._hyperparameters = self._prior_mean
 
-    def adapt(self, x: Matrix, trends: Matrix, y: Vector) -> None:
-        """Moves the settings towards the most probable, so that knobs that do not matter stop counting."""
+    def fit(self, x: Matrix, trends: Matrix, y: Vector) -> None:
+        """Moves the hyperparameters towards their MAP estimate, so that irrelevant knobs stop counting."""
         coordinates, linear, identity = x.astype(float), trends.astype(float) @ trends.T, np.eye(len(y))
 
-        def negative_log_posterior(settings: Vector) -> tuple[float, Vector]:
-            (variance, noise), z = np.exp(2 * settings[:2]), coordinates * np.exp(settings[2:])
+        def negative_log_posterior(parameters: Vector) -> tuple[float, Vector]:
+            (variance, noise), z = np.exp(2 * parameters[:2]), coordinates * np.exp(parameters[2:])
             r = np.sqrt(5 * _squared_distances(z, z))
             decay = variance * np.exp(-r)
             smooth = (1 + r + r * r / 3) * decay
@@ -62,36 +62,45 @@ class GaussianProcess:
             by_distance = slack * (1 + r) * decay * (-5 / 3)
             by_weight = by_distance.sum(1) @ (z * z) - (by_distance @ z * z).sum(0)
             gradient = np.array([(slack * smooth).sum(), np.trace(slack) * noise, *by_weight])
-            odd = (settings - self._usual) / self._spread
-            return (y @ weights + odd @ odd) / 2 + np.log(np.diag(factor[0])).sum(), gradient + odd / self._spread
+            z_score = (parameters - self._prior_mean) / self._prior_std
+            return (y @ weights + z_score @ z_score) / 2 + np.log(
+                np.diag(factor[0])
+            ).sum(), gradient + z_score / self._prior_std
 
-        limits = optimize.Bounds(self._usual - 3 * self._spread, self._usual + 3 * self._spread)
-        self._settings = optimize.minimize(
-            negative_log_posterior, self._settings, jac=True, method="L-BFGS-B", bounds=limits, options={"maxfun": 12}
+        limits = optimize.Bounds(self._prior_mean - 3 * self._prior_std, self._prior_mean + 3 * self._prior_std)
+        self._hyperparameters = optimize.minimize(
+            negative_log_posterior,
+            self._hyperparameters,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=limits,
+            options={"maxfun": 12},
         ).x
 
-    def forecast(self, x: Matrix, trends: Matrix, y: Vector, candidates: Matrix, their_trends: Matrix) -> "Forecast":
-        (variance, noise), weights = np.exp(2 * self._settings[:2]).tolist(), np.exp(self._settings[2:])
+    def posterior(
+        self, x: Matrix, trends: Matrix, y: Vector, candidates: Matrix, candidate_trends: Matrix
+    ) -> "Posterior":
+        (variance, noise), weights = np.exp(2 * self._hyperparameters[:2]).tolist(), np.exp(self._hyperparameters[2:])
         known, linear = x * weights, trends.astype(float)
         covariance = variance * _matern(known, known) + linear @ linear.T + (noise + _JITTER) * np.eye(len(y))
         whiten = linalg.solve_triangular(linalg.cholesky(covariance, lower=True), np.eye(len(y)), lower=True)
-        forecast = Forecast(candidates * weights.astype(np.float32), their_trends, variance, noise + _JITTER)
-        forecast.learn(known.astype(np.float32), trends, whiten.astype(np.float32), whiten @ y)
-        return forecast
+        posterior = Posterior(candidates * weights.astype(np.float32), candidate_trends, variance, noise + _JITTER)
+        posterior.learn(known.astype(np.float32), trends, whiten.astype(np.float32), whiten @ y)
+        return posterior
 
 
-class Forecast:
-    """The mean and the deviation of each candidate's score."""
+class Posterior:
+    """The posterior mean and standard deviation of each candidate's score."""
 
     def __init__(self, places: Vector, trends: Matrix, variance: float, noise: float) -> None:
         self._places, self._trends, self._variance, self._noise = places, trends, variance, noise
-        self._unexplained = variance + np.einsum("ij,ij->i", trends, trends)
+        self._posterior_variance = variance + np.einsum("ij,ij->i", trends, trends)
         self._explained: list[Vector] = []
         self.mean: Vector = np.zeros(len(places))
 
     @property
     def deviation(self) -> Vector:
-        return np.asarray(np.sqrt(np.maximum(self._unexplained, 1e-6)))
+        return np.asarray(np.sqrt(np.maximum(self._posterior_variance, 1e-6)))
 
     def _covariance(self, places: Vector, trends: Matrix) -> Vector:
         covariance = _matern(places, self._places)
@@ -101,15 +110,15 @@ class Forecast:
 
     def _explain(self, rows: Vector) -> None:
         self._explained.append(rows)
-        self._unexplained -= np.einsum("ij,ij->j", rows, rows)
+        self._posterior_variance -= np.einsum("ij,ij->j", rows, rows)
 
     def learn(self, places: Vector, trends: Matrix, whiten: Vector, whitened_scores: Vector) -> None:
         self._explain(whiten @ self._covariance(places, trends))
         self.mean = whitened_scores.astype(np.float32) @ self._explained[-1]
 
     def suppose_measured(self, candidate: int) -> None:
-        """Its neighbours become less uncertain, whatever it scores. That keeps a batch diverse."""
+        """Lowers the variance near a candidate as if it had been measured, at any score. That keeps a batch diverse."""
         row = self._covariance(self._places[[candidate]], self._trends[[candidate]])
         for rows in self._explained:
             row -= rows[:, candidate] @ rows
-        self._explain(row / math.sqrt(max(self._unexplained[candidate], 0) + self._noise))
+        self._explain(row / math.sqrt(max(self._posterior_variance[candidate], 0) + self._noise))

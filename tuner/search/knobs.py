@@ -1,4 +1,4 @@
-"""Configs as numbers. A point holds, for each knob, the place of its value in the knob's list."""
+"""Encodes configs as numbers. A point holds, for each knob, the index of its value in the knob's list."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ _MOST_FLAGS = 16
 
 
 class Absent(Enum):
-    """Stands among the values of a knob that only some configs have."""
+    """A knob's value in the configs that do not have that knob."""
 
     KNOB = auto()
 
@@ -29,7 +29,7 @@ class Knobs:
         self._salts = np.random.default_rng(0).integers(1 << 63, size=len(values), dtype=np.uint64)
 
     def point(self, config: Mapping[Any, Any]) -> list[int] | None:
-        """None for a config with other knobs or other values."""
+        """The point of a config, or None if it has an unknown knob or value."""
         try:
             point = [
                 places[config.get(name, Absent.KNOB)] for name, places in zip(self.values, self._places, strict=True)
@@ -39,12 +39,12 @@ class Knobs:
         return point if config.keys() <= self.values.keys() else None
 
     def points(self, configs: Iterable[Mapping[Any, Any]]) -> Points:
-        """Of those that have one."""
+        """The points of the configs, skipping those with an unknown knob or value."""
         found = [point for config in configs if (point := self.point(config)) is not None]
         return np.array(found, np.intp).reshape(len(found), len(self.values))
 
     def by_columns(self, columns: Sequence[Sequence[Hashable]], count: int) -> Points:
-        """The points of so many configs, from the values that each knob has in them."""
+        """The points of `count` configs, from a column of values for each knob."""
         rows = [[places[value] for value in column] for places, column in zip(self._places, columns, strict=True)]
         return np.array(rows, np.intp).reshape(len(rows), count).T.copy()
 
@@ -74,7 +74,7 @@ class Knobs:
         return int(self.keys(np.array([point], np.intp))[0])
 
     def coordinates(self, points: Points) -> Matrix:
-        """Where points lie, in a unit cube in which near configs tend to take like times."""
+        """Maps points into a unit cube, in which nearby configs tend to take similar times."""
         columns = [table[points[:, knob]] for knob, table in enumerate(self._tables)]
         return np.concatenate([np.empty((len(points), 0), np.float32), *columns], axis=1)
 
@@ -84,13 +84,13 @@ class Knobs:
         return [name for name, table in zip(self.values, self._tables, strict=True) for _ in table.T]
 
     def widened(self, configs: Sequence[Mapping[Any, Any]]) -> "Knobs":
-        """With the values of these configs after its own, so that its points mean the same in both."""
+        """These knobs with the configs' values appended, so that existing points keep their meaning."""
         more = {name: [config[name] for config in configs if name in config] for name in self.values}
         return Knobs({name: list(dict.fromkeys([*values, *more[name]])) for name, values in self.values.items()})
 
 
 def _coordinates(values: Sequence[Any]) -> Matrix:
-    """A number gets its logarithm and a flag for a power of two, since hardware counts so. Other values get flags."""
+    """Encodes a number as its logarithm and a power-of-two flag, which matter to hardware. Other values get flags."""
     is_number = np.array([isinstance(value, Real) and abs(float(value)) < math.inf for value in values], bool)
     numbers = np.array([value if counts else 0 for value, counts in zip(values, is_number, strict=True)], float)
     columns = []

@@ -100,7 +100,7 @@ def _checked_seconds(value: Any, source: str) -> float:
 
 
 def _flat(config: Mapping[Any, Any]) -> dict[Any, Hashable]:
-    """Each entry of a tuple, such as a work-group's shape, is a knob of its own."""
+    """Flattens a config, so that each entry of a tuple, such as a work-group's shape, is a knob of its own."""
     flat: dict[Any, Hashable] = {}
     for name, value in config.items():
         if type(value) in (int, str, bool):
@@ -114,12 +114,12 @@ def _flat(config: Mapping[Any, Any]) -> dict[Any, Hashable]:
 
 
 def _distinct(values: Sequence[Any]) -> list[Any]:
-    """Numbers in order, then the rest."""
+    """The distinct values: numbers in ascending order, then the rest."""
     return sorted(dict.fromkeys(values), key=lambda value: float(value) if isinstance(value, Real) else math.inf)
 
 
 def _winners(priors: Sequence[Any]) -> list[dict[Any, Any]]:
-    """Each task's best, and where the tasks are few, its next best too."""
+    """The configs to try first: each related task's best, and its runners-up too if there are few tasks."""
     ranked = [
         [prior.configs[n] for n in np.argsort(prior.costs)[:_HINTS] if prior.costs[n] < math.inf] for prior in priors
     ]

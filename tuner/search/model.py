@@ -1,4 +1,4 @@
-"""The cost model: gradient-boosted trees, which carry what other tasks have shown over to this one."""
+"""The cost model: gradient-boosted trees that transfer the trials of other tasks to this one."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ except (ImportError, ValueError) as error:  # XGBoost's own error for a missing 
 _SETTINGS = {"max_depth": 6, "eta": 0.12, "subsample": 0.8, "colsample_bynode": 0.5, "lambda": 0.5, "max_bin": 64}
 _ROUNDS = 80
 _MOST_TRIALS = 8000
-_SEPARATE = 6
+_MOST_MODELS = 6
 _LEAST_TRIALS = 8
 
 
@@ -37,19 +37,19 @@ def _train(rows: Matrix, scores: Any, rounds: int) -> xgboost.Booster:
 
 
 class CostModel:
-    """Predicts each config's speed against the best, once for each of its opinions.
+    """An ensemble of models, each of which predicts a config's speed relative to the best.
 
-    Tasks with features train one model, which can tell them apart. Tasks without get one each, so that the search
-    can find out which of them this task resembles.
+    Tasks with features train one model, which can tell them apart. Tasks without features get one model each, so
+    that the search can find out which of them this task resembles.
     """
 
     def __init__(self, knobs: Knobs, default: Mapping[Any, Any] | None, priors: Sequence[PriorTrials]) -> None:
         known = [config for prior in priors for config in (*prior.configs, prior.default or {})]
         self._knobs, self._default = knobs.widened(known), default
-        taught = [found for prior in priors if (found := self._examples(prior))]
-        count = 1 if default else min(len(taught), _SEPARATE)
+        examples = [found for prior in priors if (found := self._examples(prior))]
+        count = 1 if default else min(len(examples), _MOST_MODELS)
         self._trees = []
-        for group in filter(None, (taught[first::count] for first in range(count))):
+        for group in filter(None, (examples[first::count] for first in range(count))):
             rows, scores = (np.concatenate(each) for each in zip(*group, strict=True))
             every = math.ceil(len(scores) / _MOST_TRIALS)
             if len(scores) >= _LEAST_TRIALS:
@@ -60,7 +60,7 @@ class CostModel:
 
     def _rows(self, points: Points, features: Matrix, default: Mapping[Any, Any] | None) -> Matrix:
         columns = [self._knobs.coordinates(points), features]
-        if default:  # how a config departs from the default means more than its knobs do
+        if default:  # a config's difference from the default transfers better than its knobs do
             usual = self._knobs.points([default])
             columns += [columns[0] - self._knobs.coordinates(usual), (points != usual).sum(1, keepdims=True)]
         return np.concatenate(columns, axis=1, dtype=np.float32)
@@ -75,7 +75,7 @@ class CostModel:
         return self._rows(points, features, prior.default), costs.min() / costs
 
     def predict(self, points: Points, features: Matrix) -> Matrix:
-        """A column for each opinion."""
+        """Predicted speeds, with a column for each model of the ensemble."""
         speeds = np.empty((len(points), len(self)), np.float32)
         if len(points) and len(self):
             rows = self._rows(points, features, self._default)

@@ -1,4 +1,4 @@
-"""The Optuna sampler. A trial's parameters are the places of its knobs' values."""
+"""The Optuna sampler. A trial's parameters are the indices of its knobs' values."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -67,7 +67,7 @@ class ModelSampler(BaseSampler):
 
     def __init__(self, chooser: Chooser, hints: Iterable[Sequence[int]], tried: Tried, knobs: Knobs) -> None:
         self.predicted: float | None = None
-        """The cost that is expected of the latest sample."""
+        """The predicted cost of the latest sample."""
         self._queue = [Pick(point, None) for point in hints]
         self._chooser, self._tried, self._distributions = chooser, tried, distributions(knobs)
 

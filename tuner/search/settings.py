@@ -16,7 +16,7 @@ def checked_trials(trials: object) -> int:
 
 
 def checked_seed(seed: object) -> int:
-    """A random one for None."""
+    """Checks a seed, or draws a random one for None."""
     if seed is None:
         return random.SystemRandom().getrandbits(31)
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 1 << 63:

@@ -1,4 +1,4 @@
-"""One search, as an Optuna study in memory. The database, not the study, is what lasts."""
+"""One search, as an in-memory Optuna study. Results persist in the database, not in the study."""
 
 import bisect
 import math
@@ -17,7 +17,7 @@ from tuner.search.settings import Sampler
 
 _PATIENCE = 100
 _PROGRESS = 0.98
-"""A config that takes more than this share of the best time may only have been lucky."""
+"""A trial counts as progress only below this fraction of the best time. A smaller gain may be noise."""
 _MOST_REPLAYED = 1000
 _MOST_LEADERS = 16
 
@@ -56,7 +56,9 @@ class Search:
         earlier: dict[tuple[int, ...], float] = {}
         for config, cost in measured:
             point = domain.knobs.point(config)
-            if point is not None and earlier.get(tuple(point)) != math.inf:  # one failure is for good
+            if (
+                point is not None and earlier.get(tuple(point)) != math.inf
+            ):  # a config that has failed once stays failed
                 earlier[tuple(point)] = cost
         self._earlier = len(earlier)
         self._rng = random.Random(f"{seed} {len(earlier)}")
@@ -88,7 +90,7 @@ class Search:
                     self._study.add_trial(optuna.trial.create_trial(**done, value=earlier[point]))  # type: ignore[arg-type]
 
     def ask(self) -> Proposal | None:
-        """The next config to measure, or None when the space is spent. Several may be out at once."""
+        """The next config to measure, or None when the space is exhausted. Several proposals may be pending at once."""
         try:
             if self._is_random:
                 self._study.enqueue_trial(parameters_of(self._tried.other(self._rng)))
@@ -106,7 +108,7 @@ class Search:
         return Proposal(self._domain.knobs.config(point), predicted, tuple(map(int, point)), trial)
 
     def tell(self, proposal: Proposal, cost: float) -> None:
-        """A failure costs infinity, and is learnt from like any slow config."""
+        """Reports a proposal's cost. A failure costs infinity, and is learnt from like any slow config."""
         with _quietly():
             self._study.tell(proposal.trial, cost)
         self._trials += 1
@@ -125,14 +127,14 @@ class Search:
 
     @property
     def has_converged(self) -> bool:
-        """The later half of its trials, and a hundred at least, have brought no progress."""
+        """Whether the later half of the trials, and at least the last hundred, have brought no progress."""
         return self._trials - self._last_progress >= max(_PATIENCE, self._trials / 2)
 
     @property
     def expected_improvement(self) -> float:
-        """The share of the best time that the next trial is expected to save.
+        """The fraction of the best time that the next trial is expected to save.
 
-        The process is often too sure of itself, so it gets the benefit of what so many trials usually leave.
+        The Gaussian process is often overconfident, so the gain that is typical after this many trials is added.
         """
         usual = 0.3 / math.pow(1 + self._earlier + self._trials, 1.5)
         return usual + min(self._chooser.expected_improvement if self._chooser else 0, 3 * usual)

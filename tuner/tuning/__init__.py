@@ -40,7 +40,7 @@ def tune(
 def open_run(
     target: str | None, threads: int | None, db: Database, budget: Budget, cluster: str | None = None
 ) -> "Run":
-    """Loading Optuna, XGBoost and SQLAlchemy keeps a core busy for a second, so that waits for a turn too."""
+    """Opens a run. Importing Optuna, XGBoost and SQLAlchemy keeps a core busy for a second, so it takes the lock."""
     with ExitStack() as held:
         with suppress(OutOfTime):
             held.enter_context(turn(None, budget.started + min(budget.seconds or _LOADING_WAIT, _LOADING_WAIT)))

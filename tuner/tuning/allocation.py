@@ -14,17 +14,17 @@ from tuner.tuning.kernel import KernelTuning
 
 DEFAULT_SECONDS = 20.0
 _OPENING_SHARE = 0.4
-_SLICE = 8
-"""Trials that a kernel gets in a row, since turning to another means sending its data."""
-_PLAYING_SECONDS = 1.2
+_TRIALS_IN_A_ROW = 8
+"""Trials that a kernel gets in a row, since switching to another kernel means sending that one's data."""
+_MOST_HEAT_SECONDS = 1.2
 _MOST_HELD_BYTES = 2 << 30
 _GRACE_SECONDS = 10.0
-"""How long past the deadline a run waits for the turn that it needs to leave a result."""
+"""How long past the deadline a run waits for the device lock, if it would otherwise have no result."""
 
 
 class Progress(NamedTuple):
-    name: str  # of the kernel at hand
-    done: float  # of the budget, from 0 to 1
+    name: str  # the kernel that is being tuned
+    done: float  # the fraction of the budget that is spent
     trials: int
     best_seconds: float | None
 
@@ -37,19 +37,19 @@ class Allocation:
         self._most_trials = budget.trials or math.inf
         self._seconds = budget.seconds or (math.inf if budget.trials else DEFAULT_SECONDS * len(kernels))
         self._deadline = budget.started + self._seconds
-        self._playing = min(_PLAYING_SECONDS, self._seconds / len(kernels) / 12)
-        self._closing: dict[KernelTuning, float] = {}  # the time that is set aside for each play-off to come
+        self._heat_seconds = min(_MOST_HEAT_SECONDS, self._seconds / len(kernels) / 12)
+        self._reserved: dict[KernelTuning, float] = {}  # the time reserved for each pending play-off
         self._results: dict[KernelTuning, KernelResult | TunerError] = {}
         self._trials = 0
         self._busy = self._waiting = 0.0
 
     def run(self) -> list[KernelResult]:
-        """Each kernel gets an even opening. From then on, trials go where they are expected to save the most."""
+        """Each kernel first gets an equal share. After that, trials go where they are expected to save the most."""
         kernels = self._kernels
         with suppress(OutOfTime):
             for number, kernel in enumerate(kernels):
                 share = _OPENING_SHARE / (len(kernels) - number * _OPENING_SHARE)
-                trials = min(_SLICE, max(1, (self._most_trials - self._trials) / (len(kernels) - number)))
+                trials = min(_TRIALS_IN_A_ROW, max(1, (self._most_trials - self._trials) / (len(kernels) - number)))
                 if self._seconds_left() > 0 or not number:
                     self._search(kernel, int(trials), share * self._seconds_left())
             while self._trials < self._most_trials and self._seconds_left() > 0:
@@ -57,12 +57,14 @@ class Allocation:
                 if not waiting:
                     break
                 kernel = max(waiting, key=lambda each: (each.saving_rate, -each.trials))
-                self._search(kernel, int(min(_SLICE * self._bench.width, self._most_trials - self._trials)), math.inf)
+                self._search(
+                    kernel, int(min(_TRIALS_IN_A_ROW * self._bench.width, self._most_trials - self._trials)), math.inf
+                )
         if not self._trials and not self._results:
             raise TunerError("another tuning run held the device for all of this one's time; try again when it ends")
         for kernel in kernels:
             self._close(kernel)
-        # One kernel's failure waits until the others have their winners.
+        # A kernel's failure is raised only after the other kernels have recorded their winners.
         results = []
         for kernel in kernels:
             if isinstance(result := self._results[kernel], TunerError):
@@ -71,12 +73,12 @@ class Allocation:
         return results
 
     def _seconds_left(self) -> float:
-        """For searching. Play-offs will wait for other runs' turns as much as trials have."""
+        """The time left for searching. Play-offs are assumed to wait for the device lock as much as trials have."""
         slowdown = 1 + self._waiting / max(self._busy, 1.0)
-        return self._deadline - time.monotonic() - slowdown * sum(self._closing.values())
+        return self._deadline - time.monotonic() - slowdown * sum(self._reserved.values())
 
     def _search(self, kernel: KernelTuning, trials: int, seconds: float) -> None:
-        """At least one trial."""
+        """Searches one kernel for up to `trials` trials or `seconds` seconds, but for at least one trial."""
         end, goal = time.monotonic() + seconds, kernel.trials + trials
         if sum(each.held_bytes for each in self._kernels) > _MOST_HELD_BYTES:
             for other in self._kernels:
@@ -88,7 +90,7 @@ class Allocation:
                 started = time.monotonic()
                 kernel.step(goal - kernel.trials, self._seconds_left() / len(self._kernels))
                 self._trials += kernel.trials - before
-                self._closing[kernel] = kernel.closing_seconds(self._playing)
+                self._reserved[kernel] = kernel.closing_seconds(self._heat_seconds)
                 self._show(kernel)
             self._waiting, self._busy = self._waiting + started - asked, self._busy + time.monotonic() - started
             if kernel.is_done:
@@ -99,10 +101,10 @@ class Allocation:
     def _close(self, kernel: KernelTuning) -> None:
         if kernel in self._results:
             return
-        self._closing.pop(kernel, None)
+        self._reserved.pop(kernel, None)
         try:
             with self._bench.turn(max(self._deadline, time.monotonic()) + _GRACE_SECONDS):
-                self._results[kernel] = kernel.close(self._playing, self._seconds_left())
+                self._results[kernel] = kernel.close(self._heat_seconds, self._seconds_left())
         except OutOfTime:
             raise TunerError(
                 "another tuning run holds the device, so there was no play-off; the records are kept"

@@ -19,7 +19,7 @@ from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
 
 _MOST_TASKS = 2000
-_TRIALS_A_TASK = 200
+_TRIALS_PER_TASK = 200
 HINTS = 4
 
 
@@ -35,13 +35,13 @@ def usual_seconds(records: Iterable[Record], default: Config) -> float | None:
 def costs(records: Iterable[Record], usual: float | None) -> list[tuple[Config, float]]:
     """Each config's time as a multiple of the default's, which holds from one day to the next.
 
-    That is the time taken beside it, or else the `usual` one. A failure costs infinity.
+    The default's time is the one measured alongside the config, or else `usual`. A failure costs infinity.
     """
     return [(each.config, (each.seconds or math.inf) / (each.default_seconds or usual or 1.0)) for each in records]
 
 
 def prior_from(schedule: Schedule, measured: Iterable[tuple[Config, float]]) -> PriorTrials:
-    """Configs that are not in today's space teach nothing."""
+    """The measurements as training data for the cost model. Configs outside today's space are skipped."""
     prior, space, describe = PriorTrials([], [], [], schedule.space.default), schedule.space, describer(schedule)
     for config, cost in measured:
         with suppress(ArgumentError):
@@ -57,7 +57,7 @@ class Experience:
         self._priors: dict[tuple[Location, Task], PriorTrials] = {}
 
     def advise(self, schedule: Schedule, trials: int) -> Advice:
-        """From the nearest tasks, as far as so many of their trials reach."""
+        """Hints and training data from the nearest tasks, until about `trials` of their trials have been collected."""
         task, space = Task.of(schedule), schedule.space
         hints: list[Config] = []
         for place, other in itertools.islice(self._related(task, shipped_winners()), 3 * HINTS):
@@ -78,14 +78,14 @@ class Experience:
         return Advice(hints[: 2 * HINTS], priors)
 
     def forget(self, task: Task) -> None:
-        """Call it when a task has new records."""
+        """Drops a task's cached training data. Call it when the task has new records."""
         self._priors.pop((self._location, task), None)
 
     def _related(self, task: Task, shipped: list[Location]) -> Iterator[tuple[Location, Task]]:
-        """Nearest first. The task's own records are left out, since the search has those already."""
+        """The related tasks, nearest first. The task's own records are left out, since the search already has them."""
         found = []
         for place in (self._location, *shipped):
-            with suppress(DatabaseError), Reader(place) as reader:  # a server that has gone is reported on writing
+            with suppress(DatabaseError), Reader(place) as reader:  # a lost server is reported on the next write
                 others = reader.tasks(_MOST_TASKS, template=task.template)
                 found += [
                     (distance(task, each.current), place, each) for each in others if each != task or place in shipped
@@ -95,7 +95,7 @@ class Experience:
     def _prior(self, place: Location, task: Task) -> PriorTrials:
         if (place, task) not in self._priors:
             with Reader(place) as reader:
-                records = list(itertools.islice(reader.records(task, "search"), _TRIALS_A_TASK))
+                records = list(itertools.islice(reader.records(task, "search"), _TRIALS_PER_TASK))
             prior = PriorTrials([], [], [], {})
             if len(records) > 1 and (schedule := task.schedule(like=self._device)):
                 prior = prior_from(schedule, costs(records, usual_seconds(records, schedule.space.default)))

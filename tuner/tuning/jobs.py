@@ -53,7 +53,7 @@ class Budget:
 class Job:
     workload: Workload
     name: str | None  # what the user calls it
-    data: Callable[[np.random.Generator], list[Array]] | None  # the user's, where there is any
+    data: Callable[[np.random.Generator], list[Array]] | None  # the kernel's inputs from the user's data, if any
     constants: tuple[int, ...] = ()  # the positions of the inputs that never change
 
 
@@ -61,7 +61,7 @@ class Job:
 class KernelResult:
     """The times are from the closing play-off. `default_seconds` is None if the default config failed.
 
-    A kernel whose turn never came has no trials, and the config that `compile` had for it before.
+    A kernel that the time ran out for has no trials, and keeps the config that `compile` had for it before.
     """
 
     name: str
@@ -86,7 +86,7 @@ class Traced:
 
     @classmethod
     def of(cls, program: Source, inputs: Sequence[Any], name: str | None = None) -> Self:
-        """As `compile` traces it, and also as `jit` does if that hands the function an integer, a flag or a tuple.
+        """Traces as `compile` does, and also as `jit` does if that would pass the function an integer, flag or tuple.
 
         A function may suit only one of the two, so it is an error only if neither can trace it.
         """
@@ -110,7 +110,7 @@ class Traced:
         return all(0 in graph.nodes[x.number].shape for graph, _ in self.graphs for x in graph.results)
 
     def jobs(self, device: Device) -> list[Job]:
-        """One for each use of a kernel."""
+        """A job for each use of a kernel."""
         jobs = list[Job]()
         for graph, inputs in self.graphs:
             earlier = {job.workload.key for job in jobs}

@@ -35,9 +35,9 @@ FIRST_TIMEOUT = 300.0
 LEAST_TIMEOUT = 20.0
 _TIMEOUT_FACTOR = 10
 _LEADERS = 4
-_WITHIN_REACH = 1.15
-"""A config that took so many times as long as the best has no chance in the play-off."""
-_RUNS_AN_ENTRANT = 20
+_MOST_SLOWDOWN = 1.15
+"""A config that took this many times as long as the best does not enter the play-off."""
+_RUNS_PER_ENTRANT = 20
 
 
 class TuningContext(NamedTuple):
@@ -55,7 +55,7 @@ class KernelTuning:
         self.schedule = schedule_for(job.workload, context.bench.device)
         self.task = Task.of(self.schedule, job.name)
         self._default = self.schedule.space.default
-        self._earlier: Choice | None = None  # if `compile` has only wrong configs for it
+        self._earlier: Choice | None = None  # stays None if `compile` has only wrong configs for it
         with suppress(NotTunedError):
             self._earlier = lookup.choose(self.schedule)
         recorded = reader.as_recorded(self.task)
@@ -66,12 +66,12 @@ class KernelTuning:
         doubted = {config_text(each.config): each.config for each in verdicts if each.config not in self._wrong}
         self._retries = [config for config in doubted.values() if config != self._default]
         self._retried: list[tuple[Config, float]] = []
-        self._default_works: bool | None = None  # until it has been tried
+        self._default_works: bool | None = None  # None until it has been tried
         defaults = [record.seconds for record in self._records if record.config == self._default]
         if self._default in self._wrong:
             self._default_works = False
         elif defaults and all(defaults) and self._default not in doubted.values():
-            self._default_works = True  # one that has failed is tried again: it may have been killed, or starved
+            self._default_works = True  # a default that failed is retried: it may have been killed or starved
         self._has_checked_default = False
         self._search: Search | None = None
         self._setup: Setup | None = None
@@ -81,9 +81,9 @@ class KernelTuning:
         self._trial_seconds = 0.0
         self.trials = self.failed = 0
         self.is_done = False
-        """The search has converged, or has spent the space."""
+        """Whether the search has converged, or has exhausted the space."""
 
-    # What the run needs to share its time between kernels.
+    # Estimates that `Allocation` uses to share the time between kernels.
 
     @property
     def best_seconds(self) -> float | None:
@@ -97,14 +97,14 @@ class KernelTuning:
             return math.inf
         return self._uses * self.best_seconds * self._search.expected_improvement / self._trial_seconds
 
-    def closing_seconds(self, playing: float) -> float:
-        """How long its play-off would take, if the heats get so long."""
+    def closing_seconds(self, heat_seconds: float) -> float:
+        """How long the play-off would take, if its heats get `heat_seconds` in all."""
         entrants = len(self._entrants(_LEADERS))
-        return playing + entrants * self._entry_seconds if entrants > 1 else 0
+        return heat_seconds + entrants * self._entry_seconds if entrants > 1 else 0
 
     @property
     def _entry_seconds(self) -> float:
-        return 0.8 * self._trial_seconds + _RUNS_AN_ENTRANT * (self.best_seconds or 0)
+        return 0.8 * self._trial_seconds + _RUNS_PER_ENTRANT * (self.best_seconds or 0)
 
     @property
     def held_bytes(self) -> int:
@@ -116,7 +116,7 @@ class KernelTuning:
     # Trials.
 
     def step(self, most: int, seconds_left: float) -> None:
-        """Up to so many trials at once. The default goes first and alone, since the others are timed beside it."""
+        """Runs up to `most` trials at once. The default goes first and alone, since it is the others' baseline."""
         if self._default_works is None:
             self._try([(self._default, None)], lambda _, cost: setattr(self, "_default_works", cost < math.inf))
             return
@@ -149,33 +149,33 @@ class KernelTuning:
         return Search(domain, budget.seed, budget.sampler, measured, hints, priors)
 
     def _try(self, configs: Sequence[tuple[Config, float | None]], tell: Callable[[int, float], None]) -> None:
-        """Each config comes with its predicted cost."""
+        """Measures and records configs, each given with its predicted cost. `tell` gets each one's index and cost."""
         setup, started = self._data(), time.monotonic()
         best, plans = min((cost for _, cost in self._leaders()), default=math.inf), [self._plan(c) for c, _ in configs]
-        yardstick = self._yardstick if self._default_works else None
-        requests = [Measure(plan, yardstick, best) for plan in plans if isinstance(plan, Plan)]
+        baseline = self._baseline if self._default_works else None
+        requests = [Measure(plan, baseline, best) for plan in plans if isinstance(plan, Plan)]
         measured = iter(self._context.bench.measure(setup, requests, self._timeout))
         for number, ((config, predicted), plan) in enumerate(zip(configs, plans, strict=True)):
             outcome = next(measured) if isinstance(plan, Plan) else plan
             if outcome is None:
                 continue
             if config == self._default:
-                outcome, self._has_checked_default = outcome._replace(yardstick_seconds=outcome.seconds), True
-            unit = outcome.yardstick_seconds or (None if yardstick else 1.0)
+                outcome, self._has_checked_default = outcome._replace(baseline_seconds=outcome.seconds), True
+            unit = outcome.baseline_seconds or (None if baseline else 1.0)
             self._record("search", config, outcome, predicted * unit if predicted and unit else None)
             tell(number, outcome.seconds / unit if outcome.seconds and unit else math.inf)
-            self._default_seconds = outcome.yardstick_seconds or self._default_seconds
+            self._default_seconds = outcome.baseline_seconds or self._default_seconds
             self.trials += 1
             self.failed += outcome.seconds is None
             if outcome.seconds:
                 taken = time.monotonic() - started
                 if self._timeout == FIRST_TIMEOUT:
                     self._timeout = max(LEAST_TIMEOUT, _TIMEOUT_FACTOR * taken)
-                # The first trials also start the worker and build the yardstick, so they are soon forgotten.
+                # The first trials also start the worker and build the baseline, so the average soon drops them.
                 self._trial_seconds += (taken - self._trial_seconds) * (1 if self.trials <= 3 else 0.2)
 
     @cached_property
-    def _yardstick(self) -> Plan:
+    def _baseline(self) -> Plan:
         return self.schedule.plan(self._default)
 
     def _data(self) -> Setup:
@@ -209,12 +209,12 @@ class KernelTuning:
     def _entrants(self, most_leaders: int) -> list[Config]:
         leaders = self._leaders()
         configs = [self._default if self._default_works else None, self._earlier.config if self._earlier else None]
-        configs += [config for config, cost in leaders[:most_leaders] if cost < _WITHIN_REACH * leaders[0][1]]
+        configs += [config for config, cost in leaders[:most_leaders] if cost < _MOST_SLOWDOWN * leaders[0][1]]
         return [
             config for n, config in enumerate(configs) if config is not None and config not in configs[:n] + self._wrong
         ]
 
-    def close(self, playing: float, seconds_left: float) -> KernelResult:
+    def close(self, heat_seconds: float, seconds_left: float) -> KernelResult:
         """The leaders, the earlier best and the default are timed side by side, and the winner is recorded."""
         if not (self.trials or self.is_done):  # the time ran out before its turn
             if self._earlier is None:
@@ -222,13 +222,15 @@ class KernelTuning:
             return KernelResult(
                 self.task.name, 0, 0, None, self._earlier.seconds, self._earlier.config or self._default
             )
-        affordable = (seconds_left - playing) / max(self._entry_seconds, 1e-3)
+        affordable = (seconds_left - heat_seconds) / max(self._entry_seconds, 1e-3)
         entrants = self._entrants(_LEADERS if affordable > _LEADERS else max(1, int(affordable)))
         if entrants == [self._default] and self._default_seconds and self._has_checked_default:
-            return self._crown(self._default, self._default_seconds, self._default_seconds)
+            return self._record_winner(self._default, self._default_seconds, self._default_seconds)
 
         bench = self._context.bench
-        failures, heats = bench.play_off(self._data(), list(map(self.schedule.plan, entrants)), playing, self._timeout)
+        failures, heats = bench.play_off(
+            self._data(), list(map(self.schedule.plan, entrants)), heat_seconds, self._timeout
+        )
         for number, outcome in failures.items():
             self._record("playoff", entrants[number], outcome)
         entrants = [config for number, config in enumerate(entrants) if number not in failures]
@@ -248,9 +250,9 @@ class KernelTuning:
         default_seconds = None if default is None else seconds[default]
         for config, taken in zip(entrants, seconds, strict=True):
             self._record("playoff", config, Outcome("ok", taken, default_seconds))
-        return self._crown(entrants[winner], seconds[winner], default_seconds)
+        return self._record_winner(entrants[winner], seconds[winner], default_seconds)
 
-    def _crown(self, config: Config, seconds: float, default_seconds: float | None) -> KernelResult:
+    def _record_winner(self, config: Config, seconds: float, default_seconds: float | None) -> KernelResult:
         self._record("winner", config, Outcome("ok", seconds, default_seconds))
         self.drop_data()
         ordered = self.schedule.space.fit(config)

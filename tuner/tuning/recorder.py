@@ -21,7 +21,7 @@ class Recorder:
     def __init__(self, location: Location, target: str, seed: int) -> None:
         self.location = location
         self.unsaved: Path | None = None
-        """The log of what could not be written."""
+        """The log that holds the records which could not be written to the database."""
         self._store = Store(location)
         self._run = RunId(datetime.now(UTC), target, seed)
         self._time = self._run.started

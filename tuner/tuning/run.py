@@ -35,7 +35,7 @@ class Run:
             else:
                 from tuner.measure.cluster import Cluster
 
-                # Unless the threads are given, each machine uses its own.
+                # Unless `threads` is given, each machine uses its own default.
                 self.benches = opened.enter_context(closing(Cluster(cluster, (where.name, threads)))).benches()
             for bench in self.benches:
                 opened.callback(bench.close)
@@ -81,7 +81,7 @@ class Run:
 
 
 def _in_thread(work: Callable[[], list[KernelResult]]) -> Future[list[KernelResult]]:
-    """In a daemon thread, since an executor's would hold up the exit after Ctrl-C."""
+    """Runs the work in a daemon thread, since an executor's thread would delay the exit after Ctrl-C."""
     future: Future[list[KernelResult]] = Future()
 
     def run() -> None:

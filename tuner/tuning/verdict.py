@@ -1,4 +1,4 @@
-"""Reads a play-off's winner from its heats."""
+"""Picks a play-off's winner from its heats."""
 
 import statistics
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ _CROWDED = 1.1
 
 class Verdict(NamedTuple):
     winner: int
-    seconds: list[float]  # of each entrant
-    crowding: float  # 1 unless other processes took a share of the cores that matters
+    seconds: list[float]  # each entrant's time
+    crowding: float  # the slowdown from other processes, or 1 if that is negligible
 
 
 def judge(heats: Sequence[Heat], default: int | None, earlier: int | None, cores: int) -> Verdict:
-    """The default stays, unless an entrant beats it in every heat, and clearly in all.
+    """Picks the winner. The default stays, unless an entrant beats it in every heat, and by a clear margin overall.
 
     Kernels that share `cores` cores with other processes slow down unequally: one that uses a single thread, or
     waits for memory, may lose nothing while the default loses its other threads. So a win must then also be as

@@ -11,7 +11,7 @@ from tuner.templates.scheduling.loops import Span, ceil_div
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8)
 _MOST_POINTERS = 8
-"""Rows that are not evenly spaced each need a general register."""
+"""The limit on tile rows that are not evenly spaced, since each needs a general-purpose register."""
 _FEW_STEPS = 4
 
 
@@ -23,7 +23,7 @@ def multiply(
     unroll: int = 1,
     prefetch: Callable[[Index], None] = lambda step: None,
 ) -> None:
-    """Adds the products of these steps. `left` takes a row and a step, and `right` a vector and a step."""
+    """Accumulates the products over `depth`. `left` takes a row and a step, and `right` a vector and a step."""
     for step in _steps(sums.k, depth, unroll):
         vectors = [right(vector, step) for vector in range(sums.vectors)]
         prefetch(step)
@@ -41,17 +41,17 @@ def _steps(k: Builder, depth: Span, unroll: int) -> Iterator[Index]:
 
 
 def step_cycles(rows: int, vectors: int) -> float:
-    """Of one step of a tile: bound by multiplying, by loading, by the second-level cache or by a sum's latency."""
+    """Estimated cycles per tile step: bound by multiplies, loads, L2 bandwidth or the accumulators' latency."""
     return max(rows * vectors / 2, (rows + vectors) / 2, 2 * vectors, 4) + 0.25 * vectors + 0.1 * rows
 
 
 @lru_cache(maxsize=1024)
 def tile_shapes(rows: int, line: int, vectors: int, registers: int) -> list[tuple[int, int]]:
-    """The (rows, vectors) that fit in the registers, most promising first, for a product of so many of each.
+    """The (rows, vectors) tile shapes that fit in registers, best first, for a product of `rows` by `vectors`.
 
     The left operand's rows are evenly spaced in runs of `line`.
     """
-    spare = 1 + registers // 16  # with fewer, LLVM spills a sum
+    spare = 1 + registers // 16  # with fewer spare registers, LLVM spills an accumulator
     shapes = [
         (m, n)
         for m in ROWS

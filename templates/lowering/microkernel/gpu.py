@@ -1,4 +1,4 @@
-"""The micro-kernel on a work-group. Each work-item keeps a tile of sums, interleaved with its neighbours' tiles.
+"""The micro-kernel on a GPU. Each work-item keeps a tile of accumulators, interleaved with its neighbours' tiles.
 
 for each slab of the depth:
     the work-group copies the slab of each operand to local memory, unless they are read in place
@@ -45,13 +45,13 @@ class Item(NamedTuple):
 
     @classmethod
     def at(cls, k: Builder, tile: GroupTile, number: Expr, row: Expr, vector: Expr) -> "Item":
-        """From its first row and its first vector."""
+        """Builds the item from its first row and its first vector."""
         rows = [k.let(row + n * tile.down) for n in range(tile.rows)]
         return cls(number, rows, [k.let(vector + n * tile.across) for n in range(tile.vectors)])
 
 
 class Operand(NamedTuple):
-    line: Callable[[Expr], Callable[[Index], Expr]]  # from a row or a vector to the reader of its steps
+    line: Callable[[Expr], Callable[[Index], Expr]]  # maps a row or vector to a function that reads it by step
     is_contiguous_in_depth: bool
 
 
@@ -73,7 +73,7 @@ def _through_local_memory(sums: Sums, tile: GroupTile, item: Item, left: Operand
     right_slab = k.allocate("right", element, slab * tile.width, "local")
 
     def share(operand: Operand, lines: int, used: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """This work-item's steps and lines of a slab, so that neighbouring work-items read neighbouring addresses."""
+        """Yields this work-item's (step, line) pairs of a slab, ordered so that the loads coalesce."""
         with k.loop("element", item.number, slab * lines, tile.down * tile.across) as n:
             step, line = map(
                 k.let, (n % slab, n // slab) if operand.is_contiguous_in_depth else (n // lines, n % lines)
@@ -97,15 +97,15 @@ def _through_local_memory(sums: Sums, tile: GroupTile, item: Item, left: Operand
 
 
 def results(sums: Sums, tile: GroupTile, item: Item, width: int) -> Iterator[tuple[Expr, Expr, Index, Expr]]:
-    """Each sum's row, vector, first lane and value, `width` lanes at a time.
+    """Yields each accumulator's row, vector, first lane and value, `width` lanes at a time.
 
     It yields once, in a loop over private memory, so that the caller's epilogue is not repeated for each register.
     """
     k, lanes = sums.k, tile.lanes
     count = tile.rows * tile.vectors * lanes
-    held = k.allocate("sums", sums.rows[0][0].type.scalar, count)
-    sums.store(held, 0)
+    spilled = k.allocate("sums", sums.rows[0][0].type.scalar, count)
+    sums.store(spilled, 0)
     with k.loop("number", 0, count, width, 1 if count > 16 * width else 16) as number:
         row = k.let(item.rows[0] + number // (lanes * tile.vectors) * tile.down)
         vector = k.let(item.vectors[0] + number // lanes % tile.vectors * tile.across)
-        yield row, vector, number % lanes if width < lanes else 0, k.load(held, number, width)
+        yield row, vector, number % lanes if width < lanes else 0, k.load(spilled, number, width)

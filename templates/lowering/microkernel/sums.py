@@ -1,4 +1,4 @@
-"""A tile of sums that stays in registers."""
+"""A tile of accumulators that stays in registers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from tuner.templates.operators.elementwise import bits_of
 
 
 def multiply_add(a: Expr, b: Expr, total: Expr, has_fma: bool) -> Expr:
-    """Integers wrap."""
+    """Returns a * b + total. Integers wrap."""
     if total.type.kind == "f":
         return fma(a, b, total) if has_fma else a * b + total
     x, y, z = map(bits_of, unify(a, b, total))
@@ -33,7 +33,7 @@ class Sums:
         return cls(k, totals, has_fma)
 
     def __iter__(self) -> Iterator[Var]:
-        """Row by row."""
+        """Yields the accumulators in row-major order."""
         return (total for row in self.rows for total in row)
 
     @property
@@ -41,7 +41,7 @@ class Sums:
         return len(self.rows[0])
 
     def add_products(self, left: Iterable[Expr], right: Sequence[Expr]) -> None:
-        """One step: a scalar for each row, times a vector for each column."""
+        """Accumulates one outer product: a scalar for each row, times a vector for each column."""
         for row, scalar in zip(self.rows, left, strict=True):
             for total, vector in zip(row, right, strict=True):
                 self.k.assign(total, multiply_add(scalar, vector, total, self.has_fma))
@@ -51,14 +51,14 @@ class Sums:
             self.k.store(buffer, start + number * total.type.lanes, total)
 
     def add_stored(self, buffer: Buffer, start: Index) -> None:
-        """Adds what `store` left there."""
+        """Adds the partial sums that `store` saved in the buffer."""
         for number, total in enumerate(self):
             lanes = total.type.lanes
             self.k.assign(total, combined("sum", total, self.k.load(buffer, start + number * lanes, lanes)))
 
     @contextmanager
     def only_where(self, conditions: Iterable[Expr | None]) -> Iterator[None]:
-        """What the block adds to a row is undone unless that row's condition holds. None always holds."""
+        """Undoes what the `with` block adds to each row whose condition is false. None counts as true."""
         saved = [
             (total, condition, self.k.let(total))
             for row, condition in zip(self.rows, conditions, strict=True)

@@ -1,4 +1,4 @@
-"""The horizontal pass on bytes, turned on its side.
+"""The horizontal pass on bytes, computed on transposed data.
 
 A band of rows is transposed, so that each vector holds one column. Blending columns is then like blending rows:
 all lanes have the same weights, and none is idle. That pays for the two transposes when there are many taps.
@@ -20,7 +20,7 @@ from tuner.templates.scheduling.loops import repeat
 class Columns:
     blend: Pass  # from bytes to bytes
     channels: int
-    length: Index  # pixels of an input row; it and the output row have at least 16 bytes
+    length: Index  # pixels in an input row; input and output rows have at least 16 bytes
     width: Index
     rows: int  # in a band: a multiple of 16
 
@@ -31,9 +31,9 @@ class Columns:
         sink: Callable[[int, Index, Expr], None],
         prefetch: Callable[[Index], None],
     ) -> None:
-        """`fetch` and `sink` move 16 bytes, at a place in one of the band's rows.
+        """Resamples one band. `fetch` loads and `sink` stores 16 bytes, given a row of the band and an offset.
 
-        `prefetch` takes an offset into the next band, which is asked for while this one is being blended.
+        `prefetch` takes an offset into the next band, which is prefetched while this one is blended.
         """
         rows, blocks = self.rows, range(0, self.rows, BLOCK_BYTES)
         before, after = self.length * self.channels, self.width * self.channels
@@ -59,7 +59,7 @@ class Columns:
         with k.loop("x", 0, after, BLOCK_BYTES) as step:
             x = k.let(minimum(step, after - BLOCK_BYTES))
             columns = [k.load(result, (x + i) * rows, rows) for i in range(BLOCK_BYTES)]
-            # There is less to transpose back, so a loop, which compiles sooner, is fast enough.
+            # There is less data to transpose back, so a loop is fast enough, and it compiles faster.
             for i, row in enumerate(_transposed(k, columns, unrolled=False)):
                 for block in blocks:
                     sink(block + i, x, shuffle([row], range(block, block + BLOCK_BYTES)))

@@ -21,7 +21,7 @@ from tuner.templates.scheduling.space import Pick
 Row = Literal["pixels", "channels"]
 _METHODS = (*get_args(Method), "pixel", "none")
 _MOST_WINDOWED_CHANNELS = 64
-_OPERATIONS_A_ROW = 100
+_OPERATIONS_PER_ROW = 100
 
 
 class Order(NamedTuple):
@@ -37,7 +37,7 @@ class Order(NamedTuple):
 
 
 class Horizontal(NamedTuple):
-    staged: Type | None  # of the copy that it reads, if it does not read the input
+    staged: Type | None  # the element type of the staged row; None if the pass reads the input directly
     shape: Shape | None  # None when pixels are blended one by one
     parts: int
     rows: int
@@ -83,11 +83,11 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
         )
         stores = pick_stores(pick, self, row * itemsize, lanes * itemsize)
         uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
-        # Shrinking a large input waits on its reads, which jump from row to row faster than hardware follows.
-        reads_most = not self.general and self.bytes_moved > max(8 * output.nbytes, device.cache_bytes[2] // 2)
-        ahead = pick("prefetch_bytes", (0, 512, 2048, 16384), 16384 * reads_most, lambda n: n == 0 or uncached)
+        # Shrinking a large input is bound by reads, which jump between rows too fast for the hardware prefetcher.
+        read_bound = not self.general and self.bytes_moved > max(8 * output.nbytes, device.cache_bytes[2] // 2)
+        ahead = pick("prefetch_bytes", (0, 512, 2048, 16384), 16384 * read_bound, lambda n: n == 0 or uncached)
 
-        # Each task starts with an empty ring, so tasks that are too many repeat each other's work.
+        # Each task starts with an empty ring buffer, so too many tasks repeat each other's work.
         strips, late = self.elements // tile, None if order.late is None else self.taps(order.late)
         refill = (late.count + horizontal.rows - 2) * late.size / late.length if late else 0
         work = self.bytes_moved + int(self._cost(order))
@@ -104,9 +104,11 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
             needed = min(late.length, late.size * late.count)
             repeats = min(late.length, late.size * round_up(late.count, rows)) / needed
             repeats += knobs.tasks * (late.count + rows - 2) * tile * late.size / (self.elements * needed)
-        operations, temporary = self.elements / tile * _OPERATIONS_A_ROW, 0.0
-        for d, made in self._made_by_pass(order):
-            arithmetic, taps, elements = knobs.arithmetic[d], self.taps(d), made * (1 if d == order.late else repeats)
+        operations, temporary = self.elements / tile * _OPERATIONS_PER_ROW, 0.0
+        for d, produced in self._elements_by_pass(order):
+            arithmetic = knobs.arithmetic[d]
+            taps = self.taps(d)
+            elements = produced * (1 if d == order.late else repeats)
             lanes = knobs.vector_bytes // arithmetic.operand.itemsize
             if d == order.horizontal and shape:
                 each = shape.cost(taps.count) * (1 + 1 / rows) / 2 + 3 / (shape.outputs * parts * rows)
@@ -117,14 +119,14 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
             if d == order.horizontal:
                 copied = taps.length / taps.size * staged.itemsize if staged else 0
                 temporary = elements * (copied + (0 if fused else arithmetic.result.itemsize))
-        held = rows + (late.count - 1 if late else 0) + rows * bool(staged)
+        rows_held = rows + (late.count - 1 if late else 0) + rows * bool(staged)
         lanes = shape.outputs * parts if fused and shape else knobs.lanes
         return LoopFeatures(
             operations=operations + 2 * temporary / knobs.vector_bytes,
             vector_bytes=lanes * self.output.type.itemsize,
-            inner_turns=tile / lanes,
+            inner_iterations=tile / lanes,
             tasks=knobs.tasks,
-            working_bytes=tile * held * knobs.arithmetic[order.dimensions[-1]].operand.itemsize,
+            working_bytes=tile * rows_held * knobs.arithmetic[order.dimensions[-1]].operand.itemsize,
             temporary_bytes=temporary,
             sums=parts * rows,
         )
@@ -148,7 +150,7 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
 
     def _pick_order(self, pick: Pick) -> Order:
         orders = self._orders
-        # A row is the last resized axis with its channels, or, where they are many, the channels alone.
+        # A row is the last resized axis with its channels, or just the channels if there are many.
         many, possible = self.channels >= 256, {row for row, _ in orders}
         row: Row = pick("row", get_args(Row), "channels" if many else "pixels", possible.__contains__)
         # With a ring, input rows are resampled first and kept; without, they are blended first.
@@ -156,8 +158,8 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
         cheaper = row == "pixels" and min(rings, key=lambda ring: self._cost(orders[row, ring]))
         return orders[row, pick("ring", (False, True), cheaper, rings.__contains__)]
 
-    def _made_by_pass(self, order: Order) -> Iterator[tuple[int, int]]:
-        """Each pass, with the number of elements that it makes."""
+    def _elements_by_pass(self, order: Order) -> Iterator[tuple[int, int]]:
+        """Yields each pass's dimension, and the number of elements that the pass produces."""
         extents = [dimension.length for dimension in self.dimensions]
         for d in order.dimensions:
             if d != order.horizontal:  # rows that no tap reads are skipped
@@ -167,9 +169,9 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
             yield d, math.prod(extents)
 
     def _cost(self, order: Order) -> float:
-        """Roughly, operations on elements. A horizontal tap costs twice as much as one between rows."""
+        """Estimates the element operations of an order. A horizontal tap costs twice as much as a vertical one."""
         cost = 0.0
-        for d, elements in self._made_by_pass(order):
+        for d, elements in self._elements_by_pass(order):
             if self.op.mode == "nearest":
                 weight = 0 if d in order.early else 1 + (d == order.late)
             else:  # all but the last pass store their results, and an early one reads them from further away
@@ -178,11 +180,11 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
         return cost
 
     def _pick_width(self, pick: Pick, order: Order, itemsize: int) -> int:
-        """Rows are cut into tiles for a ring that stays in the cache, or to share out a few long rows."""
+        """Picks the tile width. Tiling keeps the ring in cache, or splits a few long rows among threads."""
         across, pixel = self._along_row(order)
         row = across.size * pixel
-        held = (1 if order.late is None else self.taps(order.late).count) + across.length / across.size
-        fitting = int(self.device.cache_bytes[1] / 4 / held / itemsize)
+        rows_held = (1 if order.late is None else self.taps(order.late).count) + across.length / across.size
+        fitting = int(self.device.cache_bytes[1] / 4 / rows_held / itemsize)
         if self.elements < 4 * self.device.threads * row:
             fitting = min(fitting, 4096)
         default = 0 if row <= fitting else max(256, fitting)
@@ -196,7 +198,7 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
 
     @cached_property
     def _reads_plainly(self) -> bool:
-        """Whether the input is just loaded. Otherwise windows, which overlap, would each repeat the work on it."""
+        """Whether the input is a plain strided load. If not, overlapping windows would recompute its fused work."""
         (first, *others), row = self.before.terms, self.dimensions[-2].loops + self.dimensions[-1].loops
         if others or not isinstance(first, Strided):
             return False
@@ -236,20 +238,20 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
             costs["pixel"] = (taps.count * 2 / arithmetic.step + 3) * vectors / channels
         shape = shapes.get(pick("horizontal", _METHODS, min(costs, key=costs.__getitem__), costs.__contains__))
 
-        # Fused, each vector goes on to the output as it is made, and arithmetic overlaps the wait for memory.
+        # When fused, each vector is written to the output at once, so arithmetic overlaps memory latency.
         late = None if order.late is None else self.taps(order.late)
-        least = shape.depth // arithmetic.step if shape else 1
-        fusable = along and (shape is None or (shape.outputs == shape.slots and least * shape.slots <= tile))
+        min_parts = shape.depth // arithmetic.step if shape else 1
+        fusable = along and (shape is None or (shape.outputs == shape.slots and min_parts * shape.slots <= tile))
         streams = self.workload.output.nbytes > self.device.cache_bytes[1] and tile % 16 == 0
         wanted = late is None or (streams and arithmetic.step == 1 and late.size > late.length)
         fused = pick("fuse", (False, True), wanted, lambda f: fusable or not f)
 
-        # Each sum takes a register. Narrow results are cheaper to finish several at a time.
-        sums, registers = max(arithmetic.limbs, 1) * least, 16 if vector_bytes == 64 else 8
+        # Each accumulator takes a register. Narrow results are cheaper to round and pack several at a time.
+        sums, registers = max(arithmetic.limbs, 1) * min_parts, 16 if vector_bytes == 64 else 8
         narrows = arithmetic.result.bits < 32 and arithmetic.limbs == 1
 
         def unrolls(n: int) -> bool:
-            return shape is not None and n * sums <= 8 and (not fused or n * least * shape.slots <= tile)
+            return shape is not None and n * sums <= 8 and (not fused or n * min_parts * shape.slots <= tile)
 
         unroll = pick("unroll", (1, 2, 4), 2 if narrows or fused else 1, lambda n: n == 1 or unrolls(n))
         skips = late is not None and late.length > late.size * late.count
@@ -259,4 +261,4 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
             power_below(late.count) if late and skips else 4 if arithmetic.step == 2 or late else 2,
             lambda n: n == 1 or (shape is not None and not fused and n * unroll * sums <= registers),
         )
-        return Horizontal(staged, shape, unroll * least, rows, fused)
+        return Horizontal(staged, shape, unroll * min_parts, rows, fused)

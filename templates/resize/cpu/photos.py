@@ -1,4 +1,4 @@
-"""Pillow's resize for 8-bit images of any size, on a CPU, with next to no work for the host.
+"""Pillow's resize for 8-bit images of any size on a CPU, with almost no planning for a new shape.
 
 Planning a general kernel for a new shape takes longer than shrinking a photo, and a data loader brings a new
 shape with every call. These three kernels take the sizes alone: one works out the weights, and the other two
@@ -37,7 +37,7 @@ _SIZES = {axis: [f"{axis}_{name}" for name in ("length", "size", "taps", "above"
 
 
 def photo_plan(op: Resize, shape: Shape, pitch: int | None, device: Device) -> Plan | None:
-    """For uint8, or None if these kernels do not apply. `pitch` is from row to row, if there is a gap."""
+    """The plan for a uint8 image, or None if these kernels do not apply. `pitch` is the stride of padded rows."""
     options = _SETTINGS.get(op.mode)
     if options is None or device.groups or not vars(options).items() <= vars(op).items():
         return None
@@ -103,7 +103,7 @@ def _pass(axis: str, vector_bytes: int) -> Pass:
 
 @cache
 def _weights(options: Options) -> Kernel:
-    """What `taps_for` and `library_weights` give for these options. Each task does one axis."""
+    """A kernel that computes the same tables as `taps_for` and `library_weights`. Each task does one axis."""
     k, radius = Builder("weights_kernel"), float(filter_radius(options))
     sizes = [_variables(*_SIZES[axis]) for axis in _AXES]
     down, across = (_pass(axis, BLOCK_BYTES) for axis in _AXES)

@@ -1,4 +1,4 @@
-"""The loop nest of a resize on a CPU.
+"""The loop nest of a resize on a CPU. The ring is a circular buffer of horizontally resampled rows.
 
     for each strip (one tile of one plane), and each output row of it:
         for each input row that this row needs and the ring does not yet hold:
@@ -39,7 +39,7 @@ class Ring:
     type: Type
     rows: Index
     pitch: Index
-    has_zeros: bool  # one more row, of zeros, which taps of weight zero read in place of their own
+    has_zeros: bool  # an extra row of zeros, which zero-weight taps read instead of their own row
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class Layout:
     source: Accessor
     result: Writer
     outer: tuple[Index, ...]  # the output's axes outside the row
-    down: int  # the one that a strip walks down
-    last_row: Index  # of the rows that feed the ring
+    down: int  # the outer axis that a strip iterates over
+    last_row: Index  # the index of the last row that feeds the ring
     row: Index  # elements in an output row
     tile: Index
     tiles: Index
@@ -88,7 +88,7 @@ class Layout:
     fused: bool
     lanes: int
     stores: Stores
-    realigns: bool  # rows do not start on a cache line, so stores are moved onto one
+    realigns: bool  # rows do not start on a cache line, so stores are shifted to aligned addresses
     ahead: int
     tasks: Index
 
@@ -108,7 +108,7 @@ def rows_kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
 
 
 def _scratch(k: Builder, layout: Layout) -> tuple[Buffer | None, list[Buffer]]:
-    """The ring and the staged rows. Their padding has weight zero, but stale memory could hold a NaN."""
+    """Allocates the ring and the staged rows. Padding is zeroed: its weight is zero, but it could hold a NaN."""
     memory, staged = None, []
     if ring := layout.ring:
         end = (ring.rows + int(ring.has_zeros)) * ring.pitch
@@ -133,7 +133,7 @@ class _Strip:
     tile: Index
 
     def __post_init__(self) -> None:
-        # The last tile steps back over its neighbour, so that all are of one width.
+        # The last tile is shifted back to overlap the previous one, so that all have the same width.
         layout = self.layout
         self.left = self.k.let(minimum(self.tile * layout.tile, layout.row - layout.tile), "left")
 
@@ -152,7 +152,7 @@ class _Strip:
                 return
             needed = k.load_index(late.starts, y) if late else y
             end = k.let(needed + (late.taps if late else 1))
-            # A crop may run backwards, and then nothing in the ring is of use.
+            # A crop may run backwards, and then no row in the ring can be reused.
             k.assign(ready, select(needed < previous, needed, maximum(ready, needed)))
             k.assign(previous, needed)
             with k.loop("source", ready, end - int(layout.fused), layout.rows) as source:
@@ -168,15 +168,15 @@ class _Strip:
                 self.finish_row(y)
 
     def fill(self, source: Expr, completes: Expr | None = None) -> None:
-        """Resamples rows into the ring from this one on, and writes the output row that they complete."""
+        """Resamples rows into the ring, starting at `source`. Also writes output row `completes`, if given."""
         k, ring, memory = self.k, self.layout.ring, self.ring
         assert ring
         assert memory
         rows = [source + i for i in range(self.layout.rows)]
-        places = [k.let(row % ring.rows * ring.pitch) for row in rows]
+        ring_offsets = [k.let(row % ring.rows * ring.pitch) for row in rows]
 
         def sink(row: int, x: Index, value: Expr) -> None:
-            k.store(memory, places[row] + x, value)
+            k.store(memory, ring_offsets[row] + x, value)
             if completes is not None:
                 self.write(completes, x, self.finished(completes, x, value.type.lanes))
 
@@ -204,7 +204,7 @@ class _Strip:
             horizontal.resample(k, self.left, origin, fetches[0], sink)
 
     def blend_early(self, at: Sequence[Index], x: Index, lanes: int, passes: int | None = None) -> Expr:
-        """Elements of a row after the first so many early passes, or after all of them."""
+        """Computes elements of a row after the first `passes` early passes; by default, after all of them."""
         passes = len(self.layout.early) if passes is None else passes
         if not passes:
             return self.layout.source.read(self.k, [*at, x], lanes, ahead=self.layout.ahead)
@@ -216,13 +216,13 @@ class _Strip:
         return blend.blend(self.k, at[axis], lanes, fetch)
 
     def finished(self, y: Expr, x: Index, lanes: int) -> Expr:
-        """Elements of an output row whose input rows are all in the ring, if it needs any there."""
+        """Computes elements of an output row. If there is a ring, it must already hold the row's inputs."""
         k, ring, memory = self.k, self.layout.ring, self.ring
         if ring is None or memory is None:
             return self.blend_early(self.at(y), self.left + x, lanes)
         if self.layout.late is None:
             return k.load(memory, y % ring.rows * ring.pitch + x, lanes)
-        return self.layout.late.blend(k, y, lanes, lambda place: k.load(memory, place + x, lanes))
+        return self.layout.late.blend(k, y, lanes, lambda ring_offset: k.load(memory, ring_offset + x, lanes))
 
     def start(self, y: Expr) -> Expr:
         return self.k.let(self.layout.result.target.position([*self.at(y), self.left]), "start")
@@ -243,7 +243,7 @@ class _Strip:
         if layout.stores == "prefetched":
             prefetch_output(k, layout.result.outputs, self.start(y) + x, lanes)
         if layout.realigns and layout.stores == "streaming":
-            # A line that gets both kinds of store is slow, and the row's two ends must take the plain kind.
+            # Mixing streaming and plain stores in a cache line is slow, and the row's two ends need plain stores.
             with k.when((k.index(x) >= lanes) & (k.index(x) + 2 * lanes <= layout.tile)):
                 store(streaming=True)
             with k.otherwise():

@@ -24,7 +24,7 @@ class CpuResize(CpuResizeKnobs):
         binder, order, dimensions = self.binder(), knobs.order, self.dimensions
         across, pixel = self._along_row(order)
         inner, width, tile = 1 if order.horizontal is None else 2, across.size, knobs.width * pixel
-        # A lone row gets an axis of one row, so that there is always one to walk down.
+        # A single row gets an outer axis of length 1, so that a strip always has an axis to iterate over.
         outer = dimensions[:-inner] or [Dimension((), 1, None, -1)]
         groups = [d.loops for d in outer] + [sum((d.loops for d in dimensions[-inner:]), ())]
         down = len(outer) - 1 if order.late is None else order.late
@@ -52,14 +52,14 @@ class CpuResize(CpuResizeKnobs):
             fused=knobs.horizontal.fused,
             lanes=knobs.lanes,
             stores=knobs.stores,
-            realigns=knobs.stores in ("aligned", "streaming") and self._is_ragged(width * pixel),
+            realigns=knobs.stores in ("aligned", "streaming") and self._has_unaligned_rows(width * pixel),
             ahead=knobs.ahead,
             tasks=binder.size(knobs.tasks),
         )
         return self.finish(binder, [rows_kernel(layout, binder.variables), *self.border_kernels(binder)])
 
-    def _is_ragged(self, row: int) -> bool:
-        """Whether some row of so many elements does not start on a cache line."""
+    def _has_unaligned_rows(self, row: int) -> bool:
+        """Whether some output row, of `row` elements, does not start on a cache line."""
         offset, strides = self.after.target
         return any(n * self.output.type.itemsize % 64 for n in (row, offset, *(s for s in strides if s > row)))
 
@@ -68,15 +68,15 @@ class CpuResize(CpuResizeKnobs):
 
     def _bind_ring(self, knobs: Knobs, elements: int, binder: Binder) -> tuple[Ring, Pass | None]:
         order, rows, pitch = knobs.order, knobs.horizontal.rows, round_up(elements, 64)
-        held, late = type_of(self.dtype), None
+        element, late = type_of(self.dtype), None
         if order.late is not None:
             rows += round_up(self.taps(order.late).count, knobs.arithmetic[order.late].step) - 1
             late = self._bind_pass(knobs, order.late, binder, (rows, pitch))
             if len(order.dimensions) > 1:
-                held = knobs.arithmetic[order.dimensions[-2]].result
+                element = knobs.arithmetic[order.dimensions[-2]].result
         counted = late is not None and not late.unrolled
-        has_zeros = late is not None and late.skips_by_place
-        return Ring(held, binder.size(rows) if counted else rows, binder.size(pitch), has_zeros), late
+        has_zeros = late is not None and late.reads_zero_row
+        return Ring(element, binder.size(rows) if counted else rows, binder.size(pitch), has_zeros), late
 
     def _bind_horizontal(self, knobs: Knobs, binder: Binder) -> tuple[Windows | Pixels, Stage | None]:
         d, channels, (staged, shape, parts, _, fused) = len(self.dimensions) - 2, self.channels, knobs.horizontal

@@ -1,4 +1,4 @@
-"""The ways to run the horizontal pass on a CPU, where each lane of a vector needs other taps.
+"""The methods for the horizontal pass on a CPU, where each lane of a vector needs different taps.
 
 A vector of taps is put together from one or more loads of neighbouring elements, its windows:
 
@@ -29,16 +29,16 @@ Method = Literal["block", "shared", "vector", "double", "gather", "dot2", "dot4"
 class Shape(NamedTuple):
     """How a vector of taps is put together."""
 
-    lanes: int  # taps in it
+    lanes: int  # taps in the vector
     windows: int
-    window: int  # elements in each
+    window: int  # elements in each window
     depth: int  # taps of one output
     live: int  # outputs of one window that are kept
     picks: Type | None  # the unit of the permute, if there is one
 
     @property
     def slots(self) -> int:
-        """Outputs that the vector has room for."""
+        """The number of outputs that fit in the vector."""
         return self.lanes // self.depth
 
     @property
@@ -46,12 +46,12 @@ class Shape(NamedTuple):
         return self.slots if self.picks is None else self.live * self.windows
 
     def row_needed(self, taps: int, channels: int) -> int:
-        """The elements that a row must have for every window to lie inside it."""
+        """The minimum row length, in elements, for every window to lie inside the row."""
         advance = self.depth * channels
         return (ceil_div(taps, self.depth) - 1) * advance + max(advance, self.window)
 
     def cost(self, taps: int) -> float:
-        """Roughly, instructions for each output element."""
+        """Estimates the instructions per output element."""
         permutes = 0 if self.picks is None else 4 if self.window > self.lanes and self.picks == U32 else 1
         return (ceil_div(taps, self.depth) * (1.5 * self.windows + permutes + 2) + self.windows + 1) / self.outputs
 
@@ -62,35 +62,35 @@ class Reach:
     def __init__(self, taps: Taps, channels: int, any_ratio: bool) -> None:
         self.channels = channels
         self._any_ratio = any_ratio
-        starts = self._travelled = taps.starts
+        starts = self._cumulative_distance = taps.starts
         if (starts[1:] < starts[:-1]).any():
-            self._travelled = np.cumsum(np.abs(np.diff(starts, prepend=starts[:1])), dtype=np.int64)
+            self._cumulative_distance = np.cumsum(np.abs(np.diff(starts, prepend=starts[:1])), dtype=np.int64)
         self._jumps: dict[tuple[int, int], int] = {}
 
     def span(self, outputs: int, depth: int, grain: int) -> float:
-        """The most elements that one step reads for so many outputs, which start at a multiple of that number.
+        """The maximum input span of one step, for `outputs` outputs that start at a multiple of `outputs`.
 
         Tiles start and end at multiples of `grain` pixels.
         """
         channels = self.channels
         if channels % outputs == 0:
             return outputs + (depth - 1) * channels
-        apart, every = ceil_div(outputs - 1, channels), 1
+        pixel_distance, every = ceil_div(outputs - 1, channels), 1
         if outputs % channels == 0:
-            apart, every = outputs // channels - 1, math.gcd(outputs // channels, grain)
-        if self._any_ratio and apart:
+            pixel_distance, every = outputs // channels - 1, math.gcd(outputs // channels, grain)
+        if self._any_ratio and pixel_distance:
             return math.inf
-        apart = min(apart, len(self._travelled) - 1)
-        if (apart, every) not in self._jumps:
-            ends = self._travelled[apart::every]
-            self._jumps[apart, every] = int((ends - self._travelled[::every][: len(ends)]).max())
-        return (self._jumps[apart, every] + depth) * channels
+        pixel_distance = min(pixel_distance, len(self._cumulative_distance) - 1)
+        if (pixel_distance, every) not in self._jumps:
+            ends = self._cumulative_distance[pixel_distance::every]
+            self._jumps[pixel_distance, every] = int((ends - self._cumulative_distance[::every][: len(ends)]).max())
+        return (self._jumps[pixel_distance, every] + depth) * channels
 
 
 def shape_for(
-    method: Method, held: Type, arithmetic: Arithmetic, vector_bytes: int, reach: Reach, grain: int
+    method: Method, element: Type, arithmetic: Arithmetic, vector_bytes: int, reach: Reach, grain: int
 ) -> Shape | None:
-    """None if the method cannot resample a row of `held` elements."""
+    """The method's shape, or None if it cannot resample a row of `element` values."""
     operand, step = arithmetic.operand, arithmetic.step
     lanes = vector_bytes // operand.itemsize
     if method == "gather":
@@ -104,14 +104,14 @@ def shape_for(
         return None
     if method in ("block", "shared"):
         windows = vector_bytes // BLOCK_BYTES if method == "block" else 1
-        window, picks = BLOCK_BYTES // held.itemsize, U8
-    elif held == operand and held.bits >= 32:
+        window, picks = BLOCK_BYTES // element.itemsize, U8
+    elif element == operand and element.bits >= 32:
         windows, window, picks = 1, lanes * (2 if method == "double" else 1), U32
     else:
         return None
-    room = lanes // step // windows
-    whole_pixels = room - room % reach.channels
-    for live in (room, whole_pixels, room * 3 // 4, whole_pixels - reach.channels, room // 2, reach.channels):
-        if room / 4 < live <= room and reach.span(live, step, grain) <= window:
+    slots = lanes // step // windows
+    whole_pixels = slots - slots % reach.channels
+    for live in (slots, whole_pixels, slots * 3 // 4, whole_pixels - reach.channels, slots // 2, reach.channels):
+        if slots / 4 < live <= slots and reach.span(live, step, grain) <= window:
             return Shape(lanes, windows, window, step, live, picks)
     return None

@@ -18,16 +18,16 @@ from tuner.backends.ir.grammar import Buffer, Expr, Index, Type, Var
 from tuner.backends.runtime.device import Array
 from tuner.templates.resize.arithmetic import Arithmetic, Floating
 from tuner.templates.resize.cpu.window_shapes import Shape
-from tuner.templates.resize.meaning.coordinates import pixel_dtype, stretches
+from tuner.templates.resize.meaning.coordinates import pixel_dtype, row_chunks
 from tuner.templates.resize.meaning.taps import Taps
 from tuner.templates.resize.passes import Formats
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import ceil_div, repeat
 
 Fetch = Callable[[Index, int], Expr]
-"""Loads so many neighbouring elements of a row."""
+"""Loads adjacent elements of a row, given a position and a count."""
 Sink = Callable[[int, Index, Expr], None]
-"""Takes a vector of results, after the number of its row and its place in the tile."""
+"""Stores results, given the row's index, the offset in the tile, and the vector."""
 
 _ZERO_BYTE = 128
 
@@ -37,9 +37,9 @@ class Tiles(NamedTuple):
     width: int
     origins: Array  # the input pixel that each tile's row starts at
     channels: int
-    held: Type  # in the rows that are read
+    element: Type  # the element type of the rows that are read
     length: int  # of those rows
-    exact: bool  # nothing may be stored past a tile's end, so the last vector steps back
+    exact: bool  # nothing may be stored past a tile's end, so the last vector overlaps the previous one
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class Windows:
     shape: Shape
     parts: int  # vectors of taps in one iteration
     iterations: Index  # in one tile
-    last: Index | None  # where the last iteration stores, if it steps back
+    last: Index | None  # where the last iteration stores, if it overlaps the previous one
     steps: Index
     unrolled: bool
     advance: Index
-    bases: Buffer | int  # or the even distance from each window to the next
-    picks: Buffer | Expr | None  # an expression where every vector picks alike
+    bases: Buffer | int  # each window's start, or a constant stride between windows
+    picks: Buffer | Expr | None  # a constant if every vector uses the same permutation
     weights: Buffer
 
     @classmethod
@@ -67,26 +67,27 @@ class Windows:
         tiles: Tiles,
         binder: Binder,
     ) -> "Windows":
-        """`taps` must be padded to whole steps."""
+        """Builds the tables and binds them. `taps` must be padded to whole steps."""
         channels, exact = tiles.channels, tiles.exact
         arithmetic, weights = formats.weigh(arithmetic, taps, binder)
         elements, stride = tiles.width * channels, parts * shape.outputs
         steps, advance = taps.count // shape.depth, shape.depth * channels
         iterations = ceil_div(elements, stride)
 
-        rows, lookup = len(tiles.firsts) * iterations, shape.picks and _picks_by_place(shape, tiles, arithmetic.operand)
+        rows = len(tiles.firsts) * iterations
+        lookup = shape.picks and _picks_by_offset(shape, tiles, arithmetic.operand)
         units = weights.view(f"V{shape.depth * weights.itemsize}")  # one output's taps move as a unit
         tables: list[Array] = []
-        for some in stretches(rows, parts * shape.slots):
-            made = _table_rows(shape, parts, taps, tiles, some, lookup, units)
+        for chunk in row_chunks(rows, parts * shape.slots):
+            made = _table_rows(shape, parts, taps, tiles, chunk, lookup, units)
             tables = tables or [np.empty((rows, *each.shape[1:]), each.dtype) for each in made]
             for table, each in zip(tables, made, strict=True):
-                table[some.start : some.stop] = each
+                table[chunk.start : chunk.stop] = each
         bases, chosen, ordered = tables[0].reshape(-1), tables[1].reshape(rows * parts, -1), tables[2]
 
         picks: Buffer | Expr | None = None
         if shape.picks:
-            # A whole ratio repeats with every vector, and then the permute is a fixed shuffle.
+            # With an integer ratio every vector has the same picks, so the permute becomes a constant shuffle.
             fixed = not binder.general and np.array_equal(chosen[1:], chosen[:-1])
             picks = lane_values(shape.picks, chosen[0].tolist()) if fixed else binder.table("picks", chosen)
         spacing = int(bases[:2].sum())
@@ -118,7 +119,7 @@ class Windows:
             iteration = k.let(tile * self.iterations + x)
             sums = [[arithmetic.begin(k, shape.lanes // arithmetic.step) for _ in parts] for _ in rows]
             if isinstance(arithmetic, Floating) and arithmetic.guarded:
-                # Weights of zero matter only beside a NaN or an infinity, and then some sum is NaN.
+                # A zero weight matters only if its tap is NaN or infinite, and then some sum is NaN.
                 self._add_taps(k, replace(arithmetic, guarded=False), iteration, rows, sums, self.unrolled)
                 every = [total for row_sums in sums for (total,) in row_sums]
                 with k.when(count(reduce(operator.or_, [total.ne(total) for total in every])) > 0):
@@ -165,20 +166,20 @@ class Windows:
         return k.load(self.picks, vector * units, units)
 
     def _taps(self, loads: Sequence[Expr], picks: Expr | None) -> Expr:
-        held, operand = loads[0].type.scalar, self.arithmetic.operand
+        element, operand = loads[0].type.scalar, self.arithmetic.operand
         if picks is None:
             return self.arithmetic.prepare(concatenate(loads))
         table = bitcast(concatenate(loads), picks.type.scalar)
         if table.type.lanes < picks.type.lanes:
             table = concatenate([table] * (picks.type.lanes // table.type.lanes))
         picked = permute(table, picks)
-        if held.bits == operand.bits:
-            return self.arithmetic.prepare(bitcast(picked, held))
+        if element.bits == operand.bits:
+            return self.arithmetic.prepare(bitcast(picked, element))
         # The shuffle has already widened each element with zeros.
         wide = bitcast(picked, Type("i", operand.bits))
-        if held.kind == "u":
+        if element.kind == "u":
             return convert(wide, operand)
-        return self.arithmetic.prepare(bitcast(convert(wide, held.unsigned), held))
+        return self.arithmetic.prepare(bitcast(convert(wide, element.unsigned), element))
 
     def _finish(self, k: Builder, totals: Expr) -> Expr:
         shape = self.shape
@@ -188,20 +189,20 @@ class Windows:
         result = self.arithmetic.finish(k, totals)
         if shape.outputs == shape.slots:
             return result
-        lanes, room = result.type.lanes, shape.slots // shape.windows
-        return shuffle([result], sorted(range(lanes), key=lambda lane: lane % room >= shape.live))
+        lanes, slots_per_window = result.type.lanes, shape.slots // shape.windows
+        return shuffle([result], sorted(range(lanes), key=lambda lane: lane % slots_per_window >= shape.live))
 
 
 def _table_rows(
     shape: Shape, parts: int, taps: Taps, tiles: Tiles, rows: range, lookup: Array | None, weights: Array
 ) -> tuple[Array, Array, Array]:
-    """The bases, the picks and the weights of some iterations, counted through all tiles."""
-    channels, room = tiles.channels, shape.slots // shape.windows
+    """Computes the bases, picks and weights for a range of iterations, numbered across all tiles."""
+    channels, slots_per_window = tiles.channels, shape.slots // shape.windows
     elements, stride = tiles.width * channels, parts * shape.outputs
     tile, iteration = np.divmod(np.arange(rows.start, rows.stop)[:, None], ceil_div(elements, stride))
     slot = np.arange(parts * shape.slots)
     if shape.outputs < shape.slots:  # spare lanes repeat their neighbour, and so stay inside its window
-        slot = slot // room * shape.live + np.minimum(slot % room, shape.live - 1)
+        slot = slot // slots_per_window * shape.live + np.minimum(slot % slots_per_window, shape.live - 1)
     start = np.minimum(iteration * stride, elements - stride) if tiles.exact else iteration * stride
     column, channel = np.divmod(np.minimum(start + slot, elements - 1), channels)
     pixel = tiles.firsts[tile] + column
@@ -211,19 +212,20 @@ def _table_rows(
         picks = np.empty((len(rows), 0))
     else:
         # A window at the end of the row starts early, so that its last step still lies inside.
-        first, last = first.reshape(-1, room), tiles.length - shape.window - (taps.count - shape.depth) * channels
+        first = first.reshape(-1, slots_per_window)
+        last = tiles.length - shape.window - (taps.count - shape.depth) * channels
         bases = np.minimum(np.minimum.reduce(first.T.copy()), last)
         picks = lookup.take(first - bases[:, None], axis=0).reshape(len(rows), -1)
-    # Within an iteration, weights go by step, part, limb and lane.
+    # Within an iteration, weights are ordered by step, part, limb and lane.
     ordered = weights.take(pixel.reshape(-1, parts, shape.slots), 0).transpose(0, 4, 1, 3, 2)
     return bases.reshape(len(rows), -1).astype(pixel_dtype(tiles.length)), picks, ordered
 
 
-def _picks_by_place(shape: Shape, tiles: Tiles, operand: Type) -> Array:
-    """For each place in a window, the picks of an output whose first tap is there."""
+def _picks_by_offset(shape: Shape, tiles: Tiles, operand: Type) -> Array:
+    """For each offset in a window, the picks of an output whose first tap is at that offset."""
     assert shape.picks
-    unit, held, channels = shape.picks.itemsize, tiles.held, tiles.channels
-    places = np.arange(shape.window)[:, None, None] + np.arange(shape.depth)[:, None] * channels
+    unit, element, channels = shape.picks.itemsize, tiles.element, tiles.channels
+    offsets = np.arange(shape.window)[:, None, None] + np.arange(shape.depth)[:, None] * channels
     within = np.arange(operand.itemsize // unit)
-    picks = np.where(within < held.itemsize // unit, places * (held.itemsize // unit) + within, _ZERO_BYTE)
+    picks = np.where(within < element.itemsize // unit, offsets * (element.itemsize // unit) + within, _ZERO_BYTE)
     return picks.astype(shape.picks.dtype)

@@ -1,6 +1,6 @@
-"""One launch of a resize on work-groups. A work-item makes a vector in each of a few rows.
+"""One launch of a resize on a GPU. Each work-item computes one vector in each of a few rows.
 
-With a tile, its work-group first leaves in local memory the rows that the last pass will read.
+With a tile, the work-group first stores in local memory the rows that the last pass will read.
 """
 
 import math
@@ -27,7 +27,7 @@ class Tiling:
 class Tile(NamedTuple):
     firsts: Buffer  # the first input row of each band
     span: Index  # the most rows that a band reads
-    room: int  # for so many
+    capacity: int  # the rows allocated in local memory
     length: Index  # of the input
 
 
@@ -82,28 +82,28 @@ def _through_tile(k: Builder, layout: Layout, tile: Tile) -> None:
     tiling, (across, down), (*earlier, (axis, last)) = layout.tiling, layout.tiling.group, layout.passes
     height, pitch, size = down * tiling.rows, across * tiling.lanes, layout.outer[axis]
     bands = [ceil_div(n, height) if number == axis else n for number, n in enumerate(layout.outer)]
-    held = k.allocate("tile", earlier[-1][1].arithmetic.result, tile.room * pitch, "local")
+    local_tile = k.allocate("tile", earlier[-1][1].arithmetic.result, tile.capacity * pitch, "local")
     grid = round_up(ceil_div(layout.length, tiling.lanes), across), math.prod(bands) * down
     with k.grid(grid, tiling.group) as (item, item_y):
-        band, member = unflatten(k, k.let(item_y // down), bands), k.let(item_y % down, "member")
+        band, local_row = unflatten(k, k.let(item_y // down), bands), k.let(item_y % down, "member")
         first, left = k.load_index(tile.firsts, band[axis]), k.let(item // across * pitch, "left")
 
         def in_row(row: Index) -> list[Index]:
             return [*band[:axis], row, *band[axis + 1 :]]
 
         for column in _columns(k, layout, item):
-            with k.loop("row", first + member, minimum(first + tile.span, tile.length), down) as row:
+            with k.loop("row", first + local_row, minimum(first + tile.span, tile.length), down) as row:
                 value = _blend(k, layout, earlier, [*in_row(row), column.pixel], column)
-                k.store(held, (row - first) * pitch + (column.x - left), value)
+                k.store(local_tile, (row - first) * pitch + (column.x - left), value)
         if down > 1:  # a work-item reads only its own column
             k.barrier()
         top = k.let(band[axis] * height, "top")
         for column in _columns(k, layout, item):
 
             def fetch(row: Index, column: _Column = column) -> Expr:
-                return k.load(held, (row - first) * pitch + (column.x - left), column.lanes)
+                return k.load(local_tile, (row - first) * pitch + (column.x - left), column.lanes)
 
-            with k.loop("row", top + member, minimum(top + height, size), down) as row:
+            with k.loop("row", top + local_row, minimum(top + height, size), down) as row:
                 _write(k, layout, in_row(row), column, last.blend(k, row, column.lanes, fetch))
 
 
@@ -123,7 +123,7 @@ def _write(k: Builder, layout: Layout, row: Sequence[Index], column: _Column, va
 def _blend(
     k: Builder, layout: Layout, passes: Sequence[tuple[int, Pass]], at: Sequence[Index], column: _Column
 ) -> Expr:
-    """The value at a pixel after these passes. The first is the innermost loop."""
+    """The value at a pixel after these passes. The first pass is the innermost loop."""
     if not passes:
         # Where the row has not been resampled, its lanes are still neighbours.
         x = column.x if at[-1] is column.pixel else at[-1] * layout.channels + column.channel

@@ -48,13 +48,13 @@ class GpuResize(BorderedResize[Knobs]):
             for done in range(len(order))
         ]
 
-    def _taps_apart(self, order: Sequence[int]) -> int:
-        """The taps of separate passes, counting a trip through memory as a few."""
+    def _separate_cost(self, order: Sequence[int]) -> int:
+        """The cost in taps of separate passes, counting a round trip through memory as four."""
         counts = [self.taps(d).count for d in order]
         return sum(math.prod(n) * (count + 4) for n, count in zip(self._extents(order), counts, strict=True))
 
-    def _taps_tiled(self, order: Sequence[int], height: int) -> float:
-        """The taps with a tile for so many rows of the last pass. One in local memory counts as half."""
+    def _tiled_cost(self, order: Sequence[int], height: int) -> float:
+        """The cost in taps with a tile of `height` output rows. A tap in local memory counts as half."""
         last = self.taps(order[-1])
         earlier = math.prod(self.taps(d).count for d in order[:-1])
         return self.elements * (earlier * self._bands(order[-1], height)[1] / min(height, last.size) + last.count / 2)
@@ -65,7 +65,7 @@ class GpuResize(BorderedResize[Knobs]):
 
         @cache
         def bands(dimension: int, height: int) -> tuple[Array, int]:
-            """The first input row of each band of so many output rows, and the most rows that one reads."""
+            """The first input row of each band of `height` output rows, and the most rows that any band reads."""
             taps = dimensions[dimension].taps
             assert taps
             edges = np.arange(0, taps.size, height)
@@ -87,35 +87,38 @@ class GpuResize(BorderedResize[Knobs]):
         resized = [d for d, dimension in enumerate(self.dimensions) if dimension.taps]
         several = len(resized) > 1 and self.op.mode != "nearest"
         orders = {False: resized, True: resized[::-1]}
-        cheaper = self._taps_apart(orders[True]) <= self._taps_apart(orders[False])
+        cheaper = self._separate_cost(orders[True]) <= self._separate_cost(orders[False])
         order = orders[pick("inner_first", (False, True), cheaper, lambda i: (i or several) and self.allows(orders[i]))]
-        between = self._arithmetic(order)[0].result.itemsize
+        temp_itemsize = self._arithmetic(order)[0].result.itemsize
         row, last = self.dimensions[-2].size * self.channels, order[-1]
 
         def fits(columns: int, height: int) -> bool:
-            return self._tile_rows(last, height) * columns * between <= limits.local_bytes
+            return self._tile_rows(last, height) * columns * temp_itemsize <= limits.local_bytes
 
         # Fused, a work-item reads the product of the passes' taps. Separate passes go through memory, and a tile
         # keeps the rows that the last pass reads in local memory.
-        fused, apart = self.elements * math.prod(taps.count for taps in self.formats.tables), self._taps_apart(order)
+        fused = self.elements * math.prod(taps.count for taps in self.formats.tables)
+        separate_cost = self._separate_cost(order)
         can_tile = several and last < len(self.dimensions) - 2 and not self.steady and fits(8, 1)
-        in_tiles = self._taps_tiled(order, 32) if can_tile and fits(32, 32) else math.inf
-        can_part = several and max(map(math.prod, self._extents(order)[:-1])) * between <= limits.allocation_bytes
+        tiled_cost = self._tiled_cost(order, 32) if can_tile and fits(32, 32) else math.inf
+        can_separate = (
+            several and max(map(math.prod, self._extents(order)[:-1])) * temp_itemsize <= limits.allocation_bytes
+        )
         separate = pick(
             "separate_passes",
             (False, True),
-            apart < min(fused, in_tiles),
-            lambda s: can_part if s else fused < 50 * apart or can_tile or not can_part,
+            separate_cost < min(fused, tiled_cost),
+            lambda s: can_separate if s else fused < 50 * separate_cost or can_tile or not can_separate,
         )
         tiled = pick(
             "local_tile",
             (False, True),
-            in_tiles < fused * (1 if host else 0.7),
-            lambda t: can_tile and not separate if t else separate or fused < 50 * apart or not can_tile,
+            tiled_cost < fused * (1 if host else 0.7),
+            lambda t: can_tile and not separate if t else separate or fused < 50 * separate_cost or not can_tile,
         )
 
-        # On a GPU, lanes that are not one load make neighbouring work-items skip over each other.
-        whole = math.gcd(self.channels, self.device.vector_bytes // between if host else 16 // between)
+        # On a GPU, a vector that takes several loads keeps neighbouring work-items' accesses from coalescing.
+        whole = math.gcd(self.channels, self.device.vector_bytes // temp_itemsize if host else 16 // temp_itemsize)
         wanted = (16 if whole < 4 else whole) if host else whole
         lanes = pick("lanes", (1, 2, 4, 8, 16), wanted, lambda n: n <= row and (not tiled or fits(8 * n, 1)))
         height = self.dimensions[last].size if tiled else self.elements // row
@@ -134,18 +137,18 @@ class GpuResize(BorderedResize[Knobs]):
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         tiling, (across, down) = knobs.tiling, knobs.tiling.group
         row, taps = self.dimensions[-2].size * self.channels, math.prod(t.count for t in self.formats.tables)
-        reads: float = self._taps_apart(knobs.order) if knobs.separate else self.elements * taps
-        held = 0
+        reads: float = self._separate_cost(knobs.order) if knobs.separate else self.elements * taps
+        local_tile_bytes = 0
         if knobs.tiled:
-            reads = self._taps_tiled(knobs.order, down * tiling.rows)
-            held = 4 * self._tile_rows(knobs.order[-1], down * tiling.rows) * across * tiling.lanes
+            reads = self._tiled_cost(knobs.order, down * tiling.rows)
+            local_tile_bytes = 4 * self._tile_rows(knobs.order[-1], down * tiling.rows) * across * tiling.lanes
         return LoopFeatures(
             operations=reads / math.gcd(tiling.lanes, self.channels) + 8 * self.elements / tiling.lanes / tiling.rows,
             vector_bytes=tiling.lanes * self.output.type.itemsize,
-            inner_turns=tiling.rows,
+            inner_iterations=tiling.rows,
             tasks=ceil_div(row, tiling.lanes * across) * ceil_div(self.elements // row, tiling.rows * down),
             group=across * down,
-            working_bytes=held,
+            working_bytes=local_tile_bytes,
             temporary_bytes=8 * sum(map(math.prod, self._extents(knobs.order)[:-1])) * knobs.separate,
         )
 

@@ -9,12 +9,12 @@ import numpy as np
 from tuner.backends.runtime.device import Array
 from tuner.templates.resize.meaning.options import Coordinates, Options
 
-_STRETCH = 1 << 16
+_CHUNK_ENTRIES = 1 << 16
 
 
-def stretches(count: int, each: int = 1) -> list[range]:
-    """A table is made a stretch of rows at a time, so that its temporaries stay small. A row has `each` entries."""
-    step = max(1, _STRETCH // each)
+def row_chunks(count: int, each: int = 1) -> list[range]:
+    """Splits a table's rows into chunks, so that temporaries stay small. A row has `each` entries."""
+    step = max(1, _CHUNK_ENTRIES // each)
     return [range(start, min(start + step, count)) for start in range(0, count, step)]
 
 
@@ -87,7 +87,7 @@ def on_line(slope: Fraction, intercept: Fraction, pixels: range) -> tuple[Array,
 def inside(axis: Axis) -> Array:
     """Under tf_crop_and_resize, which output pixels lie within the input."""
     line = _line(axis, "tf_crop_and_resize")
-    return np.concatenate([_is_inside(axis, *on_line(*line, pixels)) for pixels in stretches(axis.size)])
+    return np.concatenate([_is_inside(axis, *on_line(*line, pixels)) for pixels in row_chunks(axis.size)])
 
 
 def _is_inside(axis: Axis, numerators: Array, denominator: int) -> Array:
@@ -103,7 +103,7 @@ def _exact(axis: Axis, mode: Coordinates, pixels: range) -> tuple[Array, int]:
 
 def nearest_pixels(axis: Axis, options: Options) -> Array:
     table, previous = np.empty(axis.size, pixel_dtype(axis.length)), 0.0
-    for pixels in stretches(axis.size):
+    for pixels in row_chunks(axis.size):
         found = _library_pixels(axis, options, pixels, previous)
         if found is None:
             found = _rounded(*_exact(axis, options.coordinate_transformation_mode, pixels), options)
@@ -126,7 +126,7 @@ def _rounded(n: Array, d: int, options: Options) -> Any:
 def _library_pixels(axis: Axis, options: Options, pixels: range, previous: float) -> Array | None:
     """The positions that a library rounds down, in its floating point, if it has this form of nearest.
 
-    Pillow's are a running sum, which goes on from the `previous` position.
+    Pillow's positions are a running sum, which continues from the `previous` position.
     """
     i, ratio = np.arange(pixels.start, pixels.stop, dtype=np.float64), 1 / float(axis.scale)
     single = np.float32(ratio)
@@ -148,7 +148,7 @@ def _library_pixels(axis: Axis, options: Options, pixels: range, previous: float
 
 
 def positions(axis: Axis, options: Options, dtype: str, pixels: range) -> tuple[Array, Array]:
-    """For interpolation: the pixel at or before each output pixel, and how far beyond it that lies."""
+    """For interpolation: the input pixel at or before each output pixel, and the fractional offset from it."""
     rounded = _library_positions(axis, options, dtype, pixels)
     if rounded is not None:
         whole = np.floor(rounded)

@@ -1,4 +1,4 @@
-"""What a resize computes, and how far an answer may lie from that."""
+"""What a resize computes, and its error bounds."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class Resize(Options, Operator):
         return as_library and dtype == "uint8" and self.mode != "nearest" and len(self.axes) <= 2
 
     def library_order(self, shape: Shape) -> tuple[int, ...]:
-        """The axes in the order that the library resizes them, which shows where it rounds each pass.
+        """The axes in the order that the library resizes them, which matters when it rounds after each pass.
 
         The width goes first, except that Pillow 13 starts with a height that loses over twice as many pixels.
         """
@@ -57,14 +57,14 @@ class Resize(Options, Operator):
         return self.axes if self.like == "pillow" and lost[0] > max(0, 2 * lost[-1]) else self.axes[::-1]
 
     def resized_axes(self, shape: Shape) -> dict[int, Axis]:
-        """For an operand of this shape."""
+        """The resized axes of an operand of this shape, keyed by axis number."""
         return {
             number: Axis(shape[number], size, Fraction(*scale), (Fraction(*start), Fraction(*end)))
             for number, size, scale, (start, end) in zip(self.axes, self.sizes, self.scales, self.roi, strict=True)
         }
 
     def tables(self, shape: Shape, dtype: str) -> dict[int, Taps]:
-        grows = any(above > below for above, below in self.scales)
+        grows = any(numerator > denominator for numerator, denominator in self.scales)
         return {number: taps_for(axis, self, dtype, grows) for number, axis in self.resized_axes(shape).items()}
 
     def reference(self, *operands: Array) -> Array:

@@ -31,7 +31,7 @@ class Options:
 
 
 def preset(like: object, mode: object, antialias: object, coordinates: object) -> dict[str, str | float | bool]:
-    """The keywords that a library's call stands for, given those of the caller that select among its calls."""
+    """The keywords that reproduce a library's resize, given the caller's keywords that select its variant."""
     if mode == "nearest" and like in ("torch", "opencv"):
         return {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     if mode == "nearest" and like in ("pillow", "tensorflow"):

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.templates.resize.meaning.coordinates import stretches
+from tuner.templates.resize.meaning.coordinates import row_chunks
 from tuner.templates.resize.meaning.options import Library
 from tuner.templates.resize.meaning.taps import Taps
 
 LIBRARY_BITS = 22
 
 _MOST_FLOAT32_TAPS = 128
-"""Beyond so many taps, the error of a float32 sum could move a constant 16-bit image by one."""
+"""With more taps than this, the error of a float32 sum could change a constant 16-bit image by one."""
 
 
 def float_dtype(dtype: str, tables: Iterable[Taps]) -> str:
@@ -22,9 +22,9 @@ def float_dtype(dtype: str, tables: Iterable[Taps]) -> str:
 
 
 def gain(taps: Taps) -> float:
-    """The most that a pass can enlarge a value by."""
+    """The largest factor by which a pass can amplify a value."""
     taps = taps.uncut or taps
-    parts = (taps.weights[rows.start : rows.stop] for rows in stretches(taps.size, taps.count))
+    parts = (taps.weights[rows.start : rows.stop] for rows in row_chunks(taps.size, taps.count))
     return max(float((np.abs(weights) @ np.ones(taps.count)).max()) for weights in parts)
 
 
@@ -36,7 +36,7 @@ def even_weights(taps: Taps, bits: int) -> Array:
 
 
 def library_weights(taps: Taps, like: Library | None) -> tuple[Array, int]:
-    """The integer weights that Pillow or torch gives 8-bit images, and their bits after the point."""
+    """The integer weights that Pillow or torch uses for 8-bit images, and their number of fractional bits."""
     whole = (taps.uncut or taps).weights
     largest = float(np.abs(whole).max())
     bits = min(LIBRARY_BITS, math.floor(23 - math.log2(gain(taps))))  # so that no sum overflows

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.templates.resize.meaning.coordinates import Axis, nearest_pixels, on_line, pixel_dtype, positions, stretches
+from tuner.templates.resize.meaning.coordinates import Axis, nearest_pixels, on_line, pixel_dtype, positions, row_chunks
 from tuner.templates.resize.meaning.options import Options
 
 _ROUNDING_NOISE = 1e-14
@@ -24,7 +24,7 @@ class Taps:
     starts: Array
     weights: Array
     length: int  # of the input
-    uncut: "Taps | None" = None  # the table that these are some pixels of, which sets the precision
+    uncut: "Taps | None" = None  # the full table that this one was cut from, which sets the precision
 
     @property
     def size(self) -> int:
@@ -35,7 +35,7 @@ class Taps:
         return int(self.weights.shape[1])
 
     def padded(self, multiple: int) -> "Taps":
-        """With zero weights up to a multiple of taps. They pass the end only of an input that is too short."""
+        """Pads the tap count to a multiple with zero weights. Taps pass the input's end only if it is too short."""
         extra = -self.count % multiple
         if not extra:
             return self
@@ -47,7 +47,7 @@ class Taps:
         return replace(self, starts=starts, weights=weights.reshape(self.size, count))
 
     def cut(self, pixels: range) -> "Taps":
-        """For these output pixels alone."""
+        """The table for these output pixels only."""
         if pixels == range(self.size):
             return self
         kept = slice(pixels.start, pixels.stop if pixels.stop >= 0 else None, pixels.step)
@@ -96,7 +96,7 @@ def _filtered(axis: Axis, options: Options, dtype: str, pixels: range) -> tuple[
 
 
 def _overlaps(axis: Axis, pixels: range) -> tuple[Array, Array]:
-    """Each input pixel by how much of it the output pixel covers."""
+    """Weights each input pixel by how much of it the output pixel covers."""
     ratio = 1 / axis.scale
     edges, denominator = on_line(ratio, Fraction(0), range(pixels.start, pixels.stop + 1))
     first = edges[:-1] // denominator
@@ -106,7 +106,7 @@ def _overlaps(axis: Axis, pixels: range) -> tuple[Array, Array]:
 
 
 def _whole_pixels(axis: Axis, pixels: range) -> tuple[Array, Array]:
-    """Every input pixel that the output pixel touches counts alike: torch's adaptive pooling."""
+    """Weights equally every input pixel that the output pixel touches, like torch's adaptive pooling."""
     first, weights = _overlaps(axis._replace(scale=Fraction(axis.size, axis.length)), pixels)
     return first, np.sign(weights)
 
@@ -129,7 +129,7 @@ def _box(axis: Axis, pixels: range) -> tuple[Array, Array]:
     return first[:, 0].astype(np.int64), ((x > -0.5) & (x <= 0.5) & (taps < end)).astype(np.float64)
 
 
-class _Stretch(NamedTuple):
+class _TapChunk(NamedTuple):
     """The taps of some output pixels."""
 
     inputs: Array  # the input pixel of each tap
@@ -139,7 +139,7 @@ class _Stretch(NamedTuple):
     high: Array
 
 
-def _within_input(first: Array, weights: Array, length: int, drop: bool) -> _Stretch:
+def _within_input(first: Array, weights: Array, length: int, drop: bool) -> _TapChunk:
     """Drops the taps outside the input, or moves them onto its edge."""
     size, reach = weights.shape
     pixels = first[:, None] + np.arange(reach)
@@ -153,17 +153,17 @@ def _within_input(first: Array, weights: Array, length: int, drop: bool) -> _Str
 
     used, rows = weights != 0, np.arange(size)
     low, high = inside[rows, used.argmax(axis=1)], inside[rows, reach - 1 - used[:, ::-1].argmax(axis=1)]
-    return _Stretch(inside, weights, totals, low, high)
+    return _TapChunk(inside, weights, totals, low, high)
 
 
-def _table(axis: Axis, stretch: Callable[[range], _Stretch]) -> Taps:
-    """With no more taps than some pixel needs, and weights that sum to one."""
-    parts = stretches(axis.size)
-    count = max(int((each.high - each.low).max()) for each in map(stretch, parts)) + 1
+def _table(axis: Axis, taps_of: Callable[[range], _TapChunk]) -> Taps:
+    """Builds the table, with the fewest taps that suffice for every pixel, and weights that sum to one."""
+    parts = row_chunks(axis.size)
+    count = max(int((each.high - each.low).max()) for each in map(taps_of, parts)) + 1
     starts, table, furthest = np.empty(axis.size, pixel_dtype(axis.length)), np.empty((axis.size, count)), 0
     for pixels in parts:
-        (inputs, weights, totals, low, high), rows = stretch(pixels), slice(pixels.start, pixels.stop)
-        # Starts that never step back let a schedule keep the rows that it has already resampled.
+        (inputs, weights, totals, low, high), rows = taps_of(pixels), slice(pixels.start, pixels.stop)
+        # Non-decreasing starts let a schedule reuse the rows that it has already resampled.
         running = np.maximum.accumulate(np.maximum(high - (count - 1), furthest))
         starts[rows], furthest = np.minimum(running, low), running[-1]
         columns = np.minimum(np.maximum(inputs - starts[rows, None], 0), count - 1)

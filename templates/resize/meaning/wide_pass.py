@@ -14,9 +14,9 @@ from tuner.templates.resize.meaning.taps import Taps, filter_radius
 
 @dataclass(frozen=True, kw_only=True)
 class WidePass(Resize):
-    """Along one axis, in float64, with no fused multiply-add. The sum is rounded with halves away from zero.
+    """A resize along one axis, in float64, with no fused multiply-add. Ties round away from zero.
 
-    Many sums lie at a half, where the last bit of a weight decides the pixel. So the weights are worked out in
+    Many sums are near a tie, where the last bit of a weight decides the pixel. So the weights are computed in
     Pillow's order too, unless a keyword has changed its filter.
     """
 

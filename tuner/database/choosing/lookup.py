@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 2
 _MOST_NEIGHBOURS = 2000
-_FARTHEST = 3.0
+_MAX_DISTANCE = 3.0
 _LEAST_GAIN = 1.03
 _MOST_NOTES = 4
 
@@ -36,13 +36,13 @@ class Choice(NamedTuple):
     config: Config | None = None  # None for the default
     seconds: float | None = None  # recorded for exactly this task
     notes: tuple[str, ...] = ()
-    has_won: bool = False  # a play-off of this task
+    has_won: bool = False  # the config won a play-off of this task
     wrong: tuple[Config, ...] = ()  # the configs that are ruled out
     other_sizes: tuple[tuple[Task, "Choice"], ...] = ()  # for open dimensions: each task that has wrong configs
 
 
 class Lookup:
-    """A context manager. A database that cannot be read holds no records, with one warning, unless `strict`."""
+    """A context manager. Unless `strict`, a database that cannot be read gives one warning and counts as empty."""
 
     def __init__(self, location: Location, strict: bool = False) -> None:
         self.location = location
@@ -87,7 +87,7 @@ class Lookup:
         return tuple(each.config for each in verdicts)
 
     def restricted_choices(self, device: Identity) -> tuple[tuple[Task, Choice], ...]:
-        """For each task of a device that has wrong configs: those, and the best of the others on record."""
+        """For each task on the device that has wrong configs, those configs and the best other config on record."""
         found = []
         for task in self._tasks_with_verdicts(device):
             best = self._read(self.location, lambda reader: list(islice(reader.best(task), 1)))  # noqa: B023
@@ -142,7 +142,7 @@ class Lookup:
         return next(iter(self._read(place, first_valid)), None)
 
     def _passed_over(self, places: Sequence[Location], task: Task) -> list[str]:
-        """Why each record of this workload is not this task's. Those shipped for other machines go unmentioned."""
+        """Notes on why other records of this workload do not apply. Shipped ones for other machines are left out."""
         others = [
             (other, "a record" if place == self.location else "a shipped record")
             for place in places
@@ -161,18 +161,18 @@ class Lookup:
             (apart, place, other)
             for place in places
             for other in self._read(place, lambda reader: reader.tasks(_MOST_NEIGHBOURS, structure=task.structure))
-            if other != task and (apart := distance(task, other)) <= _FARTHEST
+            if other != task and (apart := distance(task, other)) <= _MAX_DISTANCE
         ]
         unusable = ""
         for apart, place, other in sorted(neighbours, key=lambda each: each[0])[:8]:
             named = other.description + (f" on {other.device}" if other.device != task.device else "")
             if other.version != task.version:
-                if other.key != task.key:  # or it has a note already
+                if other.key != task.key:  # otherwise `_passed_over` has a note for it
                     unusable = unusable or f"passed over a record of {named}: its template version is {other.version}"
                 continue
             found = self._read(place, lambda reader: [reader.in_use(other)])  # noqa: B023
             record, source = next(iter(found), None), other.schedule(like=schedule.device)
-            # OpenCL on a CPU shares its templates with GPUs, and little else.
+            # OpenCL on a CPU uses the same templates as a GPU, but performs very differently.
             if source and source.device.is_host != schedule.device.is_host:
                 continue
             if not (record and record.speed_up and source):
@@ -183,7 +183,7 @@ class Lookup:
             config = carry_over(record.config, source, schedule.space)
             if config in wrong:
                 continue
-            # A gain is trusted the less, the further away it was measured.
+            # The more distant the task, the more its speed-up is discounted.
             expected = math.exp(math.log(max(record.speed_up, 1)) / (1 + apart))
             if expected >= _LEAST_GAIN and record.config in source.space and config != schedule.space.default:
                 return config, f"fitted from {named}, where it ran {record.speed_up:.2f} times as fast as the default"
@@ -213,7 +213,7 @@ def _differences(recorded: Task, wanted: Task) -> str:
 
 @lru_cache(maxsize=16)
 def recorded_keys(location: Location, device: Device) -> frozenset[str]:
-    """The workloads that have records. Read once in a process, and again after it has tuned."""
+    """The keys of the workloads that have records. They are read once per process, and again after it has tuned."""
     with Lookup(location) as lookup:
         return lookup.keys(Identity.of(device))
 

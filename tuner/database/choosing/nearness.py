@@ -1,4 +1,4 @@
-"""How alike two tasks are, and what one's config means for the other."""
+"""Measures how alike two tasks are, and transfers a config from one to the other."""
 
 import json
 import math
@@ -13,7 +13,7 @@ _OTHER_STRUCTURE = 4.0
 
 
 @lru_cache(maxsize=4096)
-def _octaves(nodes: str) -> list[list[float]]:
+def _log_extents(nodes: str) -> list[list[float]]:
     """The log of each extent of each node."""
     try:
         return [[math.log2(max(n, 1)) for n in node["shape"]] for node in json.loads(nodes)]
@@ -22,8 +22,8 @@ def _octaves(nodes: str) -> list[list[float]]:
 
 
 def distance(task: Task, other: Task) -> float:
-    """Roughly, how many doublings lie between them. It is infinite where a config means nothing to the other."""
-    mine, theirs = _octaves(task.nodes), _octaves(other.nodes)
+    """Roughly how many doublings of size separate two tasks. It is infinite if configs cannot transfer between them."""
+    mine, theirs = _log_extents(task.nodes), _log_extents(other.nodes)
     if task.template != other.template or not theirs:
         return math.inf
     sizes = abs(max(map(sum, mine)) - max(map(sum, theirs)))
@@ -46,7 +46,7 @@ def _between_devices(mine: Identity, theirs: Identity) -> float:
 
 
 def carry_over(config: Config, source: Schedule, space: Space[Any]) -> Config:
-    """The config of `space` that departs from its default as `config` does from its own.
+    """The config of `space` that differs from its default in the way that `config` differs from the source's default.
 
     Defaults already follow the shape and the device. So a knob is carried over only where the two defaults
     agree on it: where they differ, the shapes lie on either side of a limit, such as the size of a cache.

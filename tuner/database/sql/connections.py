@@ -32,7 +32,7 @@ _ADVICE = {  # by SQLite's name for an error, or PostgreSQL's code
 }
 
 _in_sqlite = hold_across_forks(threading.RLock())
-"""SQLite has mutexes for the whole process, which a child must not inherit locked."""
+"""Held during SQLite calls: SQLite has process-wide mutexes, which a forked child must not inherit locked."""
 
 _LOG_TABLES = f"""
     CREATE TABLE {VERSION_TABLE} AS SELECT '{REVISIONS[-1]}' AS version_num;
@@ -49,7 +49,7 @@ _LOG_TABLES = f"""
 
 @contextmanager
 def connect(location: Location, seconds: float) -> Iterator[Query | None]:
-    """None for a file that is missing or empty. A query that waits so many seconds raises DatabaseError."""
+    """Yields a query function, or None for a missing or empty file. A query raises DatabaseError after `seconds`."""
     path = location.path
     if path is None:
         with _server(location, seconds) as query:
@@ -69,7 +69,7 @@ def connect(location: Location, seconds: float) -> Iterator[Query | None]:
         with _in_sqlite:
             memory = _loaded_log(path, status.st_mtime_ns, status.st_size)
         yield partial(_on_sqlite, location, memory)
-    elif status.st_size == 1:  # which SQLite would take for empty
+    elif status.st_size == 1:  # SQLite would treat a one-byte file as empty
         raise BadDatabaseError(f"cannot use {location} as the database: file is not a database")
     else:
         with _in_sqlite:
@@ -90,10 +90,10 @@ def failure(location: Location, error: BaseException) -> DatabaseError:
 
 
 def _open_file(location: Location, path: Path, seconds: float) -> sqlite3.Connection:
-    """Neither mode creates the file.
+    """Opens an existing file, read-write if that is safe. It never creates one.
 
-    Only a connection that may write rolls back the journal of a writer that was killed, and removes the files that
-    reading in WAL mode needs. But it would also move a WAL that is there into the database.
+    Only a writable connection rolls back the journal of a killed writer, and removes the files that reading in WAL
+    mode creates. But it would also checkpoint an existing WAL into the database, so such a file is opened read-only.
     """
     is_read_only = ("mode", "ro") in location.options or os.path.exists(f"{os.path.realpath(path)}-wal")
     if path.is_dir():

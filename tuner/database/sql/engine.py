@@ -1,4 +1,4 @@
-"""SQLAlchemy's way into the database."""
+"""Creates SQLAlchemy engines for SQLite and PostgreSQL."""
 
 import sqlite3
 
@@ -29,7 +29,7 @@ def _on_server(location: Location) -> sa.Engine:
             "tcp_user_timeout": str(1000 * _SERVER_SECONDS),
             "keepalives_idle": str(_SERVER_SECONDS),
         }
-        # Whatever its own encoding, the server then converts text, or says that it cannot.
+        # With this client encoding, the server converts text from its own encoding, or reports that it cannot.
         url = url.set(query={**limits, **url.query, "client_encoding": "utf8"})
         return sa.create_engine(url, poolclass=sa.NullPool)
     except ArgumentError:
@@ -50,6 +50,6 @@ def _on_file(location: Location, writes: bool) -> sa.Engine:
 
     engine = sa.create_engine("sqlite://", creator=connect, poolclass=sa.NullPool)
     if writes:
-        # A transaction that reads and then writes fails at once if another got in between, unless it locks first.
+        # Lock first: a transaction that reads and then writes fails at once if another wrote in between.
         sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
     return engine

@@ -29,7 +29,7 @@ _MEASUREMENTS = """SELECT m.task_id, m.run_id, r.started, r.target, r.seed, m.cr
     FROM measurements m JOIN runs r ON r.id = m.run_id"""
 _WINNERS = """SELECT x.task_id, x.run_id, r.started, r.target, r.seed, r.started, 'winner', x.config, 'ok',
     x.seconds, x.default_seconds, NULL, '', NULL FROM winners x JOIN runs r ON r.id = x.run_id"""
-# A crash or a timeout may be the machine's, so a later run undoes it. For wrong answers, see `Reader.verdicts`.
+# A crash or a timeout may be the machine's fault, so a later run clears it. For wrong answers, see `Reader.verdicts`.
 _NOT_FAILED = """NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.task_id AND f.seconds IS NULL
     AND f.config = {0}.config AND f.created >= r.started)"""
 _WRONG = "m.seconds IS NULL AND m.status = 'wrong'"
@@ -62,7 +62,7 @@ class Summary(NamedTuple):
 
 class Verdicts(NamedTuple):
     standing: list[Record]  # wrong answers that rule their configs out
-    passes: list[Record]  # that cleared a provisional one
+    passes: list[Record]  # correct results that cleared a provisional verdict
 
 
 class Reader:
@@ -71,7 +71,7 @@ class Reader:
     def __init__(self, location: Location, seconds: float = 60) -> None:
         self.location = location
         self.revision: str | None = None
-        """None for a database that is missing or empty, which holds no records."""
+        """The schema's revision. None for a database that is missing or empty, and so holds no records."""
         self._seconds = seconds
         self._ids: dict[Task, int] = {}
         self._by_key: dict[str, list[Task]] = {}
@@ -114,7 +114,7 @@ class Reader:
         return self._query(sql, parameters)
 
     def tasks(self, limit: int | None = None, **equal: str) -> list[Task]:
-        """Oldest first: all of them or the newest so many, with any given `key`, `structure` or `template`."""
+        """The tasks with the given `key`, `structure` or `template`, oldest first. `limit` keeps only the newest."""
         where = "".join(f" AND {name} = :{name}" for name in equal)
         rows = self._rows(
             f"{_TASKS} WHERE 1 = 1{where} ORDER BY t.id DESC{f' LIMIT {limit}' if limit else ''}", **equal
@@ -131,7 +131,7 @@ class Reader:
         return list(ids)
 
     def tasks_with_verdicts(self) -> list[Task]:
-        """Those in which a config has given a wrong answer."""
+        """The tasks in which a config has given a wrong answer."""
         found = f"SELECT 1 FROM measurements m WHERE m.task_id = t.id AND {_WRONG}"
         return self._tasks(self._rows(f"{_TASKS} WHERE EXISTS ({found}) ORDER BY t.id DESC"))
 
@@ -169,7 +169,7 @@ class Reader:
         try:
             config = msgspec.json.decode(row[7], type=Config)
         except (TypeError, msgspec.MsgspecError):
-            config = {}  # which no space contains
+            config = {}  # no space contains this config, so it is never chosen
         try:
             msgspec.convert(tuple(row), _RecordRow)  # SQLite lets a column hold any type
             run, created = RunId(_utc(row[2]), row[3], row[4]), _utc(row[5])
@@ -203,7 +203,7 @@ class Reader:
         return self._verdicts[task]
 
     def _latest_passes(self, tasks: set[Task]) -> dict[str, Record]:
-        """By config, for those configs of the workload that have been found wrong."""
+        """The latest correct result in these tasks for each config of the workload that has been found wrong."""
         ids = ", ".join(str(self._ids[each]) for each in self._tasks_of(next(iter(tasks)).key))
         suspects = f"SELECT m.config FROM measurements m WHERE m.task_id IN ({ids}) AND {_WRONG}"
         queries = (
@@ -215,7 +215,7 @@ class Reader:
             config_text(each.config): each for each in sorted(found, key=lambda each: (each.run.started, each.time))
         }
 
-    def _right(self, task: Task, sql: str, limit: int) -> list[Record]:
+    def _not_ruled_out(self, task: Task, sql: str, limit: int) -> list[Record]:
         """The first records of a query that have not been ruled out."""
         wrong, wanted = {config_text(verdict.config) for verdict in self.verdicts(task).standing}, limit
         while True:
@@ -226,24 +226,24 @@ class Reader:
             wanted *= 4
 
     def winners(self, task: Task) -> list[Record]:
-        """Those that have not failed since, newest first."""
+        """The task's winners that have not failed since they won, newest first."""
         where = f"x.task_id = :task AND {_NOT_FAILED.format('x')}"
-        found = self._right(task, f"{_WINNERS} WHERE {where} ORDER BY r.started DESC", _NEWEST)
+        found = self._not_ruled_out(task, f"{_WINNERS} WHERE {where} ORDER BY r.started DESC", _NEWEST)
         return sorted(found, key=_recency, reverse=True)
 
     def fastest(self, task: Task, count: int = _FASTEST) -> list[Record]:
-        """Measurements of configs that have not failed, best first against the default timed beside each."""
+        """Measurements of configs that have not failed, ordered by speed-up over the default, best first."""
         where = f"m.task_id = :task AND m.seconds IS NOT NULL AND {_NOT_FAILED.format('m')}"
-        found = self._right(task, f"{_MEASUREMENTS} WHERE {where} ORDER BY m.seconds", max(count, _FASTEST))
+        found = self._not_ruled_out(task, f"{_MEASUREMENTS} WHERE {where} ORDER BY m.seconds", max(count, _FASTEST))
         return sorted(found, key=lambda record: -(record.speed_up or -math.inf))[:count]
 
     def best(self, task: Task) -> Iterator[Record]:
-        """The winners, then the fastest measurements, which serve a run that was cut short."""
+        """The winners, then the fastest measurements, which are all that an interrupted run leaves."""
         yield from self.winners(task)
         yield from self.fastest(task)
 
     def in_use(self, task: Task) -> Record | None:
-        """The first of the best that today's template takes, or the very first where it cannot judge them."""
+        """The best record whose config is valid for today's template, or simply the best if that cannot be checked."""
         schedule = task.schedule()
         judges = schedule is not None and schedule.version == task.version
         return next(
@@ -251,7 +251,7 @@ class Reader:
         )
 
     def records(self, task: Task, phase: Phase) -> Iterator[Record]:
-        """Oldest first, read a page at a time."""
+        """The task's records of one phase, oldest first, read a page at a time."""
         if phase == "winner":
             yield from self._records(task, f"{_WINNERS} WHERE x.task_id = :task ORDER BY r.started")
             return
@@ -266,7 +266,7 @@ class Reader:
             last |= {"created": rows[-1][5], "run": rows[-1][1]}
 
     def everything(self, best_only: bool = False) -> Iterator[Record]:
-        """In `export_order`. The best are what a look-up needs: the record in use, and the verdicts that stand."""
+        """All records, in `export_order`. `best_only` keeps only each task's record in use and standing verdicts."""
         for task in sorted(self.tasks()):
             if not best_only:
                 for phase in PHASES:
@@ -276,7 +276,7 @@ class Reader:
                 yield from sorted((each for each in needed if each and each.task == task), key=export_order)
 
     def summaries(self) -> list[Summary]:
-        """One for each task, oldest first."""
+        """A summary of each task, oldest first."""
         count = "SELECT count(*) FROM measurements m WHERE m.task_id = t.id AND m.phase = 'search'"
         tasks = {self._ids[task]: task for task in self.tasks()}
         trials = {row[0]: row[1] for row in self._rows(f"SELECT t.id, ({count}) FROM tasks t")}
@@ -288,7 +288,7 @@ class Reader:
 
 
 def _recency(winner: Record) -> tuple[bool, datetime]:
-    """A date that is still to come is a wrong clock's, and would override all tuning until then."""
+    """A sort key by date. A future date counts as oldest: it is from a wrong clock, and would override later tuning."""
     return winner.time <= datetime.now(UTC), winner.time
 
 

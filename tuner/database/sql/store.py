@@ -54,11 +54,11 @@ def transaction(location: Location, writes: bool = True) -> Iterator[sa.Connecti
 
 class Store:
     def __init__(self, location: Location, migrates: bool = False) -> None:
-        """A file is created, or brought to this release's schema. A server's schema changes only if `migrates`."""
+        """Creates a file, or migrates it to this release's schema. A server is migrated only if `migrates` is set."""
         self.location, engine = location, _engine(location, True)
         with Reader(location) as reader:  # refuses another program's file without writing to it
             self.found = reader.revision
-            """The schema that the database had."""
+            """The schema revision that the database had when it was opened."""
         if self.found == REVISIONS[-1]:
             with transaction(location, writes=False) as connection:
                 _check_tables(location, connection)
@@ -83,13 +83,13 @@ class Store:
             _check_tables(self.location, connection)
 
     def check_writable(self, records: Sequence[Record]) -> None:
-        """Adds measurements, and the first as a winner too, and takes them back."""
+        """Checks write access by adding the measurements, and the first one as a winner too, and then rolling back."""
         with transaction(self.location) as connection:
             _add(connection, [*records, records[0]._replace(phase="winner")], is_live=False)
             connection.rollback()
 
     def add(self, records: Iterable[Record], is_live: bool = False) -> Added:
-        """Adds those that the database lacks. What live records say of a workload or a device replaces what it has."""
+        """Adds the records that the database lacks. Live ones also update its workload and device details."""
         statuses = set()
 
         def noted() -> Iterator[Record]:
@@ -106,7 +106,7 @@ class Store:
 
 
 def _check_tables(location: Location, connection: sa.Connection) -> None:
-    """A file's columns and keys. SQLite would take rows into a table that has lost its keys, and duplicate them."""
+    """Checks a file's columns and keys. SQLite would accept duplicate rows into a table that has lost its keys."""
     if not location.path:
         return
     for table in models.Base.metadata.tables.values():
@@ -159,7 +159,7 @@ def _run_id(connection: sa.Connection, run: RunId) -> int:
 
 
 def _add_winner(connection: sa.Connection, record: Record, row: Mapping[str, Any]) -> bool:
-    """Whether it is new."""
+    """Adds a winner, and returns whether it is new."""
     stored = sa.select(models.Winner.config).filter_by(task_id=row["task_id"], run_id=row["run_id"])
     config = connection.scalar(stored)
     if config not in (None, row["config"]):
@@ -171,10 +171,10 @@ def _add_winner(connection: sa.Connection, record: Record, row: Mapping[str, Any
 
 
 def _add_measurements(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> int:
-    """Returns how many were new."""
+    """Adds measurements, and returns how many were new."""
     columns = models.Measurement.__table__.c
     insert = _insert_new(connection, models.Measurement)
-    if connection.dialect.name == "postgresql":  # which uses up an id for a row that conflicts
+    if connection.dialect.name == "postgresql":  # PostgreSQL uses up an id even for a row that conflicts
         given = {name: sa.bindparam(name, type_=columns[name].type) for name in rows[0]}
         is_stored = sa.exists().where(*(columns[name] == given[name] for name in _ONE_MEASUREMENT))
         insert = insert.from_select(list(given), sa.select(*given.values()).where(~is_stored))

@@ -12,8 +12,8 @@ from tuner.errors import ArgumentError
 
 
 def merged(reader: Reader, log: Path, best_only: bool) -> Iterator[Record]:
-    """Each record of either once, in `export_order`. Raises ArgumentError at once if the log cannot be read."""
-    # A log from `export` is in order, so it needs no memory.
+    """The records of both, each once, in `export_order`. Raises ArgumentError at once if the log cannot be read."""
+    # A log from `export` is already sorted, so it can be streamed.
     is_sorted = all(a <= b for a, b in itertools.pairwise(map(export_order, read_log(log))))
     logged: Iterable[Record] = read_log(log) if is_sorted else sorted(read_log(log), key=export_order)
     if best_only:
@@ -49,6 +49,6 @@ def _each_once(records: Iterable[Record], log: Path) -> Iterator[Record]:
                     f"{log} has another config for the same record of {record.task.label}, in the run of "
                     f"{record.run.started}; give an edited record a later `started`, or pass --replace"
                 )
-            # The copy that says more is kept.
+            # Keep the more informative copy: a final verdict, then a workload with a name.
             by_run[record.run] = max(first, record, key=lambda each: (not each.is_provisional, each.task.is_named))
         yield from (by_run[run] for run in sorted(by_run))

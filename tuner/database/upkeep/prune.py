@@ -40,7 +40,7 @@ def find_surplus(location: Location, keep: int) -> list[Surplus]:
             for table, condition in unwanted.items():
                 where = (table.task_id == ids[task]) & condition
                 count, last = connection.execute(sa.select(sa.func.count(), sa.func.max(table.id)).where(where)).one()
-                if count:  # what is recorded after the user has seen the list stays
+                if count:  # records added after the user has seen the list are kept
                     total += count
                     removals.append(sa.delete(table).where(where, table.id <= last))
             if total:

@@ -15,7 +15,7 @@ def _elu(x: Tensor, alpha: float) -> Any:
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Any:
-    """Below zero, 1 + erf and 1 + tanh would cancel."""
+    """GELU, written without 1 + erf or 1 + tanh, which would cancel below zero."""
     require_one_of(approximate, "approximate", ("none", "tanh"))
     if approximate == "tanh":
         return x * ops.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))

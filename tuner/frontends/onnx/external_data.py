@@ -20,14 +20,14 @@ def load_external_data(tensor: onnx.TensorProto, model: Path) -> None:
         with path.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)
-    except (OSError, RuntimeError) as error:  # the second is a loop of links
+    except (OSError, RuntimeError) as error:  # RuntimeError means a loop of links
         raise ModelError(f"cannot read its data from {location!r}: {getattr(error, 'strerror', error)}") from None
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
 
 
 def _resolved(location: str, model: Path) -> Path:
-    """Behind all its links, the file must lie under the model's folder, or under that of the file that the model is."""
+    """The data file's real path. It must lie under the model's folder, or that of the model's link target."""
     folders = model.parent.resolve(), model.resolve().parent
     paths = [(folder / location).resolve() for folder in folders]
     path = next((each for each in paths if each.exists()), paths[0])

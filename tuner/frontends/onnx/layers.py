@@ -18,7 +18,7 @@ from tuner.ops.pooling import pool_of
 from tuner.ops.windows import Sliding
 
 _FOLDED_MEAN = 16
-"""In deviations. Up to this, a batch normalisation's mean joins its bias, and the cancellation costs at most 4 bits."""
+"""In standard deviations. Batch normalisation folds a mean up to this into its bias, which cancels at most 4 bits."""
 
 
 @rounded_once
@@ -39,7 +39,7 @@ def _max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **window: Any)
 
 
 def _average_pool(x: Tensor, kernel_shape: Any, **window: Any) -> Any:
-    """PyTorch's divisor leaves out what `ceil_mode` adds. It has no dilated form, and ONNX's test of that counts it."""
+    """As in PyTorch, the divisor omits what `ceil_mode` adds, except with dilation, where ONNX's test counts it."""
     if max(window.get("dilations", [1])) > 1 and window.get("count_include_pad") and window.pop("ceil_mode", 0):
         steps = window.get("strides"), window["dilations"], window.get("pads")
         sliding = Sliding.of(x.ndim - 2, *steps, window.pop("auto_pad", "NOTSET"))
@@ -50,7 +50,7 @@ def _average_pool(x: Tensor, kernel_shape: Any, **window: Any) -> Any:
 def _pooled_positions(
     x: Tensor, y: Tensor, by_columns: int, kernel_shape: Any, ceil_mode: int = 0, auto_pad: str = "NOTSET", **steps: Any
 ) -> Any:
-    """Where in x each maximum first lies."""
+    """MaxPool's indices: the flat position in x of the first occurrence of each maximum."""
     lengths, rank = x.shape[2:], x.ndim - 2
     sliding = Sliding.of(rank, steps.get("strides"), steps.get("dilations"), steps.get("pads"), auto_pad)
     op = pool_of("max", lengths, tuple(kernel_shape), sliding, bool(ceil_mode))
@@ -102,7 +102,7 @@ def _batch_norm(
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """In the precision that the node asks for, but no lower than its own or float32."""
+    """Casts x to the precision that `stash_type` asks for, but no lower than its own or float32."""
     return x.astype(np.float64) if stash_type == onnx.TensorProto.DOUBLE else widened(x)
 
 

@@ -28,7 +28,7 @@ class Node(NamedTuple):
     inputs: tuple[Value | None, ...]  # None for one that is left out
     outputs: tuple[Value | None, ...]
     attributes: Mapping[str, onnx.AttributeProto]
-    opset: int  # of the graph or the function that it was written in; 0 if there is none
+    opset: int  # the opset of the graph or function that holds the node; 0 if there is none
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"
@@ -47,7 +47,7 @@ class _Body(NamedTuple):
         return self.arguments.get(name, Value(name, self.scope)) if name else None
 
     def bind(self, node: onnx.NodeProto) -> Node:
-        """An attribute that refers to one that the call lacks is left out."""
+        """The node with this body's values and attributes. References to attributes that the call lacks are dropped."""
         found = {a.name: self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         return Node(
             node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}",
@@ -60,7 +60,7 @@ class _Body(NamedTuple):
 
 
 def nodes_of(source: str, model: onnx.ModelProto) -> list[Node]:
-    """`onnx.inliner` would drop default attributes, and skip or rewrite the functions of another opset."""
+    """Inlines functions. `onnx.inliner` would drop default attributes, and skip or rewrite those of another opset."""
     refuse_huge(source, len(model.graph.node))
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     nodes, scopes, opset = list[Node](), itertools.count(1), _opset(model.opset_import)
@@ -75,7 +75,7 @@ def nodes_of(source: str, model: onnx.ModelProto) -> list[Node]:
                 f"{source} has over {MAX_MODEL_NODES:,} nodes with those of its functions; that is the limit"
             )
         if (function := functions.get((written.domain, written.op_type, written.overload))) is None:
-            nodes.append(node._replace(attributes=_settled(node)))
+            nodes.append(node._replace(attributes=_with_defaults(node)))
             continue
         if len(bodies) > len(functions):
             raise ModelError(f"{source}, {node}: its function calls itself, which ONNX forbids")
@@ -95,8 +95,8 @@ def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return max((each.version for each in imports if each.domain in _STANDARD), default=0)
 
 
-def _settled(node: Node) -> dict[str, onnx.AttributeProto]:
-    """With the defaults of floats. Empty attributes of a window, and a tool's own, count as left out."""
+def _with_defaults(node: Node) -> dict[str, onnx.AttributeProto]:
+    """The node's attributes, with float defaults added, and without empty window attributes or tools' private ones."""
     given = {
         name: each
         for name, each in node.attributes.items()
@@ -107,7 +107,7 @@ def _settled(node: Node) -> dict[str, onnx.AttributeProto]:
 
 @cache
 def _float_defaults(operator: str, opset: int) -> dict[str, onnx.AttributeProto]:
-    """ONNX Runtime had some operators before ONNX did, so those may appear in an opset that lacks them."""
+    """An operator's default float attributes. ONNX Runtime had some operators early, so the opset may lack it."""
     for version in (max(opset, 1), LAST_OPSET):
         if onnx.defs.has(operator, version):
             defaults = {name: a.default_value for name, a in onnx.defs.get_schema(operator, version).attributes.items()}
@@ -116,7 +116,7 @@ def _float_defaults(operator: str, opset: int) -> dict[str, onnx.AttributeProto]
 
 
 def _in_order(source: str, nodes: Sequence[Node]) -> list[Node]:
-    """As written, but that a node waits for those that it reads."""
+    """Sorts the nodes topologically, keeping the written order where possible."""
     writers: dict[Value | None, int] = {}
     for number, node in enumerate(nodes):
         for value in filter(None, node.outputs):

@@ -1,8 +1,8 @@
 """Each ONNX operator as a function: its inputs by position, and its attributes by name.
 
-One that has the parameter `opset` is given the model's, and one that has `outputs` how many its node has. What was
-an attribute in an old opset and is an input in a new one has one parameter, which takes either. A float
-attribute is always given, with the default of ONNX's schema if the node has none.
+A function with the parameter `opset` gets the model's opset, and one with `outputs` gets its node's number of
+outputs. A value that is an attribute in an old opset and an input in a new one has one parameter, which takes
+either. A float attribute is always passed, with the default of ONNX's schema if the node has none.
 """
 
 import math
@@ -36,7 +36,7 @@ def _lengths(shape: tuple[int | None, ...]) -> list[int]:
 
 
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Any:
-    """A bound that is left out is the dtype's last finite number."""
+    """A bound that is left out defaults to the dtype's lowest or highest finite number."""
     if x.dtype.kind != "f":
         return ops.clip(x, min, max)
     last = np.finfo(x.dtype).max
@@ -95,7 +95,7 @@ def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, st
 
 
 def _clamped_slice(x: Tensor, key: tuple[slice, ...]) -> Tensor:
-    """A start before the first element is the first element, even going backwards, where Python selects nothing."""
+    """Slices as ONNX does: a start before the first element is clamped to it, even backwards, unlike in Python."""
     starts = (part.start and max(part.start, -length) for part, length in zip(key, x.shape, strict=True))
     return x[tuple(slice(start, part.stop, part.step) for start, part in zip(starts, key, strict=True))]
 
@@ -188,7 +188,7 @@ def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
     return blocks.reshape(n, c * b**2, h // b, w // b)
 
 
-_SAME = {
+_DIRECT = {
     "Abs": ops.abs, "Add": ops.add, "And": ops.logical_and, "BitwiseAnd": ops.bitwise_and, "BitwiseNot": ops.invert,
     "BitwiseOr": ops.bitwise_or, "BitwiseXor": ops.bitwise_xor, "Ceil": ops.ceil, "Equal": ops.equal,
     "Exp": ops.exp, "Floor": ops.floor, "GatherND": ops.gather_nd, "Greater": ops.greater,
@@ -200,7 +200,7 @@ _SAME = {
 }  # fmt: skip
 
 OPERATORS: dict[str, Any] = {
-    **_SAME,
+    **_DIRECT,
     **ACTIVATIONS,
     **LAYERS,
     **REDUCTIONS,

@@ -37,7 +37,7 @@ def read_onnx(given: Path | onnx.ModelProto) -> Model:
     nodes = nodes_of(source, model)
     refuse_unsupported(source, (node.operator for node in nodes if node.operator not in OPERATORS))
     for operator, opset in {(node.operator, node.opset) for node in nodes}:
-        # An older model will do if its operators have at most gained dtypes since, as they did from opset 7 on.
+        # An older opset is accepted if its operators have only gained dtypes since, which holds from opset 7 on.
         if not 0 < opset <= LAST_OPSET or (opset < 7 and _has_changed(operator, opset)):
             raise ModelError(
                 f"{source} has opset {opset or None}; "
@@ -52,7 +52,7 @@ def read_onnx(given: Path | onnx.ModelProto) -> Model:
     inputs = []
     for value in graph.input:
         has_default = Value(value.name) in stored
-        with suppress(*[ModelError] * has_default):  # an input that no array can be given for keeps its default
+        with suppress(*[ModelError] * has_default):  # an input of an unsupported type keeps its default
             inputs.append(_declared(source, value)._replace(has_default=has_default))
     build = _Build(source, nodes, stored, tuple(Value(output.name) for output in graph.output))
     reads_shapes = any(node.operator in ("Shape", "Size") for node in nodes)

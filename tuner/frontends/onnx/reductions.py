@@ -14,7 +14,7 @@ from tuner.templates.operators.identities import neutral
 
 
 def _reduction(function: Callable[[Tensor, Any], Any]) -> Callable[..., Any]:
-    """`function` takes x and the axes, and keeps them."""
+    """Makes an ONNX reduction from `function`, which takes x and the axes, and keeps the reduced axes."""
 
     def convert(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         given = () if axes is None else tuple({as_axis(axis, x.ndim) for axis in whole_numbers(axes, "axes")})
@@ -25,7 +25,7 @@ def _reduction(function: Callable[[Tensor, Any], Any]) -> Callable[..., Any]:
     return convert
 
 
-def _real(x: Tensor) -> Tensor:
+def _as_float(x: Tensor) -> Tensor:
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
@@ -38,7 +38,7 @@ def _mean(x: Tensor, axes: Any) -> Any:
 
 
 def _integer_mean(x: Tensor, axes: Any) -> Any:
-    """Truncated towards zero. Quotients and remainders are summed apart, so that nothing overflows."""
+    """The mean, truncated towards zero. Quotients and remainders are summed separately, so that nothing overflows."""
     count, x = math.prod(x.shape[axis] for axis in axes), x.astype(f"{x.dtype.kind}8")
     quotients, remainders = (_sum(x // count, axes), _sum(x % count, axes))
     floor = quotients + remainders // count
@@ -46,11 +46,11 @@ def _integer_mean(x: Tensor, axes: Any) -> Any:
 
 
 def _norm(x: Tensor, axes: Any) -> Any:
-    near = ops.sqrt(_sum(_real(x) * _real(x), axes))
+    near = ops.sqrt(_sum(_as_float(x) * _as_float(x), axes))
     if x.dtype.kind == "f":
         return near
-    # float64's root may lie just below a whole one, so one step of Newton's method follows. The squares wrap, but
-    # their difference is small enough to come out exactly.
+    # The float64 root may lie just below an integer root, so one Newton step follows. The squares wrap, but
+    # their difference is small enough to be exact.
     squares, root = _sum(x.astype(np.int64) ** 2, axes), near.astype(np.int64)
     root = root + (squares - root * root) // (2 * root)
     root = root - (squares - root * root < 0)
@@ -68,8 +68,8 @@ def _extreme(kind: str) -> Callable[[Tensor, Any], Any]:
 
 
 def _log_sum_exp(x: Tensor, axes: Any) -> Any:
-    """The largest element's 1 is kept out of the sum, where it would swamp the digits of the small ones."""
-    top = _extreme("max")(x := _real(x), axes)
+    """The largest element's term, exp(0) = 1, is kept out of the sum, where it would swamp the small terms' digits."""
+    top = _extreme("max")(x := _as_float(x), axes)
     ties, small = _sum((x == top).astype(x.dtype), axes), _sum(ops.where(x == top, 0, ops.exp(x - top)), axes)
     return top + ops.log1p(small + (ties - 1))
 
@@ -88,7 +88,7 @@ REDUCTIONS: dict[str, Any] = {
     "ArgMin": _position(ops.argmin),
     "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),
     "ReduceL2": _reduction(_norm),
-    "ReduceLogSum": _reduction(lambda x, axes: ops.log(_sum(_real(x), axes))),
+    "ReduceLogSum": _reduction(lambda x, axes: ops.log(_sum(_as_float(x), axes))),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMax": _reduction(_extreme("max")),
     "ReduceMean": _reduction(_mean),

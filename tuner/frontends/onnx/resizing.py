@@ -11,7 +11,7 @@ from tuner.ops.resize_lengths import ModelScale
 
 
 def _resized(x: Tensor, sizes: Any = None, scales: Any = None, **settings: Any) -> Any:
-    """Beyond `ops.resize`: ONNX's lengths, an empty result, and interpolation of the widest integers."""
+    """`ops.resize`, extended with ONNX's output lengths, empty results, and interpolation of the widest integers."""
     axes = as_axes(settings.get("axes", range(x.ndim)), x.ndim)
     if scales is not None:
         scales = list(map(ModelScale, np.asarray(known(scales, "scales"), np.float32)))
@@ -28,7 +28,7 @@ def _resized(x: Tensor, sizes: Any = None, scales: Any = None, **settings: Any) 
 
 
 def upsample(x: Tensor, scales: Any = None, mode: str = "nearest") -> Any:
-    """Also Resize in opset 10. Its nearest rounds down along an axis that grows, and up along one that shrinks."""
+    """Upsample, and Resize in opset 10. Nearest mode rounds down on an axis that grows, and up on one that shrinks."""
     scales, asymmetric = known(scales, "scales"), {"coordinate_transformation_mode": "asymmetric"}
     if mode != "nearest":
         return _resized(x, None, scales, mode=mode.removeprefix("bi"), **asymmetric)

@@ -31,7 +31,7 @@ def array_of(tensor: Stored) -> Array:
 
 
 def _dense(tensor: onnx.SparseTensorProto) -> Array:
-    """An index is a position in the flattened tensor, or a row of coordinates."""
+    """Expands a sparse tensor, whose indices are flat positions or rows of coordinates."""
     values, shape = array_of(tensor.values), tuple(tensor.dims)
     check_size(shape, values.dtype)
     dense = np.zeros(shape, values.dtype)

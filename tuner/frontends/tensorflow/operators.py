@@ -102,7 +102,7 @@ def _floor_divide(a: Tensor, b: Tensor) -> Any:
 
 
 def _floor_mod(a: Tensor, b: Tensor) -> Any:
-    """A remainder of zero keeps the sign of a, where NumPy's takes that of b."""
+    """FloorMod, in which a zero remainder keeps the sign of a. NumPy's takes the sign of b."""
     rest = ops.fmod(a, b)
     return ops.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
@@ -161,4 +161,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda attr, x: ops.squeeze(x, list(attr["squeeze_dims"].list.i) or None),
     "StridedSlice": _strided_slice,
 }
-"""Each takes the node's attributes, and then its inputs."""
+"""Each function takes the node's attributes, and then its inputs."""

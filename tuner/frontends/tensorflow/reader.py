@@ -59,7 +59,7 @@ class _Build:
         graph, nodes = tracing.get(), {node.name: node for node in graph_pb2.GraphDef.FromString(self.data).node}
         assert graph
         values = dict(inputs)
-        # A name that starts with a caret only orders nodes.
+        # A name that starts with a caret is a control dependency, which carries no value.
         reads = {
             name: [_producer(each) for each in node.input if not each.startswith("^")] for name, node in nodes.items()
         }

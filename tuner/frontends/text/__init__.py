@@ -1,1 +1,1 @@
-"""Programs as command lines and workload files name them."""
+"""Reads programs from command lines and workload files."""

@@ -20,7 +20,7 @@ _TENSORS = ("condition", "x", "y", "indices", "updates", "arrays", "w", "scale",
 
 @dataclass(frozen=True)
 class Call:
-    """Called with tensors, it is a program."""
+    """An operator with its inputs and arguments. It is callable on tensors, so it can be traced as a program."""
 
     op: str
     inputs: tuple[Spec | Array, ...]
@@ -58,7 +58,7 @@ class Call:
 
 
 def parse_dtype(text: str) -> str:
-    """Also takes `FLOAT32`, and `f32`, `i8` or `u8`, which count bits."""
+    """A dtype's NumPy name. It also takes `FLOAT32`, and short forms such as `f32`, `i8` or `u8`, which count bits."""
     name = text.strip().lower()
     if (short := re.fullmatch(r"(fp?|i|u)(\d+)", name)) is not None:
         name = _SHORT_KINDS[short[1]] + short[2]
@@ -68,7 +68,7 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_input(text: str, folder: Path = Path()) -> Spec | Array:
-    """`DTYPE:SHAPE`, or the path of a `.npy` file."""
+    """Parses an input: `DTYPE:SHAPE`, or the path of a `.npy` file."""
     if text.lower().endswith(".npy"):
         try:
             with (folder / text).open("rb") as file:
@@ -97,7 +97,7 @@ def _parse_value(text: str) -> object:
 
 
 def parse_words(op: str, words: Sequence[str]) -> Call:
-    """Inputs and `name=value` arguments, in any order."""
+    """Parses a call from inputs and `name=value` arguments, in any order."""
     inputs, arguments = [], {}
     for word in words:
         name, equals, value = word.partition("=")

@@ -12,7 +12,7 @@ from tuner.errors import ArgumentError, TunerError, not_one_of
 
 
 def read_function(path: Path, name: str) -> Callable[..., Any]:
-    """Runs the file as a module, so not its `if __name__ == "__main__"` part. It can import the files beside it."""
+    """Runs the file as a module, skipping its `if __name__ == "__main__"` part. It can import the files beside it."""
     if not path.is_file():
         raise ArgumentError(f"cannot read {path}: there is no such file")
     sys.path.insert(0, str(path.resolve().parent))
@@ -31,7 +31,7 @@ def read_function(path: Path, name: str) -> Callable[..., Any]:
 
 @contextmanager
 def users_code(path: Path) -> Iterator[None]:
-    """Turns a mistake in the file into a message with its line. What it prints stays off standard output."""
+    """Turns an error in the user's file into a message with its line, and sends the file's output to standard error."""
     try:
         with redirect_stdout(sys.stderr):
             yield

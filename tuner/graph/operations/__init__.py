@@ -1,1 +1,1 @@
-"""What a tensor's operators and methods add to a graph. They work on any `Value`, and give one of its class."""
+"""The nodes that a tensor's operators and methods add to a graph. Each takes any `Value`, and returns its class."""

@@ -1,4 +1,4 @@
-"""Checks on the arguments of operators that are not tensors."""
+"""Checks on operators' non-tensor arguments."""
 
 import operator
 from collections.abc import Collection
@@ -17,17 +17,17 @@ def require_numbers(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
 
 
 def known(value: Any, name: str) -> Any:
-    """A traced tensor as its value, and anything else as it is."""
-    if not hasattr(value, "stand_in"):
+    """The value of a traced tensor, which must be known while tracing. Anything else is returned unchanged."""
+    if not hasattr(value, "as_placeholder"):
         return value
     try:
         return np.asarray(value)[()]
     except ArgumentTypeError:
-        mend = (
+        advice = (
             "use a constant, give a jitted function integers or a tuple of them, "
             "or pass a model's input as an array, not a Spec"
         )
-        raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; {mend}") from None
+        raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; {advice}") from None
 
 
 def as_flag(value: object, name: str) -> bool:
@@ -42,7 +42,7 @@ def require_one_of(value: object, name: str, choices: Collection[str]) -> None:
 
 
 def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
-    """One number, or a sequence of them."""
+    """A tuple of integers, from one number or a sequence of them."""
     values = known(values, name)
     listed = [known(each, name) for each in values] if np.iterable(values) else [values]
     try:
@@ -62,7 +62,7 @@ def whole_number(value: Any, name: str) -> int:
 
 
 def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
-    """Distinct axes, counted from the front."""
+    """Checks that the axes are distinct and in range, and makes negative ones positive."""
     given = whole_numbers(axes, "axes")
     if any(not -rank <= axis < rank for axis in given):
         raise ArgumentError(f"axes {given} are out of range; x has {rank} axes, so use {-rank} to {rank - 1}")

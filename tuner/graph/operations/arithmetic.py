@@ -25,13 +25,13 @@ def cast(x: V, to: DTypeLike) -> V:
 
 
 def settled(operands: Sequence[Any], integers_too: bool = True) -> list[Any]:
-    """An input that was a Python number takes the dtype of the tensor beside it, as the number would."""
+    """Casts each input that was a Python number to the dtype of the other operand, as NumPy would cast the number."""
     beside = next((x.dtype for x in operands if not (is_python_number(x) or x.was_number)), None)
 
     def settle(x: Any) -> Any:
         if beside is None or is_python_number(x) or not x.was_number:
             return x
-        # Only an input itself can be checked, on each call, to fit a narrower integer.
+        # Each call can check that an input fits a narrower integer, but not that a computed value does.
         is_input = isinstance(x.graph.nodes[x.number].op, Input)
         if integers_too and is_input and beside.kind in "iu" and x.dtype.kind == "i":
             x.graph.narrowed.append((x.number, beside))
@@ -42,7 +42,7 @@ def settled(operands: Sequence[Any], integers_too: bool = True) -> list[Any]:
 
 
 def first_value(operands: Sequence[Any]) -> Any:
-    """Of values and Python numbers."""
+    """The first operand that is not a Python number."""
     return next(x for x in operands if not is_python_number(x))
 
 
@@ -54,14 +54,14 @@ def in_dtype(operands: Sequence[Any], dtype: np.dtype[Any]) -> list[Any]:
 
 
 def promoted(operands: Sequence[V | float]) -> list[V]:
-    """All in the dtype that NumPy gives them together."""
+    """The operands, cast to their common dtype under NumPy's promotion rules."""
     given = settled(operands)
     kinds = [x if is_python_number(x) else require_numbers(x.dtype, "an operand") for x in given]
     return in_dtype(given, np.result_type(*kinds))
 
 
 def promotion_note(name: str, operands: Sequence[Any], dtype: np.dtype[Any]) -> str:
-    """Says so if data that is narrower is computed on in float64."""
+    """A note for `explain` if narrower data was promoted to float64, and otherwise an empty string."""
     tensors = [x for x in operands if not is_python_number(x)]
     if dtype != np.float64 or all(x.dtype == dtype or x.number in x.graph.nodes.fixed or x.was_number for x in tensors):
         return ""
@@ -84,7 +84,7 @@ def _kind(x: Any) -> Any:
 
 
 def ufunc(name: str, *given: V | float) -> V:
-    """One operand at least is no Python number."""
+    """Adds an elementwise operator. At least one operand must be a `Value`, not a Python number."""
     if name in _MIRRORED:
         name, given = _MIRRORED[name], given[::-1]
     first: V = first_value(given)
@@ -113,7 +113,7 @@ def ufunc(name: str, *given: V | float) -> V:
 
 
 def _compare_signs(name: str, left: V, right: V) -> V:
-    """No dtype holds both a signed integer and a uint64, but a negative number is below any that is unsigned."""
+    """Compares a signed integer with a uint64. No dtype holds both, so negative numbers are handled separately."""
     negative = ufunc("less", left if left.dtype.kind == "i" else right, 0)
     unsigned = ufunc(name, cast(left, np.uint64), cast(right, np.uint64))
     if name == "not_equal" or (name != "equal" and left.dtype.kind == "i"):
@@ -122,7 +122,7 @@ def _compare_signs(name: str, left: V, right: V) -> V:
 
 
 def _small_power(x: V, y: V) -> V | None:
-    """The constant exponents that have a cheaper form."""
+    """A cheaper form of `x ** y` for a few constant exponents, or None."""
     exponent = y.constant
     if exponent is not None and x.dtype.kind == "i" and (exponent < 0).any():
         raise ArgumentError("an integer cannot have a negative power; cast it to a float first")

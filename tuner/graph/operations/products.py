@@ -14,7 +14,7 @@ from tuner.templates.contraction.meaning import Matmul
 
 
 def factors(x: V, y: V) -> tuple[V, V, np.dtype[Any]]:
-    """Both in the dtype of the result, and the dtype that their products are summed in."""
+    """Both operands in the result's dtype, and the accumulator dtype in which their products are summed."""
     x, y = promoted([x, y])
     return x, y, x.dtype if x.dtype.itemsize >= 4 else np.dtype(np.float32 if x.dtype.kind == "f" else np.int32)
 

@@ -13,11 +13,11 @@ from tuner.templates.operators.indexed import Gather
 
 _KEEP_BOOLS = ("bitwise_and", "bitwise_or", "bitwise_xor")
 _LARGEST = 0.999 * 2.0**63
-"""An estimate in float32 that is below this fits in int64."""
+"""If the float32 estimate of a result is below this, the result fits in int64."""
 
 
 def operate(name: str, *given: Any) -> Any:
-    """As `arithmetic.ufunc`, which it is unless the operands are all numbers, or the exponent is one."""
+    """Like `arithmetic.ufunc`, but with Python's rules if all operands were Python numbers, or the exponent was."""
     if not all(is_python_number(x) or x.was_number for x in given):
         result = ufunc(name, *given)
         may_be_fraction = name == "power" and result.dtype.kind == "i" and getattr(given[1], "was_number", False)
@@ -29,7 +29,7 @@ def operate(name: str, *given: Any) -> Any:
 
     first, (left, right) = first_value(given), given
     if name == "power" and (right if is_python_number(right) else first.graph.example(right) or 0) < 0:
-        return _fraction(left, right)
+        return _negative_power(left, right)
     result, conditions = ufunc(name, left, right), []
     if name in ("power", "left_shift", "right_shift") and not is_python_number(right):
         conditions.append(ufunc("greater_equal", right, 0))
@@ -51,7 +51,7 @@ def _is_whole(x: Any) -> bool:
 
 
 def _as(x: Any, dtype: Any) -> Any:
-    """A number still, in this dtype. One that is known while tracing becomes a float."""
+    """Casts a value, which still counts as a Python number. A number that is known while tracing becomes a float."""
     if is_python_number(x):
         return float(x)
     result = cast(x, dtype)
@@ -59,14 +59,14 @@ def _as(x: Any, dtype: Any) -> Any:
     return result
 
 
-def _fraction(base: Any, exponent: Any) -> Any:
-    """A negative power of an integer is a float."""
+def _negative_power(base: Any, exponent: Any) -> Any:
+    """An integer to a negative power, which is a float in Python."""
     result = operate("power", _as(base, np.float64), _as(exponent, np.float64))
     return _checked(result, ufunc("less", ufunc("absolute", result), np.inf))
 
 
 def _checked(x: V, holds: V) -> V:
-    """Kernels report nothing but an index out of range, so a call that fails the condition picks such an index."""
+    """`x`, with a run-time check of `holds`. Kernels can report only a bad index, so a failure is made into one."""
     if x.graph.example(holds) is False:
         raise IndexRangeError.of(NO_PYTHON_ANSWER, 1)
     index = ufunc("multiply", cast(ufunc("invert", cast(holds, bool)), np.int64), NO_PYTHON_ANSWER)

@@ -17,7 +17,7 @@ Settings = tuple[str, tuple[int, ...] | None, np.dtype[Any] | None, bool]
 
 
 def settings(kind: str, rank: int, axis: Any, dtype: Any, keepdims: object) -> Settings:
-    """The arguments of `reduce`, checked."""
+    """Checks and normalises the arguments of `reduce`."""
     if axis is not None:
         axis = (as_axis(axis, rank),) if kind.startswith("arg") else tuple(sorted(as_axes(axis, rank)))
     return (
@@ -29,7 +29,7 @@ def settings(kind: str, rank: int, axis: Any, dtype: Any, keepdims: object) -> S
 
 
 def computable(x: V) -> V:
-    """In a dtype that kernels do arithmetic on, and that holds its values."""
+    """Casts bool to uint8 and float16 to float32, since kernels do no arithmetic in those two dtypes."""
     return cast(x, {"bool": "uint8", "float16": "float32"}.get(require_numbers(x.dtype, "x").name, x.dtype))
 
 

@@ -91,7 +91,7 @@ def squeeze(x: V, axes: tuple[int, ...]) -> V:
 
 
 def expand_dims(x: V, axes: Sequence[int]) -> V:
-    """`axes` are the result's, counted from the front."""
+    """Inserts axes of length 1. `axes` are non-negative positions in the result."""
     return index(x, [None if axis in axes else slice(None) for axis in range(x.ndim + len(axes))]) if axes else x
 
 
@@ -110,7 +110,7 @@ def broadcast_to(x: V, shape: Shape) -> V:
 
 
 def joined(parts: Sequence[V], axis: int) -> V:
-    """The parts have one dtype, and differ only along the axis."""
+    """Concatenates parts that have one dtype, and differ only along the axis."""
     first = parts[0]
     parts = [part for part in parts if part.shape[axis]] or [first]
     while len(parts) > _MOST_PARTS:
@@ -120,7 +120,7 @@ def joined(parts: Sequence[V], axis: int) -> V:
 
 
 def stack(*given: Any) -> Any:
-    """The parts, then the new axis."""
+    """Stacks tensors. The arguments are the parts, followed by the new axis."""
     *parts, axis = given
     for number, part in enumerate(parts):
         if part.shape != parts[0].shape:

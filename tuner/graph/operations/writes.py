@@ -22,7 +22,7 @@ _REFLECTED: dict[np.ufunc, str] = {
 
 @dataclass
 class Storage:
-    """The memory that a tensor would share with its views in NumPy. A write leaves only the written one usable."""
+    """The memory that a tensor would share with its views in NumPy. After a write, only the written one is usable."""
 
     is_argument: bool = False
     writes: int = 0
@@ -46,7 +46,7 @@ def require_fit(result: Value, target: Any, operand: object) -> None:
 
 
 class UfuncHook:
-    """`__array_ufunc__`. NumPy looks on the class, but a masked array on the instance, and defers only to None."""
+    """`__array_ufunc__`. NumPy reads the class's. A masked array reads the instance's, and defers only to None."""
 
     def __get__(self, instance: object, owner: type) -> Any:
         return _ufunc if instance is None else None
@@ -67,7 +67,7 @@ def _ufunc(tensor: Value, ufunc: np.ufunc, method: str, *inputs: Any, **options:
 
 
 def _written(array: Any, result: Any, operand: Value) -> Any:
-    """After `array += tensor` the name stands for a tensor, and the array itself is out of date."""
+    """After `array += tensor` the name refers to a tensor, so the array itself is marked as stale."""
     if not array.flags.writeable:
         raise ArgumentError("an in-place operator cannot write to a read-only array; write y = y + z, not y += z")
     require_fit(result, array, operand)

@@ -21,7 +21,7 @@ from tuner.templates.reduction.meaning import OverAxes
 from tuner.templates.resize.meaning.operator import Resize
 
 _LEAST_ELEMENTS = 1 << 18
-"""A smaller image stays in the cache."""
+"""A smaller image stays in the cache, so the rewrite gains nothing."""
 _MOST_TAPS = 4
 
 
@@ -29,13 +29,13 @@ def resize_into_reduction(context: Context, number: int) -> Replacement | None:
     node = context.nodes[number]
     if not (isinstance(op := node.op, Resize) and _is_only_reduced(context, number, op.axes)):
         return None
-    if not _gains(context.nodes, number, op):
+    if not _is_profitable(context.nodes, number, op):
         return None
     return Replacement(number, lambda new, numbers: _split(new, node._replace(operands=(numbers[node.operands[0]],))))
 
 
 def _is_only_reduced(context: Context, number: int, axes: Sequence[int]) -> bool:
-    """Whether only elementwise operators lie between it and a reduction over other axes than these."""
+    """Whether only elementwise operators lie between the node and a reduction over none of these axes."""
     nodes = context.nodes
     while (reader := context.only_reader(number)) is not None:
         if isinstance(op := nodes[reader].op, OverAxes):
@@ -46,7 +46,7 @@ def _is_only_reduced(context: Context, number: int, axes: Sequence[int]) -> bool
     return False
 
 
-def _gains(nodes: Nodes, number: int, op: Resize) -> bool:
+def _is_profitable(nodes: Nodes, number: int, op: Resize) -> bool:
     node, axis = nodes[number], op.axes[0]
     shape = nodes[node.operands[0]].shape
     return (

@@ -17,7 +17,7 @@ class Context:
         self._results, self._readers = set(results), nodes.readers(self.live)
 
     def only_reader(self, number: int) -> int | None:
-        """None if the node has several, or is a result."""
+        """The node's one reader, or None if it has several or is a result."""
         readers = self._readers[number]
         return readers[0] if len(readers) == 1 and number not in self._results else None
 
@@ -25,7 +25,7 @@ class Context:
 class Replacement(NamedTuple):
     node: int
     build: Callable[[Nodes, Mapping[int, int]], int]
-    """Adds nodes to the new graph, given the new numbers of all earlier nodes. Returns the one that takes its place."""
+    """Adds nodes to the new graph, given the new numbers of all earlier nodes. Returns the replacement for `node`."""
 
 
 Rule = Callable[[Context, int], Replacement | None]

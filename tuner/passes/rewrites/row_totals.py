@@ -21,10 +21,10 @@ from tuner.templates.operators.views import View
 from tuner.templates.operators.workload import Node, Shape
 from tuner.templates.reduction.meaning import Reduce, RowTotal
 
-_ONE_THREADS_ROW = 256 << 10
-"""Bytes. A longer row is worth splitting among idle threads, which only a plain reduction can do."""
+_LONG_ROW_BYTES = 256 << 10
+"""In bytes. A longer row is worth splitting among idle threads, which only a plain reduction can do."""
 _MOST_STEPS = 16
-"""Of the arithmetic on a total, and of the search for a shared source."""
+"""Limits the length of the arithmetic on a total, and the depth of the search for a shared source."""
 
 
 def row_total(context: Context, number: int) -> Replacement | None:
@@ -35,7 +35,7 @@ def row_total(context: Context, number: int) -> Replacement | None:
     rows, length = math.prod(total.shape), math.prod(shape[min(op.axes) :])
     if not rows or rows * length != math.prod(shape):  # the reduced axes are not the last
         return None
-    if rows < context.device.threads and length * np.dtype(total.dtype).itemsize > _ONE_THREADS_ROW:
+    if rows < context.device.threads and length * np.dtype(total.dtype).itemsize > _LONG_ROW_BYTES:
         return None
 
     chain = [number]
@@ -45,7 +45,7 @@ def row_total(context: Context, number: int) -> Replacement | None:
         return None
     if not isinstance(nodes[reader].op, Elementwise) or nodes[reader].shape != shape:
         return None
-    # Unless the reader uses the rows again, there is nothing to find in the cache.
+    # The rewrite gains only if the reader uses the rows again, and so finds them in the cache.
     if _sources(nodes, nodes[reader].operands, shape).isdisjoint(_sources(nodes, total.operands, shape)):
         return None
     return Replacement(chain[-1], partial(_spread, nodes, chain, RowTotal(op.axes, op.kind), shape))
@@ -69,7 +69,7 @@ def _is_on_totals(nodes: Nodes, number: int, previous: int, total: Node) -> bool
 
 
 def _sources(nodes: Nodes, numbers: Sequence[int], shape: Shape) -> set[int]:
-    """Those of this shape, and the nodes of this shape that they are computed from element by element."""
+    """The given nodes of this shape, and the nodes of this shape that they are computed from elementwise."""
     found, level = set[int](), set(numbers)
     for _ in range(_MOST_STEPS):
         level = {number for number in level - found if nodes[number].shape == shape}

@@ -1,4 +1,4 @@
-"""What makes a record the same in any database, and what lets one task's records teach another."""
+"""Adds unique keys that identify a record in any database, and the columns that transfer between tasks needs."""
 
 import sqlalchemy as sa
 from alembic import op

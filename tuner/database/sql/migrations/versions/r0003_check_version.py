@@ -1,4 +1,4 @@
-"""Which check found a config wrong, and 64-bit ids for measurements, as SQLite has already."""
+"""Adds the version of the check that found a config wrong, and 64-bit measurement ids, which SQLite already has."""
 
 import sqlalchemy as sa
 from alembic import op
