@@ -1,9 +1,11 @@
+import itertools
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
 import uuid
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,27 @@ settings.load_profile("tuner")
 CPU = ":".join(filter(None, ("cpu", os.environ.get("TUNER_TEST_CPU"))))
 # PoCL would compile each kernel a second time at its first launch, which doubles the time of the OpenCL tests.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# Many tests start Python again, and each would compile the whole package from source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sweep(n)`, each n-th case is quick and the others are slow.
+
+    With `on_opencl=m`, OpenCL runs only each m-th case unless TUNER_TEST_EFFORT is set.
+    """
+    counts, kept = defaultdict(itertools.count), []
+    for item in items:
+        if sweep := item.get_closest_marker("sweep"):
+            on_opencl = item.callspec.params.get("target") == "opencl"
+            number = next(counts[item.function, on_opencl])
+            if number % sweep.args[0]:
+                item.add_marker(pytest.mark.slow)
+            if on_opencl and number % sweep.kwargs.get("on_opencl", 1) and "TUNER_TEST_EFFORT" not in os.environ:
+                continue
+        kept.append(item)
+    items[:] = kept
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,8 +74,9 @@ def opencl():
     return "opencl"
 
 
-@pytest.fixture(scope="session", params=["cpu", "opencl"])
+@pytest.fixture(scope="session", params=["cpu", pytest.param("opencl", marks=pytest.mark.slow)])
 def target(request):
+    """PoCL takes half a second to build a kernel, so the OpenCL case is slow. `QUICK_ON_BOTH` overrides that."""
     return request.getfixturevalue("opencl") if request.param == "opencl" else CPU
 
 

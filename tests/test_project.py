@@ -15,7 +15,7 @@ import zipfile
 import onnx.parser
 import pytest
 
-from support import ROOT, TUNE, unavailable
+from support import ROOT, unavailable
 from tuner import ops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,8 +36,11 @@ def test_the_operator_reference_is_up_to_date():
     assert script["PATH"].read_text() == script["page"](), "run scripts/upkeep/write_reference.py"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=str)
-def test_examples_on_a_page(page, tmp_path, request):
+@pytest.mark.sweep(20)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search("```python|\ntune ", page.read_text())], ids=lambda page: page.name
+)
+def test_examples_on_a_page(page, tmp_path, request, tune, db):
     """Python blocks run as one script, then each `tune` and `cc` line runs. Budgets are cut to a second."""
     text = re.sub(r"seconds([= ])\d+", r"seconds\g<1>1", page.read_text())
     if any("opencl" in block for block in re.findall(r"```(?:python|sh)\n(.*?)```", text, re.DOTALL)):
@@ -47,16 +50,19 @@ def test_examples_on_a_page(page, tmp_path, request):
     for language, block in re.findall(r"```(toml|c)\n(.*?)```", text, re.DOTALL):
         (tmp_path / {"toml": "workloads.toml", "c": "main.c"}[language]).write_text(block)
     (tmp_path / "model.onnx").write_bytes(onnx.parser.parse_model(MODEL).SerializeToString())
-    commands = [[sys.executable, "-c", "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))]]
-    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
-        if line.startswith("tune "):
-            commands.append([*TUNE, *shlex.split(line, comments=True)[1:]])
-        elif line.startswith("cc "):
-            commands.append(["sh", "-c", line])
-    for command in commands:
-        environment = {**os.environ, "TUNER_DB": str(tmp_path / "docs.db")}
+
+    def run(*command):
+        environment = {**os.environ, "TUNER_DB": str(db)}
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
+
+    run(sys.executable, "-c", "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
+        if line.startswith("tune "):
+            status, _, errors = tune(*shlex.split(line, comments=True)[1:])
+            assert status == 0, errors
+        elif line.startswith("cc "):
+            run("sh", "-c", line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -69,6 +75,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, tmp_path):
     def run(*command, cwd=tmp_path, **environment):

@@ -54,6 +54,7 @@ def test_input_past_a_limit_is_refused_before_anything_is_allocated(program, sha
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_too_many_nodes():
     with pytest.raises(tuner.TunerError, match="over 20,000 operations"):
         tuner.compile(chain(10**9), Spec((5,), "int32"))

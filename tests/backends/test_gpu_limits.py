@@ -43,6 +43,7 @@ def under_oclgrind(code):
     return re.sub(r"\d+ warnings? generated.\n", "", result.stderr)  # its compiler counts the ones that -w hides
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_sampled_configs_under_oclgrind(part):
     count = 6 * int(os.environ.get("TUNER_TEST_EFFORT", 1))
@@ -69,7 +70,7 @@ def test_spaces_keep_within_small_limits(name):
     schedule = schedule_for(workload_of(name)[0], SMALL_GPU)
     for config in (schedule.space.default, *map(schedule.space.sample, range(12))):
         for kernel in schedule.plan(config).kernels:
-            assert SMALL_GPU.groups.excess(kernel) == ""
+            assert SMALL_GPU.groups.excess(kernel.signature) == ""
             assert "double" not in translate(kernel)
 
 
@@ -144,7 +145,8 @@ def most_spread(program, shapes, **changes):
     (step,) = lowered(program, [Spec(*each) for each in shapes]).steps
     schedule = schedule_for(step.workload, GPU)
     plan = schedule.plan(schedule.space.default | changes)
-    large = {slot.name for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if math.prod(slot.shape) > 1 << 16}
+    slots = [slot for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if not slot.counted]  # data places those
+    large = {slot.name for slot in slots if math.prod(slot.shape) > 1 << 16}
     warps = [Warp(plan, launch.kernel) for launch in plan.launches]
     return max(spread for warp in warps for name in large for spread in warp.lines[name])
 

@@ -111,6 +111,7 @@ def test_lane_operations_on_every_instruction_set_of_this_cpu(width):
             np.testing.assert_array_equal(actual, expected, err_msg=str(backend.cpu.name))
 
 
+@pytest.mark.slow
 def test_lane_operations_in_opencl(opencl):
     for function, arrays, expected in operations(16):
         (actual,) = Runner(backend_for(resolve(opencl, 1)), plan_for(function, arrays, expected, True))(arrays)

@@ -13,6 +13,7 @@ from tuner.backends.opencl.translate import PREAMBLE
 FAST_MATH = "-cl-fast-relaxed-math"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call", ["double(x)", "double(there)", "tuner.compile(lambda x: x * 3, x[: next(lengths)], target='opencl')"]
 )
@@ -43,6 +44,7 @@ def test_daemon_threads_let_the_process_exit(opencl, call):
     assert run_python(code) == "True"
 
 
+@pytest.mark.slow
 def test_a_fork_pool_hands_back_the_error(opencl, tmp_path):
     code = f"""
         import copy, multiprocessing, numpy as np, tuner
@@ -78,6 +80,7 @@ def test_a_pool_forked_before_the_first_program(opencl, before, answer):
     assert answer in run_python(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS"])
 def test_build_options_change_no_answer_now_or_later(opencl, tmp_path, variable):
     code = f"""

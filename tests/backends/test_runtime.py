@@ -69,6 +69,7 @@ def in_child(compiled, queue):
     queue.put((np.array_equal(compiled(x), expected(x)), np.array_equal(upsample(x), expected(x)), default_threads()))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_worker_processes(method):
     assert run_python(f"""
@@ -115,6 +116,7 @@ def test_idle_workers_go_to_sleep():
     )
 
 
+@pytest.mark.slow
 def test_every_thread_takes_the_callers_float_mode():
     code = """
         import ctypes, ctypes.util, platform, numpy as np, tuner
@@ -129,6 +131,7 @@ def test_every_thread_takes_the_callers_float_mode():
     assert run_python(code).split() == ["3eaaaaaa", "3eaaaaab", "3eaaaaaa"]
 
 
+@pytest.mark.slow
 def test_code_outlives_its_linkers_turn_and_memory_stays_flat():
     code = """
         import resource, numpy as np, tuner

@@ -92,6 +92,7 @@ MOVED = {
 }
 
 
+@pytest.mark.sweep(16)
 @pytest.mark.parametrize("name", [*ROUNDED, *MOVED])
 def test_a_device_that_flushes_subnormals_is_exact(lacking, name):
     program, inputs = (ROUNDED | MOVED)[name], hard_pairs()
@@ -162,6 +163,7 @@ def small_groups(reopen, monkeypatch):
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", checked)
 
 
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("name", ["where", "transpose", "planes", "argwhere", "cumsum", "matmul", "sum", "scatter"])
 def test_defaults_run_within_a_kernels_own_limit(small_groups, name):
     program, inputs = FAMILIES[name]
@@ -169,6 +171,7 @@ def test_defaults_run_within_a_kernels_own_limit(small_groups, name):
     np.testing.assert_allclose(actual, tuner.compile(program, *inputs, target="cpu")(*inputs), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_open_and_saved_programs_run_within_a_kernels_own_limit(small_groups, tmp_path):
     x = noise((70, 301), "int32")
     compiled = tuner.compile(lambda x: ops.cumsum(x.T + 1, 1), Spec((None, None), "int32"), target="opencl")

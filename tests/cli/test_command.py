@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 import tuner
-from support import TUNE, eventually, query
+from support import QUICK_ON_BOTH, TUNE, eventually, query
 from tuner import ops
 
 WHERE = ["where", "bool:300x300", "float32:300x300", "float32:"]
 
 
+@QUICK_ON_BOTH
 def test_run_list_and_show(tune, target):
     status, out, err = tune("run", *WHERE, "--trials", 3, "--target", target)
     assert status == 0
@@ -80,6 +81,7 @@ def test_devices(tune, opencl):
     assert {"cpu", "opencl:0,"} <= {line.split()[0] for line in tune("devices")[1].splitlines()}
 
 
+@pytest.mark.slow
 def test_without_a_driver_the_cpu_works_and_opencl_says_how_to_get_one(db, tmp_path):
     def run(*words):
         environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "TUNER_DB": str(db)}
@@ -98,6 +100,7 @@ def is_running(pid):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 3000])
 def test_with_a_full_disk_compiling_works_and_tuning_says_why_not(tmp_path, room):
     def run(*words):
@@ -122,6 +125,7 @@ def test_ctrl_c_during_the_imports(tmp_path):
     assert (result.returncode, result.stderr) == (130, "Interrupted.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_keeps_its_measurements_and_leaves_no_worker(db, how, status):
     with subprocess.Popen(

@@ -156,6 +156,7 @@ def test_exit_while_another_thread_calls(run, tmp_path):
     assert {run("./a.out") for _ in range(10)} == {"done"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cpu:arm64"])
 def test_every_thread_takes_the_callers_float_mode(run, tmp_path, target):
     source = """

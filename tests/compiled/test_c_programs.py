@@ -52,6 +52,7 @@ def run_in_c(folder, library, calls, target="cpu", threads=3):
     return list(map(int, result.stderr.split()))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("target", "seeds"), [("cpu", [0]), ("cpu:arm64", [0, 1]), ("cpu:arm64", [2, 3])])
 def test_every_family(target, seeds, tmp_path):
     programs, calls, checks = [], [], []

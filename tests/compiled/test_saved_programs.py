@@ -8,7 +8,7 @@ import pytest
 
 import tuner
 from families import FAMILIES
-from support import ROOT, assert_same_bits, noise, run_python, sampled
+from support import QUICK_ON_BOTH, ROOT, assert_same_bits, noise, run_python, sampled
 from tuner import Spec, ops
 from tuner.backends.cpu import backend, jit
 from tuner.backends.cpu.host import host_cpu
@@ -40,13 +40,16 @@ def edited(path, edit):
     return path
 
 
+@pytest.mark.sweep(1, on_opencl=4)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_is_the_same_once_loaded(name, target, tmp_path):
     program, inputs = FAMILIES[name]
     compiled = sampled(program, *inputs, seed=1, target=target)
     compiled.save(tmp_path / "saved")
     loaded = tuner.load(tmp_path / "saved")
-    assert_same_bits(loaded(*inputs), compiled(*inputs))
+    results = (each if isinstance(each, tuple) else [each] for each in (loaded(*inputs), compiled(*inputs)))
+    for actual, expected in zip(*results, strict=True):
+        assert_same_bits(actual, expected)
     assert [(k.name, k.config, k.source) for k in loaded.kernels] == [
         (k.name, k.config, k.source) for k in compiled.kernels
     ]
@@ -189,6 +192,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(saved):
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
 
 
+@QUICK_ON_BOTH
 def test_a_file_of_release_0_1_0_still_loads(target, tmp_path):
     """They hold `several`, for OpenCL and for the lowest CPU of each kind."""
     kind = "opencl" if target == "opencl" else "arm64" if host_cpu().is_arm else "x86-64-v2"

@@ -49,6 +49,7 @@ def read_in_every_way(tune, db):
             assert tuner.compile(abs, spec, db=db).kernels
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("table", TABLES)
 def test_a_lost_table_column_or_key_stops_every_writer(damaged, tune, db, table):
     renamed = [[f"ALTER TABLE {table} RENAME {column.name} TO other"] for column in TABLES[table].c]
@@ -63,6 +64,7 @@ def test_a_lost_table_column_or_key_stops_every_writer(damaged, tune, db, table)
         assert db.read_bytes() == before
 
 
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize(
     "value",

@@ -39,6 +39,7 @@ def test_tune_record_and_compile(any_db, tune):
     assert "define void" in tune("show", "--db", any_db)[1]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_a_database_of_each_schema_opens_whole(revision, db, tune):
     """Each was written by `tune run argwhere bool:4000 --trials 4 --threads 1`, when its schema was the newest."""
@@ -127,6 +128,7 @@ def test_a_read_only_database_serves_compile_and_stops_tune_before_it_measures(d
         tuner.tune(abs, X, db=url, trials=1)
 
 
+@pytest.mark.slow
 def test_eight_writers_that_start_together_lose_no_row(any_db):
     if "://" in any_db:
         write(any_db, [])
@@ -158,6 +160,7 @@ def kill(connection, cursor, sql, *_):
     assert subprocess.run([sys.executable, "-c", code, *map(str, words)]).returncode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_kill_during_an_import_loses_nothing(any_db, tmp_path, tune):
     schedule = schedule_of(abs, X)
     write(any_db, before := made_up_run(schedule, 1, winner={"lanes": 4}))
@@ -168,6 +171,7 @@ def test_a_kill_during_an_import_loses_nothing(any_db, tmp_path, tune):
     assert "Added 21,001 records" in tune("import", "large.jsonl", "--db", any_db)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", ["ADD COLUMN predicted_seconds", f"UPDATE {VERSION_TABLE}"])
 def test_a_kill_during_a_migration_loses_nothing(db, tune, statement):
     shutil.copy(SCHEMAS / "0001.db", db)

@@ -56,6 +56,7 @@ def edit(**changes):
     return lambda line: json.dumps({**json.loads(line), **changes}).encode()
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

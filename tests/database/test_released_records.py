@@ -10,7 +10,7 @@ import pytest
 
 import tuner
 from released import IMAGE, centred, layers
-from support import lowered, query, read, unavailable
+from support import lowered, query, read
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import locate
 from tuner.templates.registry import schedule_for
@@ -76,11 +76,12 @@ def test_strict_says_to_tune_again_where_kernels_were_fused(records):
         tuner.compile(centred, IMAGE, db=records, strict=True, **OPTIONS)
 
 
-def test_tuning_goes_on_from_them(records):
-    if BACKEND.refusal:
-        unavailable(BACKEND.refusal)
-    before = [record for record in read(records) if record.phase == "search"]
-    tuner.tune(layers, IMAGE, db=records, trials=4, **OPTIONS)
-    after = [record for record in read(records) if record.phase == "search"]
-    assert len({(each.task.current.key, str(each.config)) for each in after}) == len(before) + 4
-    np.testing.assert_allclose(tuner.compile(layers, IMAGE, db=records, **OPTIONS)(IMAGE), layers(IMAGE), atol=1e-4)
+def test_their_best_configs_are_hints_for_tuning_again(records):
+    schedule = schedule_for(lowered(layers, [IMAGE], BACKEND.device).steps[0].workload, BACKEND.device)
+    old = [each.config for each in read(records) if each.task.name == "conv+relu" and each.phase == "search"]
+    query(
+        records,
+        "UPDATE winners SET config = ? WHERE task_id IN (SELECT task_id FROM measurements WHERE config = ?)",
+        *[json.dumps(old[-1], sort_keys=True)] * 2,
+    )
+    assert Experience(locate(records), BACKEND.device).advise(schedule, 100).hints[0] == old[-1]

@@ -83,6 +83,7 @@ def test_a_password_reaches_no_output(postgres, tune, tmp_path):
     assert postgres.password not in str(results) + (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_rows_that_a_lost_server_missed_are_saved_for_import(postgres, tune, tmp_path):
     write(url := postgres.new_database(), [])
     command = [*TUNE, "run", "argwhere", "bool:9999", "--trials", "20", "--db", url]

@@ -60,12 +60,13 @@ def every_way(function, x):
 
 def test_each_origin_gives_way_to_the_next_and_the_last_to_an_error(any_db, shipped_folder):
     schedule, near = schedule_of(abs, X), schedule_of(abs, tuner.Spec((6000,), "float32"))
-    write(any_db, made_up_run(schedule, 0, winner={"lanes": 2}) + made_up_run(near, 0, winner={"lanes": 8}))
-    write_log(shipped_folder / "cpu.jsonl", made_up_run(schedule, 0, winner={"lanes": 4}))
-    order = [("tuned", 2), ("shipped", 4), ("nearest", 8), ("default", schedule.space.default["lanes"])]
-    for day, (origin, lanes) in enumerate(order, -9):
-        assert chosen(any_db) == (origin, lanes)
-        write(any_db, [verdict := wrong(schedule, day, lanes=lanes)])
+    order = {"tuned": {"lanes": 4}, "shipped": {"lanes": 8}, "nearest": {"unroll": 4}, "default": {}}
+    write(any_db, made_up_run(schedule, 0, winner=order["tuned"]) + made_up_run(near, 0, winner=order["nearest"]))
+    write_log(shipped_folder / "cpu.jsonl", made_up_run(schedule, 0, winner=order["shipped"]))
+    for day, (origin, knobs) in enumerate(order.items(), -9):
+        (kernel,) = tuner.compile(abs, X, db=any_db).kernels
+        assert (kernel.origin, kernel.config) == (origin, schedule.space.default | knobs)
+        write(any_db, [verdict := wrong(schedule, day, **knobs)])
         with refused():
             chosen(any_db, configs=[verdict.config])
     with refused():

@@ -93,6 +93,7 @@ def test_workload_files(tmp_path):
     check_mutants(tmp_path / "rows.toml", 400, read_workloads)
 
 
+@pytest.mark.slow
 def test_logs(tmp_path, tune):
     write_log(tmp_path / "log.jsonl", made_up_run(schedule_of(ops.abs, Spec((5000,), "float32")), 1, winner={}))
 

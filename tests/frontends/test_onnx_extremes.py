@@ -135,6 +135,7 @@ def test_an_integer_norm_is_the_floor_of_the_root(dtype, most):
     assert_same_bits(run_node("ReduceL2", x.astype(dtype), [1], keepdims=0), expected)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(("operator", "opset"), [("Upsample", 9), ("Resize", 10), ("Resize", 19)])
 @pytest.mark.parametrize(("length", "scale"), [(360, 1.3), (10, 1.3), (20, 1.05), (100, 1.1), (7, 2.5)])
 def test_a_resize_has_the_length_of_onnxs_shape_inference(operator, opset, length, scale):

@@ -260,6 +260,7 @@ def test_every_operator_is_swept():
     assert CASES.keys() == OPERATORS.keys()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("operator", sorted(CASES))
 def test_beside_onnx_runtime(operator):
     compared = 0

@@ -125,6 +125,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", PLANTED)
 def test_planted_faults_are_caught(name):
     program, faulty, inputs = PLANTED[name]

@@ -50,6 +50,7 @@ def has_trials(db, count):
     return eventually(lambda: db.exists() and len(query(db, "SELECT id FROM measurements")) >= count)
 
 
+@pytest.mark.slow
 def test_a_lost_worker_costs_only_its_trial_and_records_name_their_device(cluster, db):
     _, workers, run = cluster([1, 1, 3], "--trials", "16", "--db", db)
     assert has_trials(db, 6)
@@ -63,6 +64,7 @@ def test_a_lost_worker_costs_only_its_trial_and_records_name_their_device(cluste
     assert query(db, by_device.format("winners")) == [(1, 1), (3, 1)]
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_ends_the_run_with_a_message_and_its_records(cluster, db):
     scheduler, _, run = cluster([1], "--trials", "500", "--db", db)
     assert has_trials(db, 3)

@@ -31,8 +31,8 @@ def test_drift_cancels_and_clear_losers_are_dropped_early(monkeypatch):
     clock, samples = itertools.count(100), []
     for ratio in (3, 1.5, 1.1, 0.8):
         candidate = Drifting(ratio, clock)
-        seconds, yardstick = time_beside(candidate, Drifting(1, clock), best=1)
-        assert seconds / yardstick == pytest.approx(ratio, rel=0.02)
+        seconds, baseline = time_beside(candidate, Drifting(1, clock), best=1)
+        assert seconds / baseline == pytest.approx(ratio, rel=0.02)
         samples.append(candidate.samples)
     assert samples == sorted(set(samples))
 

@@ -48,6 +48,7 @@ def links(inner, outer, kernel, strides, dilations, pads):
             yield place, tap, tuple(met)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("seed", range(24))
 def test_conv_and_its_transpose(seed):
     rng = random.Random(seed)
@@ -94,6 +95,7 @@ def test_a_gap_between_taps_makes_no_nan(eager):
     assert y.tolist() == [[[1, np.inf, 4, np.inf, 3]]]
 
 
+@pytest.mark.sweep(2, on_opencl=2)
 @pytest.mark.parametrize("seed", range(8))
 def test_conv_transpose_spreads_an_infinity_only_through_its_taps(target, seed):
     rng = random.Random(seed)

@@ -56,10 +56,12 @@ def numpy_takes(name, *arrays):
         return None
 
 
+@pytest.mark.sweep(2)
 # The other dtypes take the same paths through the OpenCL translator, whose builds are slow.
 @pytest.mark.parametrize(
     ("dtype", "target"),
-    [(dtype, "cpu") for dtype in DTYPES] + [(d, "opencl") for d in ("bool", "int8", "uint64", "float16", "float32")],
+    [(dtype, "cpu") for dtype in DTYPES]
+    + [pytest.param(d, "opencl", marks=pytest.mark.slow) for d in ("bool", "int8", "uint64", "float16", "float32")],
     indirect=["target"],
 )
 def test_exact_functions_match_numpy_on_corners_and_noise(dtype, target):

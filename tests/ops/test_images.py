@@ -43,6 +43,7 @@ def test_every_mode(image_mode, eager):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep(1, on_opencl=7)
 @pytest.mark.parametrize("mode", FILTERS)
 @pytest.mark.parametrize("image_mode", Image.MODES)
 def test_every_mode_and_filter_at_many_sizes(image_mode, mode, eager):
@@ -68,6 +69,7 @@ def test_nearest_positions_of_a_16_bit_image():
         assert_as_pillow(resize(image, (2, length), "nearest"), image, (2, length), "nearest")
 
 
+@pytest.mark.sweep(2, on_opencl=2)
 @pytest.mark.parametrize("image_mode", ["P", "RGBA", "LAB", "I", "I;16"])
 def test_an_image_as_the_input_of_a_program(image_mode, target):
     def program(x):

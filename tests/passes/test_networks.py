@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import tuner
-from support import ROOT, noise
+from support import QUICK_ON_BOTH, ROOT, noise
 from tuner import ops
 
 
@@ -56,6 +56,7 @@ PEERS = SimpleNamespace(
 IMAGES = noise((2, 3, 14, 18))
 
 
+@QUICK_ON_BOTH
 def test_a_network_agrees_with_onnx_runtime(target):
     results = tuner.compile(network, IMAGES, target=target)(IMAGES)
     for actual, expected in zip(results, network(IMAGES, PEERS), strict=True):

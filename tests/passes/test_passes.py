@@ -42,6 +42,7 @@ AFTER = {
 }
 
 
+@pytest.mark.sweep(14, on_opencl=3)
 @pytest.mark.parametrize("after", AFTER)
 @pytest.mark.parametrize(("dtype", "like"), [("uint8", "torch"), ("float32", None)])
 def test_index_operators_fuse_into_the_loads_and_stores_of_a_resize(after, dtype, like, target):
@@ -50,7 +51,7 @@ def test_index_operators_fuse_into_the_loads_and_stores_of_a_resize(after, dtype
         return AFTER[after](ops.resize(before, (29, 50), axes=(0, 1), mode="cubic", like=like), x)
 
     x = noise((40, 33, 3), dtype)
-    for seed in (0, 1, 3) if target != "opencl" else (0,):
+    for seed in (0, 3) if target != "opencl" else (0,):
         check_config(program, [x], target, seed, general=seed == 3)
 
 

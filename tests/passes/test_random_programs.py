@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import tuner
@@ -43,6 +44,7 @@ def check_casts(seed, target):
         np.testing.assert_array_equal(quieted(actual), quieted(expected), moved.explain(), strict=True)
 
 
+@pytest.mark.slow
 def test_fused_programs_agree_with_numpy(target):
     for_examples(target, 100, SEEDS)(lambda seed: check_program(seed, target))
 

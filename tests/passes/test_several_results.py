@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import tuner
-from support import check_config, lowered, noise, sampled
+from support import QUICK_ON_BOTH, check_config, lowered, noise, sampled
 from tuner import ops
 
 
@@ -60,6 +60,7 @@ ONE_KERNEL = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_every_family_writes_several_results(target, name):
     program, x = ONE_KERNEL[name], noise((3, 11, 37))
@@ -102,6 +103,7 @@ def test_other_reductions_stay_apart(program, shape):
     np.testing.assert_allclose(np.hstack(compiled(x)), np.hstack(program(x)), rtol=1e-4, atol=1e-5)
 
 
+@QUICK_ON_BOTH
 def test_several_results_are_tuned_recorded_and_shipped(target, db, tune, tmp_path):
     x, r = noise((9, 131)), noise((131,), seed=1)
     (result,) = tuner.tune(residual_norm, x, r, target=target, db=db, trials=3).kernels

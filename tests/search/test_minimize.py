@@ -42,6 +42,7 @@ def test_it_beats_random():
     assert mean("model") < 0.8 * mean("random")
 
 
+@pytest.mark.slow
 def test_it_beats_random_on_a_recorded_gpu_space(tmp_path):
     for device in ("MI250X", "W6600"):
         name = f"convolution_milo.{device}.csv.gz"

@@ -52,6 +52,7 @@ def prior(best, describe=lambda config: ()):
     return PriorTrials(configs, [cost(config, best) for config in configs], list(map(describe, configs)), space.default)
 
 
+@pytest.mark.slow
 def test_a_related_task_helps_and_a_misleading_one_is_overruled():
     assert mean_best(10, seeds=20, priors=[prior((16, 8, 64, 8))]) < 0.8 * mean_best(10, seeds=20)
     assert mean_best(80, priors=[prior((1, 128, 1, 128))]) < 0.9 * mean_best(80, "random")

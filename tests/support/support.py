@@ -34,6 +34,7 @@ TUNE = [sys.executable, "-c", "from tuner.cli.main import main; main()"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
 DTYPES = ["bool", *INTEGERS, *FLOATS]
+QUICK_ON_BOTH = pytest.mark.parametrize("target", ["cpu", "opencl"], indirect=True)
 
 
 def unavailable(reason):

@@ -1,13 +1,14 @@
 """An anchor with several algorithms. The second is defined here, as a contributor would define one."""
 
 import pickle
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import tuner
-from support import made_up_run, noise, read, schedule_of, write
+from support import ROOT, made_up_run, noise, read, schedule_of, write
 from tuner import ops
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, zeros
@@ -131,6 +132,7 @@ def test_a_pickle_keeps_the_algorithm_that_its_weights_are_packed_for(register, 
     np.testing.assert_allclose(pickle.loads(pickled)(X), EXPECTED, atol=1e-5)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("sampler", ["model", "random", "tpe"])
 def test_the_search_measures_every_algorithm(register, db, sampler, tune):
     register(Dots)
@@ -186,3 +188,14 @@ def test_narrow_factors_are_summed_in_an_accumulator(target, dtype, accumulator)
         assert [slot.dtype for slot in kernel.workload.inputs] == [dtype] * 2
         assert kernel.workload.nodes[kernel.workload.anchor].op.accumulator == accumulator
         np.testing.assert_allclose(compiled(*inputs), expected, rtol=2**-10 * (dtype == "float16"), strict=True)
+
+
+def test_the_algorithm_in_the_docs(register, target):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], defined := {"__name__": __name__})
+    register(defined["Dots"])
+    for program, inputs in ((layer, [X]), (ops.matmul, [X, W])):
+        config = tuner.compile(program, *inputs, target=target).kernels[0].space.fit({"algorithm": "dots"})
+        compiled = tuner.compile(program, *inputs, target=target, configs=[config])
+        assert compiled.kernels[0].plan.algorithm == "dots"
+        np.testing.assert_allclose(compiled(*inputs), program(*inputs), atol=1e-5)

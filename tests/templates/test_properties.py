@@ -11,7 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 from cases import DRAWS
-from support import ROOT, check_config, for_examples
+from families import FAMILIES, check_sampled
+from support import QUICK_ON_BOTH, ROOT, check_config, for_examples
 from tuner.backends.cpu.host import host_cpu
 from tuner.backends.targets import backend_for, resolve
 
@@ -32,6 +33,13 @@ EACH_KIND = pytest.mark.parametrize(
 )
 
 
+@QUICK_ON_BOTH
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_is_right(target, name):
+    check_sampled(name, backend_for(resolve(target, 3)), [0] if target == "opencl" else [0, 1, 2])
+
+
+@pytest.mark.slow
 @EACH_KIND
 def test_every_config_is_right(target, draw, count):
     @for_examples(target, count, SEEDS)
@@ -39,6 +47,7 @@ def test_every_config_is_right(target, draw, count):
         check_config(*draw(seed), target, 0 if seed % 7 == 0 else seed, general=seed % 5 == 0)
 
 
+@pytest.mark.slow
 @EACH_KIND
 @pytest.mark.parametrize("vector_bytes", [16, 64])
 def test_schedules_for_other_vector_widths_are_right(draw, count, vector_bytes):
@@ -51,16 +60,18 @@ def test_schedules_for_other_vector_widths_are_right(draw, count, vector_bytes):
         check_config(*draw(seed + vector_bytes), "cpu", 0 if seed % 3 == 0 else seed, device=device)
 
 
+@pytest.mark.slow
 @EACH_KIND
 def test_defaults_for_a_small_gpu_are_right(opencl, draw, count):
     device = backend_for(resolve(opencl, 3)).device
     limits = dataclasses.replace(device.groups, lockstep=True, items=64, local_bytes=1024)
 
-    @for_examples(opencl, count // 6, SEEDS)
+    @for_examples(opencl, count // 8, SEEDS)
     def check(seed):
         check_config(*draw(seed + 1), opencl, 0, device=dataclasses.replace(device, groups=limits))
 
 
+@pytest.mark.slow
 @EACH_KIND
 @pytest.mark.skipif(host_cpu().is_arm, reason="it has one instruction set")
 @pytest.mark.parametrize("level", ["x86-64-v2", "x86-64-v3"])

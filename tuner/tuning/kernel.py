@@ -58,10 +58,10 @@ class KernelTuning:
         self._earlier: Choice | None = None  # stays None if `compile` has only wrong configs for it
         with suppress(NotTunedError):
             self._earlier = lookup.choose(self.schedule)
-        recorded = reader.as_recorded(self.task)
         records = (*reader.records(self.task, "search"), *reader.records(self.task, "playoff"))
         self._records = [record for record in records if record.status != "wrong"]
-        verdicts = [each for each in reader.verdicts(recorded).standing if each.config in self.schedule.space]
+        standing = reader.verdicts(reader.as_recorded(self.task)).standing
+        verdicts = [each for each in standing if each.config in self.schedule.space]
         self._wrong = [each.config for each in verdicts if not each.is_provisional]
         doubted = {config_text(each.config): each.config for each in verdicts if each.config not in self._wrong}
         self._retries = [config for config in doubted.values() if config != self._default]
