@@ -9,7 +9,6 @@ import pathlib
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,7 @@ from floor import floor_paths
 from halide_peer import halide_paths
 from peers import LIBRARIES, Path, Row
 from program_rows import PROGRAMS, Program
+from timing import burst, log, table
 
 import tuner
 from tuner.backends.runtime.runner import Runner
@@ -36,9 +36,6 @@ from tuner.templates.registry import schedule_for
 from tuner.templates.resize.meaning.operator import Resize
 
 _SUITE = pathlib.Path(__file__).with_name("workloads.toml")
-_PAUSE = 0.02
-_WARM_UP = 0.02
-_BURST = 0.05
 _RIVALS = (*LIBRARIES, "PyOpenCL", "CLBlast")
 _COLUMNS = ("Tuned", "Default", *_RIVALS, "Halide", "Floor", "Copy", "Transfer")
 
@@ -54,10 +51,6 @@ class Timed:
 
     def ratio(self, slower: str | None, faster: str) -> float | None:
         return self.seconds[slower] / self.seconds[faster] if slower in self.seconds else None
-
-
-def log(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def make_inputs(call: Call | Program) -> list[np.ndarray]:
@@ -87,36 +80,6 @@ def agreeing_paths(name: str, paths: Iterator[Path], row: Row) -> Iterator[Path]
                 log(f"  {name}: one path computes something else")
     except Exception as error:
         log(f"  {name}: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
-
-
-def settle() -> None:
-    """Waits for the last contender's threads to stop spinning, for two seconds at most."""
-    for _ in range(100):
-        before = time.process_time()
-        time.sleep(_PAUSE)
-        if time.process_time() - before < _PAUSE / 10:
-            return
-
-
-def burst(path: Path) -> float:
-    """The median time of a call, in a loop of `y = f(x)`."""
-    settle()
-    run, finish = path.run, path.finish or (lambda: None)
-    calls, start = 0, time.perf_counter()
-    while calls < 2 or time.perf_counter() - start < _WARM_UP:
-        result, calls = run(), calls + 1
-        finish()
-    # Long enough that neither reading the clock nor waiting for a device counts.
-    batch = max(1, int(calls * (5e-3 if path.finish else 1e-4) / _WARM_UP))
-    samples, start = [], time.perf_counter()
-    while len(samples) < 3 or time.perf_counter() - start < _BURST:
-        before = time.perf_counter()
-        for _ in range(batch):
-            result = run()
-        finish()
-        samples.append((time.perf_counter() - before) / batch)
-    del result
-    return statistics.median(samples)
 
 
 def time_row(call: Call | Program, options: argparse.Namespace, where: Target, db: str) -> Timed:
@@ -180,12 +143,6 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: Target, d
     for (name, _), samples in zip(runs, zip(*rounds, strict=True), strict=True):
         seconds[name] = min(seconds.get(name, float("inf")), statistics.median(samples))
     return Timed(call.name or call.op, seconds)
-
-
-def table(head: list[str], lines: list[list[str]]) -> None:
-    for cells in (head, ["---", *["--:"] * (len(head) - 1)], *lines):
-        print(f"| {' | '.join(cells)} |")
-    print()
 
 
 def print_tables(rows: list[Timed]) -> None:
@@ -259,8 +216,8 @@ def main() -> None:
                 log(program.name)
                 programs.append(time_row(program, options, where, options.db or f"{folder}/tuning.db"))
     print(f"{device}\n")
-    for table in filter(None, (rows, programs)):
-        print_tables(table)
+    for timed in filter(None, (rows, programs)):
+        print_tables(timed)
     print(*unsupported, sep="\n")
     if any(row.rival for row in rows):
         draw_chart(rows, device, options.chart)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import peers
-from benchmark import burst, log, table
 from networks import NETWORKS
+from timing import burst, log, table
 
 import tuner
 from tuner import ops

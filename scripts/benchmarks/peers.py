@@ -5,14 +5,17 @@ channels-last. ONNX Runtime and OpenVINO may also take the second operand of a p
 The benchmark checks each path's answer and reports the fastest that agrees.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tuner.templates.resize.meaning.operator import Resize
+if TYPE_CHECKING:  # `compare.py` imports this file beside other versions of the package
+    from tuner.templates.resize.meaning.operator import Resize
 
 # Importing OpenVINO's converter sends telemetry.
 sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
