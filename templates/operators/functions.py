@@ -48,7 +48,7 @@ def _ln2(x: Expr) -> tuple[float, float]:
     return high, float(Decimal(2).ln() - Decimal(high))
 
 
-def _polynomial(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
     """Evaluates a polynomial by Horner's rule. The constant coefficient comes first."""
     total: Expr = Const(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -75,7 +75,7 @@ def _exp_range_reduction(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
 
 def _exp_beyond_linear(k: Builder, r: Expr) -> Expr:
     """exp(r) - 1 - r, for r within half of ln 2."""
-    return r * r * _polynomial(k, r, [1 / math.factorial(n + 2) for n in range(_format(r).exp_terms)])
+    return r * r * polynomial(k, r, [1 / math.factorial(n + 2) for n in range(_format(r).exp_terms)])
 
 
 def _exp_parts(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -134,9 +134,9 @@ def erf(k: Builder, x: Expr) -> Expr:
     size = k.let(_at_most(k.let(magnitude(x)), form.saturated))
     square = k.let(size * size)
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(form.erf_terms)]
-    near = size + size * _polynomial(k, square, [series[0] - 1, *series[1:]])
+    near = size + size * polynomial(k, square, [series[0] - 1, *series[1:]])
     place = k.let((size - (form.saturated + 1) / 2) * (2 / (form.saturated - 1)))
-    p, first, second = _exp_parts(k, k.let(_polynomial(k, place, _erf_tail(form.saturated, form.tail_terms)) - square))
+    p, first, second = _exp_parts(k, k.let(polynomial(k, place, _erf_tail(form.saturated, form.tail_terms)) - square))
     return with_sign_of(magnitude(select(size < 1.0, near, 1.0 - (p + 1.0) * first * second)), x)
 
 
@@ -154,7 +154,7 @@ def _log_range_reduction(k: Builder, x: Expr) -> tuple[Expr, Expr]:
 def _log_series(k: Builder, s: Expr, terms: int) -> Expr:
     """With s = f / (2 + f), log(1 + f) is s * (2 + this)."""
     square = k.let(s * s)
-    return square * _polynomial(k, square, [2 / (2 * n + 3) for n in range(terms)])
+    return square * polynomial(k, square, [2 / (2 * n + 3) for n in range(terms)])
 
 
 def _log_from_reduced(k: Builder, x: Expr, e: Expr, f: Expr, correction: Expr | None = None) -> Expr:
@@ -213,7 +213,7 @@ def normal_cdf(k: Builder, x: Expr) -> Expr:
     n, first, second = _exp_range_reduction(k, leading)
     r = k.let(leading - n * high + (rest - n * low))
     inverse = k.let(1.0 / (size + 4.0))
-    scaled = k.let(_polynomial(k, k.let((size - 4.0) * inverse), _normal_tail(form.normal_terms)) * inverse)
+    scaled = k.let(polynomial(k, k.let((size - 4.0) * inverse), _normal_tail(form.normal_terms)) * inverse)
     tail = k.let((scaled + scaled * (r + _exp_beyond_linear(k, r))) * first * second)
     return select(x < 0.0, tail, 1.0 - tail)
 

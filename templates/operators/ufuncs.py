@@ -12,7 +12,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, convert, floor, rint, select, sqrt
 from tuner.backends.ir.grammar import BOOL, U8, Const, Expr, Opcode
 from tuner.backends.runtime.device import Array
-from tuner.templates.operators import functions
+from tuner.templates.operators import functions, trigonometry
 from tuner.templates.operators.elementwise import (
     Elementwise,
     as_number,
@@ -177,6 +177,8 @@ DEFINITIONS = {
     "log": Definition(functions.log, (1.5, 1.5)),
     "expm1": Definition(functions.expm1, (2.5, 2.5)),
     "log1p": Definition(functions.log1p, (1.5, 1.5)),
+    "sin": Definition(trigonometry.sin, (4, 4)),
+    "cos": Definition(trigonometry.cos, (4, 4)),
     "tanh": Definition(functions.tanh, (3, 3)),
     "sigmoid": Definition(functions.sigmoid, (3, 3), _sigmoid_reference),
     "erf": Definition(functions.erf, (2, 8), _special("erf")),

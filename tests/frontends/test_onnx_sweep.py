@@ -161,7 +161,7 @@ def each(names, case):
 CASES = {
     **each(
         "Abs BitwiseNot Ceil Celu Dropout Elu Erf Exp Floor HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Mish "
-        "Neg NonZero Not Relu Round Selu Sigmoid Sign Size Softplus Softsign Swish Tanh ThresholdedRelu",
+        "Cos Neg NonZero Not Relu Round Selu Sigmoid Sign Sin Size Softplus Softsign Swish Tanh ThresholdedRelu",
         lambda d: ([d.data(d.shape(low=0))], d.floats()),
     ),
     **each("Log Reciprocal Sqrt", lambda d: ([d.data(low=0.1)], {})),

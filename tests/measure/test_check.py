@@ -30,6 +30,7 @@ def faults(program, inputs, kernel=None, seeds=(0,), target="cpu"):
 EPILOGUES = {
     "log": lambda y: ops.log(y + 1e-6),
     "sqrt": ops.sqrt,
+    "cosine": lambda y: ops.cos(y * 1e5),
     "reciprocal": lambda y: 1 / y,
     "square": lambda y: y * y,
     "guarded root": lambda y: ops.where(y > 0, ops.sqrt(y), 0),
@@ -110,6 +111,7 @@ PLANTED = {
     "float16 factors": (lambda a, b: a @ b, lambda a, b: halved(a) @ halved(b), DEEP),
     "one float16 factor": (lambda a, b: a @ b, lambda a, b: a @ halved(b), DEEP),
     "float16 under tanh": (lambda a, b: ops.tanh(a @ b), lambda a, b: ops.tanh(halved(a) @ b), DEEP),
+    "float16 under sin": (lambda a, b: ops.sin(a @ b), lambda a, b: ops.sin(halved(a) @ b), DEEP),
     "float16 after abs": (lambda a: abs(a) @ DEEP[1], lambda a: halved(abs(a)) @ DEEP[1], DEEP[:1]),
     "float16 in conv": (lambda x: ops.conv(x, KERNEL), lambda x: ops.conv(halved(x), KERNEL), [noise((1, 128, 6, 6))]),
     "float16 in a dot": (lambda a, b: a @ b, lambda a, b: halved(a) @ b, [DEEP[0], noise((1024,))]),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tuner
-from support import DTYPES, FLOATS, any_bits, noise
+from support import DTYPES, FLOATS, any_bits, assert_same_bits, noise
 from tuner import ops
 from tuner.ops.eager import elementwise
 from tuner.templates.operators.ufuncs import DEFINITIONS, Ufunc
@@ -101,7 +101,7 @@ def long_normal_cdf(x):
 
 
 EXACT = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": long_erf,
 }
@@ -134,6 +134,18 @@ def test_approximations_keep_their_stated_bounds(dtype, target):
     grid = [each.ravel() for each in np.meshgrid(corners(dtype), corners(dtype))]
     a, b = np.concatenate([base, grid[0]]), np.concatenate([exponent, grid[1]])
     assert_within_its_bound("power", tuner.compile(ops.pow, a, b, target=target)(a, b), a.astype(np.longdouble) ** b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sine_and_cosine_keep_their_digits_near_their_zeros(dtype, target):
+    multiples = np.concatenate([np.arange(1, 9000), np.arange(1, 9000) * 1021]) * np.arccos(np.longdouble(0))
+    hardest = 16367173 * 2.0**72 if dtype == "float32" else 6381956970095103 * 2.0**797
+    x = np.append(multiples, hardest).astype(dtype)
+    program = tuner.compile(lambda x: (ops.sin(x), ops.cos(x)), x, target=target)
+    for name, actual in zip(("sin", "cos"), program(x), strict=True):
+        assert_within_its_bound(name, actual, EXACT[name](x.astype(np.longdouble)))
+    order = np.random.default_rng(0).permutation(len(x))  # a large neighbour changes no bit
+    assert_same_bits(program(x[order])[0], program(x)[0][order])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

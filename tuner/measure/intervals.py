@@ -12,6 +12,7 @@ from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.custom import CustomElementwise
 from tuner.templates.operators.elementwise import Elementwise, Where
 from tuner.templates.operators.tolerances import Bounds, unbounded_where
+from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.workload import Node, Workload
 
 _MONOTONIC = {
@@ -20,6 +21,7 @@ _MONOTONIC = {
 }
 _MONOTONIC_BESIDE_ZERO = {"multiply", "divide", "floor_divide", "absolute", "power"}
 """Monotonic in each float operand on either side of zero. A function in neither set is not assumed monotonic."""
+_WAVES = (Ufunc("sin"), Ufunc("cos"))
 
 
 def carried(workload: Workload, values: Sequence[Array], bounds: Bounds) -> list[Bounds]:
@@ -76,6 +78,9 @@ def _elementwise_range(node: Node, operands: Sequence[Bounds], value: Array, may
     if isinstance(node.op, CustomElementwise) and low.dtype.kind == "f":  # an extreme may lie between the corners
         width = np.nan_to_num(high - low, nan=0, posinf=0)
         low, high = low - width, high + width
+    if node.op in _WAVES:  # their slope is at most 1
+        width = np.nan_to_num(operands[0][1] - operands[0][0], nan=0, posinf=2)
+        low, high = low - width, high + width
     unsure = _not_monotonic(node, operands, varying, corners)
     for (least, most), varies in zip(operands, varying, strict=True):
         unsure = unsure | (varies & (least == -np.inf) & (most == np.inf))
@@ -105,7 +110,7 @@ def _not_monotonic(
         return never
     if dtype.kind == "f" and op.name in ("remainder", "fmod"):
         return _differ([np.floor_divide(*corner) for corner in corners]) | at_zero[0] | at_zero[1]
-    if dtype.kind == "f" and op.name in _MONOTONIC:
+    if dtype.kind == "f" and (op.name in _MONOTONIC or op in _WAVES):
         return never
     if dtype.kind == "f" and op.name in _MONOTONIC_BESIDE_ZERO:
         alternates = varying[-1] & (operands[0][0] < 0) & (op.name == "power")

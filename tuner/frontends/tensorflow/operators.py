@@ -118,16 +118,16 @@ def _without_attributes(function: Callable[..., Any], attr: Any, *inputs: Sequen
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "Abs": ops.abs, "Add": ops.add, "AddV2": ops.add, "BitwiseAnd": ops.bitwise_and, "BitwiseOr": ops.bitwise_or,
-    "BitwiseXor": ops.bitwise_xor, "BroadcastTo": ops.broadcast_to, "Ceil": ops.ceil, "Div": divide, "Equal": ops.equal,
-    "Erf": ops.erf, "Exp": ops.exp, "ExpandDims": ops.expand_dims, "Expm1": ops.expm1, "Fill": ops.full,
-    "Floor": ops.floor, "FloorDiv": _floor_divide, "FloorMod": _floor_mod, "GatherNd": ops.gather_nd,
+    "BitwiseXor": ops.bitwise_xor, "BroadcastTo": ops.broadcast_to, "Ceil": ops.ceil, "Cos": ops.cos, "Div": divide,
+    "Equal": ops.equal, "Erf": ops.erf, "Exp": ops.exp, "ExpandDims": ops.expand_dims, "Expm1": ops.expm1,
+    "Fill": ops.full, "Floor": ops.floor, "FloorDiv": _floor_divide, "FloorMod": _floor_mod, "GatherNd": ops.gather_nd,
     "Greater": ops.greater, "GreaterEqual": ops.greater_equal, "Invert": ops.invert, "IsInf": ops.isinf,
     "IsNan": ops.isnan, "Less": ops.less, "LessEqual": ops.less_equal, "Log": ops.log, "Log1p": ops.log1p,
     "LogicalAnd": ops.logical_and, "LogicalNot": ops.logical_not, "LogicalOr": ops.logical_or, "Maximum": ops.maximum,
     "Minimum": ops.minimum, "Mod": ops.fmod, "Mul": ops.multiply, "Neg": ops.negative, "NotEqual": ops.not_equal,
     "Pad": ops.pad, "Pow": power, "RealDiv": divide, "Relu": ops.relu, "Reshape": ops.reshape, "ReverseV2": ops.flip,
     "Rint": ops.round, "Round": ops.round, "Select": ops.select, "SelectV2": ops.where, "Sigmoid": ops.sigmoid,
-    "Sign": ops.sign, "Sqrt": ops.sqrt, "Sub": ops.subtract, "Tanh": ops.tanh, "Tile": ops.tile,
+    "Sign": ops.sign, "Sin": ops.sin, "Sqrt": ops.sqrt, "Sub": ops.subtract, "Tanh": ops.tanh, "Tile": ops.tile,
     "Transpose": ops.transpose, "Where": ops.argwhere,
     "AddN": rounded_once(add_all),
     "ClipByValue": lambda x, low, high: ops.maximum(ops.minimum(x, high), low),  # if they cross, the low bound wins
