@@ -151,6 +151,7 @@ class _Archive:
             narrowed=tuple((position, np.dtype(dtype)) for position, dtype in described.narrowed),
             pinned={position: self.array(member) for position, member in described.pinned.items()},
             rest=None,
+            result_names=tuple(each.name for each in described.results if each.name),
             refused_modes={position: frozenset(modes) for position, modes in described.refused_modes.items()},
         )
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import compress
 from typing import Any
 
@@ -76,6 +76,32 @@ class Compiled:
                 return result
             del result
         return self._call_checked(arrays, out)
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        """Each input's spec, in order, by its name in the model or the name of its parameter."""
+        return dict(zip(self._program.names, self._program.arguments, strict=True))
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        """Each result's spec, in order, by its name in the model. A function's are "output 0" and so on."""
+        return dict(zip(self._result_names, (spec for _, spec in self._program.results), strict=True))
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """A call that takes the arrays of `inputs` by name, and returns those of `outputs` by name."""
+        names = self._program.names
+        if not isinstance(feed, Mapping):
+            raise ArgumentTypeError(f"feed is a {type(feed).__name__}; pass a dict with the keys {list(names)}")
+        if feed.keys() != set(names):
+            faults = [f"lacks {name!r}" for name in names if name not in feed]
+            faults += [f"has {name!r}, which is no input" for name in feed if name not in names]
+            raise ArgumentError(f"feed {' and '.join(faults)}; pass a dict with the keys {list(names)}")
+        results = self(*(feed[name] for name in names))
+        return dict(zip(self._result_names, results if self._program.returns_tuple else [results], strict=True))
+
+    @cached_property
+    def _result_names(self) -> Sequence[str]:
+        return self._program.result_names or [f"output {n}" for n in range(len(self._program.results))]
 
     def explain(self) -> str:
         """Lists each kernel's operators, its schedule and that schedule's origin, then each one's share of the time."""

@@ -65,14 +65,14 @@ def encoded(described: manifest.Manifest) -> bytes:
 
 def members_of(program: Program, kernels: Sequence[Kernel], part: Part, backend: Backend) -> manifest.Members:
     require_fixed(program, "saved")
-    archive = _Archive(backend)
+    archive, result_names = _Archive(backend), program.result_names or [""] * len(program.results)
     described = manifest.Manifest(
         format=manifest.FORMAT,
         version=manifest.VERSION,
         machine=archive.machine(),
         device=str(backend.device),
         arguments=list(map(_tensor, program.names, range(len(program.names)), program.arguments)),
-        results=[_tensor("", number, spec) for number, spec in program.results],
+        results=[_tensor(name, *result) for name, result in zip(result_names, program.results, strict=True)],
         returns_tuple=program.returns_tuple,
         narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
         refused_modes={position: sorted(modes) for position, modes in program.refused_modes.items()},

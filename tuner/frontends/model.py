@@ -38,7 +38,7 @@ class Model:
     source: str  # for messages
     declared: tuple[Declared, ...]
     build: Build
-    outputs: int
+    outputs: tuple[str, ...]
     reads_shapes: bool
 
     @property
@@ -60,10 +60,10 @@ class Model:
         names = tuple(each.name for each in self.inputs)
         if self.reads_shapes and any(x.is_open for x in tensors):  # its shape arithmetic must be deferred too
             graph = tensors[0].graph
-            results = [graph.apply("", _output, self.build, n, names, *tensors) for n in range(self.outputs)]
+            results = [graph.apply("", _output, self.build, n, names, *tensors) for n in range(len(self.outputs))]
         else:
             results = self.build(dict(zip(names, tensors, strict=True)))
-        return results[0] if self.outputs == 1 else tuple(results)
+        return results[0] if len(self.outputs) == 1 else tuple(results)
 
     def bind(self, given: Sequence[Any]) -> list[Any]:
         """A spec or an array for each input, checked against what the model declares."""

@@ -21,7 +21,9 @@ def trace_inputs(program: Source, inputs: Sequence[Any]) -> Graph:
         program = read_model(program)
     if isinstance(program, Model):
         program = program.taking(len(inputs))
-        return trace(program, program.bind(inputs), [each.name for each in program.inputs], pins=True)
+        graph = trace(program, program.bind(inputs), [each.name for each in program.inputs], pins=True)
+        graph.result_names = program.outputs
+        return graph
     return trace(program, inputs, argument_names(program, len(inputs)))
 
 

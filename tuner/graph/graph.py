@@ -37,6 +37,7 @@ class Graph:
         self.nodes = Nodes(folds)
         self.arguments: dict[int, tuple[str, Spec]] = {}  # by node: each one's name in messages, and its spec
         self.results: list[Held] = []
+        self.result_names: tuple[str, ...] = ()  # only a model has them
         self.returns_tuple = False
         # Assumptions that tracing made about the arguments, which each call must check:
         self.narrowed: list[tuple[int, np.dtype[Any]]] = []  # integers, and dtypes that they must fit in

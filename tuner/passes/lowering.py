@@ -63,6 +63,7 @@ def lower(graph: Graph, device: Device, pick: Pick) -> Program:
         pinned=graph.pinned,
         rest=rest,
         refused_modes=graph.refused_modes,
+        result_names=graph.result_names,
     )
 
 

@@ -31,6 +31,7 @@ class Program:
     pinned: Mapping[int, Array]  # arguments that shapes were taken from, so that they must keep these values
     rest: "Rest | None"
     refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # Pillow image modes, by argument
+    result_names: tuple[str, ...] = ()  # only a model has them
 
     @cached_property
     def value_count(self) -> int:
