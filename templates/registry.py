@@ -29,6 +29,7 @@ from tuner.templates.pooling.gpu import GpuPooling
 from tuner.templates.pooling.meaning import Pool
 from tuner.templates.reduction.meaning import Normalise, Reduce, RowTotal
 from tuner.templates.reduction.schedule import Reduction
+from tuner.templates.reduction.short_rows import ShortRows
 from tuner.templates.resize.cpu.schedule import CpuResize
 from tuner.templates.resize.gpu.schedule import GpuResize
 from tuner.templates.resize.meaning.operator import Resize
@@ -58,6 +59,7 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (GpuPooling, [Pool, Conv]),
     (Reduction, [Reduce, RowTotal, Normalise]),
     (CustomAlgorithm, [CustomTemplate]),
+    (ShortRows, [RowTotal]),
 ]
 _INLINED = (Input, Cast, Concatenate, Gather, Iota, Reshape, Slice, Transpose, Ufunc, Where)
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}

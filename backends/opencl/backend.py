@@ -105,7 +105,7 @@ class OpenClExecutable:
         slots = (*plan.inputs, *plan.written)
         if len(arrays) != len(slots):
             return False
-        is_resident = isinstance(arrays[-1], DeviceArray)
+        is_resident = bool(arrays) and isinstance(arrays[-1], DeviceArray)
         if not all(
             (is_resident and isinstance(a, DeviceArray)) or s.fits(a) for s, a in zip(slots, arrays, strict=True)
         ):

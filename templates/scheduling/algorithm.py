@@ -39,7 +39,7 @@ class Algorithm(ABC, Generic[Knobs]):
     name: ClassVar[str]
     """This algorithm's value for the `algorithm` knob."""
     version: int = 1
-    """Increase this when a config's generated code changes, so that old timings no longer count for it."""
+    """Raise it when a config comes to mean other code. Records hold only the version of a workload's first algorithm."""
 
     def __init__(
         self,

@@ -37,12 +37,8 @@ class Schedule:
         assert len(self.algorithms) == len(algorithms), "two algorithms of one workload have the same name"
         first = algorithms[0]
         self.workload, self.device, self.template = first.workload, first.device, first.template
+        self.version = first.version
         self.default_algorithm = next((each for each in reversed(algorithms) if each.is_preferred()), first)
-
-    @property
-    def version(self) -> int:
-        """Increases with any algorithm's version. Adding an algorithm leaves it unchanged, so records stay valid."""
-        return 1 + sum(each.version - 1 for each in self.algorithms.values())
 
     @cached_property
     def recorded_version(self) -> int:

@@ -54,6 +54,7 @@ ONE_KERNEL = {
     "cumsum": lambda x: (y := ops.cumsum(x, 1), -y),
     "softmax first": lambda x: (y := ops.softmax(x), y * x),
     "row maximum": lambda x: (y := x * 3, y - y.max(-1)[..., None]),
+    "short rows": lambda x: (y := x[..., :6].reshape(3, 22, 3) * 2, y / abs(y).sum(-1, keepdims=True)),
     "two axes": lambda x: (y := abs(x), y / y.sum((1, 2), keepdims=True)),
     "float16": lambda x: residual_norm(x.astype("float16"), np.float16(1)),
     "integers": lambda x: (y := (x * 99).astype("int32"), y - y.min(2, keepdims=True)),
@@ -69,6 +70,21 @@ def test_every_family_writes_several_results(target, name):
     assert len(kernel.workload.outputs) == len(expected)
     assert_all_close(compiled(x), expected, rtol=2e-3 if name == "float16" else 1e-5, atol=1e-6)
     for seed in (3, 4) if target != "opencl" else (3,):
+        check_config(program, [x], target, seed)
+
+
+@pytest.mark.sweep(2, on_opencl=2)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((37, 21, 3), "uint8"), ((131, 7), "float32"), ((3, 2), "float64"), ((5,), "int32")]
+)
+def test_short_rows_have_an_algorithm_of_their_own(target, shape, dtype):
+    def program(x):
+        return x - x.min(-1, keepdims=True)
+
+    (kernel,) = (compiled := tuner.compile(program, x := noise(shape, dtype), target=target)).kernels
+    assert kernel.config["algorithm"] == "short_rows" or not kernel.backend.device.is_host
+    np.testing.assert_array_equal(compiled(x), np.subtract(x, x.min(-1, keepdims=True)), strict=True)
+    for seed in range(1, 3 if target == "opencl" else 7):
         check_config(program, [x], target, seed)
 
 
@@ -92,12 +108,15 @@ def test_a_product_keeps_its_epilogue_before_a_normalisation():
     ("program", "shape"),
     [
         (lambda x: x - x.mean(0), (9, 40)),  # not a row
+        (lambda x: x.T - x.T.max(1, keepdims=True), (9, 40)),  # the rows are strided
+        (lambda x: (x - x.max(1, keepdims=True)).T, (9, 40)),
+        (lambda x: (y := ops.exp(x), ops.softmax(y)), (9, 40)),  # it would be computed twice
         (lambda x: x - x.sum(1), (9, 9)),  # the totals are broadcast down the columns
         (lambda x: (total := x.sum(1, keepdims=True), x / total), (9, 40)),  # they are a result too
         (lambda x: x - x.mean(1, keepdims=True), (1, 1 << 20)),  # one thread would do all the work
     ],
 )
-def test_other_reductions_stay_apart(program, shape):
+def test_what_would_be_slower_stays_apart(program, shape):
     compiled = tuner.compile(program, x := noise(shape), threads=2)
     assert len(compiled.kernels) == 2
     np.testing.assert_allclose(np.hstack(compiled(x)), np.hstack(program(x)), rtol=1e-4, atol=1e-5)
@@ -126,8 +145,9 @@ def test_several_results_go_into_out_even_over_an_input():
     assert_all_close((x, other), expected, rtol=1e-6)
 
 
-def test_several_results_of_an_open_program():
-    compiled = tuner.compile(residual_norm, tuner.Spec((None, 40), "float32"), noise((40,)))
+@QUICK_ON_BOTH
+def test_several_results_of_an_open_program(target):
+    compiled = tuner.compile(residual_norm, tuner.Spec((None, 40), "float32"), noise((40,)), target=target)
     assert len(compiled.kernels) == 1
     for rows in (0, 1, 50):
         x, r = noise((rows, 40)), noise((40,), seed=1)

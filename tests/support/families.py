@@ -69,6 +69,7 @@ FAMILIES = {
         lambda x, r: (y := x + r) / ops.sqrt((y * y).mean(-1, keepdims=True) + 1e-6),
         [noise((5, 203)), noise((203,))],
     ),
+    "short rows": (lambda x: x / ops.sqrt((x * x).sum(-1, keepdims=True)), [noise((37, 3))]),
     "two results": (lambda x: (y := x.T * 3, (y > 0).astype("uint8")), [noise((37, 41))]),
     "half matmul": (lambda a: a @ noise((21, 35), "float16"), [noise((13, 21), "float16")]),
     "scatter": (ops.scatter_nd, [noise((9, 37)), _PICKS.reshape(6, 1), noise((6, 37), seed=1)]),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tuner.graph.nodes import Nodes
 from tuner.passes.casts import is_widening
+from tuner.passes.layouts import is_transposing
 from tuner.passes.steps import Step, step_of
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.elementwise import Elementwise
@@ -129,6 +130,8 @@ class _Fusion:
         if node.op.is_anchor:
             step = step_of(nodes, group.results, {*group.members, number}, self.moved)
             return group.anchor is None and can_fuse_epilogue(step.workload)
+        if self._is_on_both_sides(group, paths) and (node.op.approximates(node.dtype) or is_transposing(nodes, number)):
+            return False  # it would be computed twice, which costs more than storing it
         if number not in self.epilogues:
             return True
         if group.anchor is not None:
@@ -138,6 +141,12 @@ class _Fusion:
         # An epilogue stays with its layer if this kernel would recompute it for each element that it broadcasts to.
         is_smaller = math.prod(node.shape) < math.prod(nodes[group.root].shape)
         return not (is_smaller and self.epilogues[number] is Epilogue.ANY_ORDER)
+
+    def _is_on_both_sides(self, group: _Group, paths: set[Path]) -> bool:
+        """Whether a reduction and its epilogue both read the node that these paths lead to."""
+        if group.anchor is None or not isinstance(self.nodes[group.anchor].op, Normalise | RowTotal):
+            return False
+        return len({any(number == group.anchor for number, _ in path) for path in paths}) > 1
 
     def _epilogues(self) -> dict[int, Epilogue]:
         """The elementwise nodes that can run in an anchor's epilogue, each with that anchor's kind of epilogue.

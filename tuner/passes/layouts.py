@@ -38,6 +38,15 @@ def channels_last(nodes: Nodes, results: Collection[int]) -> frozenset[int]:
     return frozenset(moved)
 
 
+def is_transposing(nodes: Nodes, number: int) -> bool:
+    """Whether a node is a view whose rows are strided in its operand, while another of its axes is contiguous."""
+    op, operands, shape, *_ = nodes[number]
+    if not isinstance(op, View):
+        return False
+    steps = [abs(step) for n, step in zip(shape, op.view(nodes[operands[0]].shape).strides, strict=True) if n > 1]
+    return 1 in steps[:-1] and steps[-1] > 1
+
+
 def _channel_axis(nodes: Nodes, number: int, channels: Mapping[int, int]) -> int | None:
     op, operands, shape, *_ = nodes[number]
     if isinstance(op, Conv) and not is_depthwise(*(nodes[operand].shape for operand in operands)):

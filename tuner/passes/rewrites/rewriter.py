@@ -1,10 +1,12 @@
 """Applies rules to a graph, in one sweep."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from tuner.backends.runtime.device import Device
 from tuner.graph.nodes import Nodes
+from tuner.passes.layouts import channels_last
 from tuner.templates.operators.workload import Input
 
 
@@ -15,6 +17,11 @@ class Context:
         self.nodes, self.device = nodes, device
         self.live = nodes.sources(results)
         self._results, self._readers = set(results), nodes.readers(self.live)
+
+    @cached_property
+    def channels_last(self) -> frozenset[int]:
+        """The nodes that would be stored with their channels last."""
+        return channels_last(self.nodes, self._results)
 
     def only_reader(self, number: int) -> int | None:
         """The node's one reader, or None if it has several or is a result."""

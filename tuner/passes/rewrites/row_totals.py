@@ -14,6 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 from tuner.graph.nodes import Nodes
+from tuner.passes.layouts import is_transposing
 from tuner.passes.rewrites.rewriter import Context, Replacement
 from tuner.templates.operators.affine import dense_strides
 from tuner.templates.operators.elementwise import Elementwise
@@ -46,9 +47,26 @@ def row_total(context: Context, number: int) -> Replacement | None:
     if not isinstance(nodes[reader].op, Elementwise) or nodes[reader].shape != shape:
         return None
     # The rewrite gains only if the reader uses the rows again, and so finds them in the cache.
-    if _sources(nodes, nodes[reader].operands, shape).isdisjoint(_sources(nodes, total.operands, shape)):
+    reduced, combined = (_sources(nodes, nodes[each].operands, shape) for each in (number, reader))
+    if reduced.isdisjoint(combined):
+        return None
+    # Rows that are strided in memory are better left to a reduction across them, and to a tiled transpose.
+    if any(is_transposing(nodes, each) or each in context.channels_last for each in reduced | combined):
+        return None
+    if _is_transposed_next(context, reader):
         return None
     return Replacement(chain[-1], partial(_spread, nodes, chain, RowTotal(op.axes, op.kind), shape))
+
+
+def _is_transposed_next(context: Context, number: int) -> bool:
+    """Whether a transpose would be fused after the node."""
+    while (reader := context.only_reader(number)) is not None:
+        if is_transposing(context.nodes, reader):
+            return True
+        if context.nodes[reader].op.is_anchor:
+            break
+        number = reader
+    return False
 
 
 def _is_shaped_like(shape: Shape, totals: Shape) -> bool:
