@@ -91,8 +91,8 @@ def _reduce_large(k: Builder, x: Expr) -> tuple[Expr, Expr]:
     is_negative = k.let((top & 1 << 29).eq(0))
     flip = k.let(select(is_negative, zero + _WORD, zero))
     r: Expr = Const(x.type, 0.0)
-    for place, word in enumerate([*(word ^ flip for word in lower), (top ^ flip) & (1 << 29) - 1]):
-        r = k.let(r + convert(convert(word, U32), x.type) * (math.pi / 2 * 2.0 ** (32 * (place - form.words) + 2)))
+    for place, digits in enumerate([*(each ^ flip for each in lower), (top ^ flip) & (1 << 29) - 1]):
+        r = k.let(r + convert(convert(digits, U32), x.type) * (math.pi / 2 * 2.0 ** (32 * (place - form.words) + 2)))
     sign = (convert(flip, x.type.unsigned) & 1) << x.type.bits - 1
     return convert(top >> 30, x.type.unsigned), bitcast(bits_of(r) ^ sign, x.type)
 

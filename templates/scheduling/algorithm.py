@@ -39,7 +39,7 @@ class Algorithm(ABC, Generic[Knobs]):
     name: ClassVar[str]
     """This algorithm's value for the `algorithm` knob."""
     version: int = 1
-    """Raise it when a config comes to mean other code. Records hold only the version of a workload's first algorithm."""
+    """Raise it when a config comes to mean other code. Records hold that of a workload's first algorithm."""
 
     def __init__(
         self,

@@ -197,3 +197,9 @@ def test_a_method_is_compiled_for_each_instance():
 def test_mistakes(call, message):
     with pytest.raises(tuner.TunerError, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_is_refused_since_it_multiplies_otherwise():
+    with pytest.raises(TypeError, match=r"input 0 is an np\.matrix"):
+        tuner.jit(lambda a: a * a)(np.matrix([[1.0, 2.0], [3.0, 4.0]]))

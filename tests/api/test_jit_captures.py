@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import sys
+import threading
 import tracemalloc
 import types
 
@@ -201,3 +202,34 @@ def test_an_assertion_does_not_capture_the_test_runner(compilations, monkeypatch
     monkeypatch.setenv("ANYTHING", "changes the runner's own state")
     checked(X, 3)
     assert len(compilations) == 1
+
+
+def test_a_users_module_with_the_name_of_a_standard_one(tmp_path, monkeypatch):
+    (tmp_path / "tabnanny.py").write_text("gain = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "tabnanny", None)  # so that it is removed again
+    del sys.modules["tabnanny"]
+    import tabnanny
+
+    scaled, x = tuner.jit(lambda x: x * tabnanny.gain), np.ones(3, "float32")
+    assert scaled(x)[0] == 1
+    tabnanny.gain = 5
+    assert scaled(x)[0] == 5
+
+
+BY_MODULE = 1
+
+
+def test_rows_events_and_indirect_routes(monkeypatch):
+    row, event, table, x = np.ones(2, [("gain", "f4")])[0], threading.Event(), {"gain": 1.0}, np.ones(3, "float32")
+    wrapped = np.frompyfunc(lambda n: n * table["gain"], 1, 1)
+    for function, change in [
+        (lambda x: x * row["gain"], lambda: row.__setitem__("gain", 5)),
+        (lambda x: x * (5 if event.is_set() else 1), event.set),
+        (lambda x: x * wrapped(1), lambda: table.update(gain=5.0)),
+        (lambda x: x * sys.modules[__name__].BY_MODULE, lambda: monkeypatch.setitem(globals(), "BY_MODULE", 5)),
+    ]:
+        jitted = tuner.jit(function)
+        assert jitted(x)[0] == 1
+        change()
+        assert jitted(x)[0] == 5

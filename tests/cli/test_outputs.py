@@ -4,6 +4,7 @@ import gzip
 import os
 import subprocess
 
+import numpy as np
 import pytest
 
 import tuner
@@ -110,3 +111,13 @@ def test_a_failed_append_leaves_the_unsaved_records_whole(tmp_path, monkeypatch)
     with pytest.raises(OSError, match="No space"):
         append_record(tmp_path / "unsaved.jsonl", lost)
     assert read(tmp_path / "unsaved.jsonl") == saved
+
+
+@pytest.mark.parametrize("name", ["team.jsonl", "team.jsonl.gz"])
+def test_a_saved_program_or_a_report_never_replaces_a_log(tune, db, tmp_path, name):
+    write(db, records := made_up_run(schedule_of(abs, np.ones(8))))
+    write_log(tmp_path / name, records)
+    before = (tmp_path / name).read_bytes()
+    assert "is the name of a log" in tune("build", "exp", "float32:8", "--save", name)[2]
+    assert tune("report", "-o", name)[0] == 2
+    assert (tmp_path / name).read_bytes() == before

@@ -112,6 +112,12 @@ PLANTED = {
     "one float16 factor": (lambda a, b: a @ b, lambda a, b: a @ halved(b), DEEP),
     "float16 under tanh": (lambda a, b: ops.tanh(a @ b), lambda a, b: ops.tanh(halved(a) @ b), DEEP),
     "float16 under sin": (lambda a, b: ops.sin(a @ b), lambda a, b: ops.sin(halved(a) @ b), DEEP),
+    "float16 in a square": (lambda a: a @ a.T, lambda a: halved(a) @ halved(a).T, DEEP[:1]),
+    "float16 after a sum": (lambda a, b: (a + 1) @ (b + 1), lambda a, b: halved(a + 1) @ halved(b + 1), DEEP),
+    "a maximum's lost tail": (ops.max, lambda x: x[:-1].max(), [noise((1 << 16,))]),
+    "an argmin's lost tail": (lambda x: x.T.argmin(1), lambda x: x.T[:, :-1].argmin(1), [noise((9001, 3))]),
+    "half of the bytes": (lambda x: x.max(1), lambda x: x[:, :2048].max(1), [noise((16, 4096), "uint8")]),
+    "a mask's lost head": (lambda x: x.min(1), lambda x: x[:, 1:].min(1), [noise((16, 4096), bool)]),
     "float16 after abs": (lambda a: abs(a) @ DEEP[1], lambda a: halved(abs(a)) @ DEEP[1], DEEP[:1]),
     "float16 in conv": (lambda x: ops.conv(x, KERNEL), lambda x: ops.conv(halved(x), KERNEL), [noise((1, 128, 6, 6))]),
     "float16 in a dot": (lambda a, b: a @ b, lambda a, b: halved(a) @ b, [DEEP[0], noise((1024,))]),
@@ -127,7 +133,7 @@ PLANTED = {
 }
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", PLANTED)
 def test_planted_faults_are_caught(name):
     program, faulty, inputs = PLANTED[name]

@@ -43,7 +43,7 @@ def test_every_mode(image_mode, eager):
 
 
 @pytest.mark.slow
-@pytest.mark.sweep(1, on_opencl=7)
+@pytest.mark.sweep(1, on_opencl=11)
 @pytest.mark.parametrize("mode", FILTERS)
 @pytest.mark.parametrize("image_mode", Image.MODES)
 def test_every_mode_and_filter_at_many_sizes(image_mode, mode, eager):

@@ -42,7 +42,7 @@ AFTER = {
 }
 
 
-@pytest.mark.sweep(14, on_opencl=3)
+@pytest.mark.sweep(14, on_opencl=5)
 @pytest.mark.parametrize("after", AFTER)
 @pytest.mark.parametrize(("dtype", "like"), [("uint8", "torch"), ("float32", None)])
 def test_index_operators_fuse_into_the_loads_and_stores_of_a_resize(after, dtype, like, target):

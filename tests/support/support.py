@@ -102,8 +102,8 @@ def check_config(program, inputs, target, seed, *, general=False, device=None):
 
 def for_examples(target, on_cpu, *strategies):
     """Runs the decorated function at once on drawn examples. OpenCL builds are slow, so it gets fewer."""
-    count = int(on_cpu * float(os.environ.get("TUNER_TEST_EFFORT", 1))) // (4 if target == "opencl" else 1)
-    return lambda function: settings(max_examples=count)(given(*strategies)(function))()
+    count = int(on_cpu * float(os.environ.get("TUNER_TEST_EFFORT", 1))) // (6 if target == "opencl" else 1)
+    return lambda function: settings(max_examples=max(count, 1))(given(*strategies)(function))()
 
 
 def run_python(code, **environment):

@@ -23,8 +23,8 @@ def test_case(source, case, target):
         return getattr(ops, case["op"])(*tensors, **case["kwargs"])
 
     default = tuner.compile(program, *inputs, target=target)
-    seeds = [expected.size + turn for turn in range(2 if target != "opencl" else expected.size % 3 == 0)]
-    drawn = [[kernel.space.sample(seed) for kernel in default.kernels] for seed in seeds]
+    # OpenCL builds slowly, and has its drawn configs in `test_properties.py`.
+    drawn = [] if target == "opencl" else [[kernel.space.sample(expected.size) for kernel in default.kernels]]
     for compiled in [default, *(tuner.compile(program, *inputs, target=target, configs=c) for c in drawn)]:
         actual = compiled(*inputs)
         if case["atol"] == 0:

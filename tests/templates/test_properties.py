@@ -66,7 +66,7 @@ def test_defaults_for_a_small_gpu_are_right(opencl, draw, count):
     device = backend_for(resolve(opencl, 3)).device
     limits = dataclasses.replace(device.groups, lockstep=True, items=64, local_bytes=1024)
 
-    @for_examples(opencl, count // 8, SEEDS)
+    @for_examples(opencl, count // 6, SEEDS)
     def check(seed):
         check_config(*draw(seed + 1), opencl, 0, device=dataclasses.replace(device, groups=limits))
 

@@ -108,7 +108,7 @@ def test_keep_aspect_ratio(policy, shape):
     assert reference(np.zeros((3, 2)), (8, 7), axes=(-1, 0), keep_aspect_ratio_policy=policy).shape == shape
 
 
-@pytest.mark.sweep(5, on_opencl=2)
+@pytest.mark.sweep(5, on_opencl=3)
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic", "area", "lanczos"])
 def test_pillow_is_matched_to_the_bit_on_sharp_edges(mode, target):
     names = {"linear": "BILINEAR", "cubic": "BICUBIC", "area": "BOX"}

@@ -4,6 +4,7 @@ A chain such as `config.layers[0].gain` is followed step by step, and a method i
 that is used in any other way, such as being passed to a function, is watched whole.
 """
 
+import gc
 import importlib.util
 import inspect
 import os
@@ -33,6 +34,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.api.bytecode import Read, Step, reads_of
+from tuner.api.libraries import is_standard
 from tuner.api.snapshots import (
     Check,
     is_same,
@@ -52,8 +54,8 @@ _OPAQUE = {
     "logging", "loguru", "tqdm", "rich", "matplotlib", "IPython", "ipykernel", "unittest", "pytest", "_pytest",
 }  # fmt: skip
 """Packages whose objects hold no data that a function computes with, or none that changes."""
-_LIBRARIES = {"numpy", "scipy", "torch", "pandas", "PIL", *_OPAQUE, *sys.stdlib_module_names}
-"""Packages whose code is assumed to read only its arguments."""
+_LIBRARIES = {"numpy", "scipy", "torch", "pandas", "PIL", *_OPAQUE}
+"""Packages whose code, like the standard library's, is assumed to read only its arguments."""
 _APPENDS = ("append", "appendleft", "extend", "add")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -110,6 +112,10 @@ class Captures:
 
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
+
+
+def _is_library(module: object) -> bool:
+    return _package(module) in _LIBRARIES or is_standard(_package(module))
 
 
 def _contents(cell: CellType) -> object:
@@ -169,7 +175,7 @@ class _Search:
         elif type(function) is partial:
             self.checks.append((same_items(function.keywords.values()), place))
             self.call(function.func, [*function.args, *given], {**function.keywords, **named}, place)
-        elif isinstance(function, FunctionType) and _package(function.__globals__.get("__name__")) not in _LIBRARIES:
+        elif isinstance(function, FunctionType) and not _is_library(function.__globals__.get("__name__")):
             if self._is_new(function, "call", *map(id, given), *((name, id(x)) for name, x in named.items())):
                 self._calls.append(partial(self._watch_code, function, given, named, place))
         elif isinstance(own_call, FunctionType):
@@ -200,7 +206,7 @@ class _Search:
                 self._import(function, read.name, at)
             elif read.scope == "global":
                 self._follow(self._entry(function.__globals__, read.name, at), read, at)
-                if read.name in ("globals", "eval"):
+                if read.name in ("globals", "eval") or [step.key for step in read.steps[:1]] == ["modules"]:
                     self._watch_attributes(function.__globals__, at)
                 elif read.name in ("super", "locals", "vars", "eval"):
                     for name, value in variables.items():
@@ -213,7 +219,7 @@ class _Search:
     def _import(self, function: FunctionType, name: str, place: Place) -> None:
         with suppress(ImportError):  # the function will raise it, if it gets that far
             name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-        if _package(name) not in _LIBRARIES:
+        if not _is_library(name):
             self.whole(self._entry(sys.modules, name, place), place)
 
     def _follow(self, value: Any, read: Read, place: Place) -> None:
@@ -250,7 +256,7 @@ class _Search:
         if isinstance(owner, ModuleType):
             if owner is os and name in ("environ", "getenv"):
                 self.whole(os.environ, at)
-            return None if _package(owner.__name__) in _LIBRARIES else self._entry(vars(owner), name, at)
+            return None if _is_library(owner.__name__) else self._entry(vars(owner), name, at)
         if kind in (list, deque, set) and name in _APPENDS:
             return None
         if kind is np.ndarray and name in ("shape", "ndim", "size", "dtype"):
@@ -287,17 +293,22 @@ class _Search:
             self.call(function, [owner] * (kind is not owner), {}, place)
 
     def _watch_whole(self, value: Any, place: Place) -> None:
-        if isinstance(value, Tensor | np.generic | np.dtype | np.ufunc):
+        if isinstance(value, np.void):  # a row of a structured array, which is a view of it
+            self.checks.append((same_answer(value.tobytes), place))
+        elif isinstance(value, np.ufunc):  # only the garbage collector sees the function in `np.frompyfunc`
+            for part in filter(callable, gc.get_referents(value)):
+                self.whole(part, place)
+        elif isinstance(value, Tensor | np.generic | np.dtype):
             return
-        if isinstance(value, ModuleType):
-            if _package(value.__name__) not in _LIBRARIES:
+        elif isinstance(value, ModuleType):
+            if not _is_library(value.__name__):
                 self._watch_attributes(vars(value), place)
         elif isinstance(value, type):
             for base in value.__mro__:
-                if _package(base.__module__) not in _LIBRARIES and self._is_new(base, "class"):
+                if not _is_library(base.__module__) and self._is_new(base, "class"):
                     self._watch_attributes(vars(base), place)
         elif isinstance(value, FunctionType):
-            if _package(value.__globals__.get("__name__")) not in _LIBRARIES:
+            if not _is_library(value.__globals__.get("__name__")):
                 self.call(value, [], {}, place)
             for part in vars(value).values():  # a library's decorator leaves the function in `__wrapped__`
                 self.whole(part, place)
@@ -338,6 +349,8 @@ class _Search:
             parts = [self._reference(read, value, None, place)]
         elif isinstance(value, threading.local):  # each thread has a dict of its own
             parts = [self._reference(partial(vars, value), value, None, place)]
+        elif isinstance(value, threading.Event):
+            checks = [same_answer(value.is_set)]
         elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
             checks = [same_answer(partial(pickle.dumps, value))]
         elif holds_array(value):
@@ -347,7 +360,7 @@ class _Search:
 
     def _watch_object(self, value: Any, place: Place) -> None:
         self.whole(type(value), place)
-        is_library_array = holds_array(value) and _package(type(value).__module__) in _LIBRARIES
+        is_library_array = holds_array(value) and _is_library(type(value).__module__)
         if is_library_array and not hasattr(value, "_mask"):  # only a masked array has state beyond its contents
             return
         if isinstance(table := getattr(value, "__dict__", None), dict):

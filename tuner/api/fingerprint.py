@@ -8,6 +8,8 @@ from types import CellType, CodeType, FunctionType
 
 import numpy as np
 
+from tuner.api.libraries import is_standard
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 
 
@@ -18,7 +20,7 @@ def fingerprint(value: object, skipped: tuple[type, ...] = ()) -> str:
 
 def _is_library(value: FunctionType | type) -> bool:
     package = (value.__module__ or "").partition(".")[0]
-    return package in ("tuner", "numpy", "scipy") or package in sys.stdlib_module_names
+    return package in ("tuner", "numpy", "scipy") or is_standard(package)
 
 
 def _is_empty(cell: CellType) -> bool:

@@ -76,6 +76,10 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
             elif type(value) is float:
                 key.append(float)
                 inputs[position] = np.array(value)
+            elif isinstance(value, np.matrix):
+                raise ArgumentTypeError(
+                    f"input {position} is an np.matrix, whose * is not a tensor's; pass np.asarray(it)"
+                )
             else:
                 inputs[position] = array = as_any_array(value, f"input {position}")
                 key.append((array.shape, array.dtype, isinstance(value, np.generic), image_mode(value)))

@@ -8,7 +8,7 @@ from typing import Any
 from tuner.api.compiler import compile
 from tuner.backends.targets import resolve
 from tuner.cli import display
-from tuner.cli.outputs import check_output
+from tuner.cli.outputs import check_output, refuse_log
 from tuner.cli.programs import files_read, for_each
 from tuner.compiled.c_export import library_files, write_library
 from tuner.errors import ArgumentError
@@ -22,6 +22,7 @@ def check(what: str, folder: Path | None, saved: Path | None, target: str | None
         raise ArgumentError("--save writes one program, and a workload file may hold many; use -o DIR")
     for path in filter(None, (folder, saved)):
         check_output(path, db)
+        refuse_log(path, "another file")
 
 
 def build(what: str, words: Sequence[str], folder: Path | None, saved: Path | None, **options: Any) -> dict[str, Any]:

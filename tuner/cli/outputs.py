@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.database.location import Database, locate
+from tuner.database.location import Database, Location, locate
 from tuner.errors import ArgumentError
 
 _JOURNAL_SUFFIXES = ("-journal", "-wal", "-shm")
@@ -29,6 +29,12 @@ def check_output(path: Path, db: Database, inputs: Iterable[Path] = ()) -> None:
     for source in inputs:
         if _is_same(path, source):
             raise ArgumentError(f"{path} is the input {source}, and would be lost; name another file")
+
+
+def refuse_log(path: Path, wanted: str) -> None:
+    """Raises ArgumentError if `path` names a log, for a command that would write something else there."""
+    if Location(path).is_log or Location(Path(os.path.realpath(path))).is_log:
+        raise ArgumentError(f"{path} is the name of a log; name {wanted}, and give the log with --db")
 
 
 def _is_same(path: Path, other: Path) -> bool:

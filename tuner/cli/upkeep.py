@@ -1,6 +1,5 @@
 """`tune export`, `import`, `prune`, `migrate` and `report`."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 import typer
 
 from tuner.cli import display
-from tuner.cli.outputs import check_output
+from tuner.cli.outputs import check_output, refuse_log
 from tuner.database.location import REVISIONS, Location, locate
 from tuner.database.log import read_log, write_lines, write_log
 from tuner.database.sql.reader import Reader
@@ -93,8 +92,7 @@ def report(path: Path, db: str | None) -> None:
     from tuner.report.page import render
 
     check_output(path, db)
-    if Location(path).is_log or Location(Path(os.path.realpath(path))).is_log:
-        raise ArgumentError(f"{path} is the name of a log; name an HTML file, and give the log with --db")
+    refuse_log(path, "an HTML file")
     with _existing(locate(db)) as reader:
         page = render(reader)
     try:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.measure.inputs import float_summation, random_inputs, signs_input, whole_inputs
+from tuner.measure.inputs import float_summation, needle_inputs, random_inputs, signs_input, whole_inputs
 from tuner.measure.intervals import carried
 from tuner.measure.worker import Answer, Check
 from tuner.templates.evaluation import evaluate
@@ -30,14 +30,17 @@ def checks_for(
 
     The user's data comes first, with constant inputs at the positions in `constants`. It may be too uniform to show a
     fault, so random data is checked too. A sum's worst-case error bound would hide a lost term or lost precision, so
-    on random data a bound on its typical error is used, and it is also checked on data that it sums exactly. An
-    algorithm that has error bounds of its own gets those on all data.
+    on random data a bound on its typical error is used, and it is also checked on data that it sums exactly. A
+    maximum or a minimum is also checked on data that has its extreme at the ends. An algorithm
+    that has error bounds of its own gets those on all data.
     """
     workload, kept = schedule.workload, {position: given[position] for position in constants} if given else {}
     inputs = random_inputs(workload, rng, kept)
     cases = [] if given is None else [_case(workload, given)]
     cases.append(_case(workload, inputs, has_random_signs=signs_input(workload, kept) is not None))
     cases += filter(None, [_exact_case(workload, inputs, rng)])
+    if needles := needle_inputs(workload, inputs):
+        cases.append(_case(workload, needles))
     return {name: [_check(algorithm, case) for case in cases] for name, algorithm in schedule.algorithms.items()}
 
 
@@ -74,8 +77,9 @@ def _exact_case(workload: Workload, others: Sequence[Array], rng: np.random.Gene
     """A case whose float sums are exact. None if there is no such sum, or if even inputs of 1 make it inexact."""
     if not (summation := float_summation(workload)):
         return None
-    for largest in (3, 1) if summation.terms <= 1 << 16 else (1,):
-        values = evaluate(workload, whole_inputs(workload, rng, others, largest))
+    attempts = [(3, True), (3, False)] if summation.terms <= 1 << 16 else [(1, True)]
+    for largest, has_long in [*attempts, (1, False)]:
+        values = evaluate(workload, whole_inputs(workload, rng, others, largest, has_long))
         if summation.is_exact(_operands(workload, values)):
             return _Case(values, _answers(workload, values, None))
     return None

@@ -9,10 +9,12 @@ import numpy as np
 
 from tuner.backends.runtime.device import Array
 from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.tolerances import Summation
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import View
 from tuner.templates.operators.workload import Input, Shape, Workload
+from tuner.templates.reduction.meaning import Reduce, RowTotal
 
 _FEW_RESULTS = 64
 
@@ -55,9 +57,8 @@ def signs_input(workload: Workload, constants: Collection[int] = ()) -> int | No
 
     def sources(number: int, size: int) -> Iterator[int]:
         op, operands, shape, dtype, *_ = nodes[number]
-        if (
-            readers[number] > 1 or np.dtype(dtype).kind != "f" or math.prod(shape) < size
-        ):  # fewer elements means a broadcast
+        is_broadcast = math.prod(shape) < size
+        if readers[number] > 1 or np.dtype(dtype).kind != "f" or is_broadcast:
             return
         if isinstance(op, Input):
             yield number
@@ -86,10 +87,13 @@ def random_inputs(workload: Workload, rng: np.random.Generator, constants: Mappi
     return [np.asarray(array) for array in inputs]
 
 
-def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[Array], largest: int) -> list[Array]:
+def whole_inputs(
+    workload: Workload, rng: np.random.Generator, others: Sequence[Array], largest: int, has_long: bool
+) -> list[Array]:
     """Replaces the inputs that the anchor sums with integers up to `largest`, times a power of two.
 
     No element is zero, so that every term counts, unless there are so many terms that their sum would be rounded.
+    With `has_long`, two elements of each have more digits than the next narrower float holds.
     """
     summation, limits, inputs = float_summation(workload), index_limits(workload), list(others)
     assert summation
@@ -108,10 +112,55 @@ def whole_inputs(workload: Workload, rng: np.random.Generator, others: Sequence[
             whole = np.where(rng.random(shape, np.float32) < negative, -whole, whole)
         if summation.terms > 2 * room and whole.size >= summation.terms:
             whole = whole * (rng.random(shape, np.float32) < room / summation.terms)
-        inputs[n] = np.asarray(whole, dtype)
+        inputs[n] = np.array(whole, dtype)
+        if has_long and dtype.kind == "f" and dtype.itemsize > 2 and whole.size > 1:
+            # One is odd whatever whole number is added to both.
+            longest = 2.0 ** (np.finfo(dtype).nmant // 2) + np.arange(1, 3)
+            inputs[n].flat[rng.choice(whole.size, 2, replace=False)] = longest
     if (signs := signs_input(workload)) is not None:
         inputs[signs] = inputs[signs] * _sum_scale(summation.terms, largest ** len(drawn))
     return [np.asarray(array) for array in inputs]
+
+
+def needle_inputs(workload: Workload, others: Sequence[Array]) -> list[Array] | None:
+    """Inputs in which each result of a maximum or a minimum is decided by one element. None for another anchor.
+
+    Random data repeats its extreme, or has it in the middle. Here the first result has it last, and the last first.
+    """
+    nodes = workload.nodes
+    if (
+        workload.anchor is None
+        or not isinstance(op := nodes[workload.anchor].op, Reduce | RowTotal)
+        or op.kind == "sum"
+    ):
+        return None
+    (operand,) = nodes[workload.anchor].operands
+    needles = {operand: np.zeros(nodes[operand].shape, bool)}
+    rows = np.moveaxis(needles[operand], op.axes, range(-len(op.axes), 0))
+    length = math.prod(rows.shape[-len(op.axes) :])
+    count = rows.size // length
+    rows.flat[np.arange(count) * length + np.linspace(length - 1, 0, count).astype(np.int64)] = True
+    for number in reversed(range(len(others), workload.anchor)):
+        for source in nodes[number].operands if number in needles else ():
+            shape = nodes[source].shape
+            if isinstance(view := nodes[number].op, View):
+                places = view.reference(np.arange(math.prod(shape)).reshape(shape))[needles[number]]
+                needles.setdefault(source, np.zeros(shape, bool)).flat[places] = True
+            elif isinstance(view, Elementwise) and shape == nodes[number].shape:
+                needles[source] = needles[number]
+    inputs, limits, is_max = list(others), index_limits(workload), op.kind.endswith("max")
+    for n, x in enumerate(others):
+        if n in needles and n not in limits:
+            low, high = (
+                (-2, 2)
+                if x.dtype.kind == "f"
+                else (0, 1)
+                if x.dtype == bool
+                else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+            )
+            hay = x if x.dtype.kind == "f" else x.clip(low + (not is_max), high - is_max).astype(x.dtype)
+            inputs[n] = np.where(needles[n], x.dtype.type(high if is_max else low), hay)
+    return inputs
 
 
 def _sum_scale(terms: int, each: int) -> float:
