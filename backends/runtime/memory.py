@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tuner.backends.runtime.plan import Slot
 
 _PAIRWISE_LIMIT = 12
 """Up to this many arrays, comparing each pair is faster than sorting them."""
+_allocator = lru_cache(maxsize=256)(allocator)
 
 
 def is_on_device(value: object) -> bool:
@@ -58,7 +60,7 @@ class Memory:
         pass
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return allocator(shape, dtype)()
+        return _allocator(shape, dtype)()
 
     def fits(self, array: Any, slot: Slot) -> bool:
         """Whether kernels can use the array without a copy."""

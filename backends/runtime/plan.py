@@ -109,7 +109,7 @@ class Plan:
     def launches(self) -> tuple[Launch, ...]:
         return tuple(step for step in self.steps if isinstance(step, Launch))
 
-    @property
+    @cached_property
     def binds_counts(self) -> bool:
         return len(self.launches) < len(self.steps)
 

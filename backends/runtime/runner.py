@@ -13,7 +13,7 @@ import numpy as np
 
 from tuner.backends.runtime.device import Array, Backend, Executable
 from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.plan import FAULT, BindCount, Launch, Plan
+from tuner.backends.runtime.plan import FAULT, BindCount, Launch, Plan, Slot
 from tuner.errors import IndexRangeError
 
 
@@ -39,39 +39,61 @@ class Runner:
 
         An output is written straight into the array that is `offered` for its position, if that fits.
         """
-        arrays = self._run(inputs, offered, memory)
+        if len(self._stages) == 1:
+            return self._run_stage(self._stages[0], inputs, offered, memory, {})
+        arrays = self._run_stages(inputs, offered, memory)
         return [arrays[slot.name] for slot in self.plan.outputs]
 
     def timer(self, inputs: Sequence[Array], output_sets: Sequence[Sequence[Array]]) -> Callable[[int], float]:
         """See `Executable.timer`. Runs alternate between `output_sets`, whose shapes must match these inputs."""
         plan, timers = self.plan, []
-        held = self._run(inputs, {}, HOST) if plan.binds_counts else {}
+        held = self._run_stages(inputs, {}, HOST) if plan.binds_counts else {}
         names = [slot.name for slot in (*plan.inputs, *plan.outputs)]
         array_sets = [held | dict(zip(names, (*inputs, *outputs), strict=True)) for outputs in output_sets]
         for stage in self._stages:
             timers.append(stage.executable.timer([_arguments(stage.plan, arrays) for arrays in array_sets]))
         return timers[0] if len(timers) == 1 else lambda runs: sum(timer(runs) for timer in timers)
 
-    def _run(self, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[str, Any]:
+    def _run_stages(self, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[str, Any]:
+        """Returns every array that outlives a stage, by name."""
         arrays = {slot.name: array for slot, array in zip(self.plan.inputs, inputs, strict=True)}
         targets = {self.plan.outputs[position].name: array for position, array in offered.items()}
         counts: dict[str, int] = {}
-        for plan, executable, then in self._stages:
-            for slot in plan.outputs:
-                if slot.counted:
-                    slot = slot._replace(shape=slot.shape_with(counts[slot.counted.name]), counted=None)
-                if slot.name in targets and memory.fits(targets[slot.name], slot):
-                    arrays[slot.name] = memory.fitted(targets[slot.name], slot)
-                else:
-                    arrays[slot.name] = memory.empty(slot.shape, slot.dtype)
-            arguments = _arguments(plan, arrays)
-            if not executable.run(*arguments):
-                raise AssertionError("an array does not fit its slot")
-            if plan.checks_indices and not self._trial and (fault := arguments[len(plan.inputs)])[0]:
-                raise IndexRangeError.of(*fault[1:].tolist())
+        for stage in self._stages:
+            plan, _, then = stage
+            own = (
+                {n: targets[slot.name] for n, slot in enumerate(plan.outputs) if slot.name in targets}
+                if targets
+                else {}
+            )
+            outputs = self._run_stage(stage, [arrays[slot.name] for slot in plan.inputs], own, memory, counts)
+            for slot, array in zip(plan.outputs, outputs, strict=True):
+                arrays[slot.name] = array
             if then:
                 counts[then.name] = int(memory.fetch(arrays[then.slot][-1:])[0])
         return arrays
+
+    def _run_stage(
+        self,
+        stage: _Stage,
+        inputs: Sequence[Any],
+        offered: Mapping[int, Any],
+        memory: Memory,
+        counts: Mapping[str, int],
+    ) -> list[Any]:
+        outputs = []
+        for position, slot in enumerate(stage.plan.outputs):
+            shape = slot.shape_with(counts[slot.counted.name]) if slot.counted else slot.shape
+            if position in offered and memory.fits(offered[position], exact := Slot(slot.name, shape, slot.dtype)):
+                outputs.append(memory.fitted(offered[position], exact))
+            else:
+                outputs.append(memory.empty(shape, slot.dtype))
+        faults = [np.zeros(FAULT.shape, FAULT.dtype)] if stage.plan.checks_indices else []
+        if not stage.executable.run(*inputs, *faults, *outputs):
+            raise AssertionError("an array does not fit its slot")
+        if faults and faults[0][0] and not self._trial:
+            raise IndexRangeError.of(*faults[0][1:].tolist())
+        return outputs
 
 
 def _arguments(plan: Plan, arrays: Mapping[str, Any]) -> list[Any]:

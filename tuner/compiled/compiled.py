@@ -16,7 +16,7 @@ from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import Target, backend_for
 from tuner.compiled.explanation import explain
 from tuner.compiled.group_limits import within_group_limits
-from tuner.compiled.kernel import Kernel
+from tuner.compiled.kernel import Kernel, is_crop
 from tuner.compiled.linking import linked
 from tuner.compiled.open_sizes import OpenSizes
 from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
@@ -51,16 +51,21 @@ class Compiled:
         self._runner = None if backend.refusal else Runner(backend, part.plan)  # None if built for another machine
         # Fast path: a call on plain arrays goes straight to the native entry point, which checks them itself.
         self._allocate: Callable[[], Array] | None = None
+        self._allocate_each: list[Callable[[], Array]] = []
         if (
             self._runner
             and (executable := self._runner.executable)
             and backend.shares_host_memory
-            and not (program.rest or program.returns_tuple or program.narrowed or program.pinned)
+            and not (program.rest or program.narrowed or program.pinned)
             and tuple(part.reads) == tuple(range(len(program.arguments)))
-            and all(spec.dtype in NUMBERS for spec in (*program.arguments, program.results[0][1]))
+            and all(spec.dtype in NUMBERS for spec in (*program.arguments, *(spec for _, spec in program.results)))
         ):
-            (output,) = part.plan.outputs
-            self._allocate, self._run = allocator(output.shape, output.dtype), executable.run
+            self._run, allocators = executable.run, [allocator(slot.shape, slot.dtype) for slot in part.plan.outputs]
+            if program.returns_tuple:
+                positions = {number: position for position, number in enumerate(part.writes)}
+                self._allocate_each, self._order = allocators, [positions[number] for number, _ in program.results]
+            else:
+                (self._allocate,) = allocators
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._program, self.kernels, self._target)
@@ -75,6 +80,11 @@ class Compiled:
             if self._run(*arrays, result):
                 return result
             del result
+        elif out is None and self._allocate_each:
+            results = [allocate() for allocate in self._allocate_each]
+            if self._run(*arrays, *results):
+                return tuple(map(results.__getitem__, self._order))
+            del results
         return self._call_checked(arrays, out)
 
     @property
@@ -174,8 +184,13 @@ class Compiled:
         program.check_values(lambda position: memory.fetch(arguments[position]))
         values = {**dict(enumerate(arguments)), **program.constants}
         may_fail = program.rest or plan.checks_indices or plan.binds_counts
-        usable = {} if may_fail else {position: offered[n] for position, n in enumerate(writes) if n in offered}
-        own = [values[n] for n in program.steps[0].reads] if len(program.steps) == 1 else []
+        usable = (
+            {}
+            if may_fail or not offered
+            else {position: offered[n] for position, n in enumerate(writes) if n in offered}
+        )
+        may_read_in_place = len(program.steps) == 1 and memory is HOST and any(map(is_crop, arguments))
+        own = [values[n] for n in program.steps[0].reads] if may_read_in_place else []
         if own and self.kernels[0].takes_crop(own):
             outputs = self.kernels[0].on_crops(own, usable)
         else:

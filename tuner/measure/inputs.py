@@ -114,8 +114,8 @@ def whole_inputs(
             whole = whole * (rng.random(shape, np.float32) < room / summation.terms)
         inputs[n] = np.array(whole, dtype)
         if has_long and dtype.kind == "f" and dtype.itemsize > 2 and whole.size > 1:
-            # One is odd whatever whole number is added to both.
-            longest = 2.0 ** (np.finfo(dtype).nmant // 2) + np.arange(1, 3)
+            # One stays odd and long if a small whole number is added to both.
+            longest = 2.0 ** (np.finfo(dtype).nmant // 2) + np.arange(65, 67)
             inputs[n].flat[rng.choice(whole.size, 2, replace=False)] = longest
     if (signs := signs_input(workload)) is not None:
         inputs[signs] = inputs[signs] * _sum_scale(summation.terms, largest ** len(drawn))
