@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,8 @@ from tuner.backends.ir import expressions as e
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.printer import format_kernel
+from tuner.backends.ir.validator import validate
+from tuner.backends.opencl import translate as opencl_translate
 from tuner.backends.runtime.plan import Launch, Plan, Slot
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
@@ -126,3 +130,17 @@ def test_code_builds_for_cpus_that_this_one_is_not(name):
     assert build_object(runtime_source(cpu), cpu, "none")[18] == machine
     for kernel in kernels:
         assert build_object(translate(kernel, cpu), cpu)[18] == machine
+
+
+def to_opencl(kernel):
+    return opencl_translate.translate(kernel, True, frozenset())
+
+
+@pytest.mark.parametrize("walk", [validate, format_kernel, lambda kernel: translate(kernel, host_cpu()), to_opencl])
+def test_an_unknown_statement_is_never_dropped(walk):
+    k = Builder("unknown")
+    with k.grid([1], [1]) if walk is to_opencl else k.parallel(1):
+        k.store(Y, 0, k.load(X, 0))
+    kernel = k.finish()
+    with pytest.raises(AssertionError, match="unreachable"):
+        walk(replace(kernel, body=(*kernel.body, "a new statement")))

@@ -1,7 +1,9 @@
 """Links a program's kernels into one plan, so that a run is one native call."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from tuner.backends.runtime.linker import Part, link
 from tuner.compiled.kernel import Kernel
@@ -10,18 +12,25 @@ from tuner.templates.scheduling.algorithm import Packing
 
 
 def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
-    """The program with its weights packed as each kernel's algorithm needs. Weights that no step reads are dropped."""
-    constants, steps, packed = dict(program.constants), [], dict[tuple[int, Packing], int]()
+    """The program with its weights packed for its kernels' algorithms. It takes over the given program's constants.
+
+    Each weight is dropped as soon as its last reader has packed it, so that a model is never in memory twice.
+    """
+    constants, steps, packed = program.constants, [], dict[tuple[int, Packing], int]()
+    readers = Counter(chain(*(step.reads for step in program.steps), program.rest.reads if program.rest else ()))
+    first_unused = program.value_count
     for step, kernel in zip(program.steps, kernels, strict=False):
         reads = list(step.reads)
         for position, packing in kernel.packings.items():
-            if (key := (reads[position], packing)) not in packed:
-                packed[key] = program.value_count + len(packed)
-                constants[packed[key]] = packing.pack(constants[reads[position]])
+            if (key := (weights := reads[position], packing)) not in packed:
+                packed[key] = first_unused + len(packed)
+                constants[packed[key]] = packing.pack(constants[weights])
             reads[position] = packed[key]
+            readers[weights] -= 1
+            if not readers[weights]:
+                del constants[weights]
         steps.append(step._replace(reads=tuple(reads)))
-    needed = {*(n for step in steps for n in step.reads), *(program.rest.reads if program.rest else ())}
-    return replace(program, steps=tuple(steps), constants={n: array for n, array in constants.items() if n in needed})
+    return replace(program, steps=tuple(steps))
 
 
 def parts_of(program: Program, kernels: Sequence[Kernel]) -> list[Part]:

@@ -113,11 +113,13 @@ class _Archive:
         return self.member("constants", ".npy", array)
 
     def machine(self) -> manifest.Cpu | manifest.OpenCl:
-        backend = self._backend
-        if not isinstance(backend, CpuBackend):
-            return manifest.OpenCl(backend.device.model, backend.device.driver)
-        digest, code = runtime_object(backend.cpu)
-        return manifest.Cpu(backend.cpu.triple, sorted(backend.cpu.features), self.member("code", ".bin", code), digest)
+        backend, device = self._backend, self._backend.device
+        if isinstance(backend, CpuBackend):
+            cpu, (digest, code) = backend.cpu, runtime_object(backend.cpu)
+            return manifest.Cpu(cpu.triple, sorted(cpu.features), self.member("code", ".bin", code), digest)
+        if device.backend == "opencl":
+            return manifest.OpenCl(device.model, device.driver)
+        raise ArgumentError(f"a program for {device} cannot be saved")
 
     def kernel(self, k: Kernel) -> manifest.Kernel:
         times = k.seconds, k.estimated_seconds

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ class Program:
 
     arguments: tuple[Spec, ...]
     names: tuple[str, ...]  # of the arguments, for messages
-    constants: Mapping[int, Array]
+    constants: dict[int, Array]
     steps: tuple[Step, ...]
     results: tuple[tuple[int, Spec], ...]
     returns_tuple: bool
@@ -33,7 +32,7 @@ class Program:
     refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # Pillow image modes, by argument
     result_names: tuple[str, ...] = ()  # only a model has them
 
-    @cached_property
+    @property
     def value_count(self) -> int:
         """One more than the highest value number."""
         written = (number for step in self.steps for number in step.writes)
