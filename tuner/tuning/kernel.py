@@ -24,7 +24,7 @@ from tuner.search.domains import SpaceDomain
 from tuner.search.study import Search
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.cost_features import describer
-from tuner.templates.scheduling.space import Config
+from tuner.templates.scheduling.space import ALGORITHM, Config
 from tuner.tuning.experience import Experience, costs, usual_seconds
 from tuner.tuning.jobs import Budget, Job, KernelResult
 from tuner.tuning.recorder import Recorder
@@ -135,6 +135,8 @@ class KernelTuning:
     def _start_search(self, seconds_left: float) -> Search:
         # Learning from 300 trials takes about a tenth of a second.
         hints, priors = self._context.experience.advise(self.schedule, int(min(max(300 * seconds_left, 300), 4000)))
+        # The models know nothing of an algorithm until it has been measured, so each one's default is a hint.
+        hints += [self.schedule.space.fit({ALGORITHM: name}) for name in self.schedule.algorithms]
         domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._context.budget
         others = [record for record in self._records if record.config != self._default]
         if self._default_works:
