@@ -5,6 +5,7 @@ and takes about an hour.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +19,13 @@ def main() -> None:
     parser.add_argument("--seconds", default="30", help="of tuning for each row of the benchmark")
     options = parser.parse_args()
     suites = [SCRIPTS / "benchmarks" / name for name in ("workloads.toml", "large.toml", "dense.toml")]
+    every_case = {"TUNER_TEST_EFFORT": "1", **os.environ}
     for step in (
         ["-m", "pytest", "-k", "opencl or device_arrays", "-m", "not huge"],
         [SCRIPTS / "upkeep" / "refresh_logs.py", "--target", "opencl", "--trials", options.trials],
         [SCRIPTS / "benchmarks" / "benchmark.py", *suites, "--target", "opencl", "--seconds", options.seconds],
     ):
-        if status := subprocess.run([sys.executable, *step], cwd=SCRIPTS.parent).returncode:
+        if status := subprocess.run([sys.executable, *step], cwd=SCRIPTS.parent, env=every_case).returncode:
             sys.exit(status)
 
 

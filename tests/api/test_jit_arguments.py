@@ -153,6 +153,7 @@ def test_a_nested_call_refuses_an_out_that_it_cannot_write(out):
         tuner.jit(lambda x: inner(x, out=out(x)))(X)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("program", "argument", "compiles"),
     [

@@ -182,6 +182,7 @@ def test_unusable_arrays_are_explained(queue):
         tuner.compile(ops.add, x, x)(there, there)
 
 
+@pytest.mark.slow
 def test_a_second_process_builds_from_the_cached_binary(opencl, tmp_path):
     code = """
         import numpy as np, tuner

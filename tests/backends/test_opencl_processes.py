@@ -64,6 +64,7 @@ def test_a_fork_pool_hands_back_the_error(opencl, tmp_path):
     assert run_python(code).splitlines() == [error, "18.0"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "answer"), [("", "18.0"), ("cl.create_some_context(False)", "not survive fork")])
 def test_a_pool_forked_before_the_first_program(opencl, before, answer):
     code = f"""

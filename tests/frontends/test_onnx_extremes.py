@@ -121,6 +121,7 @@ EXACT = [
 ]  # fmt: skip
 
 
+@pytest.mark.sweep(1, on_opencl=3)
 @pytest.mark.parametrize(("node", "attributes", "expected"), EXACT)
 def test_exact_answers(node, attributes, expected, target):
     actual = run_node(*node, target=target, **attributes)

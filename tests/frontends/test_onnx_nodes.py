@@ -1,5 +1,6 @@
 """ONNX's own node tests: every one whose operators are imported, and whose tensors are of dtypes that we have."""
 
+import os
 import re
 import warnings
 
@@ -42,12 +43,22 @@ def as_arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
 
 
-@pytest.mark.parametrize("shard", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARDS))])
+def chosen(cases, target):
+    """OpenCL builds slowly. It gets each operator's first case and a third of the rest; TUNER_TEST_EFFORT adds all."""
+    cases = sorted(filter(applies, cases), key=lambda case: case.name)
+    if target != "opencl":
+        return cases
+    cases = [case for case in cases if "_expanded" not in case.name]  # other operators spelt out in ours
+    firsts = {node.op_type: case.name for case in reversed(cases) for node in case.model.graph.node}.values()
+    every = 1 if "TUNER_TEST_EFFORT" in os.environ else 3
+    return [case for number, case in enumerate(cases) if number % every == 0 or case.name in firsts]
+
+
+@pytest.mark.sweep(SHARDS)
+@pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_cases(cases, target, shard):
-    failures, own = {}, sorted(filter(applies, cases), key=lambda case: case.name)[shard::SHARDS]
+    failures, own = {}, chosen(cases, target)[shard::SHARDS]
     for case in own:
-        if target == "opencl" and "_expanded" in case.name:
-            continue  # other operators spelt out in ours: hundreds of graphs, and PoCL builds slowly
         try:
             prepared = onnx_backend.prepare(case.model, target=target)
             for inputs, outputs in case.data_sets:
@@ -58,7 +69,7 @@ def test_node_cases(cases, target, shard):
     assert failures == {}
 
 
+@pytest.mark.slow
 def test_the_cases_cover_every_operator(cases):
-    on_both_targets = (case for case in filter(applies, cases) if "_expanded" not in case.name)
-    assert {node.op_type for case in on_both_targets for node in case.model.graph.node} == OPERATORS.keys()
+    assert {node.op_type for case in chosen(cases, "opencl") for node in case.model.graph.node} == OPERATORS.keys()
     assert all(applies(case) for case in cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True])

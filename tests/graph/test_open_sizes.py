@@ -41,7 +41,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(3, on_opencl=2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_any_size_runs_with_no_further_compilation(name, target, monkeypatch):
     program, tolerance = PROGRAMS[name]

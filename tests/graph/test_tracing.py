@@ -52,6 +52,7 @@ def test_what_cannot_fuse_becomes_more_kernels(target):
     assert not np.shares_memory(results[1], results[2])
 
 
+@pytest.mark.sweep(1, on_opencl=3)
 @pytest.mark.parametrize("dtypes", [("float32",) * 2, ("float16",) * 2, ("uint8", "int8"), ("int32", "int16"), "??"])
 def test_python_operators_follow_numpy(dtypes, target):
     a, b = (

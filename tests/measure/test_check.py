@@ -45,6 +45,7 @@ EPILOGUES = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_right_kernels_pass_whatever_follows_the_sum(name):
     cancelling = np.concatenate([half := noise((300, 48)), -half], 1)  # each result is a rounding error

@@ -166,6 +166,7 @@ def test_an_approximation_has_the_same_bits_on_both_targets_fused_or_not(opencl)
     assert {tuner.compile(program, x, target=t)(x).tobytes() for t in ("cpu", opencl)} == {program(x).tobytes()}
 
 
+@pytest.mark.sweep(1, on_opencl=2)
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float32", "float64"])
 def test_whole_powers_are_exact(dtype, eager):
     a, b = np.arange(0 if dtype[0] == "u" else -20, 21).astype(dtype)[:, None], np.arange(6).astype(dtype)

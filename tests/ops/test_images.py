@@ -37,6 +37,7 @@ def assert_as_pillow(actual, image, size=(20, 14), mode="cubic"):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.sweep(1, on_opencl=3)
 @pytest.mark.parametrize("image_mode", Image.MODES)
 def test_every_mode(image_mode, eager):
     assert_as_pillow(resize(image := image_of(image_mode)), image)

@@ -9,6 +9,7 @@ from support import DTYPES, assert_same_bits, noise, sampled
 from tuner import ops
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "argmax", "argmin"])
 def test_values_and_dtypes_are_numpys(name, dtype):

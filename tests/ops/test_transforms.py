@@ -130,6 +130,7 @@ def test_unsigned_and_constant_indices_are_checked_too():
         tuner.compile(lambda x: ops.take(x, [0, 3], 0), X)
 
 
+@pytest.mark.sweep(1, on_opencl=2)
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
 def test_scatter_applies_updates_in_order_with_every_config(reduction, target):
     x, updates, indices = noise((9, 4, 37)), noise((200, 37), seed=1), noise((200, 2), "uint8") % np.uint8(4)

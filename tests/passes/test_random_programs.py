@@ -53,5 +53,6 @@ def test_unfused_programs_agree_with_numpy(target, eager):
     for_examples(target, 24, SEEDS)(lambda seed: check_operators_one_by_one(seed))
 
 
+@pytest.mark.slow
 def test_moving_casts_changes_no_bit(target):
     for_examples(target, 60, SEEDS)(lambda seed: check_casts(seed, target))

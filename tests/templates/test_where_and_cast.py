@@ -29,6 +29,7 @@ def assert_same_values(actual, expected):
     assert_same_bits(actual[~nan], expected[~nan])
 
 
+@pytest.mark.sweep(1, on_opencl=2)
 @pytest.mark.parametrize("source", DTYPES)
 def test_cast_between_all_dtypes(source, target):
     x = edge_values(source)

@@ -88,6 +88,7 @@ def test_a_record_is_for_one_workload_and_device(db):
             tuner.compile(upsample, x, db=db, threads=threads, strict=True)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("damage", "origin"),
     [
