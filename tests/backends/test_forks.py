@@ -42,6 +42,7 @@ def run(code):
     run_python(_START + textwrap.dedent(code))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["tuner.compiled.kernel", "llvmlite.binding.targets"])
 def test_during_the_first_import(module):
     run(f"""
@@ -53,6 +54,7 @@ def test_during_the_first_import(module):
     """)
 
 
+@pytest.mark.slow
 def test_during_an_import_that_folding_a_constant_needs():
     run("""
         from tuner import ops

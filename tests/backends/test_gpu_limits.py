@@ -52,6 +52,7 @@ def test_sampled_configs_under_oclgrind(part):
     assert under_oclgrind(code) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "report"), [("item // 2", "data race"), ("item + 1", "Invalid write")])
 def test_oclgrind_does_report(place, report):
     code = f"""

@@ -117,6 +117,7 @@ def test_no_config_overflows_an_index(name):
                 assert Ranges(launch.kernel, launch.sizes(plan)).overflows == [], config
 
 
+@pytest.mark.slow
 def test_a_long_mean_in_many_parts(opencl):
     x = np.ones((2050, 4100, 2), "float32")
 
@@ -128,6 +129,7 @@ def test_a_long_mean_in_many_parts(opencl):
     assert compiled(x).tolist() == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "shapes"),
     [(lambda x: ops.cumsum(x, 1), [(256, 2, 16384)]), (ops.matmul, [(512, 8), (8, 2048)])],

@@ -180,6 +180,7 @@ def test_open_and_saved_programs_run_within_a_kernels_own_limit(small_groups, tm
     assert_same_bits(np.array(tuner.load(tmp_path / "saved")(x)), [x + 1, np.cumsum(x, 1)])
 
 
+@pytest.mark.slow
 def test_a_given_config_beyond_a_kernels_own_limit_is_refused(small_groups):
     (kernel,) = tuner.compile(ops.sum, Spec((9999,), "float32"), target="opencl").kernels
     assert kernel.config["team"] == 32

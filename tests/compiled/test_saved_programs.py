@@ -40,7 +40,7 @@ def edited(path, edit):
     return path
 
 
-@pytest.mark.sweep(1, on_opencl=6)
+@pytest.mark.sweep(2, on_opencl=6)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_is_the_same_once_loaded(name, target, tmp_path):
     program, inputs = FAMILIES[name]

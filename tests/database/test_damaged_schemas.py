@@ -77,6 +77,7 @@ def test_a_column_of_another_type_gives_no_traceback(damaged, tune, db, table, v
         read_in_every_way(tune, db)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", ["DROP TABLE winners", "DROP INDEX winners_by_task", "ALTER TABLE runs RENAME seed TO s"]
 )

@@ -39,7 +39,7 @@ def test_tune_record_and_compile(any_db, tune):
     assert "define void" in tune("show", "--db", any_db)[1]
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_a_database_of_each_schema_opens_whole(revision, db, tune):
     """Each was written by `tune run argwhere bool:4000 --trials 4 --threads 1`, when its schema was the newest."""
@@ -108,6 +108,7 @@ def test_a_damaged_row_gives_a_message(db, tune, damage):
         assert tuner.compile(abs, tuner.Spec((6000,), "float32"), db=db).kernels[0].origin == "default"
 
 
+@pytest.mark.slow
 def test_a_locked_database_gets_one_warning_and_the_defaults(db):
     write(db, made_up_run(schedule_of(abs, X), winner={}))
     with closing(sqlite3.connect(db)) as other, warnings.catch_warnings(record=True, action="always") as caught:

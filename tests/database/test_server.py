@@ -45,6 +45,7 @@ def test_a_read_only_role_can_look_up_but_not_tune_and_no_connection_stays(postg
         tuner.tune(abs, X, db=reading, trials=1)
 
 
+@pytest.mark.slow
 def test_a_look_up_gives_up_on_a_server_that_never_answers():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.warns(UserWarning, match="no answer within 2 s"):
         compiled = tuner.compile(abs, X, db=f"postgresql://me@127.0.0.1:{silent.getsockname()[1]}/db")
@@ -101,6 +102,7 @@ def test_rows_that_a_lost_server_missed_are_saved_for_import(postgres, tune, tmp
     assert (phases.count("search"), phases.count("winner")) == (20, 1)
 
 
+@pytest.mark.slow
 def test_a_writer_gives_up_on_a_lock_and_loses_no_record(postgres, tune, tmp_path, monkeypatch):
     monkeypatch.setattr("tuner.database.sql.store.LOCK_SECONDS", 0.1)
     write(url := postgres.new_database(), before := made_up_run(schedule_of(abs, X), 3))
@@ -132,6 +134,7 @@ def test_importing_again_uses_no_ids_and_measurements_have_64_bits(postgres):
     assert write(url, made_up_run(schedule_of(abs, X), 3, day=1)) == (3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "holds_any_name"), [("LATIN1", False), ("SQL_ASCII", True)])
 def test_a_server_of_another_encoding_takes_the_names_that_it_can_hold(
     postgres, tune, tmp_path, encoding, holds_any_name

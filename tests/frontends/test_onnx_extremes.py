@@ -168,6 +168,7 @@ def test_a_usual_batch_normalisation_is_one_product_and_one_sum():
     assert [kernel.name for kernel in tuner.compile(model).kernels] == ["multiply+add"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "node"),
     [

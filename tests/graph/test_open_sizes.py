@@ -54,6 +54,7 @@ def test_any_size_runs_with_no_further_compilation(name, target, monkeypatch):
         np.testing.assert_allclose(compiled(fenced(image, number % 2)), wanted, 0, tolerance, strict=True)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_photos_get_the_fast_kernel(name):
     rest_for = tuner.compile(PROGRAMS[name][0], IMAGE)._rest_for

@@ -53,6 +53,7 @@ def test_right_kernels_pass_whatever_follows_the_sum(name):
     assert not any(faults(lambda x: EPILOGUES[name](x @ weights), [cancelling], seeds=(0, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [lambda x: ops.log(x @ BANK + 1e-6), lambda x: ops.sqrt(x @ W)])
 def test_a_function_with_a_domain_is_tuned(db, program):
     (kernel,) = tuner.tune(program, abs(noise((200, 96))), db=db, trials=3, seed=0).kernels

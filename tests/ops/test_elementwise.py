@@ -56,7 +56,7 @@ def numpy_takes(name, *arrays):
         return None
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(5)
 # The other dtypes take the same paths through the OpenCL translator, whose builds are slow.
 @pytest.mark.parametrize(
     ("dtype", "target"),

@@ -63,6 +63,7 @@ def test_a_network_agrees_with_onnx_runtime(target):
         np.testing.assert_allclose(actual, expected, atol=2e-5 * np.ptp(expected), strict=True)
 
 
+@pytest.mark.slow
 def test_a_network_is_tuned_from_end_to_end(target, db):
     assert not any(k.failed for k in tuner.tune(network, IMAGES, target=target, db=db, trials=1).kernels)
     assert {k.origin for k in tuner.compile(network, IMAGES, target=target, db=db).kernels} == {"tuned"}

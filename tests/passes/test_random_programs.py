@@ -49,6 +49,7 @@ def test_fused_programs_agree_with_numpy(target):
     for_examples(target, 100, SEEDS)(lambda seed: check_program(seed, target))
 
 
+@pytest.mark.slow
 def test_unfused_programs_agree_with_numpy(target, eager):
     for_examples(target, 24, SEEDS)(lambda seed: check_operators_one_by_one(seed))
 

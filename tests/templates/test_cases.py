@@ -13,7 +13,7 @@ FILES = sorted((ROOT.parent / "shared" / "cases").glob("*.json"))
 CASES = [pytest.param(path.stem, c, id=c["id"]) for path in FILES for c in json.loads(path.read_text())]
 
 
-@pytest.mark.sweep(10, on_opencl=2)
+@pytest.mark.sweep(14, on_opencl=2)
 @pytest.mark.parametrize(("source", "case"), CASES or [("absent", None)])
 def test_case(source, case, target):
     with np.load(shared("cases") / f"{source}.npz") as arrays:

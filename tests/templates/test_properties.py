@@ -79,6 +79,7 @@ def test_older_instruction_sets_are_right(draw, count, level):
     for_examples("cpu", count // 6, SEEDS)(lambda seed: check_config(*draw(seed + 2), f"cpu:{level}", seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("buffer", "place"), [("x", -1), ("x", 5), ("y", 5), ("table", 5), ("held", -1), ("own", 16)])
 def test_the_fences_do_catch_an_access(buffer, place):
     code = f"""

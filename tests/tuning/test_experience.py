@@ -25,6 +25,7 @@ def tried(db):
     return [json.loads(config) for (config,) in rows]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("source", ["older template", "shipped for an older template", "nearby shape"])
 def test_a_related_winner_is_tried_right_after_the_default(db, shipped_folder, source):
     schedule = schedule_of(abs, X)
@@ -94,6 +95,7 @@ def test_every_schedule_describes_its_loop_nests(target, program, spec):
     assert len(set(rows)) > 1 or spec[0] in ((), (3,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["random", "tpe"])
 def test_the_baselines_can_be_chosen(db, sampler):
     assert tuner.tune(abs, X, db=db, trials=4, sampler=sampler).kernels[0].trials == 4

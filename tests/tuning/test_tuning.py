@@ -42,6 +42,7 @@ def test_a_later_process_compiles_from_the_record_without_the_search_libraries(t
     assert json.loads(printed) == [[], ["pyopencl"] if target == "opencl" else [], "tuned", kernel.config]
 
 
+@pytest.mark.slow
 def test_a_second_run_goes_on_without_repeating_a_config(db):
     for _ in range(2):
         tuner.tune(upsample, X, db=db, trials=7, seed=1)
@@ -51,6 +52,7 @@ def test_a_second_run_goes_on_without_repeating_a_config(db):
     assert len(query(db, "SELECT * FROM winners")) == 2
 
 
+@pytest.mark.slow
 def test_search_ends_when_the_space_is_spent(db):
     first, second = (tuner.tune(abs, X[0, 0, :2], db=db, trials=500).kernels[0] for _ in range(2))
     assert 0 < first.trials == len(set(searched(db))) < 20
@@ -72,6 +74,7 @@ def test_each_distinct_kernel_is_tuned_once_within_one_budget(db):
     assert [k.origin for k in tuner.compile(program, X, X, db=db, strict=True).kernels] == ["tuned"] * 4
 
 
+@pytest.mark.slow
 def test_a_tolerance_is_carried_through_fused_operators(db):
     def program(x):
         return abs(ops.cast(ops.resize(x, (77, 61), mode="cubic"), "float32") / 255 - 0.5)
