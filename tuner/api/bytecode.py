@@ -6,7 +6,7 @@ A use that is not recognised counts as a read of the whole value, so another Pyt
 import dis
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
-from types import CodeType
+from types import CellType, CodeType
 from typing import Literal, NamedTuple
 
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -94,3 +94,11 @@ def _is_stored_to(after: Sequence[dis.Instruction]) -> bool:
         case [(key, _), ("STORE_SUBSCR", _), *_] | [(key, _), ("COPY", 2), ("COPY", 2), *_]:
             return key in (*_CONSTANTS, *_CELLS, "LOAD_GLOBAL", "LOAD_FAST", "LOAD_FAST_BORROW")
     return False
+
+
+def contents_of(cell: CellType, default: object) -> object:
+    """The value of a closure's variable, or `default` if it has not been assigned yet."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default

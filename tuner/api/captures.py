@@ -21,7 +21,6 @@ from functools import partial, partialmethod
 from operator import call, is_
 from types import (
     BuiltinMethodType,
-    CellType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -33,7 +32,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.api.bytecode import Read, Step, reads_of
+from tuner.api.bytecode import Read, Step, contents_of, reads_of
 from tuner.api.libraries import is_standard
 from tuner.api.snapshots import (
     Check,
@@ -116,13 +115,6 @@ def _package(module: object) -> str:
 
 def _is_library(module: object) -> bool:
     return _package(module) in _LIBRARIES or is_standard(_package(module))
-
-
-def _contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
 
 
 def _slot(member: MemberDescriptorType, owner: object) -> object:
@@ -212,7 +204,7 @@ class _Search:
                     for name, value in variables.items():
                         self.whole(value, Place(name))
             elif cell := cells.get(read.name):
-                self._follow(self._reference(partial(_contents, cell), cell, None, at), read, at)
+                self._follow(self._reference(partial(contents_of, cell, _ABSENT), cell, None, at), read, at)
             else:
                 self._follow(variables.get(read.name), read, at)
 

@@ -4,10 +4,11 @@ import dis
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
-from types import CellType, CodeType, FunctionType
+from types import CodeType, FunctionType
 
 import numpy as np
 
+from tuner.api.bytecode import contents_of
 from tuner.api.libraries import is_standard
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
@@ -21,15 +22,6 @@ def fingerprint(value: object, skipped: tuple[type, ...] = ()) -> str:
 def _is_library(value: FunctionType | type) -> bool:
     package = (value.__module__ or "").partition(".")[0]
     return package in ("tuner", "numpy", "scipy") or is_standard(package)
-
-
-def _is_empty(cell: CellType) -> bool:
-    """Whether the closure's variable has not been assigned yet."""
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return True
-    return False
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -58,7 +50,7 @@ def _texts(value: object, seen: set[int], skipped: tuple[type, ...]) -> Iterator
             yield value.__qualname__
         elif isinstance(value, FunctionType):
             named = [value.__globals__.get(name) for name in _names(value.__code__)]
-            cells = [cell.cell_contents for cell in value.__closure__ or () if not _is_empty(cell)]
+            cells = [contents_of(cell, None) for cell in value.__closure__ or ()]
             hashed = [each for each in (*named, *cells) if not isinstance(each, skipped)]
             parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *hashed]
         elif isinstance(value, type):

@@ -41,9 +41,9 @@ class Compiled:
     def _link(self, program: Program, kernels: Sequence[Kernel]) -> None:
         self._start(program, kernels, backend_for(self._target), linked(program, kernels))
         if program.rest and self._runner:
-            self._open_sizes = OpenSizes(program.rest, kernels[len(program.steps) :], self._target)
-            self._rest_for = lru_cache(_KEPT_SIZES)(partial(_rest_for, self._open_sizes, self._target))
-            self._open_sizes.prepare()
+            sizes = OpenSizes(program.rest, kernels[len(program.steps) :], self._target)
+            self._rest_for = lru_cache(_KEPT_SIZES)(partial(_rest_for, sizes, self._target))
+            sizes.prepare()
 
     def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part) -> None:
         self.kernels = tuple(kernels)
@@ -189,11 +189,10 @@ class Compiled:
             if may_fail or not offered
             else {position: offered[n] for position, n in enumerate(writes) if n in offered}
         )
-        may_read_in_place = len(program.steps) == 1 and memory is HOST and any(map(is_crop, arguments))
-        own = [values[n] for n in program.steps[0].reads] if may_read_in_place else []
-        if own and self.kernels[0].takes_crop(own):
-            outputs = self.kernels[0].on_crops(own, usable)
-        else:
+        outputs = None
+        if len(program.steps) == 1 and memory is HOST and any(map(is_crop, arguments)):
+            outputs = self.kernels[0].on_crops([values[n] for n in program.steps[0].reads], usable)
+        if outputs is None:
             inputs = [memory.fitted(values[n], slot) for n, slot in zip(reads, plan.inputs, strict=True)]
             outputs = runner(inputs, usable, memory)
         values.update(zip(writes, outputs, strict=True))

@@ -96,28 +96,24 @@ class Kernel:
         """The generated code: LLVM IR or OpenCL C."""
         return self.backend.source(self.plan)
 
-    def takes_crop(self, inputs: Sequence[Array]) -> bool:
-        """Whether some of the inputs are crops that the kernel can read in place, without a contiguous copy."""
-        return (
-            any(map(self._in_place, inputs, self.plan.inputs)) and self._for_strides(self._strides(inputs)) is not None
-        )
+    def on_crops(self, inputs: Sequence[Array], offered: Mapping[int, Array]) -> list[Array] | None:
+        """Runs with the inputs that are crops read in place. Returns None, and runs nothing, if none can be.
 
-    def on_crops(self, inputs: Sequence[Array], offered: Mapping[int, Array]) -> list[Array]:
-        """Runs on inputs that `takes_crop` accepts. They have the right shapes and dtypes, in any layout."""
-        runner = self._for_strides(self._strides(inputs))
-        assert runner
+        The inputs have the right shapes and dtypes, in any layout.
+        """
+        slots = self.plan.inputs
+        strides = {
+            position: tuple(stride // array.itemsize for stride in array.strides)
+            for position, (array, slot) in enumerate(zip(inputs, slots, strict=True))
+            if self._in_place(array, slot)
+        }
+        if not strides or not (runner := self._for_strides(tuple(strides.items()))):
+            return None
         arrays = [
-            memory_of(array).view(slot.dtype) if self._in_place(array, slot) else HOST.fitted(array, slot)
-            for array, slot in zip(inputs, self.plan.inputs, strict=True)
+            memory_of(array).view(slot.dtype) if position in strides else HOST.fitted(array, slot)
+            for position, (array, slot) in enumerate(zip(inputs, slots, strict=True))
         ]
         return runner(arrays, offered)
-
-    def _strides(self, inputs: Sequence[Array]) -> _Strides:
-        return tuple(
-            (position, tuple(stride // array.itemsize for stride in array.strides))
-            for position, (array, slot) in enumerate(zip(inputs, self.plan.inputs, strict=True))
-            if self._in_place(array, slot)
-        )
 
     def _schedule(self) -> Schedule:
         return schedule_for(self.workload, self.backend.device, self._general, steady=self._steady)

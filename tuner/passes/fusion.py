@@ -128,8 +128,9 @@ class _Fusion:
         if len(group.members) == MAX_FUSED or group.terms + len(paths) > _MOST_TERMS or reads > _MOST_READS:
             return False
         if node.op.is_anchor:
-            step = step_of(nodes, group.results, {*group.members, number}, self.moved)
-            return group.anchor is None and can_fuse_epilogue(step.workload)
+            return group.anchor is None and can_fuse_epilogue(
+                step_of(nodes, group.results, {*group.members, number}, self.moved).workload
+            )
         if self._is_on_both_sides(group, paths) and (node.op.approximates(node.dtype) or is_transposing(nodes, number)):
             return False  # it would be computed twice, which costs more than storing it
         if number not in self.epilogues:

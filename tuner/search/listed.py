@@ -9,7 +9,7 @@ import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError, TunerError
 from tuner.search.domains import ListDomain
-from tuner.search.knobs import Knobs
+from tuner.search.knobs import Absent, Knobs
 from tuner.search.settings import checked_sampler, checked_seed, checked_trials
 
 C = TypeVar("C", bound=Mapping[Any, Any])
@@ -17,7 +17,6 @@ C = TypeVar("C", bound=Mapping[Any, Any])
 _HINTS = 3
 _MOST_HINTS = 8
 _LEAST_COST = 1e-300
-_ABSENT = object()
 
 
 def minimize(
@@ -50,12 +49,15 @@ def minimize(
 
     flat = [_flat(config) for config in listed]
     names = list(dict.fromkeys(name for config in flat for name in config))
-    columns = [[config.get(name, _ABSENT) for config in flat] for name in names]
+    columns = [[config.get(name, Absent.KNOB) for config in flat] for name in names]
     knobs = Knobs({name: _distinct(column) for name, column in zip(names, columns, strict=True)})
     points = knobs.by_columns(columns, len(listed))
     priors = [
         PriorTrials(
-            [{name: config.get(name, _ABSENT) for name in names} for config, _ in task], [t for _, t in task], [], None
+            [{name: config.get(name, Absent.KNOB) for name in names} for config, _ in task],
+            [t for _, t in task],
+            [],
+            None,
         )
         for task in tasks
     ]
