@@ -106,8 +106,10 @@ def clblast_paths(row: Row, queue: cl.CommandQueue) -> Iterator[Path]:
 
 
 def cuda_paths(row: Row, queue: cl.CommandQueue) -> Iterator[Path]:
+    """cuDNN searches for its fastest algorithm. By default it would round float32 operands to TF32's 11 bits."""
     import torch
 
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     names = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
     if (name := queue.device.name.strip()) in names:
         torch.cuda.set_device(names.index(name))
