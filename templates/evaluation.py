@@ -1,14 +1,19 @@
 """Evaluates nodes on the host, for constant folding and for checking candidates."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import Dim
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.templates.operators.workload import Input, Node, Workload
-from tuner.templates.registry import schedule_for
+from tuner.templates.operators.workload import Input, Node, Operator, Workload
+from tuner.templates.variants import Variants, Wish
+
+_ELEMENTS = Dim("elements")
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
@@ -22,14 +27,18 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
         bounds = node.op.bounds(*operands) if node.op.approximates(node.dtype) else None
     if bounds is None:
         return exact
-    inputs = [Node(Input(position), (), x.shape, x.dtype.name) for position, x in enumerate(operands)]
-    alone, backend = (
-        Workload((*inputs, node._replace(operands=tuple(range(len(inputs)))))),
-        backend_for(resolve("cpu", 1)),
-    )
-    runner = Runner(backend, schedule_for(alone, backend.device, general=True).plan())
-    (computed,) = runner([np.array(x, order="C").view(x.dtype.name) for x in operands])
+    flat = [np.array(np.broadcast_to(x, exact.shape), order="C").reshape(-1).view(x.dtype.name) for x in operands]
+    runner = _elementwise_runner(node.op, tuple(x.dtype.name for x in operands), node.dtype)
+    computed = runner(flat, given=((_ELEMENTS, exact.size),))[0].reshape(exact.shape)
     return np.where((computed >= bounds[0]) & (computed <= bounds[1]), computed, exact)
+
+
+@lru_cache(maxsize=64)
+def _elementwise_runner(op: Operator, operands: tuple[str, ...], dtype: str) -> Runner:
+    inputs = [Node(Input(position), (), (_ELEMENTS,), each) for position, each in enumerate(operands)]
+    workload = Workload((*inputs, Node(op, tuple(range(len(inputs))), (_ELEMENTS,), dtype)))
+    backend = backend_for(resolve("cpu", 1))
+    return Runner(backend, Variants(workload, backend.device, [Wish(Lengths({_ELEMENTS: 1024}))]).lazy_plan())
 
 
 def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:

@@ -20,10 +20,10 @@ from tuner.templates.injective.transpose import TiledTranspose
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.custom import CustomTemplate
 from tuner.templates.operators.elementwise import Where
-from tuner.templates.operators.indexed import Concatenate, Gather, Iota
+from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import Reshape, Slice, Transpose
-from tuner.templates.operators.workload import Input, Node, Operator, Workload
+from tuner.templates.operators.workload import COUNT, Input, Node, Operator, Workload
 from tuner.templates.pooling.cpu import CpuPooling
 from tuner.templates.pooling.gpu import GpuPooling
 from tuner.templates.pooling.meaning import Pool
@@ -40,6 +40,7 @@ from tuner.templates.scatter.meaning import Scatter
 from tuner.templates.scatter.schedule import ScatterAlgorithm
 from tuner.templates.scheduling.algorithm import Algorithm, Strides
 from tuner.templates.scheduling.schedule import Schedule
+from tuner.templates.scheduling.sizing import Sizing
 
 # Each algorithm, with the anchors that it is for. One with no anchors is for workloads that have none.
 # Add new ones at the end: a workload's records are filed under the first that applies.
@@ -61,18 +62,24 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (CustomAlgorithm, [CustomTemplate]),
     (ShortRows, [RowTotal]),
 ]
-_INLINED = (Input, Cast, Concatenate, Gather, Iota, Reshape, Slice, Transpose, Ufunc, Where)
+_INLINED = (Input, Cast, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Ufunc, Where)
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}
 
 
-def schedule_for(
-    workload: Workload, device: Device, general: bool = False, strides: Strides | None = None, steady: bool = False
-) -> Schedule:
+def algorithms_for(
+    workload: Workload, device: Device, sizing: Sizing | None = None, strides: Strides | None = None
+) -> list[Algorithm[Any]]:
+    """Those that apply. For a workload with open lengths there may be none."""
     anchor = None if workload.anchor is None else type(workload.nodes[workload.anchor].op)
     if 0 in workload.output.shape and anchor is not Positions:
-        return Schedule([Empty(workload, device)])
+        return [Empty(workload, device)]
     kinds = [kind for kind, anchors in ALGORITHMS if (anchor in anchors if anchor else not anchors)]
-    return Schedule([each for kind in kinds if (each := kind(workload, device, general, strides, steady)).applies()])
+    algorithms, is_open = (kind(workload, device, sizing, strides) for kind in kinds), bool(workload.dims or strides)
+    return [each for each in algorithms if (not is_open or each.takes_open_lengths) and each.applies()]
+
+
+def schedule_for(workload: Workload, device: Device, sizing: Sizing | None = None) -> Schedule:
+    return Schedule(algorithms_for(workload, device, sizing))
 
 
 def _tuples(value: Any) -> Any:
@@ -86,7 +93,7 @@ def workload_from_json(nodes: Sequence[dict[str, Any]]) -> Workload:
             Node(
                 _OPERATORS[node["op"]](**{name: _tuples(value) for name, value in node["fields"].items()}),
                 tuple(node["operands"]),
-                tuple(node["shape"]),
+                tuple(COUNT if n == -1 else n for n in node["shape"]),
                 node["dtype"],
             )
             for node in nodes

@@ -21,13 +21,14 @@ from tuner import forks  # noqa: F401 (its fork hooks must be registered before 
 from tuner.backends.runtime import inherited_driver  # noqa: F401 (it must see every fork)
 from tuner.errors import TunerError
 
-__all__ = ["Compiled", "Spec", "TunerError", "compile", "extend", "jit", "load", "minimize", "ops", "tune"]
+__all__ = ["Compiled", "Dim", "Spec", "TunerError", "compile", "extend", "jit", "load", "minimize", "ops", "tune"]
 
 if TYPE_CHECKING:
     from tuner import extend, ops
     from tuner.api.compiler import compile
     from tuner.api.jit import jit
     from tuner.api.loading import load
+    from tuner.backends.ir.sizes.symbols import Dim
     from tuner.compiled.compiled import Compiled
     from tuner.graph.spec import Spec
     from tuner.search.listed import minimize
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 else:
     _MODULE_OF = {
         "Compiled": "compiled.compiled",
+        "Dim": "backends.ir.sizes.symbols",
         "Spec": "graph.spec",
         "compile": "api.compiler",
         "jit": "api.jit",

@@ -19,6 +19,10 @@ class ArgumentTypeError(TunerError, TypeError):
     """An argument has a type, or a dtype, that is not accepted."""
 
 
+class OpenLengthError(ArgumentTypeError):
+    """Tracing needs the value of a length that is known only when the program is called."""
+
+
 class IndexRangeError(ArgumentError, IndexError):
     """An index lies outside its axis."""
 

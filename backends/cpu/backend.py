@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tuner.backends.cpu.binding import bind
+from tuner.backends.cpu.binding import Binding
 from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
 from tuner.backends.cpu.jit import Library, build_object, cached_object, load_kernel
 from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.grammar import Kernel
-from tuner.backends.runtime.device import Array, Device
+from tuner.backends.runtime.device import Array, Device, Loaded
 from tuner.backends.runtime.memory import HOST, Memory
 from tuner.backends.runtime.plan import Code, OptLevel, Plan, Prebuilt
 from tuner.errors import DeviceError
@@ -83,11 +83,12 @@ class CpuBackend:
         for launch in plan.launches:
             self._library(launch.kernel, False, "full")
 
-    def load(self, plan: Plan, trial: bool = False) -> CpuExecutable:
+    def load(self, plan: Plan, trial: bool = False) -> Loaded:
         if self.refusal:
             raise DeviceError(f"{self.refusal}; use the target 'cpu'")
         libraries = [self._library(launch.kernel, trial, plan.opt_level) for launch in plan.launches]
-        return CpuExecutable(bind(plan, libraries, self.device.threads))
+        binding = Binding(plan, libraries, self.device.threads)
+        return lambda lengths: CpuExecutable(binding.at(lengths))
 
     def _library(self, kernel: Code, trial: bool, level: OptLevel) -> Library:
         library = self._loaded.get(kernel)

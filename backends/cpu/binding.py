@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import math
 import os
 import re
 import string
@@ -16,14 +17,14 @@ import numpy as np
 from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
 from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
-from tuner.backends.ir.expressions import evaluate
-from tuner.backends.runtime.output_pool import ALIGNMENT, Array, aligned_empty, allocator
-from tuner.backends.runtime.plan import Launch, Plan, Slot
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.runtime.output_pool import ALIGNMENT, POOL_BYTES, Array, aligned_empty, allocator
+from tuner.backends.runtime.plan import Code, Plan
 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
-_ANY_LENGTH = -1
+_BYTE = np.dtype(np.uint8)
 _KEEPS_GIL_BELOW = 32 << 10
 """A plan keeps the GIL if all its arrays have fewer bytes than this: releasing it would cost more than the work."""
 _POOLS_WORKSPACE_FROM = 8 << 20
@@ -101,12 +102,6 @@ def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
     return offsets, total
 
 
-def scratch_of(launch: Launch, plan: Plan) -> tuple[list[int], int]:
-    """The layout of one thread's scratch buffers."""
-    sizes = launch.sizes(plan)
-    return lay_out([evaluate(nbytes, sizes) for nbytes, _ in launch.signature.scratch])
-
-
 def _aligned(table: Array) -> Array:
     """Makes a table contiguous and cache-line-aligned. Packed weights already are, so they are not copied."""
     if table.flags.c_contiguous and table.ctypes.data % ALIGNMENT == 0:
@@ -116,39 +111,64 @@ def _aligned(table: Array) -> Array:
     return copy
 
 
-def bind(plan: Plan, libraries: Sequence[Library], threads: int) -> Callable[..., bool]:
-    """A built-in function that runs the plan; see `Executable.run`."""
-    offsets, workspace_bytes = lay_out([slot.nbytes for slot in plan.temporaries])
-    pooled = (Slot("workspace", (workspace_bytes,), "uint8"),) * (workspace_bytes > _POOLS_WORKSPACE_FROM)
-    arrays = (*plan.inputs, *plan.written, *pooled)
-    dtypes = [np.dtype(slot.dtype) for slot in arrays]
-    workspace, zero = len(arrays) - len(pooled), len(arrays) + 1
-    constants = {name: _aligned(table) for name, table in plan.constants.items()}
-    places = {slot.name: (base, 0) for base, slot in enumerate(arrays)}
-    places |= {name: (zero, table.ctypes.data) for name, table in constants.items()}
-    places |= {slot.name: (workspace, offset) for slot, offset in zip(plan.temporaries, offsets, strict=True)}
-    scratch_at = 0 if pooled else workspace_bytes
+class Binding:
+    """The part of a plan's records that is the same at all lengths."""
 
-    words: list[int] = []
-    for position, (slot, dtype) in enumerate(zip(arrays, dtypes, strict=True)):
-        flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(plan.inputs) else 0)
-        words += [id(dtype), flags, len(slot.shape), *slot.shape_with(_ANY_LENGTH)]
-    scratch_bytes = 0
-    for launch, library in zip(plan.launches, libraries, strict=True):
-        sizes = launch.sizes(plan)
-        offsets, stride = scratch_of(launch, plan)
-        arguments = [places[name] for name in launch.slots] + [(zero, n) for n in (*sizes.values(), *offsets)]
-        tasks = evaluate(launch.signature.grid[0][0], sizes)
-        active_threads = min(threads, tasks)
-        scratch_bytes = max(scratch_bytes, stride * active_threads)
-        words += [library["kernel"], tasks, active_threads, scratch_at, stride, len(arguments)]
-        words += [word for argument in arguments for word in argument]
+    def __init__(self, plan: Plan, libraries: Sequence[Library], threads: int) -> None:
+        self._plan, self._threads = plan, threads
+        self._arrays = [(slot, np.dtype(slot.dtype)) for slot in (*plan.inputs, *plan.written)]
+        self._temporaries = [slot.nbytes for slot in plan.temporaries]
+        self._constants = {name: _aligned(table) for name, table in plan.constants.items()}
+        self._addresses = [table.ctypes.data for table in self._constants.values()]
+        names = [*(slot.name for slot, _ in self._arrays), *self._constants, *(slot.name for slot in plan.temporaries)]
+        places = {name: number for number, name in enumerate(names)}
+        self._launches = [
+            (launch.when, launch.kernel, library["kernel"], [places[name] for name in launch.slots])
+            for launch, library in zip(plan.launches, libraries, strict=True)
+        ]
+        self._kept = self._constants, self._arrays, libraries
 
-    is_long = any(slot.nbytes >= _KEEPS_GIL_BELOW for slot in (*arrays, *plan.temporaries))
-    words = [len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(libraries), *words]
-    records = struct.pack(f"{len(words)}q", *words)
-    function: Callable[..., bool] = _new_function(_method(), (records, constants, dtypes, libraries), None)
-    if not pooled:
-        return function
-    allocate = allocator(pooled[0].shape, pooled[0].dtype)
-    return lambda *given: function(*given, allocate())
+    def at(self, lengths: Lengths) -> Callable[..., bool]:
+        """A built-in function that runs the plan; see `Executable.run`."""
+        offsets, workspace_bytes = lay_out(lengths.of(self._temporaries))
+        arrays = [(lengths.of(slot.shape), dtype) for slot, dtype in self._arrays]
+        is_long = workspace_bytes >= _KEEPS_GIL_BELOW or any(
+            math.prod(shape) * dtype.itemsize >= _KEEPS_GIL_BELOW for shape, dtype in arrays
+        )
+        # A power of two lets calls of many sizes share a few blocks. Pages that are never touched cost nothing.
+        pooled = [((1 << (workspace_bytes - 1).bit_length(),), _BYTE)] * (workspace_bytes > _POOLS_WORKSPACE_FROM)
+        if workspace_bytes > POOL_BYTES // 2:
+            pooled = [((workspace_bytes,), _BYTE)]
+        workspace, zero = len(arrays), len(arrays) + len(pooled) + 1
+        places = [(base, 0) for base in range(workspace)] + [(zero, address) for address in self._addresses]
+        places += [(workspace, offset) for offset in offsets]
+
+        words: list[int] = []
+        for position, (shape, dtype) in enumerate(arrays + pooled):
+            flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(self._plan.inputs) else 0)
+            words += [id(dtype), flags, len(shape), *shape]
+        scratch_at, scratch_bytes, launches = 0 if pooled else workspace_bytes, 0, 0
+        sized: dict[Code, tuple[list[int], list[int]]] = {}  # a network repeats its layers
+        for when, kernel, address, slots in self._launches:
+            if lengths[when] <= 0:
+                continue
+            if kernel not in sized:
+                _, _, sizes, scratch, ((extent, _),) = kernel.signature
+                starts, stride = lay_out([lengths[nbytes] for nbytes, _ in scratch])
+                numbers, threads = [lengths[each.size] for each in sizes] + starts, min(self._threads, lengths[extent])
+                scratch_bytes = max(scratch_bytes, stride * threads)
+                head = [address, lengths[extent], threads, scratch_at, stride, len(slots) + len(numbers)]
+                sized[kernel] = head, [word for number in numbers for word in (zero, number)]
+            head, tail = sized[kernel]
+            words += head
+            for slot in slots:
+                words += places[slot]
+            words += tail
+            launches += 1
+        words[:0] = [len(arrays) + len(pooled), id(np.ndarray), scratch_at + scratch_bytes, is_long, launches]
+        records = struct.pack(f"{len(words)}q", *words)
+        function: Callable[..., bool] = _new_function(_method(), (records, self._kept), None)
+        if not pooled:
+            return function
+        allocate = allocator(*pooled[0])
+        return lambda *given: function(*given, allocate())

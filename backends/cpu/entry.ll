@@ -47,9 +47,7 @@ extent:
   %length.at = getelementptr i64, ptr %shape, i64 %axis
   %length = load i64, ptr %length.at
   %wanted.length = load i64, ptr %record
-  %equal = icmp eq i64 %length, %wanted.length
-  %open = icmp slt i64 %wanted.length, 0
-  %length.fits = or i1 %equal, %open
+  %length.fits = icmp eq i64 %length, %wanted.length
   %next = add i64 %axis, 1
   br i1 %length.fits, label %axes, label %misfit
 fits:

@@ -1,24 +1,28 @@
 """Plans as C functions in one object file, which needs only the C library and its threads.
 
-Each function takes pointers to its arrays, then a number of threads. All other symbols are internal, so that any
-number of such files link into one program. Only the kernels use the instructions of the target's level, and a function
-checks the CPU before it runs them.
+Each function takes pointers to its arrays, its open lengths, and a number of threads. All other symbols are internal,
+so that any number of such files link into one program. Only the kernels use the instructions of the target's level, and
+a function checks the CPU before it runs them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, assert_never
 
-from tuner.backends.cpu.binding import lay_out, pool_source, scratch_of
+from tuner.backends.cpu.binding import pool_source
 from tuner.backends.cpu.cpu_check import baseline, check_source
-from tuner.backends.cpu.emitter import Emitter
+from tuner.backends.cpu.emitter import Emitter, Value, constant
 from tuner.backends.cpu.host import MAX_THREADS, Cpu
 from tuner.backends.cpu.jit import build_linked
+from tuner.backends.cpu.native_sizes import NativeSizes
 from tuner.backends.cpu.translate import translate
-from tuner.backends.ir.expressions import evaluate
-from tuner.backends.runtime.plan import FAULT, BindCount, Launch, Plan
+from tuner.backends.ir.grammar import BOOL, I32, I64
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size
+from tuner.backends.runtime.output_pool import ALIGNMENT
+from tuner.backends.runtime.plan import FAULT, BindCount, Check, Choose, Launch, Plan, Slot
 
 
 class Status(IntEnum):
@@ -28,12 +32,20 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 1
     INDEX_OUT_OF_RANGE = 2
     UNSUPPORTED_CPU = 3
+    BAD_LENGTH = 4
+
+
+class Reported(NamedTuple):
+    """A pointer that receives a length of a result."""
+
+    size: Size
 
 
 class Function(NamedTuple):
     name: str
     plan: Plan
-    parameters: Sequence[str]  # slots and counts of the plan, or names that it does not use
+    parameters: Sequence[str | Dim | Reported]  # a string is a slot of the plan, or a name that it does not use
+    checks: Sequence[Check] = ()
 
 
 def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> bytes:
@@ -42,7 +54,9 @@ def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> b
     entries = [module.entry(function) for function in functions]
     declared = [f"declare void @{symbol}(ptr, i64, ptr)" for symbol in module.kernels.values()]
     start_up = Path(__file__).with_name("standalone.ll").read_text()
-    main = "\n".join([pool_source(cpu), start_up, check_source(cpu), *module.constants, *declared, *entries])
+    main = "\n".join(
+        [pool_source(cpu), start_up, check_source(cpu), *module.constants, *declared, *module.declarations, *entries]
+    )
     level = f'attributes #0 = {{ "target-cpu"="{cpu.name}" "target-features"="{cpu.feature_string}"'
     kernels = [
         source.replace("@kernel(", f"@{symbol}(", 1).replace("attributes #0 = {", level, 1)
@@ -57,6 +71,7 @@ class _Module:
         self.kernels: dict[str, str] = {}  # maps a kernel's source to its symbol
         self.source = cache(partial(translate, cpu=cpu))
         self.constants: list[str] = []
+        self.declarations: dict[str, None] = {}
 
     def constant(self, content: bytes) -> str:
         name, text = f"@constant.{len(self.constants)}", ("\\" + content.hex("\\")) * bool(content)
@@ -64,71 +79,121 @@ class _Module:
         return name
 
     def entry(self, function: Function) -> str:
-        out, plan = Emitter(), function.plan
-        places = {name: f"%parameter{number}" for number, name in enumerate(function.parameters)}
-        signature = ", ".join([*(f"ptr {pointer}" for pointer in places.values()), "i32 %asked"])
-        places |= {name: self.constant(table.tobytes()) for name, table in plan.constants.items()}
-        own = {slot.name: slot for slot in (*plan.written, *plan.temporaries) if slot.name not in places}
-        offsets, scratch_at = lay_out([slot.nbytes for slot in own.values()])
-        stride = max((scratch_of(launch, plan)[1] for launch in plan.launches), default=0)
-        signatures = [launch.signature for launch in plan.launches]
-        words = max((len(each.buffers) + len(each.sizes) + len(each.scratch) for each in signatures), default=1)
+        entry = _Entry(self, function)
+        text = entry.text()
+        self.declarations |= entry.out.declarations
+        return text
 
+
+class _Entry:
+    """One function. Each stage of its plan checks the lengths that are known by then, and allocates its memory."""
+
+    def __init__(self, module: _Module, function: Function) -> None:
+        self.module, self.function, self.plan, self.out = module, function, function.plan, Emitter()
+        self.names = [f"%parameter{number}" for number in range(len(function.parameters))]
+        given = list(zip(function.parameters, self.names, strict=True))
+        self.size = NativeSizes(self.out, {dim: name for dim, name in given if isinstance(dim, Dim)})
+        self.places = {slot: name for slot, name in given if isinstance(slot, str)}
+        self.places |= {name: module.constant(table.tobytes()) for name, table in self.plan.constants.items()}
+        self.threads, self.checked = Value(I64, "%threads"), set[Size]()
+
+    def text(self) -> str:
+        out, plan, size, parameters = self.out, self.plan, self.size, self.function.parameters
+        signatures, stages = [launch.signature for launch in plan.launches], range(len(plan.counts) + 1)
+        words = max((len(each.buffers) + len(each.sizes) + len(each.scratch) for each in signatures), default=1)
         out.do(f"%arguments = alloca i64, i64 {words}")
-        out.do("%memory = alloca ptr")
-        out.do(f"br i1 {out.named('call i1 @start()')}, label %allocate, label %unsupported")
-        out.label("unsupported")
-        out.do(f"ret i32 {Status.UNSUPPORTED_CPU}")
-        out.label("allocate")
-        wanted = out.named(f"select i1 {out.named('icmp sgt i32 %asked, 0')}, i32 %asked, i32 {self.threads}")
+        out.do("%status = alloca i32")
+        for stage in stages:
+            out.do(f"%memory{stage} = alloca ptr")
+            out.do(f"store ptr null, ptr %memory{stage}")
+        self.leave_if(out.value(BOOL, f"xor i1 {out.named('call i1 @start()')}, 1"), Status.UNSUPPORTED_CPU)
+        wanted = out.named(f"select i1 {out.named('icmp sgt i32 %asked, 0')}, i32 %asked, i32 {self.module.threads}")
         out.do(f"%threads = call i64 @llvm.umin.i64(i64 {out.named(f'zext i32 {wanted} to i64')}, i64 {MAX_THREADS})")
-        nbytes = out.named(f"add i64 {out.named(f'mul i64 %threads, {stride}')}, {scratch_at}")
-        error = out.named(f"call i32 @posix_memalign(ptr %memory, i64 64, i64 {nbytes})")
-        out.do(f"br i1 {out.named(f'icmp eq i32 {error}, 0')}, label %run, label %exhausted")
-        out.label("exhausted")
-        out.do(f"ret i32 {Status.OUT_OF_MEMORY}")
-        out.label("run")
-        out.do("%workspace = load ptr, ptr %memory")
-        out.do(f"%scratch = getelementptr i8, ptr %workspace, i64 {scratch_at}")
-        for name, offset in zip(own, offsets, strict=True):
-            places[name] = out.named(f"getelementptr i8, ptr %workspace, i64 {offset}")
-        if plan.checks_indices:
-            out.do(f"store i64 0, ptr {places[FAULT.name]}")
+        for dim in (each for each in parameters if isinstance(each, Dim)):
+            self.leave_if(size.compare("slt", size(dim), dim.min), Status.BAD_LENGTH)
+            self.leave_if(size.compare("sgt", size(dim), MAX_LENGTH if dim.max is None else dim.max), Status.BAD_LENGTH)
+
+        launches, stage = list[Launch](), 0
         for step in plan.steps:
             match step:
                 case Launch():
-                    self.launch(out, step, plan, places)
-                case BindCount(name, slot):
-                    last = out.named(f"getelementptr i64, ptr {places[slot]}, i64 {own[slot].shape[0] - 1}")
-                    out.do(f"store i64 {out.named(f'load i64, ptr {last}')}, ptr {places[name]}")
+                    launches.append(step)
+                case BindCount(dim, slot):
+                    self.stage(stage, launches)
+                    length = size(next(each for each in plan.temporaries if each.name == slot).shape[0] - 1)
+                    last = out.named(f"getelementptr i64, ptr {self.places[slot]}, {length}")
+                    size.known[dim], launches, stage = out.value(I64, f"load i64, ptr {last}"), [], stage + 1
+                case Choose():
+                    raise AssertionError("its code does not exist yet")
                 case _:
                     assert_never(step)
-        fault = out.named(f"load i64, ptr {places[FAULT.name]}") if plan.checks_indices else "0"
-        out.do("call void @free(ptr %workspace)")
-        failed = out.named(f"icmp ne i64 {fault}, 0")
-        out.do(f"ret i32 {out.named(f'select i1 {failed}, i32 {Status.INDEX_OUT_OF_RANGE}, i32 {Status.OK}')}")
-        return "\n".join([f"define i32 @{function.name}({signature}) nounwind {{", *out.lines, "}"])
+        self.stage(stage, launches)
+        for each, name in zip(parameters, self.names, strict=True):
+            if isinstance(each, Reported):
+                out.do(f"store {size(each.size)}, ptr {name}")
+        if plan.checks_indices:
+            fault = out.value(I64, f"load i64, ptr {self.places[FAULT.name]}")
+            self.leave_if(size.compare("ne", fault, 0), Status.INDEX_OUT_OF_RANGE)
+        out.do(f"store i32 {Status.OK}, ptr %status")
+        out.do("br label %leave")
+        out.label("leave")
+        for stage in stages:
+            out.do(f"call void @free(ptr {out.named(f'load ptr, ptr %memory{stage}')})")
+        out.do(f"ret i32 {out.named('load i32, ptr %status')}")
+        kinds = ("i64" if isinstance(each, Dim) else "ptr" for each in parameters)
+        signature = ", ".join([*map("{} {}".format, kinds, self.names), "i32 %asked"])
+        return "\n".join([f"define i32 @{self.function.name}({signature}) nounwind {{", *out.lines, "}"])
 
-    def launch(self, out: Emitter, launch: Launch, plan: Plan, places: Mapping[str, str]) -> None:
-        sizes, (offsets, stride) = launch.sizes(plan), scratch_of(launch, plan)
-        arguments = [
-            *(f"ptr {places[name]}" for name in launch.slots),
-            *(f"i64 {n}" for n in (*sizes.values(), *offsets)),
-        ]
-        for position, argument in enumerate(arguments):
+    def leave_if(self, condition: Value, status: Status) -> None:
+        self.out.do(f"store i32 {status}, ptr %status")
+        self.out.do(f"br {condition}, label %leave, label %{(label := self.out.fresh('go'))}")
+        self.out.label(label)
+
+    def lay_out(self, sizes: Iterable[Size]) -> list[Value]:
+        """A cache-line-aligned offset for each size in bytes, then the total."""
+        rounded = (self.size(-(-nbytes // ALIGNMENT) * ALIGNMENT) for nbytes in sizes)
+        return list(accumulate(rounded, self.size.add, initial=constant(I64, 0)))
+
+    def stage(self, number: int, launches: Sequence[Launch]) -> None:
+        out, plan, size, zero = self.out, self.plan, self.size, constant(I64, 0)
+        later = {count.dim for count in plan.counts[number:]}
+        for check in self.function.checks:
+            if later.isdisjoint(dict(check.origins)) and check.margin not in self.checked:
+                self.checked.add(check.margin)
+                is_broken = size.compare("slt", size(check.margin), 0)
+                self.leave_if(size.overflowed, Status.BAD_LENGTH)
+                self.leave_if(is_broken, Status.INDEX_OUT_OF_RANGE if check.is_index else Status.BAD_LENGTH)
+        used = {name for launch in launches for name in launch.slots} - self.places.keys()
+        own: list[Slot] = [slot for slot in (*plan.written, *plan.temporaries) if slot.name in used]
+        *offsets, scratch_at = self.lay_out(slot.nbytes for slot in own)
+        jobs, widest = [], zero
+        for launch in launches:
+            signature, runs = launch.signature, size.compare("sgt", size(launch.when), 0)
+            *starts, stride = self.lay_out(nbytes for nbytes, _ in signature.scratch)
+            numbers, tasks = [*(size(each.size) for each in signature.sizes), *starts], size(signature.grid[0][0])
+            jobs.append((launch, numbers, size.select(runs, tasks, zero), stride))
+            widest = size.extreme("max", widest, size.select(runs, stride, zero))
+        nbytes = size.add(size.multiply(self.threads, widest), scratch_at)
+        self.leave_if(size.overflowed, Status.BAD_LENGTH)
+        error = out.value(I32, f"call i32 @posix_memalign(ptr %memory{number}, i64 64, {nbytes})")
+        self.leave_if(size.compare("ne", error, 0), Status.OUT_OF_MEMORY)
+        workspace = out.named(f"load ptr, ptr %memory{number}")
+        for slot, offset in zip(own, offsets, strict=True):
+            self.places[slot.name] = out.named(f"getelementptr i8, ptr {workspace}, {offset}")
+        if FAULT in own:
+            out.do(f"store i64 0, ptr {self.places[FAULT.name]}")
+        scratch = out.named(f"getelementptr i8, ptr {workspace}, {scratch_at}")
+        for job in jobs:
+            self.launch(*job, scratch)
+
+    def launch(self, launch: Launch, numbers: Sequence[Value], tasks: Value, stride: Value, scratch: str) -> None:
+        out, module = self.out, self.module
+        for position, argument in enumerate([*(f"ptr {self.places[name]}" for name in launch.slots), *numbers]):
             out.do(f"store {argument}, ptr {out.named(f'getelementptr i64, ptr %arguments, i64 {position}')}")
-        symbol = self.kernels.setdefault(self.source(launch.kernel), f"kernel.{len(self.kernels)}")
-        tasks = evaluate(launch.signature.grid[0][0], sizes)
-        active_threads = out.named(f"call i64 @llvm.umin.i64(i64 %threads, i64 {tasks})")
-        job = "poison"
-        fields = (
-            f"ptr @{symbol}",
-            "ptr %arguments",
-            f"i64 {tasks}",
-            f"i64 {active_threads}",
-            "ptr %scratch",
-            f"i64 {stride}",
-        )
-        for position, field in enumerate(fields):
+        symbol = module.kernels.setdefault(module.source(launch.kernel), f"kernel.{len(module.kernels)}")
+        threads, job = self.size.extreme("min", self.threads, tasks), "poison"
+        for position, field in enumerate(
+            (f"ptr @{symbol}", "ptr %arguments", tasks, threads, f"ptr {scratch}", stride)
+        ):
             job = out.named(f"insertvalue %job {job}, {field}, {position}")
         out.do(f"call void @run_tasks(%job {job})")

@@ -57,6 +57,7 @@ class _Translator:
         self.out = Emitter()
         self.isa = instruction_set(cpu)(cpu, self.out)
         self.values: dict[str, Value] = {}
+        self.sizes: dict[ir.Argument, Value] = {}
         self.stack_slots: list[str] = []
         self.metadata = ["!0 = !{i32 1}"]
         self.streams = False
@@ -64,7 +65,8 @@ class _Translator:
     def module(self, kernel: ir.Kernel) -> str:
         out, task = self.out, kernel.grid[0].var
         scratch = [buffer for buffer, _ in kernel.scratch]
-        self.values = {var.name: Value(var.type, f"%{var.name}") for var in (*kernel.sizes, task)}
+        self.values = {task.name: Value(task.type, f"%{task.name}")}
+        self.sizes = {size: Value(ir.I64, f"%size{number}") for number, size in enumerate(kernel.sizes)}
         self.block(kernel.body)
         if self.streams:
             self.isa.finish_streaming()
@@ -80,7 +82,7 @@ class _Translator:
         passed += [f"ptr {out.named(f'getelementptr i8, ptr %scratch, i64 {offset}')}" for offset in offsets]
         parameters = [
             *(f"ptr noalias %{buffer.name}" for buffer in kernel.buffers),
-            *(f"i64 %{size.name}" for size in kernel.sizes),
+            *map(str, self.sizes.values()),
             *(f"ptr noalias align 64 %{buffer.name}" for buffer in scratch),
             f"i64 %{task.name}",
         ]
@@ -192,6 +194,8 @@ class _Translator:
         match node := ir.kind_of(expr):
             case ir.Const(of, value):
                 return constant(of, value)
+            case ir.Argument(of):
+                return self.out.resized(self.sizes[node], of)
             case ir.Var(of, name):
                 return self.values.get(name) or self.out.value(of, f"load {type_name(of)}, ptr %{name}")
             case ir.Load(of, buffer, index):

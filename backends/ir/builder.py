@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Literal
 
 from tuner.backends.ir import grammar as ir
-from tuner.backends.ir.expressions import convert
+from tuner.backends.ir.expressions import as_size, convert
 from tuner.backends.ir.grammar import Buffer, Const, Expr, Index, Kernel, Operand, Stmt, Type, Var
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.ir.validator import validate
 
 
@@ -19,31 +20,31 @@ class Builder:
         self.index_type = index_type
         self._block: list[Stmt] = []
         self._buffers: set[Buffer] = set()
-        self._scratch: list[tuple[Buffer, Index]] = []
+        self._scratch: list[tuple[Buffer, Size]] = []
         self._grid: tuple[ir.GridAxis, ...] = ()
         self._names = 0
 
-    def finish(self, sizes: Sequence[Var] = ()) -> Kernel:
-        """The validated kernel. It takes the global buffers that it used, in order of name, then `sizes`."""
+    def finish(self) -> Kernel:
+        """The validated kernel. It takes the global buffers that it used, in order of name, then the sizes."""
         buffers = tuple(sorted(b for b in self._buffers if b.space == "global"))
-        kernel = Kernel(self.name, buffers, tuple(sizes), tuple(self._scratch), self._grid, tuple(self._block))
-        validate(kernel)
-        return kernel
+        kernel = Kernel(self.name, buffers, (), tuple(self._scratch), self._grid, tuple(self._block))
+        return replace(kernel, sizes=validate(kernel))
 
     def index(self, value: Index) -> Expr:
-        return Const(self.index_type, value) if isinstance(value, int) else convert(value, self.index_type)
+        return convert(value, self.index_type) if isinstance(value, Expr) else ir.literal(self.index_type, value)
 
     def let(self, value: Index, name: str = "t") -> Expr:
         """Binds a value to a new variable, so that it is computed once, at this point."""
-        if isinstance(value, int | Const):
-            return self.index(value) if isinstance(value, int) else value
+        value = value if isinstance(value, Expr) else self.index(value)
+        if isinstance(value, Const | ir.Argument):
+            return value
         var = self._fresh(name, value.type)
         self._block.append(ir.Let(var, value))
         return var
 
     def variable(self, initial: Index, name: str) -> Var:
         """A value that `assign` may change."""
-        initial = self.index(initial) if isinstance(initial, int) else initial
+        initial = initial if isinstance(initial, Expr) else self.index(initial)
         var = self._fresh(name, initial.type)
         self._block.append(ir.Let(var, initial, mutable=True))
         return var
@@ -56,7 +57,7 @@ class Builder:
     ) -> Buffer:
         """Uninitialised memory that lasts for one iteration of the parallel loop, or one work-group."""
         buffer = Buffer(self._fresh(name, element).name, element, space)
-        self._scratch.append((buffer, length))
+        self._scratch.append((buffer, as_size(length)))
         return buffer
 
     def load(self, buffer: Buffer, index: Index, lanes: int = 1) -> Expr:
@@ -83,14 +84,14 @@ class Builder:
     @contextmanager
     def parallel(self, tasks: Index) -> Iterator[Expr]:
         """The outermost loop of a CPU kernel, shared between threads."""
-        self._grid = (ir.GridAxis(self._fresh("task", self.index_type), tasks),)
+        self._grid = (ir.GridAxis(self._fresh("task", self.index_type), as_size(tasks)),)
         yield self._grid[0].var
 
     @contextmanager
     def grid(self, extents: Sequence[Index], group: Sequence[int]) -> Iterator[tuple[Expr, ...]]:
         """The outermost loops of a GPU kernel, fastest first, tiled into work-groups."""
         self._grid = tuple(
-            ir.GridAxis(self._fresh("item", self.index_type), extent, size)
+            ir.GridAxis(self._fresh("item", self.index_type), as_size(extent), size)
             for extent, size in zip(extents, group, strict=True)
         )
         yield tuple(axis.var for axis in self._grid)

@@ -1,21 +1,36 @@
 """The IR's operations that have no Python operator."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tuner.backends.ir import grammar as ir
-from tuner.backends.ir.grammar import Const, Expr, Index, Op, Operand, Shuffle, Type, Var, splat, unify
+from tuner.backends.ir.grammar import Argument, Const, Expr, Index, Op, Operand, Shuffle, Type, Var, splat, unify
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, content, least, upper_bound
+from tuner.errors import InvalidKernelError
 
 BLOCK_BYTES = 16
 """Every instruction set can shuffle bytes within a block of this size."""
 
 
+_ON_SIZES: dict[ir.Opcode, Callable[..., Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "rem": operator.mod,
+    "min": least,
+    "max": upper_bound,
+    "convert": operator.pos,
+}
+
+
 def minimum(a: Index, b: Index) -> Index:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else ir.binary("min", a, b)
+    return ir.binary("min", a, b) if isinstance(a, Expr) or isinstance(b, Expr) else least(a, b)
 
 
 def maximum(a: Index, b: Index) -> Index:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else ir.binary("max", a, b)
+    return ir.binary("max", a, b) if isinstance(a, Expr) or isinstance(b, Expr) else upper_bound(a, b)
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
@@ -116,6 +131,8 @@ def known_factor(value: Index, factors: Mapping[str, int]) -> int:
     match value:
         case int(number) | Const(value=int(number)):
             return abs(number)
+        case Symbolic():
+            return content(value)
         case Var(name=name):
             return factors.get(name, 1)
         case Op(name="mul", args=args):
@@ -125,12 +142,13 @@ def known_factor(value: Index, factors: Mapping[str, int]) -> int:
     return 1
 
 
-def evaluate(size: Index, sizes: Mapping[str, int]) -> int:
-    """The value of an extent, given the run-time sizes that it is made of."""
-    if isinstance(size, Var):
-        return sizes[size.name]
-    if isinstance(size, Op):
-        return ir.INTEGER_OPS[size.name](evaluate(size.args[0], sizes), evaluate(size.args[1], sizes))
-    value = size.value if isinstance(size, Const) else size
-    assert isinstance(value, int)
-    return value
+def as_size(extent: Index) -> Size:
+    """An extent as the host computes it. It cannot depend on a variable of the kernel."""
+    match extent:
+        case int() | Symbolic():
+            return extent
+        case Const(value=int(size)) | Argument(size=size):
+            return size
+        case Op(name=name, args=args) if name in _ON_SIZES:
+            return _ON_SIZES[name](*map(as_size, args))
+    raise InvalidKernelError("the extent of a grid, or the length of a buffer, depends on a variable of the kernel")

@@ -1,15 +1,16 @@
 """The kernel IR.
 
-    kernel = name buffer* size* scratch* (parallel extent | grid extent+ group+) stmt*
+    kernel = name buffer* scratch* (parallel extent | grid extent+ group+) stmt*
     stmt   = let var = expr | var var = expr | var = expr
            | buffer[index] = expr [streaming] | prefetch buffer[index]
            | for var in start..stop step n [unroll n] stmt* | if expr stmt* else stmt* | barrier
-    expr   = constant | var | op(expr+) | shuffle(expr+, lane*)
+    expr   = constant | size | var | op(expr+) | shuffle(expr+, lane*)
            | buffer[index]                 a scalar index loads adjacent lanes, a vector index gathers
     op     = add sub mul div rem min max and or xor shl shr eq ne lt le
            | select fma sqrt floor rint convert bitcast round narrow dot_pairs permute compress count
     type   = (bool | i8..i64 | u8..u64 | f16 | f32 | f64) x lanes
 
+A `size` is an expression of open lengths, which the host evaluates and passes as an argument.
 `validator.py` states the type rule of each op. Signed arithmetic must not overflow and unsigned
 arithmetic wraps. Integer `div` and `rem` take operands that are not negative; on floats `rem` is C's `fmod`.
 `f16` is for storage: it can be moved and converted, nothing more.
@@ -17,13 +18,14 @@ arithmetic wraps. Integer `div` and `rem` take operands that are not negative; o
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
+
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, content, exact_quotient
 
 Opcode: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor", "shl", "shr",
@@ -108,14 +110,19 @@ class Expr:
         raise TypeError("an IR expression has no value until the kernel runs; use select() or when()")
 
 
-Operand: TypeAlias = Expr | int | float
-Index: TypeAlias = Expr | int
-"""A size or a position: a Python int where it is known while the kernel is built."""
+Operand: TypeAlias = Expr | Size | float
+Index: TypeAlias = Expr | Size
+"""A size or a position: a Python int or a size expression, where it does not depend on the kernel's variables."""
 
 
 @dataclass(frozen=True)
 class Const(Expr):
     value: int | float | tuple[int, ...]  # one for all lanes, or one for each
+
+
+@dataclass(frozen=True)
+class Argument(Expr):
+    size: Size
 
 
 @dataclass(frozen=True)
@@ -141,7 +148,7 @@ class Load(Expr):
     index: Expr
 
 
-ExprKind: TypeAlias = Const | Var | Op | Shuffle | Load
+ExprKind: TypeAlias = Const | Argument | Var | Op | Shuffle | Load
 """Every `Expr` is one of these. A translator matches on `kind_of(expr)`, so that it cannot leave one out."""
 
 
@@ -215,26 +222,26 @@ class GridAxis(NamedTuple):
     """One axis of the outermost loop, whose iterations may run at once and in any order."""
 
     var: Var
-    extent: Index
+    extent: Size
     group: int | None = None  # the work-group's extent; None for a CPU's parallel loop
 
 
 class Signature(NamedTuple):
-    """All that is needed to launch a kernel. Its extents are expressions of the sizes."""
+    """All that is needed to launch a kernel."""
 
     name: str
     buffers: tuple[str, ...]
-    sizes: tuple[Var, ...]
-    scratch: tuple[tuple[Index, Space], ...]  # each buffer's size in bytes, and its memory space
-    grid: tuple[tuple[Index, int | None], ...]  # each axis's extent, and its work-group size
+    sizes: tuple[Argument, ...]
+    scratch: tuple[tuple[Size, Space], ...]  # each buffer's size in bytes, and its memory space
+    grid: tuple[tuple[Size, int | None], ...]  # each axis's extent, and its work-group size
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
     buffers: tuple[Buffer, ...]
-    sizes: tuple[Var, ...]
-    scratch: tuple[tuple[Buffer, Index], ...]  # with their lengths
+    sizes: tuple[Argument, ...]
+    scratch: tuple[tuple[Buffer, Size], ...]  # with their lengths
     grid: tuple[GridAxis, ...]
     body: tuple[Stmt, ...]
 
@@ -249,17 +256,6 @@ class Kernel:
         )
 
 
-INTEGER_OPS: dict[Opcode, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.floordiv,
-    "rem": operator.mod,
-    "min": min,
-    "max": max,
-}
-
-
 def splat(value: Expr, lanes: int) -> Expr:
     """Broadcasts a scalar to every lane. A vector is returned unchanged."""
     if value.type.lanes > 1 or lanes == 1:
@@ -269,11 +265,20 @@ def splat(value: Expr, lanes: int) -> Expr:
     return Shuffle(value.type.times(lanes), (value,), (0,) * lanes)
 
 
+def literal(of: Type, value: Size | float) -> Expr:
+    """A constant, or an argument. An argument's constant factor stays in the code, where it shows alignment."""
+    if not isinstance(value, Symbolic):
+        return Const(of, value)
+    if of.kind != "i":
+        return Op(of, "convert", (literal(I64, value),))
+    return Argument(of, cast(Size, exact_quotient(value, content(value)))) * content(value)
+
+
 def unify(*operands: Operand) -> tuple[Expr, ...]:
-    """Broadcasts the operands to one lane count. Python numbers take the type of the first expression."""
+    """Broadcasts the operands to one lane count. Numbers and sizes take the type of the first expression."""
     types = [x.type for x in operands if isinstance(x, Expr)]
     lanes = max(t.lanes for t in types)
-    return tuple(splat(x if isinstance(x, Expr) else Const(types[0].scalar, x), lanes) for x in operands)
+    return tuple(splat(x if isinstance(x, Expr) else literal(types[0].scalar, x), lanes) for x in operands)
 
 
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "shl": 0, "shr": 0, "mul": 1, "div": 1}

@@ -7,11 +7,13 @@ from tuner.backends.ir import grammar as ir
 
 
 def format_expr(expr: ir.Index) -> str:
-    if isinstance(expr, int):
+    if not isinstance(expr, ir.Expr):
         return str(expr)
     match node := ir.kind_of(expr):
         case ir.Const(value=value):
             return str(value)
+        case ir.Argument(size=size):
+            return f"{{{size}}}"
         case ir.Var(name=name):
             return name
         case ir.Op(type=result, name="convert" | "bitcast" | "narrow" as name, args=(arg,)):
@@ -55,7 +57,7 @@ def _lines(block: Sequence[ir.Stmt], indent: str) -> Iterator[str]:
 
 
 def format_kernel(kernel: ir.Kernel) -> str:
-    parameters = [f"{b.name}: {b.type}[]" for b in kernel.buffers] + [size.name for size in kernel.sizes]
+    parameters = [f"{b.name}: {b.type}[]" for b in kernel.buffers] + list(map(format_expr, kernel.sizes))
     lines = [f"kernel {kernel.name}({', '.join(parameters)})"]
     lines += [f"  {b.space} {b.name}: {b.type}[{format_expr(length)}]" for b, length in kernel.scratch]
     for var, extent, group in kernel.grid:

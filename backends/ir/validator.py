@@ -59,6 +59,7 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
 class _Checker:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
+        self.sizes: dict[ir.Argument, None] = {}
         self.buffers = {*kernel.buffers, *(buffer for buffer, _ in kernel.scratch)}
 
     def require(self, holds: bool, rule: str, where: ir.Index) -> None:
@@ -77,6 +78,8 @@ class _Checker:
                 fits = not isinstance(value, tuple) or len(value) == result.lanes
                 whole = result.kind == "f" or not isinstance(value, float)
                 self.require(fits and whole and result.scalar != ir.F16, f"not a {result} constant", expr)
+            case ir.Argument():
+                self.sizes[node] = None
             case ir.Var():
                 self.require(expr in scope, "used outside its scope", expr)
             case ir.Op(result, name, args):
@@ -133,12 +136,12 @@ class _Checker:
                     assert_never(stmt)
 
 
-def validate(kernel: ir.Kernel) -> None:
-    """Raises InvalidKernelError, with the rule and the expression that breaks it."""
+def validate(kernel: ir.Kernel) -> tuple[ir.Argument, ...]:
+    """Returns the sizes that the kernel uses. Raises InvalidKernelError, with the rule and what breaks it."""
     checker = _Checker(kernel)
     checker.require(len(kernel.grid) in (1, 2), "a kernel has one or two parallel axes", len(kernel.grid))
-    scope = dict.fromkeys(kernel.sizes, False)
-    for extent in [axis.extent for axis in kernel.grid] + [length for _, length in kernel.scratch]:
-        if isinstance(extent, ir.Expr):
-            checker.expr(extent, scope)
-    checker.block(kernel.body, scope | {axis.var: False for axis in kernel.grid})
+    for var, extent, group in kernel.grid:
+        if group:  # a work-item finds its place from the extents
+            checker.expr(ir.literal(var.type, extent), {})
+    checker.block(kernel.body, {axis.var: False for axis in kernel.grid})
+    return tuple(checker.sizes)

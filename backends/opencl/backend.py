@@ -1,21 +1,22 @@
 """An OpenCL device as a backend."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from tuner.backends.ir.expressions import evaluate
 from tuner.backends.ir.grammar import Kernel
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.opencl.arrays import DeviceMemory
 from tuner.backends.opencl.devices import choose_device, describe, target_of
 from tuner.backends.opencl.lifetime import Driver
+from tuner.backends.opencl.programs import Built
 from tuner.backends.opencl.queues import Queue
 from tuner.backends.opencl.translate import launch_shape
 from tuner.backends.runtime import inherited_driver
-from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.device import Array, Loaded
 from tuner.backends.runtime.memory import HOST, Memory
 from tuner.backends.runtime.plan import FAULT, Plan
 from tuner.errors import ArgumentError
@@ -56,8 +57,11 @@ class OpenClBackend:
                 for launch in plan.launches:
                     self.queue.programs.built(launch.kernel)
 
-    def load(self, plan: Plan, trial: bool = False) -> "OpenClExecutable":
-        return OpenClExecutable(self, plan, trial)
+    def load(self, plan: Plan, trial: bool = False) -> Loaded:
+        if not inherited_driver.is_inherited:
+            with self.queue.driver:
+                _on_queue(self.queue, plan, trial)
+        return partial(OpenClExecutable, self, plan, trial)
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
@@ -88,21 +92,29 @@ class _Prepared(NamedTuple):
     shape: tuple[tuple[int, ...], tuple[int, ...] | None]
 
 
+def _on_queue(queue: Queue, plan: Plan, trial: bool) -> tuple[list[Built], dict[str, cl.Buffer]]:
+    """Returns the plan's kernels and constant buffers, created once for each queue."""
+    if plan not in queue.loaded:
+        built = [queue.programs.built(launch.kernel, trial) for launch in plan.launches]
+        queue.loaded[plan] = built, {name: queue.upload(table) for name, table in plan.constants.items()}
+    loaded: tuple[list[Built], dict[str, cl.Buffer]] = queue.loaded[plan]
+    return loaded
+
+
 class OpenClExecutable:
     """A plan that runs on its last array's queue if that is a device array, and otherwise on the backend's queue.
 
     `DeviceMemory` has already bound every device array to the call's queue.
     """
 
-    def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool) -> None:
-        self._backend, self._plan, self._trial = backend, plan, trial
-        if not inherited_driver.is_inherited:
-            with backend.queue.driver:
-                self._loaded(backend.queue)
+    def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool, lengths: Lengths) -> None:
+        self._backend, self._plan, self._trial, self._lengths = backend, plan, trial, lengths
+        self._slots = [slot.at(lengths) for slot in (*plan.inputs, *plan.written)]
+        self._temporaries = [lengths[slot.nbytes] for slot in plan.temporaries]
+        self._running = [number for number, launch in enumerate(plan.launches) if lengths[launch.when] > 0]
 
     def run(self, *arrays: Any) -> bool:
-        plan = self._plan
-        slots = (*plan.inputs, *plan.written)
+        plan, slots = self._plan, self._slots
         if len(arrays) != len(slots):
             return False
         is_resident = bool(arrays) and isinstance(arrays[-1], DeviceArray)
@@ -110,7 +122,7 @@ class OpenClExecutable:
             (is_resident and isinstance(a, DeviceArray)) or s.fits(a) for s, a in zip(slots, arrays, strict=True)
         ):
             return False
-        if not plan.launches:
+        if not self._running:
             return True
         queue = Queue.of(arrays[-1].queue) if is_resident else self._backend.queue
         with queue.driver:
@@ -141,14 +153,14 @@ class OpenClExecutable:
     def _loaded(self, queue: Queue) -> tuple[list[_Prepared], dict[str, cl.Buffer]]:
         """Returns the plan's launches and constant buffers, created once for each queue."""
         if self not in queue.loaded:
-            launches = []
-            for launch in self._plan.launches:
-                signature, sizes = launch.signature, launch.sizes(self._plan)
-                items, group = launch_shape(signature, [evaluate(extent, sizes) for extent, _ in signature.grid])
-                built, takes_any_group = queue.programs.built(launch.kernel, self._trial)
-                typed = [size.type.dtype.type(sizes[size.name]) for size in signature.sizes]
+            (kernels, constants), lengths, launches = _on_queue(queue, self._plan, self._trial), self._lengths, []
+            for number in self._running:
+                (built, takes_any_group), launch = kernels[number], self._plan.launches[number]
+                signature = launch.signature
+                items, group = launch_shape(signature, [lengths[extent] for extent, _ in signature.grid])
+                typed = [each.type.dtype.type(lengths[each.size]) for each in signature.sizes]
                 launches.append(_Prepared(built, launch.slots, typed, (items, None if takes_any_group else group)))
-            queue.loaded[self] = launches, {name: queue.upload(table) for name, table in self._plan.constants.items()}
+            queue.loaded[self] = launches, constants
         loaded: tuple[list[_Prepared], dict[str, cl.Buffer]] = queue.loaded[self]
         return loaded
 
@@ -168,7 +180,7 @@ class OpenClExecutable:
         temporaries, events = self._plan.temporaries, []
         with queue.launching:
             launches, constants = self._loaded(queue)
-            allocated = queue.temporaries([slot.nbytes for slot in temporaries])
+            allocated = queue.temporaries(self._temporaries)
             buffers = (
                 constants | given | {slot.name: buffer for slot, buffer in zip(temporaries, allocated, strict=True)}
             )

@@ -41,7 +41,7 @@ class Queue:
         self.driver = Driver(self.device.model)
         self.launching = threading.Lock()  # held while a whole plan is enqueued
         self.last: list[cl.Event] = []  # the latest command, which may still be using the temporaries
-        self.loaded: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # by executable
+        self.loaded: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # by plan, and by executable
         self._alignment = commands.device.mem_base_addr_align // 8
         self._temporaries: list[cl.Buffer] = []
         in_flight.add(self)

@@ -107,6 +107,7 @@ class _Translator:
         self.aligned, self.gaps = aligned, gaps
         self.needs: set[Gap] = set()
         self.factors: dict[str, int] = {}
+        self.sizes: dict[ir.Argument, str] = {}
         self.lines: list[str] = []
         self.depth = 1
         self.names = 0
@@ -114,6 +115,7 @@ class _Translator:
         self.written: set[ir.Buffer] = set()
 
     def program(self, kernel: ir.Kernel) -> str:
+        self.sizes = {size: f"size{number}" for number, size in enumerate(kernel.sizes)}
         for buffer, length in kernel.scratch:
             if not isinstance(length, int):
                 raise InvalidKernelError(f"{buffer.name} needs a constant length in OpenCL")
@@ -123,7 +125,7 @@ class _Translator:
         parameters = [
             f"__global {'const ' * (buffer not in self.written)}{_type(buffer.type)} *restrict {buffer.name}"
             for buffer in kernel.buffers
-        ] + [f"{_type(size.type)} {size.name}" for size in kernel.sizes]
+        ] + [f"{_type(size.type)} {name}" for size, name in self.sizes.items()]
         group = [*(axis.group for axis in kernel.grid), 1, 1][:3]
         text = "\n".join(
             [
@@ -144,7 +146,7 @@ class _Translator:
         group, outside = f"({index})get_group_id(0)", []
         for number, (var, extent, size) in enumerate(grid):
             assert size
-            length = str(extent) if isinstance(extent, int) else self.name(extent)
+            length = str(extent) if isinstance(extent, int) else self.name(ir.literal(var.type, extent))
             count = f"(({length} + {size - 1}) / {size})"
             place = group if number == len(grid) - 1 else f"{group} % {count}"
             self.line(f"const {index} {var.name} = {place} * {size} + ({index})get_local_id({number});")
@@ -228,6 +230,8 @@ class _Translator:
                 if of == ir.I32 and isinstance(value, int) and value >= 0:
                     return str(value)
                 return _vector(of, [_literal(of, v) for v in (value if isinstance(value, tuple) else [value])])
+            case ir.Argument():
+                return self.sizes[node]
             case ir.Var(_, name):
                 return name
             case ir.Load(of, buffer, index) if index.type.lanes == of.lanes:

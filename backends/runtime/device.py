@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from tuner.backends.ir.grammar import Kernel, Signature
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.memory import Memory
 from tuner.backends.runtime.plan import Plan
 from tuner.errors import DeviceError
@@ -78,7 +79,7 @@ def device_name(backend: str, model: str, features: str, threads: int, driver: s
 
 
 class Executable(Protocol):
-    """A loaded Plan that binds no count. Any number of threads may run it at once."""
+    """A loaded Plan of launches, at one set of lengths. Any number of threads may run it at once."""
 
     @property
     def run(self) -> Callable[..., bool]:
@@ -94,6 +95,10 @@ class Executable(Protocol):
         Runs alternate between the arguments of one or two `calls`, because a loop of `y = f(x)` holds one result
         while it computes the next.
         """
+
+
+Loaded: TypeAlias = Callable[[Lengths], Executable]
+"""Binds a plan to lengths. It compiles nothing."""
 
 
 class Backend(Protocol):
@@ -120,7 +125,7 @@ class Backend(Protocol):
     def build(self, plan: Plan) -> None:
         """Does the slow part of `load` in advance. The code lasts as long as the plan's kernels do."""
 
-    def load(self, plan: Plan, trial: bool = False) -> Executable:
+    def load(self, plan: Plan, trial: bool = False) -> Loaded:
         """Builds the plan's kernels.
 
         A `trial` bypasses the code cache, and output elements that it fails to write keep their previous values.

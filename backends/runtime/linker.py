@@ -1,11 +1,14 @@
 """Joins the plans of a program's kernels into one, and assigns memory to the intermediate values."""
 
-import itertools
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, assert_never
 
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, upper_bound
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import BindCount, Launch, Plan, Slot, Step
+from tuner.backends.runtime.plan import BindCount, Choose, Launch, Plan, Slot, Step
 
 
 class Part(NamedTuple):
@@ -19,43 +22,55 @@ class Part(NamedTuple):
 class _Blocks:
     """Reusable memory blocks. Each holds one value after another, and is as large as the largest of them."""
 
-    def __init__(self) -> None:
-        self.sizes: dict[str, int] = {}
+    def __init__(self, typical: Lengths) -> None:
+        self.sizes: dict[str, Size] = {}
         self.free: list[str] = []
+        self.unknown: dict[str, set[Dim]] = {}  # the counts that are still to be found when each is allocated
+        self._typical = typical
 
-    def take(self, nbytes: int) -> str:
+    def take(self, nbytes: Size, unknown: set[Dim]) -> str:
         """The smallest free block that is large enough, else the largest, which grows."""
-        fitting = [name for name in self.free if self.sizes[name] >= nbytes]
-        if self.free:
-            name = min(fitting, key=self.sizes.__getitem__) if fitting else max(self.free, key=self.sizes.__getitem__)
+        typical, dims = self._typical, dims_of([nbytes])
+        free = {name: typical[self.sizes[name]] for name in self.free if self.unknown[name].isdisjoint(dims)}
+        if free:
+            fitting = [name for name in free if free[name] >= typical[nbytes]]
+            name = min(fitting, key=free.__getitem__) if fitting else max(free, key=free.__getitem__)
             self.free.remove(name)
         else:
             name = f"block{len(self.sizes)}"
-        self.sizes[name] = max(nbytes, self.sizes.get(name, 0))
+            self.unknown[name] = unknown
+        self.sizes[name] = upper_bound(self.sizes.get(name, 0), nbytes)
         return name
 
 
-def link(parts: Sequence[Part], inputs: Sequence[int], outputs: Sequence[int], fixed: Mapping[int, Array]) -> Plan:
-    """Joins the parts into one plan from `inputs` to `outputs`. `fixed` values become its constants."""
+def link(
+    parts: Sequence[Part],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    fixed: Mapping[int, Array],
+    typical: Lengths | None = None,
+) -> Plan:
+    """Joins the parts into one plan from `inputs` to `outputs`. `fixed` values become its constants.
+
+    Memory is shared in the way that suits the `typical` lengths.
+    """
     last_read = {value: number for number, part in enumerate(parts) for value in part.reads}
     names = {value: f"value{value}" for value in (*inputs, *outputs, *fixed)}
     constants = {names[value]: array for value, array in fixed.items() if value in last_read}
     slots: dict[int, Slot] = {}
-    blocks, steps, sizes, kept = _Blocks(), list[Step](), dict[str, int](), list[Slot]()
+    blocks, steps, kept = _Blocks(Lengths(typical or {})), list[Step](), list[Slot]()
+    unknown = {count.dim for part in parts for count in part.plan.counts}
     for number, (plan, reads, writes) in enumerate(parts):
-        for slot, value in zip(plan.outputs, writes, strict=True):
-            names[value] = names.get(value) or blocks.take(slot.nbytes)
-        counts = [step for step in plan.steps if isinstance(step, BindCount)]
-        own = {name: f"{name}.{number}" for name in (*plan.constants, *plan.sizes, *itertools.chain(*counts))}
-        arrays = list(zip((*plan.inputs, *plan.outputs), (*reads, *writes), strict=True))
-        for slot, value in arrays:
-            counted = slot.counted and slot.counted._replace(name=own[slot.counted.name])
-            slots[value] = slot._replace(name=names[value], counted=counted)
+        own = {name: f"{name}.{number}" for name in (*plan.constants, *(count.slot for count in plan.counts))}
         # The runner reads a count from its temporary, which therefore keeps its shape and its dtype.
         kept += [slot._replace(name=own[slot.name]) for slot in plan.temporaries if slot.name in own]
-        temporaries = {slot.name: blocks.take(slot.nbytes) for slot in plan.temporaries if slot.name not in own}
+        temporaries = {s.name: blocks.take(s.nbytes, unknown) for s in plan.temporaries if s.name not in own}
+        unknown = unknown - {count.dim for count in plan.counts}
+        for slot, value in zip(plan.outputs, writes, strict=True):
+            names[value] = names.get(value) or blocks.take(slot.nbytes, unknown)
+        arrays = list(zip((*plan.inputs, *plan.outputs), (*reads, *writes), strict=True))
+        slots |= {value: slot._replace(name=names[value]) for slot, value in arrays}
         constants |= {own[name]: table for name, table in plan.constants.items()}
-        sizes |= {own[name]: size for name, size in plan.sizes.items()}
         renamed = {slot.name: names[value] for slot, value in arrays} | temporaries | own
         steps += [_renamed(step, renamed) for step in plan.steps]
         blocks.free += temporaries.values()
@@ -66,15 +81,43 @@ def link(parts: Sequence[Part], inputs: Sequence[int], outputs: Sequence[int], f
         steps=tuple(steps),
         temporaries=(*(Slot(name, (nbytes,), "uint8") for name, nbytes in blocks.sizes.items()), *kept),
         constants=constants,
-        sizes=sizes,
     )
+
+
+def extended(plan: Plan, other: Plan, names: Mapping[str, str], when: Size = 1) -> Plan:
+    """The plan, followed by the steps of another, which run where `when` is 1. `names` maps its arrays to ours."""
+    own = {name: f"{name}+{len(plan.steps)}" for name in (*other.constants, *(s.name for s in other.temporaries))}
+    steps = (_renamed(step, {**names, **own}) for step in other.steps)
+    temporaries = (
+        Slot(own[name], shape if when == 1 else (math.prod(shape) * when,), dtype)
+        for name, shape, dtype in other.temporaries
+    )
+    return replace(
+        plan,
+        steps=(*plan.steps, *(s._replace(when=s.when * when) if isinstance(s, Launch) else s for s in steps)),
+        temporaries=(*plan.temporaries, *temporaries),
+        constants={**plan.constants, **{own[name]: table for name, table in other.constants.items()}},
+    )
+
+
+def with_choices(plan: Plan, chosen: Sequence[Plan]) -> Plan:
+    """The plan, with each `Choose` replaced by the plan that it has chosen."""
+    result, remaining = replace(plan, steps=()), iter(chosen)
+    for step in plan.steps:
+        if isinstance(step, Choose):
+            result = extended(result, next(remaining), step.renamed)
+        else:
+            result = replace(result, steps=(*result.steps, step))
+    return result
 
 
 def _renamed(step: Step, names: Mapping[str, str]) -> Step:
     match step:
-        case Launch(kernel, inner):
-            return Launch(kernel, {**names, **{name: names[slot] for name, slot in inner.items()}})
-        case BindCount(name, slot):
-            return BindCount(names[name], names[slot])
+        case Launch(kernel, inner, when):
+            return Launch(kernel, {**names, **{name: names[slot] for name, slot in inner.items()}}, when)
+        case Choose(plan_for, inner):
+            return Choose(plan_for, {name: names[slot] for name, slot in inner.items()})
+        case BindCount():
+            return step._replace(slot=names[step.slot])
         case _:
             assert_never(step)

@@ -1,7 +1,7 @@
 """What a template returns: kernels to launch, and the memory that they need, as data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -10,39 +10,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tuner.backends.ir.grammar import Kernel, Signature, type_of
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import Dim, Size
+from tuner.errors import ArgumentError, IndexRangeError
 
-
-class Counted(NamedTuple):
-    """An axis whose length is a count that the plan finds as it runs."""
-
-    axis: int
-    name: str
+Shape: TypeAlias = tuple[Any, ...]
+"""Each length is a `Size`."""
 
 
 class Slot(NamedTuple):
     """An array that kernels refer to by name."""
 
     name: str
-    shape: tuple[int, ...]  # a counted axis has its greatest length here
+    shape: Shape
     dtype: str
-    counted: Counted | None = None
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * type_of(self.dtype).bits // 8
+    def nbytes(self) -> Any:
+        return math.prod(self.shape) * type_of(self.dtype).itemsize
 
-    def shape_with(self, length: int) -> tuple[int, ...]:
-        """The shape, with `length` for the counted axis."""
-        if not self.counted:
-            return self.shape
-        return (*self.shape[: self.counted.axis], length, *self.shape[self.counted.axis + 1 :])
+    def at(self, lengths: Lengths) -> "Slot":
+        return Slot(self.name, lengths.of(self.shape), self.dtype)
 
     def fits(self, array: object) -> bool:
         return (
             isinstance(array, np.ndarray)
             and array.dtype == self.dtype
-            and array.ndim == len(self.shape)
-            and array.shape == (self.shape_with(array.shape[self.counted.axis]) if self.counted else self.shape)
+            and array.shape == self.shape
             and array.flags.c_contiguous
             and array.flags.aligned
         )
@@ -66,7 +60,8 @@ Code: TypeAlias = Kernel | Prebuilt
 
 class Launch(NamedTuple):
     kernel: Code
-    renamed: Mapping[str, str] = {}  # maps the kernel's buffer and size names to the plan's, where they differ
+    renamed: Mapping[str, str] = {}  # maps the kernel's buffer names to the plan's, where they differ
+    when: Size = 1  # it runs only where this is above 0
 
     @property
     def signature(self) -> Signature:
@@ -76,32 +71,53 @@ class Launch(NamedTuple):
     def slots(self) -> list[str]:
         return [self.renamed.get(name, name) for name in self.signature.buffers]
 
-    def sizes(self, plan: "Plan") -> dict[str, int]:
-        """The values of the run-time sizes, keyed by the kernel's names for them."""
-        return {size.name: plan.sizes[self.renamed.get(size.name, size.name)] for size in self.signature.sizes}
-
 
 class BindCount(NamedTuple):
-    """Waits for the launches before it, and takes the last element of an int64 temporary as a count."""
+    """Waits for the launches before it, and takes the last element of an int64 temporary as the length of `dim`."""
 
-    name: str
+    dim: Dim
     slot: str
+    most: Size
 
 
-Step: TypeAlias = Launch | BindCount
+class Choose(NamedTuple):
+    """Runs a plan that is built only once a call needs it. Calls that get the same object share its code."""
+
+    plan_for: Callable[[Lengths], "Plan"]
+    renamed: Mapping[str, str]  # for each input and output of that plan
+
+    @property
+    def slots(self) -> list[str]:
+        return list(self.renamed.values())
+
+
+class Check(NamedTuple):
+    """A condition on a call's lengths."""
+
+    margin: Size  # must not be negative
+    message: str
+    origins: tuple[tuple[Dim, str], ...]  # where each of its `Dim`s comes from
+    is_index: bool = False
+
+    def error(self, lengths: Lengths) -> ArgumentError:
+        found = ", ".join(f"{dim} is {lengths[dim]}{origin}" for dim, origin in self.origins)
+        return (IndexRangeError if self.is_index else ArgumentError)(f"{self.message}. In this call {found}")
+
+
+Step: TypeAlias = Launch | BindCount | Choose
 OptLevel: TypeAlias = Literal["none", "quick", "full"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """Steps run in order. Each launch takes its buffers and its run-time sizes from the plan, by name."""
+    """Steps run in order. Each launch takes its buffers from the plan, by name."""
 
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     steps: tuple[Step, ...] = ()
     temporaries: tuple[Slot, ...] = ()
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    needs: Mapping[Size, Size] = field(default_factory=dict)  # by extent: what must not be negative for it to be right
     opt_level: OptLevel = "full"  # "quick" suits code compiled during a call, which gains little from optimisation
     algorithm: str = ""  # the algorithm that made the plan; it determines input packing and error bounds
 
@@ -110,8 +126,12 @@ class Plan:
         return tuple(step for step in self.steps if isinstance(step, Launch))
 
     @cached_property
-    def binds_counts(self) -> bool:
-        return len(self.launches) < len(self.steps)
+    def counts(self) -> tuple[BindCount, ...]:
+        return tuple(step for step in self.steps if isinstance(step, BindCount))
+
+    @cached_property
+    def choices(self) -> tuple[Choose, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Choose))
 
     @cached_property
     def checks_indices(self) -> bool:

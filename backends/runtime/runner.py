@@ -7,98 +7,137 @@ A backend runs launches back to back, with no way to wait for a count. So a plan
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, assert_never
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.runtime.device import Array, Backend, Executable
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import Dim
+from tuner.backends.runtime.device import Array, Backend, Executable, Loaded
+from tuner.backends.runtime.linker import with_choices
 from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.plan import FAULT, BindCount, Launch, Plan, Slot
+from tuner.backends.runtime.plan import FAULT, BindCount, Check, Choose, Launch, Plan, Slot
 from tuner.errors import IndexRangeError
+
+KEPT_SIZES = 64
+Given = tuple[tuple[Dim, int], ...]
+"""The length of each `Dim`."""
+
+
+class Bound(NamedTuple):
+    """A stage, ready to run at one set of lengths."""
+
+    executable: Executable
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    checks_indices: bool
 
 
 class _Stage(NamedTuple):
     plan: Plan
-    executable: Executable
+    bound: Callable[[Given], Bound]
     then: BindCount | None
 
 
 class Runner:
-    def __init__(self, backend: Backend, plan: Plan, trial: bool = False) -> None:
-        """A `trial` runs on synthetic data, so it ignores out-of-range indices."""
-        self.plan, self._trial = plan, trial
-        self._stages = [_Stage(part, backend.load(part, trial), then) for part, then in _stages(plan)]
+    def __init__(self, backend: Backend, plan: Plan, trial: bool = False, checks: Sequence[Check] = ()) -> None:
+        """Each of the `checks` is made as soon as its lengths are known. A `trial` ignores out-of-range indices."""
+        self.plan, self._trial, self._stages = plan, trial, list[_Stage]()
+        for number, (part, then) in enumerate(_stages(plan)):
+            load = lru_cache(KEPT_SIZES)(partial(_load, backend, part, trial))
+            if not part.choices:
+                load(())
+            later = {count.dim for count in plan.counts[number:]}
+            ready = [check for check in checks if later.isdisjoint(dict(check.origins))]
+            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(partial(_bind, part, load, ready)), then))
 
-    @property
-    def executable(self) -> Executable | None:
-        """The executable that does a whole run; None if the plan waits for a count or checks indices."""
-        return None if self.plan.binds_counts or self.plan.checks_indices else self._stages[0].executable
+    def bound(self, given: Given = ()) -> Bound:
+        """The first stage, which is the whole plan unless that waits for a count."""
+        return self._stages[0].bound(given)
 
-    def __call__(self, inputs: Sequence[Any], offered: Mapping[int, Any] = {}, memory: Memory = HOST) -> list[Any]:
+    def __call__(
+        self, inputs: Sequence[Any], offered: Mapping[int, Any] = {}, memory: Memory = HOST, given: Given = ()
+    ) -> list[Any]:
         """The outputs, for inputs that fit their slots.
 
         An output is written straight into the array that is `offered` for its position, if that fits.
         """
         if len(self._stages) == 1:
-            return self._run_stage(self._stages[0], inputs, offered, memory, {})
-        arrays = self._run_stages(inputs, offered, memory)
+            return self._run_stage(self.bound(given), inputs, offered, memory)
+        arrays, _ = self._run_stages(inputs, offered, memory, given)
         return [arrays[slot.name] for slot in self.plan.outputs]
 
     def timer(self, inputs: Sequence[Array], output_sets: Sequence[Sequence[Array]]) -> Callable[[int], float]:
         """See `Executable.timer`. Runs alternate between `output_sets`, whose shapes must match these inputs."""
         plan, timers = self.plan, []
-        held = self._run_stages(inputs, {}, HOST) if plan.binds_counts else {}
+        held, stages = self._run_stages(inputs, {}, HOST, ()) if plan.counts else ({}, [self.bound()])
         names = [slot.name for slot in (*plan.inputs, *plan.outputs)]
         array_sets = [held | dict(zip(names, (*inputs, *outputs), strict=True)) for outputs in output_sets]
-        for stage in self._stages:
-            timers.append(stage.executable.timer([_arguments(stage.plan, arrays) for arrays in array_sets]))
+        for stage in stages:
+            timers.append(stage.executable.timer([_arguments(stage, arrays) for arrays in array_sets]))
         return timers[0] if len(timers) == 1 else lambda runs: sum(timer(runs) for timer in timers)
 
-    def _run_stages(self, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[str, Any]:
-        """Returns every array that outlives a stage, by name."""
+    def _run_stages(
+        self, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory, given: Given
+    ) -> tuple[dict[str, Any], list[Bound]]:
+        """Returns every array that outlives a stage, by name, and the stages."""
         arrays = {slot.name: array for slot, array in zip(self.plan.inputs, inputs, strict=True)}
-        targets = {self.plan.outputs[position].name: array for position, array in offered.items()}
-        counts: dict[str, int] = {}
-        for stage in self._stages:
-            plan, _, then = stage
-            own = (
-                {n: targets[slot.name] for n, slot in enumerate(plan.outputs) if slot.name in targets}
-                if targets
-                else {}
-            )
-            outputs = self._run_stage(stage, [arrays[slot.name] for slot in plan.inputs], own, memory, counts)
-            for slot, array in zip(plan.outputs, outputs, strict=True):
-                arrays[slot.name] = array
+        targets, stages = {self.plan.outputs[position].name: array for position, array in offered.items()}, []
+        for plan, bound, then in self._stages:
+            stages.append(bound(given))
+            own = {n: targets[slot.name] for n, slot in enumerate(plan.outputs) if slot.name in targets}
+            outputs = self._run_stage(stages[-1], [arrays[slot.name] for slot in plan.inputs], own, memory)
+            arrays.update(zip((slot.name for slot in plan.outputs), outputs, strict=True))
             if then:
-                counts[then.name] = int(memory.fetch(arrays[then.slot][-1:])[0])
-        return arrays
+                given += ((then.dim, int(memory.fetch(arrays[then.slot][-1:])[0])),)
+        return arrays, stages
 
-    def _run_stage(
-        self,
-        stage: _Stage,
-        inputs: Sequence[Any],
-        offered: Mapping[int, Any],
-        memory: Memory,
-        counts: Mapping[str, int],
-    ) -> list[Any]:
-        outputs = []
-        for position, slot in enumerate(stage.plan.outputs):
-            shape = slot.shape_with(counts[slot.counted.name]) if slot.counted else slot.shape
-            if position in offered and memory.fits(offered[position], exact := Slot(slot.name, shape, slot.dtype)):
-                outputs.append(memory.fitted(offered[position], exact))
-            else:
-                outputs.append(memory.empty(shape, slot.dtype))
-        faults = [np.zeros(FAULT.shape, FAULT.dtype)] if stage.plan.checks_indices else []
+    def _run_stage(self, stage: Bound, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> list[Any]:
+        outputs = [
+            memory.fitted(offered[position], slot)
+            if position in offered and memory.fits(offered[position], slot)
+            else memory.empty(slot.shape, slot.dtype)
+            for position, slot in enumerate(stage.outputs)
+        ]
+        faults = new_faults(stage)
         if not stage.executable.run(*inputs, *faults, *outputs):
             raise AssertionError("an array does not fit its slot")
-        if faults and faults[0][0] and not self._trial:
-            raise IndexRangeError.of(*faults[0][1:].tolist())
+        if not self._trial:
+            raise_fault(faults)
         return outputs
 
 
-def _arguments(plan: Plan, arrays: Mapping[str, Any]) -> list[Any]:
-    slots = (*plan.inputs, *plan.written)
-    return [np.zeros(FAULT.shape, FAULT.dtype) if slot is FAULT else arrays[slot.name] for slot in slots]
+def new_faults(stage: Bound) -> list[Array]:
+    """The error buffer, if the stage takes one."""
+    return [np.zeros(FAULT.shape, FAULT.dtype)] if stage.checks_indices else []
+
+
+def raise_fault(faults: Sequence[Array]) -> None:
+    if faults and faults[0][0]:
+        raise IndexRangeError.of(*faults[0][1:].tolist())
+
+
+def _load(backend: Backend, plan: Plan, trial: bool, chosen: tuple[Plan, ...]) -> tuple[Plan, Loaded]:
+    plan = with_choices(plan, chosen) if chosen else plan
+    return plan, backend.load(plan, trial)
+
+
+def _bind(
+    plan: Plan, load: Callable[[tuple[Plan, ...]], tuple[Plan, Loaded]], checks: Sequence[Check], given: Given
+) -> Bound:
+    lengths = Lengths(given)
+    for check in checks:
+        if lengths[check.margin] < 0:
+            raise check.error(lengths)
+    plan, loaded = load(tuple(choice.plan_for(lengths) for choice in plan.choices))
+    inputs, outputs = ([slot.at(lengths) for slot in slots] for slots in (plan.inputs, plan.outputs))
+    return Bound(loaded(lengths), inputs, outputs, plan.checks_indices)
+
+
+def _arguments(stage: Bound, arrays: Mapping[str, Any]) -> list[Any]:
+    inputs, outputs = ([arrays[slot.name] for slot in slots] for slots in (stage.inputs, stage.outputs))
+    return [*inputs, *new_faults(stage), *outputs]
 
 
 def _stages(plan: Plan) -> Iterator[tuple[Plan, BindCount | None]]:
@@ -106,25 +145,20 @@ def _stages(plan: Plan) -> Iterator[tuple[Plan, BindCount | None]]:
 
     A slot that outlives a stage is an output of the first stage that uses it, and an input of later ones.
     """
-    if not plan.binds_counts:
+    if not plan.counts:
         yield plan, None
         return
-    launches: list[list[Launch]] = [[]]
-    counts: list[BindCount] = []
+    stages: list[list[Launch | Choose]] = [[]]
     for step in plan.steps:
-        match step:
-            case Launch():
-                launches[-1].append(step)
-            case BindCount():
-                counts.append(step)
-                launches.append([])
-            case _:
-                assert_never(step)
-    used = [{name for launch in stage for name in launch.slots} for stage in launches]
-    uses = Counter([*(name for names in used for name in names), *(count.slot for count in counts)])
+        if isinstance(step, BindCount):
+            stages.append([])
+        else:
+            stages[-1].append(step)
+    used = [{name for step in stage for name in step.slots} for stage in stages]
+    uses = Counter([*(name for names in used for name in names), *(count.slot for count in plan.counts)])
     used[-1] |= {slot.name for slot in plan.outputs if not uses[slot.name]}  # no kernel writes an empty one
     ready, waiting = list(plan.inputs), [*plan.outputs, *(slot for slot in plan.temporaries if uses[slot.name] > 1)]
-    for stage, names, then in zip(launches, used, [*counts, None], strict=True):
+    for stage, names, then in zip(stages, used, [*plan.counts, None], strict=True):
         part = replace(
             plan,
             inputs=tuple(slot for slot in ready if slot.name in names),

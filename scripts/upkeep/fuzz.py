@@ -24,7 +24,7 @@ def run_cases(seeds: range, target: str, current: Any, failures: Any) -> None:
     for seed in seeds:
         current.value, kind = seed, list(DRAWS)[seed // 4 % len(DRAWS)]
         try:
-            check_config(*DRAWS[kind](seed), target, seed * bool(seed % 7), general=seed % 5 == 0)
+            check_config(*DRAWS[kind](seed), target, seed * bool(seed % 7), is_open=seed % 5 in (0, 3))
         except Exception:
             failures.value += 1
             print(f"case {seed} ({kind}) failed:\n{traceback.format_exc(-2)}", flush=True)

@@ -2,11 +2,12 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import compress, convert, count, lane_values, minimum, shuffle
-from tuner.backends.ir.grammar import I64, U16, U32, Buffer, Expr, Kernel, Type, Var
+from tuner.backends.ir.grammar import I64, U16, U32, Buffer, Expr, Type
+from tuner.backends.ir.sizes.symbols import is_nonnegative, upper_bound
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionAlgorithm, Mask
 from tuner.templates.scheduling.knobs import pick_tasks
@@ -26,13 +27,21 @@ class Knobs:
     write_lanes: int
 
 
-class CpuCompaction(CompactionAlgorithm[tuple[Knobs, int]]):
+class CpuCompaction(CompactionAlgorithm[tuple[Knobs, Any]]):
     name = "compaction"
 
     def applies(self) -> bool:
         return not self.device.groups
 
-    def knobs(self, pick: Pick) -> tuple[Knobs, int]:
+    @property
+    def _fits_32_bits(self) -> bool:
+        return is_nonnegative((1 << 32) - 1 - self.elements)
+
+    @property
+    def _divides_fast(self) -> bool:
+        return self._fits_32_bits if isinstance(self.elements, int) else len(self.formula.axes) == 1
+
+    def knobs(self, pick: Pick) -> tuple[Knobs, Any]:
         knobs = Knobs(
             count_lanes=pick("count_lanes", (8, 16, 32, 64), max(32, self.device.vector_bytes)),
             block=pick("block", (256, 1024, 4096, 16384), 4096),
@@ -40,11 +49,11 @@ class CpuCompaction(CompactionAlgorithm[tuple[Knobs, int]]):
             # Wins on sparse or clustered masks, and loses where the branch cannot be predicted.
             skip_empty=pick("skip_empty", (False, True), False),
             # Vector division is fast only when the divisor is a constant.
-            write_lanes=pick("write_lanes", (1, 4, 8), 1 if self.general or self.elements >> 32 else 8),
+            write_lanes=pick("write_lanes", (1, 4, 8), 8 if self._divides_fast else 1),
         )
         return knobs, pick_tasks(pick, self.device, 4 * self.elements, ceil_div(self.elements, 1024))
 
-    def loop_features(self, knobs: tuple[Knobs, int]) -> LoopFeatures:
+    def loop_features(self, knobs: tuple[Knobs, Any]) -> LoopFeatures:
         settings, tasks = knobs
         steps = (settings.count_lanes, settings.scan_lanes, settings.write_lanes)
         return LoopFeatures(
@@ -55,19 +64,16 @@ class CpuCompaction(CompactionAlgorithm[tuple[Knobs, int]]):
             working_bytes=settings.block * U16.itemsize,
         )
 
-    def lower(self, knobs: tuple[Knobs, int]) -> Plan:
+    def lower(self, knobs: tuple[Knobs, Any]) -> Plan:
         binder, (settings, tasks) = self.binder(), knobs
-        chunk = round_up(max(1, ceil_div(self.elements, tasks)), 64)
-        chunks = max(1, ceil_div(self.elements, chunk))
-        mask = self.bind_mask(binder, chunk, chunks)
-        flat_type = I64 if self.elements >> 32 else U32
-        *counting, writing = _kernels(mask, settings, flat_type, binder.variables)
+        chunk = round_up(upper_bound(1, ceil_div(self.elements, tasks)), 64)
+        chunks = upper_bound(1, ceil_div(self.elements, chunk))
+        mask = self.bind_mask(chunk, chunks)
+        flat_type = U32 if self._fits_32_bits else I64
+        *counting, writing = (
+            k.finish() for k in (_count(mask, settings), _scan(mask), _write(mask, settings, flat_type))
+        )
         return self.count_then_write(binder, chunks, counting, writing)
-
-
-@lru_cache(maxsize=64)
-def _kernels(mask: Mask, knobs: Knobs, flat_type: Type, sizes: tuple[Var, ...]) -> list[Kernel]:
-    return [k.finish(sizes) for k in (_count(mask, knobs), _scan(mask), _write(mask, knobs, flat_type))]
 
 
 def _count(mask: Mask, knobs: Knobs) -> Builder:

@@ -9,23 +9,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, shuffle
 from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Kernel
-from tuner.backends.runtime.plan import BindCount, Counted, Launch, Plan, Slot
+from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.runtime.plan import BindCount, Launch, Plan, Shape, Slot
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.fusion.formula import Formula, inline
 from tuner.templates.operators.elementwise import truth
-from tuner.templates.operators.workload import OPEN
 from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import unflatten
 from tuner.templates.scheduling.space import Knobs
 
 OFFSETS = Buffer("offsets", I64)
-_COUNT = "count"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Mask:
     """The flattened mask, and the output table of its true positions."""
 
     value: Accessor
-    shape: tuple[Index, ...]
+    shape: Shape
     elements: Index
     chunk: Index
     chunks: Index
@@ -46,7 +46,7 @@ class Mask:
     def write(self, k: Builder, row: Expr, flat: Expr) -> None:
         """Stores the coordinates of each lane's flat position, in consecutive rows starting at `row`."""
         rank, lanes = len(self.shape), flat.type.lanes
-        shape = [n if isinstance(n, int) else convert(n, flat.type) for n in self.shape]
+        shape = self.shape
         coordinates = [convert(c, I64) for c in unflatten(k, flat, shape) if isinstance(c, Expr)]
         coordinates = [c if c.type.lanes == lanes else shuffle([c], [0] * lanes) for c in coordinates]
         if self.transposed or lanes == 1 or rank < 2:
@@ -63,35 +63,36 @@ class Mask:
 
 
 class CompactionAlgorithm(Algorithm[Knobs]):
+    takes_open_lengths = True
+
     @cached_property
     def formula(self) -> Formula:
         operand = self.workload.nodes[-1].operands[0]
         return inline(self.workload, operand, self.strides)
 
     @property
-    def elements(self) -> int:
+    def elements(self) -> Any:
         return math.prod(self.formula.loops)
 
     @property
     def largest_result(self) -> Slot:
-        output = self.workload.output
-        counted = output._replace(counted=Counted(output.shape.index(OPEN), _COUNT))
-        return counted._replace(shape=counted.shape_with(self.elements))
+        return Slot("largest", (self.elements, len(self.formula.axes)), "int64")
 
-    def bind_mask(self, binder: Binder, chunk: int, chunks: int) -> Mask:
+    def bind_mask(self, chunk: Size, chunks: Size) -> Mask:
         op, axes = self.workload.nodes[-1].op, range(len(self.formula.axes))
         assert isinstance(op, Positions)
         return Mask(
-            value=Accessor.bind(self.formula, [axes], binder),
-            shape=tuple(binder.size(max(self.formula.extent([axis]), 1)) for axis in axes),
-            elements=binder.size(self.elements),
-            chunk=binder.size(chunk),
-            chunks=binder.size(chunks),
+            value=Accessor.bind(self.formula, [axes]),
+            shape=tuple(self.formula.extent([axis]) or 1 for axis in axes),
+            elements=self.elements,
+            chunk=chunk,
+            chunks=chunks,
             output=self.output,
             transposed=op.transposed,
         )
 
-    def count_then_write(self, binder: Binder, chunks: int, counting: Sequence[Kernel], writing: Kernel) -> Plan:
+    def count_then_write(self, binder: Binder, chunks: Size, counting: Sequence[Kernel], writing: Kernel) -> Plan:
         plan = self.finish(binder, counting, [Slot(OFFSETS.name, (chunks + 1,), "int64")])
-        steps = (*plan.steps, BindCount(_COUNT, OFFSETS.name), Launch(writing))
-        return replace(plan, outputs=(self.largest_result,), steps=steps)
+        assert self.workload.count
+        count = BindCount(self.workload.count, OFFSETS.name, self.elements)
+        return replace(plan, steps=(*plan.steps, count, Launch(writing)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, count, maximum, minimum, select, shuffle
 from tuner.backends.ir.grammar import I64, U16, Const, Expr, Index, Type
+from tuner.backends.ir.sizes.symbols import upper_bound
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionAlgorithm, Mask
 from tuner.templates.scheduling.loop_features import LoopFeatures
@@ -57,10 +58,10 @@ class GpuCompaction(CompactionAlgorithm[Knobs]):
     def lower(self, knobs: Knobs) -> Plan:
         binder = self.binder(self.largest_result)
         chunk = knobs.group * knobs.items
-        chunks = max(1, ceil_div(self.elements, chunk))
-        mask, index = self.bind_mask(binder, chunk, chunks), binder.index_type
+        chunks = upper_bound(1, ceil_div(self.elements, chunk))
+        mask, index = self.bind_mask(chunk, chunks), binder.index_type
         counting = [_count(mask, knobs, index), _scan(mask.chunks, knobs.scan_group, index)]
-        *kernels, writing = (k.finish(binder.variables) for k in (*counting, _write(mask, knobs, index)))
+        *kernels, writing = (k.finish() for k in (*counting, _write(mask, knobs, index)))
         return self.count_then_write(binder, chunks, kernels, writing)
 
 

@@ -15,6 +15,7 @@ class Positions(Operator):
     transposed: bool
     is_anchor = True
     copies_bits = True
+    finds_count = True
 
     @property
     def name(self) -> str:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum, zeros
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Var
+from tuner.backends.ir.sizes.symbols import Size, is_at_least, least
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs
 from tuner.templates.contraction.cpu_scratch import EpilogueBuffer, pack_panels
@@ -96,17 +97,22 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
     def lower(self, knobs: Knobs) -> Plan:
         k, product, order = Builder(self.workload.symbol), knobs.product, -1 if knobs.columns_outside else 1
         blocks = [product.batches, product.groups, *[knobs.row_blocks, knobs.column_blocks][::order]]
+        binder = self.binder()
+        binder.need(product.rows, max(knobs.rows, power_below(min(self.native_lanes, knobs.least_rows))))
+        binder.need(product.columns, knobs.lanes)
+        if knobs.stages_left or knobs.stages_right:
+            binder.need(product.depth, min(self.native_lanes, power_below(knobs.least_depth)))
         with k.parallel(knobs.tasks) as task:
             scratch = self._scratch(k, knobs)
             with k.loop("piece", *share(k, task, knobs.tasks, math.prod(blocks))) as piece:
                 batch, group, *numbers = unflatten(k, piece, blocks)
                 self._block(k, knobs, scratch, batch, group, *numbers[::order])
-        return self.finish(self.binder(), [k.finish()])
+        return self.finish(binder, [k.finish()])
 
     def _scratch(self, k: Builder, knobs: Knobs) -> _Scratch:
         product, (tiles, panels, channels) = knobs.product, knobs.block
         packed = knobs.stages_right * panels * product.window.taps * channels * knobs.width
-        partial = (knobs.depth_blocks > 1) * tiles * panels * knobs.rows * knobs.width
+        partial = is_at_least(knobs.depth_blocks, 2) * tiles * panels * knobs.rows * knobs.width
         down, across = {"registers": (0, 0), "tile": (1, 1), "block": (tiles, panels)}[knobs.stores]
         return _Scratch(
             k.allocate("panels", self.element, packed),
@@ -139,8 +145,7 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
                 _accumulate(sums, knobs, left, scratch.panels, block, tile)
                 _finish(sums, knobs, scratch, block, tile)
         if knobs.stores == "block":
-            min_size = min(product.rows, max(1, knobs.tiles // knobs.row_blocks - 1) * knobs.rows)
-            scratch.epilogue.write(batch, group, rows, columns, min(self.native_lanes, min_size))
+            scratch.epilogue.write(batch, group, rows, columns, min(self.native_lanes, knobs.least_rows))
 
     def _left(self, k: Builder, knobs: Knobs, block: _Block, packed_id: Var, row_block: Index) -> PaddedTile:
         """The block's part of the left operand."""
@@ -149,8 +154,8 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
             return PaddedTile.in_place(k, product.left, block.batch)
         line = math.prod(product.window.results[1:])  # rows in one step of the first spatial axis
         interleaved = product.left.stride(-1) == 1 or product.left.stride(-2) != 1
-        lanes = min(lanes, power_below(product.depth // knobs.depth_blocks)) if interleaved else lanes
-        lines = min(product.window.results[0], ceil_div(tiles * knobs.rows - 1, line) + 1)
+        lanes = min(lanes, power_below(knobs.least_depth)) if interleaved else lanes
+        lines = least(product.window.results[0], ceil_div(tiles * knobs.rows - 1, line) + 1)
         staging = Staging(k, product.window, zeros(self.element), lines, channels, interleaved, lanes)
         first, end = (block.group * product.depth + each for each in block.channels)
         part = (block.rows[0] // line, ceil_div(block.rows[1], line)), (first, end)
@@ -161,7 +166,7 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
 
 @contextmanager
 def _unless_packed(
-    k: Builder, knobs: Knobs, block: _Block, packed_id: Var, number: Index, count: int
+    k: Builder, knobs: Knobs, block: _Block, packed_id: Var, number: Index, count: Size
 ) -> Iterator[None]:
     """Skips the packing of an operand's block if the task packed that one last."""
     counts = [knobs.product.batches, knobs.product.groups, count, knobs.depth_blocks]
@@ -220,7 +225,7 @@ def _finish(sums: Sums, knobs: Knobs, scratch: _Scratch, block: _Block, tile: _T
     """Adds the earlier depth blocks' partial sums. Writes the result after the last block, else saves the sums."""
     k, product = sums.k, knobs.product
     with ExitStack() as last:
-        if knobs.depth_blocks > 1:
+        if knobs.depth_blocks != 1:
             place = (tile.number - block.tiles[0]) * knobs.block[1] + (tile.panel - block.panels[0])
             start = k.let(place * (knobs.rows * knobs.width))
             with k.when(k.index(block.depth_block) > 0):
@@ -255,30 +260,31 @@ def _row_starts(k: Builder, knobs: Knobs, padded: PaddedTile, group: Index, top:
 
 def _upcoming_weights(k: Builder, knobs: Knobs, block: _Block, tile: _Tile, start: Expr) -> tuple[Buffer, Expr] | None:
     """The upcoming weight panel that this row tile prefetches. None unless the weights are packed and large."""
-    product, weights, width = knobs.product, knobs.product.right.plain, panel_width(knobs.product.columns)
+    product, weights = knobs.product, knobs.product.right.plain
     if not (product.packed and weights and weights.buffer):
         return None
     if product.steps * product.columns * weights.type.itemsize < _PREFETCHED_FROM:
         return None
+    width = panel_width(product.columns)
     panel, panels = product.steps * width, ceil_div(knobs.width, width)
     distance = knobs.block[2] * width if knobs.depth_blocks > 1 and knobs.block[1] == 1 else panels * panel
     return weights.buffer, k.let(start + distance + minimum(tile.number - block.tiles[0], panels - 1) * panel, "ahead")
 
 
-def _part(k: Builder, number: Index, parts: int, total: int) -> Span:
+def _part(k: Builder, number: Index, parts: Size, total: Size) -> Span:
     if parts == 1:
         return 0, total
-    if total % parts == 0:
+    if isinstance(parts, int) and total % parts == 0:
         first = k.let(number * (total // parts), "first")
         return first, first + total // parts
     return share(k, k.index(number), parts, total)
 
 
-def _covered(k: Builder, units: Span, size: int, min_size: int, total: int) -> Span:
+def _covered(k: Builder, units: Span, size: int, min_size: int, total: Size) -> Span:
     """The range of rows or columns that a range of tiles or panels covers."""
     start, stop = minimum(units[0] * size, total - min_size), minimum(units[1] * size, total)
     return (start, stop) if isinstance(start, int) else (k.let(start), k.let(stop))
 
 
-def _clamped_start(k: Builder, start: Expr, size: int, total: int, multiple: int) -> Expr:
+def _clamped_start(k: Builder, start: Expr, size: int, total: Size, multiple: int) -> Expr:
     return k.let(minimum(start, total - size) if total % multiple else start)

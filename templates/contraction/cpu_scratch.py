@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import BLOCK_BYTES, concatenate, minimum
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Type
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.templates.contraction.cpu_knobs import Knobs
 from tuner.templates.contraction.family import Product
 from tuner.templates.lowering.transposes import transposed
@@ -31,7 +32,7 @@ def pack_panels(
     def column(vector: Expr) -> Expr:
         return k.let(group * product.columns + minimum(vector * lanes, product.columns - lanes))
 
-    if product.right.stride(-2) == 1 and taps == 1 and 1 < side <= product.depth // knobs.depth_blocks:
+    if product.right.stride(-2) == 1 and taps == 1 and 1 < side <= knobs.least_depth:
         with k.loop("vector", panels[0] * knobs.vectors, panels[1] * knobs.vectors) as vector:
             first = column(vector)
             for channel in vectors(k, *channels, side):
@@ -52,7 +53,7 @@ def pack_panels(
 class EpilogueBuffer:
     """Scratch for finished accumulators, from which the epilogue writes them in the output's order."""
 
-    def __init__(self, k: Builder, product: Product, element: Type, rows: int, columns: int, lanes: int) -> None:
+    def __init__(self, k: Builder, product: Product, element: Type, rows: Size, columns: Size, lanes: int) -> None:
         self.k, self.product, self.lanes = k, product, lanes
         self.pitch = columns + 16 * (columns % 64 == 0 and not product.result.is_contiguous(-1))
         self.buffer = k.allocate("sums", element, rows * self.pitch)

@@ -10,7 +10,7 @@ Vectors lie along the columns, and the left operand is read an element at a time
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Expr, Index
@@ -28,24 +28,20 @@ class Product(NamedTuple):
     right: Accessor  # one-dimensional if it is packed
     result: Writer
     window: Window
-    batches: int
+    batches: Any
     groups: int
-    depth: int
-    columns: int
+    depth: Any
+    columns: Any
     packed: bool
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Any:
         return self.window.pixels
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Any:
         """The number of multiply-adds for one output element."""
         return self.window.taps * self.depth
-
-    @property
-    def most_lanes(self) -> int:
-        return panel_width(self.columns)
 
     def start(self, k: Builder, group: Index, column: Expr) -> Expr:
         """The `start` argument of `read_right` for the vector that begins at this column."""
@@ -63,6 +59,7 @@ class Product(NamedTuple):
 
 class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
     name = "contraction"
+    takes_open_lengths = True
 
     def applies(self) -> bool:
         """Excludes depthwise convolutions: each group has one column, which would fill only one lane."""
@@ -108,7 +105,9 @@ class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
 
     def pick_product(self, pick: Pick) -> Product:
         def merit(product: Product) -> int:
-            return min(product.most_lanes, self.native_lanes) * (1 + product.result.is_contiguous(-1))
+            return min(panel_width(self.typical(product.columns)), self.native_lanes) * (
+                1 + product.result.is_contiguous(-1)
+            )
 
         products = self.products
         better = merit(products[-1]) > merit(products[0])

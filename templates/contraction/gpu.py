@@ -8,6 +8,7 @@ from tuner.backends.ir.expressions import minimum, zeros
 from tuner.backends.ir.grammar import Expr, Index
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.family import ContractionAlgorithm, Product
+from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.microkernel.gpu import GroupTile, Item, Operand, multiply, results
 from tuner.templates.lowering.microkernel.sums import Sums
 from tuner.templates.lowering.windows import contributes, read_tap
@@ -56,21 +57,22 @@ class GpuContraction(ContractionAlgorithm[Knobs]):
         product, limits, host = self.pick_product(pick), self.device.groups, self.device.is_host
         assert limits
         itemsize, direct = self.element.itemsize, product.result.is_contiguous(-1)
-        lanes = pick("lanes", (1, 2, 4, 8, 16), self.native_lanes, lambda n: n <= product.most_lanes)
-        count, most = ceil_div(product.columns, lanes), 24 * self.native_lanes if host else 128
+        height, depth, columns = map(self.typical, (product.rows, product.depth, product.columns))
+        lanes = pick("lanes", (1, 2, 4, 8, 16), self.native_lanes, lambda n: n <= panel_width(columns))
+        count, most = ceil_div(columns, lanes), 24 * self.native_lanes if host else 128
         wanted = (4 if self.native_lanes >= 16 else 2) if host else 1
         vectors = pick("tile_vectors", (1, 2, 4), wanted, lambda n: n <= count)
         rows = pick(
             "tile_rows",
             (1, 2, 4, 6, 8),
             6 if host else 4,
-            lambda n: n == 1 or (n <= product.rows and n * vectors * lanes <= most),
+            lambda n: n == 1 or (n <= height and n * vectors * lanes <= most),
         )
         rows_first = pick("rows_first", (False, True), host or not direct)
         tall, wide = (min(limits.items, n) for n in limits.items_by_axis[:: 1 if rows_first else -1])
         wide, tall = (
             min(wide, power_above(ceil_div(count, vectors))),
-            min(tall, power_above(ceil_div(product.rows, rows))),
+            min(tall, power_above(ceil_div(height, rows))),
         )
         across = pick("group_columns", _SIDES, 1 if host else 16 if direct else 8, lambda n: n <= wide)
         items = min(limits.items, limits.private_bytes // (rows * vectors * lanes * itemsize))
@@ -80,9 +82,9 @@ class GpuContraction(ContractionAlgorithm[Knobs]):
             "local_tile",
             (0, 4, 8, 16, 32),
             0 if host or min(down, across) == 1 else 16,
-            lambda n: n == 0 or (n * each <= limits.local_bytes and n < max(5, 2 * product.depth)),
+            lambda n: n == 0 or (n * each <= limits.local_bytes and n < max(5, 2 * depth)),
         )
-        unroll = pick("unroll", (1, 2, 4, 8), 1 if host else 4, lambda n: n <= (slab or product.depth))
+        unroll = pick("unroll", (1, 2, 4, 8), 1 if host else 4, lambda n: n <= (slab or depth))
         return Knobs(lanes, rows, vectors, down, across, slab, unroll, product, rows_first)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
@@ -102,6 +104,7 @@ class GpuContraction(ContractionAlgorithm[Knobs]):
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, product, order = self.binder(), knobs.product, 1 if knobs.rows_first else -1
+        binder.need(product.columns, knobs.lanes)
         k = Builder(self.workload.symbol, binder.index_type)
         (first, second), (fast, slow) = (knobs.down, knobs.across)[::order], knobs.blocks[::order]
         with k.grid((fast * first, product.batches * product.groups * slow * second), (first, second)) as (x, y):

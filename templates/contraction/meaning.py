@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.tolerances import Summation, widened
 from tuner.templates.operators.window import Windowed
-from tuner.templates.operators.workload import Epilogue, Operator, Shape
+from tuner.templates.operators.workload import Epilogue, Operator
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Contraction(Operator):
     def _products(self, x: Array, w: Array) -> Array:
         raise NotImplementedError
 
-    def _terms(self, x: Shape) -> int:
+    def _terms(self, x: Shape) -> Any:
         """The number of products summed for one output element."""
         raise NotImplementedError
 
@@ -44,7 +46,7 @@ class Matmul(Contraction):
     def _products(self, x: Array, w: Array) -> Array:
         return np.asarray(x @ w)
 
-    def _terms(self, x: Shape) -> int:
+    def _terms(self, x: Shape) -> Any:
         return x[-1]
 
 
@@ -57,7 +59,7 @@ class Conv(Contraction, Windowed):
     def arguments(self) -> str:
         return super().arguments() + f" group={self.groups}" * (self.groups > 1)
 
-    def _terms(self, x: Shape) -> int:
+    def _terms(self, x: Shape) -> Any:
         return x[1] // self.groups * math.prod(self.kernel)
 
     def _products(self, x: Array, w: Array) -> Array:

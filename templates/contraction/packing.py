@@ -12,7 +12,7 @@ from tuner.backends.ir.expressions import select
 from tuner.backends.ir.grammar import Expr
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
-from tuner.templates.operators.workload import Shape
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.scheduling.algorithm import Packing
 from tuner.templates.scheduling.loops import ceil_div, power_below
 

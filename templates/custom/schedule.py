@@ -1,5 +1,6 @@
 """The schedule of a user's template, and its view of the inputs and the output."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,13 +13,13 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert
 from tuner.backends.ir.grammar import BOOL, U8, Expr, Index, type_of
 from tuner.backends.ir.printer import format_kernel
-from tuner.backends.runtime.plan import Plan
+from tuner.backends.ir.sizes.symbols import Symbolic
+from tuner.backends.runtime.plan import Plan, Shape
 from tuner.errors import InvalidKernelError
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.fusion.formula import inline
 from tuner.templates.fusion.output_map import map_output
 from tuner.templates.operators.custom import CustomTemplate
-from tuner.templates.operators.workload import Shape
 from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.space import Pick
 
@@ -40,8 +41,8 @@ class Operand:
         return type_of(self.dtype)
 
     @property
-    def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * self.dtype.itemsize
+    def nbytes(self) -> Any:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, at: Sequence[Index], lanes: int = 1) -> Expr:
         """Reads `lanes` adjacent elements along the last axis, starting at `at`. All must be in bounds."""
@@ -62,7 +63,7 @@ class Operand:
         assert self._k
         if len(at) != len(self.shape):
             raise InvalidKernelError(f"a position has {len(at)} entries, but the array has {len(self.shape)} axes")
-        return [self._k.index(entry) if isinstance(entry, Expr) else int(entry) for entry in at]
+        return [self._k.index(entry) if isinstance(entry, Expr | Symbolic) else int(entry) for entry in at]
 
 
 class CustomAlgorithm(Algorithm[Any]):
@@ -77,6 +78,10 @@ class CustomAlgorithm(Algorithm[Any]):
         return op, node.operands, [Operand(each.shape, np.dtype(each.dtype)) for each in arrays]
 
     @property
+    def takes_open_lengths(self) -> bool:  # type: ignore[override]
+        return bool(self._parts[0].definition.takes_open_lengths)
+
+    @property
     def template(self) -> str:
         return f"{self._parts[0].title}.{'gpu' if self.device.groups else 'cpu'}"
 
@@ -86,7 +91,6 @@ class CustomAlgorithm(Algorithm[Any]):
 
     def lower(self, knobs: Any) -> Plan:
         (op, numbers, (output, *inputs)), binder = self._parts, self.binder()
-        binder.general = False
         k, output_map = Builder(self.workload.symbol, binder.index_type), map_output(self.workload, self.strides)
         assert output_map
 
@@ -94,10 +98,10 @@ class CustomAlgorithm(Algorithm[Any]):
             return [[axis] for axis in range(len(array.shape))]
 
         sources = [
-            Operand(x.shape, x.dtype, k, Accessor.bind(inline(self.workload, number, self.strides), axes(x), binder))
+            Operand(x.shape, x.dtype, k, Accessor.bind(inline(self.workload, number, self.strides), axes(x)))
             for x, number in zip(inputs, numbers, strict=True)
         ]
-        result = Writer.bind(output_map.after, self.outputs, axes(output), binder)
+        result = Writer.bind(output_map.after, self.outputs, axes(output))
         op.definition.schedule(k, knobs, Operand(output.shape, output.dtype, k, None, result), *sources)
         return self.finish(binder, [k.finish()])
 

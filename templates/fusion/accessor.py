@@ -9,11 +9,11 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import count, lane_values, select
 from tuner.backends.ir.grammar import U8, Buffer, Expr, Index, Type, splat, type_of
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.templates.fusion.formula import Anchored, Applied, Choice, Formula, Lookup, Strided, Term
 from tuner.templates.fusion.reads import Along, Read, Run, branches, is_vector
 from tuner.templates.operators.elementwise import Where, truth
 from tuner.templates.operators.indexed import checked_index
-from tuner.templates.scheduling.binder import Binder
 
 Spread = Mapping[int, Sequence[int]]
 """For each axis that a vector spans, counted from the end, each lane's offset from the position."""
@@ -37,19 +37,18 @@ class Accessor:
     terms: tuple[Read | Applied | _Choice | _Lookup | None, ...]  # None is the anchor's value
 
     @classmethod
-    def bind(cls, formula: Formula, groups: Sequence[Sequence[int]], binder: Binder) -> "Accessor":
+    def bind(cls, formula: Formula, groups: Sequence[Sequence[int]]) -> "Accessor":
         """An accessor with one axis for each group of the formula's axes. Any grouping is valid."""
-        read = partial(Read.bind, formula=formula, groups=groups, binder=binder)
+        read = partial(Read.bind, formula=formula, groups=groups)
 
         def bind(term: Term) -> Read | Applied | _Choice | _Lookup | None:
             match term:
                 case Strided(buffer, at):
                     return read(buffer, at)
                 case Choice(coordinate, ends, parts, dtype):
-                    return _Choice(read(None, coordinate), tuple(map(binder.small, ends[:-1])), parts, type_of(dtype))
+                    return _Choice(read(None, coordinate), ends[:-1], parts, type_of(dtype))
                 case Lookup(source, at, indices):
-                    bound = tuple((index, binder.size(n), binder.small(stride)) for index, n, stride in indices)
-                    return _Lookup(cls.bind(source, [range(len(source.axes))], binder), read(None, at), bound)
+                    return _Lookup(cls.bind(source, [range(len(source.axes))]), read(None, at), indices)
             return None if isinstance(term, Anchored) else term
 
         return cls(tuple(map(bind, formula.terms)))
@@ -81,7 +80,7 @@ class Accessor:
         )
         return [each for each in held if isinstance(each, Read)]
 
-    def stride(self, axis: int) -> int:
+    def stride(self, axis: int) -> Size:
         """The stride along an axis, taken from the read that depends on the most axes."""
         return max(self._positions, key=lambda read: sum(map(bool, read.axes))).stride(axis)
 
@@ -100,12 +99,10 @@ class Writer:
     target: Read
 
     @classmethod
-    def bind(
-        cls, formula: Formula, outputs: Sequence[Buffer], groups: Sequence[Sequence[int]], binder: Binder
-    ) -> "Writer":
-        target = Read.bind(None, formula.target, formula, groups, binder)
+    def bind(cls, formula: Formula, outputs: Sequence[Buffer], groups: Sequence[Sequence[int]]) -> "Writer":
+        target = Read.bind(None, formula.target, formula, groups)
         results = len(formula.terms) - 1, *(term for _, term in formula.others)
-        return cls(Accessor.bind(formula, groups, binder), tuple(outputs), results, target)
+        return cls(Accessor.bind(formula, groups), tuple(outputs), results, target)
 
     def is_contiguous(self, axis: int) -> bool:
         return self.target.axes[axis] == (Run(None, 1),)

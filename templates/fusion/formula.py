@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from tuner.backends.ir.grammar import Buffer, type_of
-from tuner.templates.operators.affine import Box, Linear, NotLinearError, broadcasting, dense_strides
+from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.runtime.plan import Shape
+from tuner.templates.operators.affine import AxisMap, Box, Linear, NotLinearError, Position, dense_strides, whole_box
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Elementwise
-from tuner.templates.operators.indexed import Concatenate, Gather, Iota
-from tuner.templates.operators.views import View
-from tuner.templates.operators.workload import Input, Shape, Workload
+from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
+from tuner.templates.operators.views import Reshape, View
+from tuner.templates.operators.workload import Input, Workload
 from tuner.templates.scheduling.algorithm import Strides
 
 
@@ -30,7 +33,7 @@ class Choice(NamedTuple):
     """Selects the first part whose end is above the coordinate. The other parts must not be evaluated."""
 
     coordinate: Linear
-    ends: tuple[int, ...]
+    ends: Shape
     parts: tuple[int, ...]
     dtype: str
 
@@ -40,7 +43,7 @@ class Lookup(NamedTuple):
 
     source: "Formula"
     at: Linear
-    indices: tuple[tuple[int, int, int], ...]  # a term, the length of its axis, and the stride
+    indices: tuple[tuple[int, Size, Size], ...]  # a term, the length of its axis, and the stride
 
 
 class Anchored(NamedTuple):
@@ -58,15 +61,19 @@ class Formula:
     loops: Shape
     terms: tuple[Term, ...]  # the last is the result
     root: int  # the node whose value the formula computes
-    target: Linear  # the position in that node of each iteration's element
+    position: Position  # in that node, of each iteration's element
     axes: tuple[tuple[int, ...], ...]  # for each requested axis, the loops that it was split into
-    cuts: frozenset[tuple[int, int]] = frozenset()  # (loop, iteration) pairs where a `Choice` switches parts
+    cuts: frozenset[tuple[int, Size]] = frozenset()  # (loop, iteration) pairs where a `Choice` switches parts
     others: tuple[tuple[int, int], ...] = ()  # further nodes of the root's shape, each with its term
 
     @classmethod
     def of_buffer(cls, buffer: Buffer, shape: Shape) -> "Formula":
         at = Linear(0, dense_strides(shape))
-        return cls(shape, (Strided(buffer, at),), 0, at, ()).by_loop()
+        return cls(shape, (Strided(buffer, at),), 0, Position(at), ()).by_loop()
+
+    @property
+    def target(self) -> Linear:
+        return self.position.flat
 
     def by_loop(self) -> "Formula":
         """The same formula, with one axis for each loop."""
@@ -80,7 +87,7 @@ class Formula:
     def loops_of(self, axes: Iterable[int]) -> tuple[int, ...]:
         return tuple(loop for axis in axes for loop in self.axes[axis])
 
-    def extent(self, axes: Iterable[int]) -> int:
+    def extent(self, axes: Iterable[int]) -> Any:
         return math.prod(self.loops[loop] for loop in self.loops_of(axes))
 
     def merged_loops(self) -> list[tuple[int, ...]]:
@@ -106,7 +113,7 @@ def inline(
     root: int,
     strides: Strides,
     loops: Shape | None = None,
-    at: Linear | None = None,
+    at: Position | None = None,
     others: Sequence[int] = (),
 ) -> Formula:
     """The formula for node `root` at position `at`, which is linear in `loops`; by default, the whole node in order.
@@ -114,7 +121,7 @@ def inline(
     A reshape may make one loop span two axes of its operand. That loop is split if it makes the position linear.
     """
     loops = workload.nodes[root].shape if loops is None else loops
-    at = at or Linear(0, dense_strides(loops))
+    at = at or Position.everywhere(loops, with_coordinates=bool(workload.dims or strides))
     owners = list(range(rank := len(loops)))
     while True:
         inliner = _Inliner(workload, strides, loops)
@@ -127,7 +134,10 @@ def inline(
                 inliner.visit(root, at, inliner.whole)
         except _SplitError as asked:
             loop, inner = asked.args
-            loops, at = (*loops[:loop], loops[loop] // inner, inner, *loops[loop + 1 :]), at.split(loop, inner)
+            loops, at = (
+                (*loops[:loop], loops[loop] // inner, inner, *loops[loop + 1 :]),
+                at.mapped(partial(Linear.split, loop=loop, inner=inner)),
+            )
             owners.insert(loop, owners[loop])
             continue
         axes = tuple(tuple(loop for loop, owner in enumerate(owners) if owner == axis) for axis in range(rank))
@@ -142,7 +152,8 @@ def inline_results(workload: Workload, strides: Strides) -> Formula:
 def restricted(workload: Workload, formula: Formula, box: Box, strides: Strides) -> Formula:
     """Restricts a formula to a box, with one axis for each loop. Choices that are constant in the box are removed."""
     others = [node for node, _ in formula.others]
-    return inline(workload, formula.root, strides, tuple(map(len, box)), formula.target.from_corner(box), others)
+    at = formula.position.mapped(partial(Linear.from_corner, box=box))
+    return inline(workload, formula.root, strides, tuple(span.length for span in box), at, others)
 
 
 class _SplitError(Exception):
@@ -151,13 +162,13 @@ class _SplitError(Exception):
 
 class _Inliner:
     def __init__(self, workload: Workload, strides: Strides, loops: Shape) -> None:
-        self.workload, self.strides, self.whole = workload, strides, tuple(map(range, loops))
+        self.workload, self.strides, self.whole = workload, strides, whole_box(loops)
         self.terms: list[Term] = []
-        self.cuts: set[tuple[int, int]] = set()
-        self.known: dict[tuple[int, Linear, Box], int] = {}
+        self.cuts: set[tuple[int, Size]] = set()
+        self.known: dict[tuple[int, Position, Box], int] = {}
 
-    def visit(self, number: int, at: Linear, box: Box) -> int:
-        key = number, at.within(box), box
+    def visit(self, number: int, at: Position, box: Box) -> int:
+        key = number, at.mapped(partial(Linear.within, box=box)), box
         if key not in self.known:
             try:
                 term = self.term(*key)
@@ -167,26 +178,31 @@ class _Inliner:
                 if self.workload.nodes[number].op.is_anchor:
                     term = Anchored(None, box)
                 else:  # inline the node with its own loops, whose counters come from dividing the position
-                    term = Lookup(inline(self.workload, number, self.strides), key[1], ())
+                    term = Lookup(inline(self.workload, number, self.strides), key[1].flat, ())
             if not isinstance(term, int):
                 self.terms.append(term)
             self.known[key] = term if isinstance(term, int) else len(self.terms) - 1
         return self.known[key]
 
-    def term(self, number: int, at: Linear, box: Box) -> Term | int:
+    def term(self, number: int, at: Position, box: Box) -> Term | int:
         """Returns a new term, or the index of an existing term with the same value."""
         nodes = self.workload.nodes
         node = nodes[number]
         match op := node.op:
             case Input():
-                if number in self.strides:
-                    at = at.through(node.shape, Linear(0, self.strides[number]), box)
-                return Strided(Buffer(self.workload.inputs[number].name, type_of(node.dtype)), at)
+                flat = (
+                    at.through(node.shape, Linear(0, self.strides[number]), box) if number in self.strides else at.flat
+                )
+                return Strided(Buffer(self.workload.inputs[number].name, type_of(node.dtype)), flat)
             case Iota():
-                return Strided(None, at)
+                return Strided(None, at.flat)
+            case Length():
+                return Strided(None, Linear(op.size, (0,) * len(box)))
+            case Reshape():
+                return self.visit(node.operands[0], at.reshaped(node.shape, nodes[node.operands[0]].shape, box), box)
             case View():
-                view = op.view(nodes[node.operands[0]].shape)
-                return self.visit(node.operands[0], at.through(node.shape, view, box), box)
+                view = op.axis_map(nodes[node.operands[0]].shape)
+                return self.visit(node.operands[0], at.viewed(node.shape, view, box), box)
             case Elementwise():
                 return Applied(op, self.broadcast(node.operands, node.shape, at, box), nodes[node.operands[-1]].dtype)
             case Concatenate():
@@ -198,23 +214,27 @@ class _Inliner:
                 terms = self.broadcast(indices, node.shape, at, box)
                 picks = zip(terms, shape[picked], dense_strides(shape)[picked], strict=True)
                 return Lookup(inline(self.workload, data, self.strides), start, tuple(picks))
-        return Anchored(tuple(at.coordinates(node.shape, box)), box)
+        return Anchored(tuple(at.split_into(node.shape, box)), box)
 
-    def broadcast(self, operands: Sequence[int], shape: Shape, at: Linear, box: Box) -> tuple[int, ...]:
-        places = [at.through(shape, broadcasting(self.workload.nodes[i].shape, shape), box) for i in operands]
+    def broadcast(self, operands: Sequence[int], shape: Shape, at: Position, box: Box) -> tuple[int, ...]:
+        shapes = (self.workload.nodes[operand].shape for operand in operands)
+        places = [at.viewed(shape, AxisMap.broadcasting(own, shape), box) for own in shapes]
         return tuple(self.visit(operand, place, box) for operand, place in zip(operands, places, strict=True))
 
-    def choice(self, number: int, axis: int, at: Linear, box: Box) -> Choice | int:
+    def choice(self, number: int, axis: int, at: Position, box: Box) -> Choice | int:
         node = self.workload.nodes[number]
-        inner = math.prod(node.shape[axis + 1 :])
-        coordinates = at.coordinates((math.prod(node.shape[:axis]), node.shape[axis], inner), box)
-        ends, parts, start = [], [], 0
+        shape, along = node.shape, axis
+        if at.coordinates is None:  # the other axes need not be told apart
+            shape, along = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])), 1
+        coordinates = list(at.split_into(shape, box))
+        coordinate, ends, parts, start = coordinates[along], [], [], 0
         for operand in node.operands:
             length = self.workload.nodes[operand].shape[axis]
-            if (part := coordinates[1].between(start, start + length, box)) is not None:
-                place = Linear(-start * inner, (length * inner, inner, 1)).of(coordinates, len(box))
+            if length and (part := coordinate.between(start, start + length, box)) is not None:
+                coordinates[along] = coordinate._replace(offset=coordinate.offset - start)
+                place = Position.of(coordinates, (*shape[:along], length, *shape[along + 1 :]), len(box))
                 ends.append(start + length)
-                parts.append(self.visit(operand, place, part))
+                parts.append(self.visit(operand, place if at.coordinates else Position(place.flat), part))
                 self.cuts |= {(loop, span.start) for loop, span in enumerate(part) if span.start != box[loop].start}
             start += length
-        return parts[0] if len(parts) == 1 else Choice(coordinates[1], tuple(ends), tuple(parts), node.dtype)
+        return parts[0] if len(parts) == 1 else Choice(coordinate, tuple(ends), tuple(parts), node.dtype)

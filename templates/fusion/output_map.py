@@ -4,12 +4,13 @@ A schedule loops over the anchor's axes in the order that the output holds them,
 becomes strided reads before it. Likewise a slice or a flip after it chooses which elements are computed at all.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from tuner.templates.fusion.formula import Anchored, Formula, Lookup, inline, inline_results, restricted
-from tuner.templates.operators.affine import Box, Linear, dense_strides
+from tuner.templates.operators.affine import Box, Linear, Position, Range, dense_strides, whole_box
 from tuner.templates.operators.workload import Epilogue, Workload
 from tuner.templates.scheduling.algorithm import Strides
 
@@ -17,7 +18,7 @@ from tuner.templates.scheduling.algorithm import Strides
 @dataclass(frozen=True)
 class OutputMap:
     order: list[int]  # the anchor's axes, in the output's order
-    ranges: list[range]  # for each of its axes, the elements that are needed, in the output's order
+    ranges: Sequence[Range]  # for each of its axes, the elements that are needed, in the output's order
     after: Formula  # with an axis for each of `order`
     border: list[Formula]  # the rest of the output, such as padding
 
@@ -35,7 +36,7 @@ def map_output(workload: Workload, strides: Strides) -> OutputMap | None:
     if len(found) != 1 or found[0] not in whole.terms or found[0].coordinates is None:
         return None
     coordinates, box = found[0].coordinates, found[0].box
-    moving = [loop for loop, span in enumerate(box) if len(span) > 1]
+    moving = [loop for loop, span in enumerate(box) if span.length != 1]
     loops = [[loop for loop in moving if coordinate.strides[loop]] for coordinate in coordinates]
     moved = sorted((axis for axis, own in enumerate(loops) if own), key=loops.__getitem__)
     if [loop for axis in moved for loop in loops[axis]] != moving:
@@ -43,14 +44,14 @@ def map_output(workload: Workload, strides: Strides) -> OutputMap | None:
     ranges = []
     for coordinate, own in zip(coordinates, loops, strict=True):
         steps, first = coordinate.strides, coordinate.first(box)
-        if any(steps[outer] != steps[inner] * len(box[inner]) for outer, inner in pairwise(own)):
+        if any(steps[outer] != steps[inner] * box[inner].length for outer, inner in pairwise(own)):
             return None
-        ranges.append(
-            range(first, first + steps[own[0]] * len(box[own[0]]), steps[own[-1]]) if own else range(first, first + 1)
-        )
+        ranges.append(Range(first, math.prod(box[loop].length for loop in own), steps[own[-1]] if own else 1))
     next_moved = iter(moved)
     order = [next(next_moved) if own else axis for axis, own in enumerate(loops)]
-    border = [restricted(workload, whole, part, strides) for part in _border_boxes(box, tuple(map(range, whole.loops)))]
+    if workload.dims and box != whole_box(whole.loops):
+        return None
+    border = [restricted(workload, whole, part, strides) for part in _border_boxes(box, whole_box(whole.loops))]
     after = restricted(workload, whole, box, strides) if border else whole.by_loop()
     return OutputMap(order, ranges, replace(after, axes=tuple(after.loops_of(loops[axis]) for axis in order)), border)
 
@@ -64,19 +65,21 @@ def can_fuse_epilogue(workload: Workload) -> bool:
     output_map = map_output(workload, {})
     if output_map is None:
         return False
+    is_whole = tuple(output_map.ranges) == whole_box(anchor.shape) and not output_map.border
     if anchor.op.epilogue is Epilogue.WHOLE_ROWS:
-        return output_map.is_contiguous(anchor.op.row_axis(output_map.order))
-    is_whole = output_map.ranges == list(map(range, anchor.shape)) and not output_map.border
+        return (is_whole or not workload.dims) and output_map.is_contiguous(anchor.op.row_axis(output_map.order))
     return is_whole and (anchor.op.epilogue is Epilogue.ANY_ORDER or output_map.order == sorted(output_map.order))
 
 
-def operand_formula(workload: Workload, strides: Strides, order: list[int], ranges: list[range]) -> Formula:
+def operand_formula(workload: Workload, strides: Strides, order: list[int], ranges: Sequence[Range]) -> Formula:
     """The formula for these ranges of the anchor's first operand, with its axes in this order."""
     assert workload.anchor is not None
     operand = workload.nodes[workload.anchor].operands[0]
-    dense = dense_strides(workload.nodes[operand].shape)
-    at = Linear(Linear(0, dense).first(tuple(ranges)), tuple(dense[axis] * ranges[axis].step for axis in order))
-    return inline(workload, operand, strides, tuple(len(ranges[axis]) for axis in order), at)
+    coordinates = [
+        Linear(span.start, tuple(span.step * (each == axis) for each in order)) for axis, span in enumerate(ranges)
+    ]
+    at = Position.of(coordinates, workload.nodes[operand].shape, len(order))
+    return inline(workload, operand, strides, tuple(ranges[axis].length for axis in order), at)
 
 
 def _anchors(formula: Formula) -> Iterator[Anchored]:
@@ -89,5 +92,6 @@ def _anchors(formula: Formula) -> Iterator[Anchored]:
 
 def _border_boxes(box: Box, whole: Box) -> Iterator[Box]:
     for loop, (inside, span) in enumerate(zip(box, whole, strict=True)):
-        for outside in filter(None, (range(inside.start), range(inside.stop, span.stop))):
-            yield (*box[:loop], outside, *whole[loop + 1 :])
+        for outside in (Range(0, inside.start), Range(inside.stop, span.stop - inside.stop)):
+            if outside.length:
+                yield (*box[:loop], outside, *whole[loop + 1 :])

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, lane_values, shuffle, zeros
-from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Type
+from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Type, literal
+from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.fusion.formula import Formula
 from tuner.templates.operators.affine import Linear
-from tuner.templates.operators.workload import Shape
-from tuner.templates.scheduling.binder import SMALL, Binder
 from tuner.templates.scheduling.loops import power_below
+
+SMALL = 4
+"""A stride or an extent up to this is handled by shuffling whole vectors."""
 
 
 class Along(NamedTuple):
@@ -30,8 +33,8 @@ class Along(NamedTuple):
 class Run(NamedTuple):
     """A part of an axis with a constant stride."""
 
-    extent: Index | None  # None for the outermost, which never wraps
-    stride: Index
+    extent: Size | None  # None for the outermost, which never wraps
+    stride: Size
 
 
 def is_vector(value: Index) -> bool:
@@ -57,32 +60,28 @@ class Read:
     axes: tuple[tuple[Run, ...], ...]  # each axis's runs, innermost first
 
     @classmethod
-    def bind(
-        cls, buffer: Buffer | None, at: Linear, formula: Formula, groups: Sequence[Sequence[int]], binder: Binder
-    ) -> "Read":
+    def bind(cls, buffer: Buffer | None, at: Linear, formula: Formula, groups: Sequence[Sequence[int]]) -> "Read":
         """A read with one axis for each group of the formula's axes. Any grouping is valid."""
         axes = []
         for group in groups:
-            runs: list[tuple[int, int]] = []
+            runs: list[tuple[Size, Size]] = []
             for loop in reversed(formula.loops_of(group)):
                 if runs and at.strides[loop] == runs[-1][0] * runs[-1][1]:
                     runs[-1] = (runs[-1][0] * formula.loops[loop], runs[-1][1])
                 elif formula.loops[loop] != 1:
                     runs.append((formula.loops[loop], at.strides[loop]))
-            bound = [Run(binder.small(extent), binder.small(stride)) for extent, stride in runs[:-1]]
-            outermost = binder.small(runs[-1][1] if runs else 0)
+            bound = [Run(extent, stride) for extent, stride in runs[:-1]]
+            outermost = runs[-1][1] if runs else 0
             axes.append((*bound, Run(None, outermost)) if bound or outermost != 0 else ())
-        return cls(buffer, binder.small(at.offset), tuple(axes))
+        return cls(buffer, at.offset, tuple(axes))
 
     @property
     def type(self) -> Type:
         return self.buffer.type if self.buffer else I64
 
-    def stride(self, axis: int) -> int:
-        """The stride of an axis's innermost run. The kernel's sizes must be constants."""
-        stride = self.axes[axis][0].stride if self.axes[axis] else 0
-        assert isinstance(stride, int)
-        return stride
+    def stride(self, axis: int) -> Size:
+        """The stride of an axis's innermost run."""
+        return self.axes[axis][0].stride if self.axes[axis] else 0
 
     def position(self, at: Sequence[Index]) -> Index:
         total = self.offset
@@ -133,8 +132,10 @@ class Read:
         return pieces[0] if len(picks) == 1 else shuffle(pieces, (picks[place] for place in places))
 
     def _gather(self, k: Builder, where: Sequence[Along], lanes: int) -> Expr:
-        position = k.index(self.locate(k, where, lanes).exact(k))
-        return k.load(self.buffer, position) if self.buffer else convert(position, I64)
+        position = self.locate(k, where, lanes).exact(k)
+        if self.buffer:
+            return k.load(self.buffer, position)
+        return convert(position, I64) if isinstance(position, Expr) else literal(I64, position)
 
     def _across_runs(self, k: Builder, where: Sequence[Along], lanes: int, ahead: int, axis: int) -> Expr:
         """Treats the innermost run of an axis as an axis of its own."""

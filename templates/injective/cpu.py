@@ -3,21 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
-from tuner.backends.ir.grammar import Index, Kernel, Var
+from tuner.backends.ir.grammar import Index, Kernel
+from tuner.backends.ir.sizes.symbols import dims_of, either, is_at_least, least
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.fusion.formula import Formula, restricted
 from tuner.templates.injective.family import InjectiveAlgorithm
+from tuner.templates.operators.affine import Range, whole_box
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.knobs import Stores, pick_stores, pick_tasks, prefetch_output
 from tuner.templates.scheduling.loop_features import LoopFeatures
-from tuner.templates.scheduling.loops import ceil_div, power_below, round_up, share, unflatten, vectors
+from tuner.templates.scheduling.loops import ceil_div, counted, power_below, round_up, share, vectors
 from tuner.templates.scheduling.space import Pick
 
 _MOST_CHANNELS = 8
@@ -32,7 +34,7 @@ class Knobs:
     unroll: int
     stores: Stores
     ahead: int
-    tasks: int
+    tasks: Any
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,13 @@ class CpuInjective(InjectiveAlgorithm[Knobs]):
         extents, device, output = self.extents, self.device, self.workload.output
         itemsize = np.dtype(output.dtype).itemsize
         # A last axis too short for a vector, such as RGB, can be folded into the lanes of the axis before.
-        foldable = len(extents) > 1 and extents[-1] <= _MOST_CHANNELS
+        foldable = len(extents) > 1 and isinstance(extents[-1], int) and extents[-1] <= _MOST_CHANNELS
         foldable = foldable and self.formula.target.strides[self.groups[-2][-1]] == extents[-1]
-        fold = pick("fold", (False, True), foldable and extents[-2] > extents[-1], lambda f: foldable or not f)
-        channels, length = (extents[-1], extents[-2]) if fold else (1, extents[-1])
+        wanted = foldable and self.typical(extents[-2]) > extents[-1]
+        fold = pick("fold", (False, True), wanted, lambda f: foldable or not f)
+        channels, row = (extents[-1], extents[-2]) if fold else (1, extents[-1])
 
-        native = self.native_lanes
+        native, length = self.native_lanes, self.typical(row)
         lanes = pick(
             "lanes",
             (1, 2, 4, 8, 16, 32, 64, 128),
@@ -83,10 +86,10 @@ class CpuInjective(InjectiveAlgorithm[Knobs]):
             lambda n: min(native // 4, (length + 1) // 2) <= n <= min(4 * native, length),
         )
         unroll = pick("unroll", (1, 2, 4), 1, lambda n: n == 1 or (n * lanes <= length and not fold))
-        stores = pick_stores(pick, self, length * channels * itemsize, lanes * itemsize)
-        uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
+        stores = pick_stores(pick, self, row * channels * itemsize, lanes * itemsize)
+        uncached = self.bytes_moved > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
-        tasks = pick_tasks(pick, device, self.bytes_moved, ceil_div(self.elements, 256))
+        tasks = pick_tasks(pick, device, self.workload.nbytes, ceil_div(self.elements, 256))
         return Knobs(fold, channels, lanes, unroll, stores, ahead, tasks)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
@@ -106,19 +109,24 @@ class CpuInjective(InjectiveAlgorithm[Knobs]):
         outer, length = self.extents[:row], self.extents[row]
         # Enough blocks that tasks get even shares, each starting on a cache line.
         rows, grain = math.prod(outer), max(64, knobs.lanes)
-        blocks = ceil_div(length, round_up(ceil_div(length, 1 if rows >= 8 * knobs.tasks else knobs.tasks), grain))
+        parts = either(is_at_least(rows, 8 * knobs.tasks), 1, knobs.tasks)
+        blocks = ceil_div(length, round_up(ceil_div(length, parts), grain))
         segments = []
         for formula in self._segments(self.groups[row]):
-            extent, result = formula.extent(self.groups[row]), Writer.bind(formula, self.outputs, self.groups, binder)
-            block, lanes = round_up(ceil_div(extent, blocks), grain), min(knobs.lanes, power_below(extent))
-            segments.append(Segment(result, binder.size(extent), binder.size(block), lanes))
+            extent, result = formula.extent(self.groups[row]), Writer.bind(formula, self.outputs, self.groups)
+            block, lanes = (
+                round_up(ceil_div(extent, blocks), grain),
+                min(knobs.lanes, power_below(self.typical(extent))),
+            )
+            binder.need(extent, lanes)
+            segments.append(Segment(result, extent, block, lanes))
         starts_anywhere = bool(outer or self.formula.target.offset or self.formula.cuts)
         layout = Layout(
             name=name,
-            outer=tuple(map(binder.size, outer)),
+            outer=tuple(outer),
             segments=tuple(segments),
-            blocks=binder.size(blocks),
-            tasks=binder.size(min(knobs.tasks, rows * blocks)),
+            blocks=blocks,
+            tasks=least(knobs.tasks, rows * blocks),
             fold=knobs.fold,
             channels=knobs.channels,
             unroll=knobs.unroll,
@@ -126,31 +134,29 @@ class CpuInjective(InjectiveAlgorithm[Knobs]):
             realigns=knobs.stores in ("aligned", "streaming") and starts_anywhere,
             ahead=knobs.ahead,
         )
-        return _kernel(layout, binder.variables)
+        return _kernel(layout)
 
     def _segments(self, row: Sequence[int]) -> list[Formula]:
         formula = self.formula
-        cuts = sorted(position for loop, position in formula.cuts if (loop,) == row)
-        if not cuts or len(cuts) >= _MOST_SEGMENTS:
+        cuts: list[Any] = [position for loop, position in formula.cuts if (loop,) == row]
+        if not 0 < len(cuts) < _MOST_SEGMENTS or dims_of([*cuts, formula.loops[row[0]]]):
             return [formula]
-        loop, whole = row[0], tuple(map(range, formula.loops))
-        spans = [range(*ends) for ends in pairwise([0, *cuts, formula.loops[loop]])]
+        loop, whole = row[0], whole_box(formula.loops)
+        spans = [Range(start, stop - start) for start, stop in pairwise([0, *sorted(cuts), formula.loops[loop]])]
         return [
             restricted(self.workload, formula, (*whole[:loop], span, *whole[loop + 1 :]), self.strides)
             for span in spans
         ]
 
 
-@lru_cache(maxsize=256)
-def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+def _kernel(layout: Layout) -> Kernel:
     k = Builder(layout.name)
     with k.parallel(layout.tasks) as task:
         first, end = share(k, task, layout.tasks, math.prod(layout.outer, start=layout.blocks))
-        with k.loop("piece", first, end) as piece:
-            *row, block = unflatten(k, piece, [*layout.outer, layout.blocks])
+        for *row, block in counted(k, first, end, [*layout.outer, layout.blocks]):
             for segment in layout.segments:
                 _sweep(k, layout, segment, row, 0 if layout.blocks == 1 else k.let(block * segment.block))
-    return k.finish(sizes)
+    return k.finish()
 
 
 def _sweep(k: Builder, layout: Layout, segment: Segment, row: Sequence[Index], start: Index) -> None:

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from tuner.templates.scheduling.space import Knobs, Pick
 
 
 class InjectiveAlgorithm(Algorithm[Knobs]):
+    takes_open_lengths = True
+
     @cached_property
     def formula(self) -> Formula:
         return inline_results(self.workload, self.strides).by_loop()
@@ -26,18 +29,18 @@ class InjectiveAlgorithm(Algorithm[Knobs]):
         return groups if groups and self.formula.target.strides[groups[-1][-1]] == 1 else [*groups, ()]
 
     @cached_property
-    def extents(self) -> list[int]:
+    def extents(self) -> list[Any]:
         return [self.formula.extent(group) for group in self.groups]
 
     @property
-    def elements(self) -> int:
+    def elements(self) -> Any:
         return math.prod(self.extents)
 
     @cached_property
     def native_lanes(self) -> int:
         """Lanes of the widest dtype that fill a vector register. Small tensors, such as row indices, are left out."""
-        size = math.prod(self.workload.output.shape)
-        large = [node for node in self.workload.nodes if 4 * math.prod(node.shape) >= size]
+        size = self.typical(math.prod(self.workload.output.shape))
+        large = [node for node in self.workload.nodes if 4 * self.typical(math.prod(node.shape)) >= size]
         return self.device.vector_bytes // max(np.dtype(node.dtype).itemsize for node in large)
 
     @abstractmethod

@@ -14,7 +14,7 @@ from tuner.templates.scheduling.binder import Binder
 def fill_kernel(owner: Algorithm[Any], formula: Formula, binder: Binder, name: str) -> Kernel:
     """Builds a kernel that writes the formula, with the default config of the first algorithm that applies."""
     for kind in (TiledTranspose, CpuInjective, GpuInjective):
-        algorithm: Any = kind(owner.workload, owner.device, owner.general, owner.strides, owner.steady)
+        algorithm: Any = kind(owner.workload, owner.device, owner.sizing, owner.strides)
         algorithm.formula = formula.by_loop()
         if algorithm.applies():
             break

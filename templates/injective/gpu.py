@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.grammar import Index, Kernel, Type, Var
+from tuner.backends.ir.grammar import Index, Kernel, Type
+from tuner.backends.ir.sizes.symbols import content
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.injective.family import InjectiveAlgorithm
 from tuner.templates.scheduling.binder import Binder
@@ -40,18 +40,19 @@ class GpuInjective(InjectiveAlgorithm[Knobs]):
         return bool(self.device.groups)
 
     def knobs(self, pick: Pick) -> Knobs:
-        *outer, length = self.extents
+        *outer, row = self.extents
+        length = self.typical(row)
         assert self.device.groups
         lockstep = self.device.groups.lockstep
         native = min(self.native_lanes, 16)
         # A GPU loads a vector in one access only if it is aligned, as it is when every row holds whole vectors.
-        aligned = native if not outer or not lockstep or self.steady else math.gcd(native, length)
+        aligned = native if not outer or not lockstep else math.gcd(native, content(row))
         lanes = pick("lanes", (1, 2, 4, 8, 16), aligned, lambda n: n <= length)
         wanted = min(4, native // lanes) if lockstep and length >= 256 else 1
         items = pick("items", (1, 2, 4, 8, 16), max(1, wanted), lambda n: n * lanes <= length)
         # If interleaved, adjacent work-items access adjacent vectors; otherwise each has a contiguous range.
         interleaved = pick("interleaved", (False, True), lockstep, lambda i: items > 1 or not i)
-        group = pick_group(pick, self.device, ceil_div(length, lanes * items), math.prod(outer))
+        group = pick_group(pick, self.device, ceil_div(row, lanes * items), math.prod(outer))
         return Knobs(lanes, items, interleaved, group)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
@@ -67,13 +68,12 @@ class GpuInjective(InjectiveAlgorithm[Knobs]):
         )
 
     def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
-        *outer, length = map(binder.size, self.extents)
-        result = Writer.bind(self.formula, self.outputs, self.groups, binder)
-        return _kernel(Layout(name, binder.index_type, result, tuple(outer), length, knobs), binder.variables)
+        *outer, length = self.extents
+        result = Writer.bind(self.formula, self.outputs, self.groups)
+        return _kernel(Layout(name, binder.index_type, result, tuple(outer), length, knobs))
 
 
-@lru_cache(maxsize=256)
-def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+def _kernel(layout: Layout) -> Kernel:
     k, knobs, result = Builder(layout.name, layout.index_type), layout.knobs, layout.result
     width = knobs.group[0] if knobs.interleaved else 1
     columns = round_up(ceil_div(layout.length, knobs.lanes * knobs.items), width)
@@ -83,4 +83,4 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
             vector = (column // width * knobs.items + item) * width + column % width
             for x, lanes in vector_or_scalars(k, k.let(vector * knobs.lanes), layout.length, knobs.lanes):
                 result.store(k, result.target.position([*at, x]), result.values(k, [*at, x], lanes))
-    return k.finish(sizes)
+    return k.finish()

@@ -6,12 +6,11 @@ for each block, a work-group:
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import lane_values
-from tuner.backends.ir.grammar import Expr, Index, Kernel, Type, Var
+from tuner.backends.ir.grammar import Expr, Index, Kernel, Type
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.fusion.reads import Read
 from tuner.templates.scheduling.grid import Grid
@@ -25,7 +24,6 @@ class Block(NamedTuple):
     lanes: int
 
 
-@lru_cache(maxsize=64)
 def staged_kernel(
     name: str,
     index_type: Type,
@@ -34,7 +32,6 @@ def staged_kernel(
     terms: tuple[int, ...],
     block: Block,
     grid: Grid,
-    sizes: tuple[Var, ...],
 ) -> Kernel:
     assert grid.group
     k, (axis, height, width, lanes), (across, down) = Builder(name, index_type), block, grid.group
@@ -68,4 +65,4 @@ def staged_kernel(
                     at = [*others[:axis], top + row, *others[axis:], x]
                     loaded = {number: k.load(tile, offsets) for number, tile in tiles.items()}
                     result.store(k, result.target.position(at), result.values(k, at, used, loaded=loaded))
-    return k.finish(sizes)
+    return k.finish()

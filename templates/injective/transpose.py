@@ -9,20 +9,20 @@ On a GPU a block is transposed in local memory instead, by `local_transpose.py`.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import BLOCK_BYTES, concatenate, minimum
-from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type, Var
+from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.fusion.formula import Choice, Strided
-from tuner.templates.fusion.reads import Read
+from tuner.templates.fusion.reads import SMALL, Read
 from tuner.templates.injective.family import InjectiveAlgorithm
 from tuner.templates.injective.local_transpose import Block, staged_kernel
 from tuner.templates.lowering.transposes import transposed
-from tuner.templates.scheduling.binder import SMALL, Binder
+from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.knobs import Stores, pick_group, pick_stores, prefetch_output
 from tuner.templates.scheduling.loop_features import LoopFeatures
@@ -72,23 +72,27 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
     def transposed_reads(self) -> TransposedReads | None:
         """The reads that are strided along the output's rows but contiguous along another axis, or None."""
         terms, (*outer, row) = self.formula.terms, self.groups
-        if self.extents[-1] < SMALL or any(isinstance(term, Choice) for term in terms):
+        if self.typical(self.extents[-1]) < SMALL or any(isinstance(term, Choice) for term in terms):
             return None
         for axis, group in enumerate(outer):
             reads = {
                 number: term.buffer
                 for number, term in enumerate(terms)
                 if isinstance(term, Strided) and term.buffer
-                if term.at.strides[group[-1]] == 1 and abs(term.at.strides[row[-1]]) > SMALL
+                if term.at.strides[group[-1]] == 1 and self.typical(term.at.strides[row[-1]]) > SMALL
             }
-            if reads and self.extents[axis] >= SMALL:
+            if reads and self.typical(self.extents[axis]) >= SMALL:
                 return TransposedReads(axis, reads)
         return None
 
     def knobs(self, pick: Pick) -> Knobs:
         assert self.transposed_reads
         device, output, (axis, reads) = self.device, self.workload.output, self.transposed_reads
-        rows, length, itemsize = self.extents[axis], self.extents[-1], self.output.type.itemsize
+        rows, length, itemsize = (
+            self.typical(self.extents[axis]),
+            self.typical(self.extents[-1]),
+            self.output.type.itemsize,
+        )
         block = BLOCK_BYTES // max(buffer.type.itemsize for buffer in reads.values())
         local = (
             device.groups.local_bytes // sum(buffer.type.itemsize for buffer in reads.values()) if device.groups else 0
@@ -112,7 +116,7 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         # Columns whose stride is a multiple of 1 KiB map to a few cache sets, and evict each other.
         read = self.formula.terms[next(iter(reads))]
         assert isinstance(read, Strided)
-        pitch = abs(read.at.strides[self.groups[-1][-1]]) * BLOCK_BYTES // block
+        pitch = self.typical(read.at.strides[self.groups[-1][-1]]) * BLOCK_BYTES // block
         width = pick(
             "width",
             sizes,
@@ -123,17 +127,14 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
         ahead = 0
         if not device.groups:
             # A streaming store pays only where it fills a cache line.
-            whole_lines = length * itemsize % 64 == 0 and lanes * itemsize >= 64
+            whole_lines = self.extents[-1] * itemsize % 64 == 0 and lanes * itemsize >= 64
             stores = pick_stores(pick, self, 64, lanes * itemsize * whole_lines, scattered=pitch < 1024 <= length)
-            uncached = self.bytes_moved > device.cache_bytes[1] and not self.steady
+            uncached = self.bytes_moved > device.cache_bytes[1]
             ahead = pick("prefetch_bytes", (0, 64, 256, 1024), 0, lambda n: n == 0 or uncached)
-        bands = self.elements // (rows * length) * ceil_div(rows, height)
-        grid = (
-            Grid(bands, ceil_div(length, width), 1, pick_group(pick, device, width // lanes, height))
-            if staged
-            else None
-        )
-        grid = grid or pick_grid(pick, device, bands, ceil_div(length, width), 2 * output.nbytes)
+        bands = self.elements // (self.extents[axis] * self.extents[-1]) * ceil_div(self.extents[axis], height)
+        columns = ceil_div(self.extents[-1], width)
+        grid = Grid(bands, columns, 1, pick_group(pick, device, width // lanes, height)) if staged else None
+        grid = grid or pick_grid(pick, device, bands, columns, 2 * output.nbytes)
         return Knobs(depth, lanes, height, width, stores, ahead, grid, staged)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
@@ -152,19 +153,17 @@ class TiledTranspose(InjectiveAlgorithm[Knobs]):
 
     def kernel(self, knobs: Knobs, binder: Binder, name: str) -> Kernel:
         assert self.transposed_reads
-        result = Writer.bind(self.formula, self.outputs, self.groups, binder)
-        extents, (axis, reads) = tuple(map(binder.size, self.extents)), self.transposed_reads
-        bound = replace(knobs, grid=knobs.grid.bind(binder))
+        result = Writer.bind(self.formula, self.outputs, self.groups)
+        extents, (axis, reads) = tuple(self.extents), self.transposed_reads
         if knobs.staged:
             block = Block(axis, knobs.height, knobs.width, knobs.lanes)
-            return staged_kernel(
-                name, binder.index_type, result, extents, tuple(reads), block, bound.grid, binder.variables
-            )
-        return _kernel(Layout(name, binder.index_type, result, extents, axis, tuple(reads), bound), binder.variables)
+            return staged_kernel(name, binder.index_type, result, extents, tuple(reads), block, knobs.grid)
+        binder.need(extents[-1], knobs.lanes)
+        binder.need(extents[axis], knobs.depth)
+        return _kernel(Layout(name, binder.index_type, result, extents, axis, tuple(reads), knobs))
 
 
-@lru_cache(maxsize=256)
-def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+def _kernel(layout: Layout) -> Kernel:
     k, knobs, axis = Builder(layout.name, layout.index_type), layout.knobs, layout.axis
     *outer, length = layout.extents
     rows = outer.pop(axis)
@@ -178,7 +177,7 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
         ):
             corner = k.let(minimum(y, rows - knobs.depth)), k.let(minimum(x, length - knobs.lanes))
             _tile(k, layout, [*others[:axis], corner[0], *others[axis:], corner[1]])
-    return k.finish(sizes)
+    return k.finish()
 
 
 def _tile(k: Builder, layout: Layout, corner: Sequence[Index]) -> None:

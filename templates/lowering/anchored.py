@@ -19,12 +19,10 @@ Groups = Sequence[Sequence[int]]
 
 
 class AnchoredAlgorithm(Algorithm[Knobs]):
-    """Tile shapes depend on the sizes, so each shape gets its own code, even if a general kernel is requested."""
-
     def binder(self, *others: Slot) -> Binder:
         if isinstance(op := self.node.op, Windowed):  # the index type must also hold coordinates in the padding
             others += (Slot("padding", (sum(op.pads + op.strides + op.dilations),), self.node.dtype),)
-        return Binder(False, super().binder(*others).index_type)
+        return super().binder(*others)
 
     @cached_property
     def node(self) -> Node:
@@ -62,8 +60,8 @@ class AnchoredAlgorithm(Algorithm[Knobs]):
 
     def reader(self, operand: int, groups: Groups) -> Accessor:
         """An accessor for an operand, as type `element`. Packed weights keep their packing's axes and dtype."""
-        return Accessor.bind(self._formulas[operand], groups, self.binder())
+        return Accessor.bind(self._formulas[operand], groups)
 
     def writer(self, groups: Groups) -> Writer:
         placed = [[self.output_map.order.index(axis) for axis in group] for group in groups]
-        return Writer.bind(self.output_map.after, self.outputs, placed, self.binder())
+        return Writer.bind(self.output_map.after, self.outputs, placed)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import maximum, minimum
 from tuner.backends.ir.grammar import Buffer, Expr, Index, splat
+from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.lowering.windows import inside
 from tuner.templates.operators.affine import dense_strides
 from tuner.templates.operators.window import Window
-from tuner.templates.operators.workload import Shape
 from tuner.templates.scheduling.loops import Span, power_below, vectors, vectors_then_scalars
 
 
@@ -43,14 +44,14 @@ class Staging:
     """Scratch for the padded input of a few output lines. A line is one index of the first spatial axis."""
 
     def __init__(
-        self, k: Builder, window: Window, fill: Expr, lines: int, channels: int, interleaved: bool, lanes: int
+        self, k: Builder, window: Window, fill: Expr, lines: Size, channels: Size, interleaved: bool, lanes: int
     ) -> None:
         """With `interleaved` (channels-last) storage, each copy must cover at least `lanes` channels."""
         self.k, self.window, self.fill, self.interleaved, self.lanes = k, window, splat(fill, lanes), interleaved, lanes
         extents = [window.reach(0, lines), *map(window.reach, range(1, len(window.kernel)))]
         # Pixels whose stride is a multiple of 2 KiB map to a few cache sets.
         pitch = channels + 16 * (channels * fill.type.itemsize % 2048 == 0)
-        shape = [n for n in ([*extents, pitch] if interleaved else [channels, *extents]) if isinstance(n, int)]
+        shape = [*extents, pitch] if interleaved else [channels, *extents]
         dense = dense_strides(shape)
         self.pitches = dense if interleaved else (*dense[1:], dense[0])
         self.buffer = k.allocate("band", fill.type, dense[0] * shape[0] + lanes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -9,20 +10,33 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, convert, count, select, shuffle
 from tuner.backends.ir.grammar import I64, U64, Buffer, Const, Expr, Index
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import FAULT
-from tuner.templates.operators.affine import Linear, broadcasting
-from tuner.templates.operators.workload import EXTENT, Operator, Shape
+from tuner.backends.runtime.plan import FAULT, Shape
+from tuner.templates.operators.affine import AxisMap, Linear
+from tuner.templates.operators.workload import EXTENT, Operator
 
 
 @dataclass(frozen=True)
 class Iota(Operator):
     """0, 1, 2 and so on, as int64."""
 
-    length: int = field(metadata=EXTENT)
+    length: Any = field(metadata=EXTENT)
     copies_bits = True
 
     def reference(self, *operands: Array) -> Array:
         return np.arange(self.length, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Length(Operator):
+    """A size expression as an int64, in a tensor of `rank` axes of length 1."""
+
+    size: Any = field(metadata=EXTENT)
+    rank: int
+
+    copies_bits = True
+
+    def reference(self, *operands: Array) -> Array:
+        return np.full((1,) * self.rank, self.size, np.int64)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class Gather(Operator):
 
     def view(self, data: Shape, indices: int, shape: Shape) -> Linear:
         """The position in the data where all indices are zero."""
-        strides = broadcasting(data, data).strides
+        strides = AxisMap.broadcasting(data, data).linear.strides
         before, after = strides[: self.axis], strides[self.axis + indices :]
         return Linear(0, (*before, *[0] * (len(shape) - len(before) - len(after)), *after))
 

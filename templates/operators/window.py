@@ -5,13 +5,15 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.backends.ir.grammar import Index
+from tuner.backends.ir.sizes.symbols import Size, is_nonnegative
 from tuner.backends.runtime.device import Array
-from tuner.templates.operators.workload import OPTIONAL, Epilogue, Operator, Shape
+from tuner.backends.runtime.plan import Shape
+from tuner.templates.operators.workload import OPTIONAL, Epilogue, Operator
 
 
 class Window(NamedTuple):
@@ -26,7 +28,7 @@ class Window(NamedTuple):
     skips_padding: bool = False
 
     @classmethod
-    def pointwise(cls, length: int) -> "Window":
+    def pointwise(cls, length: Size) -> "Window":
         return cls((length,), (1,), (1,), (1,), (0,), (length,))
 
     @property
@@ -34,16 +36,16 @@ class Window(NamedTuple):
         return math.prod(self.kernel)
 
     @property
-    def pixels(self) -> int:
+    def pixels(self) -> Any:
         return math.prod(self.results)
 
-    def reach(self, axis: int, results: Index | None = None) -> Index:
+    def reach(self, axis: int, results: Index | None = None) -> Any:
         """The length of padded input that `results` outputs read along an axis; by default, all outputs."""
         count = self.results[axis] if results is None else results
         return (count - 1) * self.strides[axis] + ((self.kernel[axis] - 1) * self.dilations[axis] + 1)
 
     def pads(self, axis: int) -> bool:
-        return bool(self.before[axis] or self.reach(axis) > self.lengths[axis])
+        return bool(self.before[axis]) or not is_nonnegative(self.lengths[axis] - self.reach(axis))
 
     @property
     def is_padded(self) -> bool:

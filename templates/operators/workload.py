@@ -3,20 +3,20 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, dims_of, substituted
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import Slot
+from tuner.backends.runtime.plan import Shape, Slot
 from tuner.templates.operators.tolerances import Bounds, Summation
 
-Shape = tuple[int, ...]
-OPEN = -1
-"""In a node's shape: a length that is not known until the program runs."""
-
+COUNT = Dim("?")
+"""In a recorded workload, the count that it finds itself. JSON has -1 for it."""
 EXTENT = {"extent": True}
 """Metadata of an operator's field that changes with the shape, and so is no part of the structure."""
 OPTIONAL = {"optional": True}
@@ -42,6 +42,8 @@ class Operator:
     """An anchor has algorithms of its own. Other operators are inlined into its loads and stores."""
     epilogue: ClassVar[Epilogue] = Epilogue.NONE
     copies_bits: ClassVar[bool] = False
+    finds_count: ClassVar[bool] = False
+    """Whether one length of its result depends on the data."""
     weights: ClassVar[int | None] = None
     """The index of the operand that an algorithm may pack, if it is a constant."""
 
@@ -86,6 +88,19 @@ class Operator:
         """For an operator from outside the project, text that changes whenever it is edited."""
         return ""
 
+    def symbolic_fields(self) -> Iterator[Symbolic]:
+        """The size expressions in its fields."""
+        return _symbolic(tuple(vars(self).values()))
+
+    def with_sizes(self, change: Callable[[Symbolic], Size]) -> Self:
+        if next(self.symbolic_fields(), None) is None:
+            return self
+        return dataclasses.replace(self, **{name: _changed(value, change) for name, value in vars(self).items()})
+
+    def cases(self, operand: "Node") -> Sequence[Size]:
+        """Conditions on open lengths, each 0 or 1, on which its meaning depends. Each case gets its own kernel."""
+        return ()
+
     def identity(self) -> dict[str, Any]:
         """The fields that go into a workload's key."""
         fields = ((f, getattr(self, f.name)) for f in dataclasses.fields(self) if f.compare)
@@ -94,6 +109,20 @@ class Operator:
     def arguments(self) -> str:
         """The fields that distinguish this operator from others of its name, for display."""
         return ""
+
+
+def _symbolic(value: object) -> Iterator[Symbolic]:
+    if isinstance(value, Symbolic):
+        yield value
+    elif type(value) is tuple:
+        for each in value:
+            yield from _symbolic(each)
+
+
+def _changed(value: Any, change: Callable[[Symbolic], Size]) -> Any:
+    if type(value) is tuple:
+        return tuple(_changed(each, change) for each in value)
+    return change(value) if isinstance(value, Symbolic) else value
 
 
 @dataclass(frozen=True)
@@ -112,9 +141,13 @@ class Node(NamedTuple):
     label: str = ""  # the function of `ops` that made it
     note: str = ""
 
+    def sizes(self) -> list[Symbolic]:
+        return [*_symbolic(self.shape), *self.op.symbolic_fields()]
+
 
 def format_spec(shape: Shape, dtype: object) -> str:
-    return f"{dtype}:{'x'.join('?' if n == OPEN else str(n) for n in shape)}"
+    lengths = ("?" if n is None or n is COUNT else f"{{{n}}}" if isinstance(n, Symbolic) else str(n) for n in shape)
+    return f"{dtype}:{'x'.join(lengths)}"
 
 
 def digest(value: object) -> str:
@@ -147,9 +180,32 @@ class Workload:
         return self.outputs[0]
 
     @property
-    def nbytes(self) -> int:
-        """The total size of the inputs and outputs."""
-        return sum(abs(slot.nbytes) for slot in (*self.inputs, *self.outputs))
+    def nbytes(self) -> Any:
+        """The total size of the inputs and outputs. A count that it finds is taken as 1."""
+        total = sum(slot.nbytes for slot in (*self.inputs, *self.outputs))
+        return substituted(total, {self.count: 1}) if self.count else total
+
+    @cached_property
+    def count(self) -> Dim | None:
+        """The length that the workload finds, if there is one."""
+        return dims_of(self.output.shape)[0] if self.nodes[-1].op.finds_count else None
+
+    @cached_property
+    def dims(self) -> list[Dim]:
+        """The lengths that it must be given."""
+        return [dim for dim in dims_of(size for node in self.nodes for size in node.sizes()) if dim != self.count]
+
+    def with_sizes(self, change: Callable[[Symbolic], Size]) -> "Workload":
+        nodes = (
+            node._replace(op=node.op.with_sizes(change), shape=_changed(node.shape, change)) for node in self.nodes
+        )
+        return Workload(tuple(nodes), self.other_results)
+
+    def at(self, lengths: Lengths) -> "Workload":
+        """The workload for these lengths, as it is tuned and recorded."""
+        if not (self.dims or self.count):
+            return self
+        return self.with_sizes(lambda size: COUNT if size == self.count else lengths[size])
 
     @cached_property
     def constant_weights(self) -> int | None:
@@ -189,8 +245,15 @@ class Workload:
         return f"{self.name} {inputs} -> {outputs}{arguments}{layouts}"
 
     def to_json(self) -> list[dict[str, Any]]:
+        assert not self.dims, "an open workload is recorded at its typical lengths"
         return [
-            {"op": type(op).__name__, "operands": operands, "shape": shape, "dtype": dtype, "fields": op.identity()}
+            {
+                "op": type(op).__name__,
+                "operands": operands,
+                "shape": _changed(shape, lambda _: -1),
+                "dtype": dtype,
+                "fields": op.identity(),
+            }
             | ({"result": True} if number in self.other_results else {})
             for number, (op, operands, shape, dtype, *_) in enumerate(self.nodes)
         ]
@@ -206,5 +269,8 @@ class Workload:
         def fields(op: Operator) -> list[object]:
             return [getattr(op, f.name) for f in dataclasses.fields(op) if f.compare and not f.metadata]
 
-        nodes = [[n.op.name, fields(n.op), n.operands, len(n.shape), n.dtype] for n in self.nodes]
+        nodes = [
+            [n.op.name, _changed(tuple(fields(n.op)), lambda _: 1), n.operands, len(n.shape), n.dtype]
+            for n in self.nodes
+        ]
         return digest([*nodes, *self.other_results])

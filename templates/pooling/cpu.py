@@ -8,17 +8,19 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Expr, Index, splat
+from tuner.backends.ir.sizes.symbols import Size, either, is_at_least, is_equal, least
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.reads import Along, Read, Run
 from tuner.templates.lowering.padded_tile import PaddedTile, Staging, can_lie_in_place
 from tuner.templates.pooling.family import PoolingAlgorithm
 from tuner.templates.scheduling.knobs import pick_tasks, prefetch_output
 from tuner.templates.scheduling.loop_features import LoopFeatures
-from tuner.templates.scheduling.loops import Span, ceil_div, share, unflatten
+from tuner.templates.scheduling.loops import Span, ceil_div, round_up, share, unflatten
 from tuner.templates.scheduling.space import Pick
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
@@ -30,10 +32,10 @@ class Knobs:
     tile: int
     unrolled: bool
     staged: bool
-    line_blocks: int
-    channel_blocks: int
+    line_blocks: Any
+    channel_blocks: Any
     prefetches: bool
-    tasks: int
+    tasks: Any
 
 
 class CpuPooling(PoolingAlgorithm[Knobs]):
@@ -46,13 +48,13 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         steps[self.vector_axis], steps[self.tile_axis] = lanes, tile
         return steps
 
-    def _tile_counts(self, steps: Sequence[int]) -> tuple[int, int]:
+    def _tile_counts(self, steps: Sequence[int]) -> tuple[Any, Any]:
         """The number of tiles along the first spatial axis, and along the channels."""
         return ceil_div(self.extents[1], steps[1]), ceil_div(self.extents[-1], steps[-1])
 
-    def _padded_tile_bytes(self, lines: int, channels: int) -> int:
+    def _padded_tile_bytes(self, lines: Size, channels: Size) -> int:
         reaches = [self.window.reach(0, lines), *map(self.window.reach, range(1, len(self.op.kernel)))]
-        return math.prod(n for n in reaches if isinstance(n, int)) * channels * self.element.itemsize
+        return self.typical(math.prod(reaches) * channels) * self.element.itemsize
 
     def knobs(self, pick: Pick) -> Knobs:
         device, window, native = self.device, self.window, self.native_lanes
@@ -71,21 +73,24 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         lines, channels = self._tile_counts(steps)
         # For sequential reads, a block takes all channels if they are innermost, and otherwise one plane.
         wanted = 1 if self.vector_axis == -2 else 1024
-        width = pick("block_channels", _POWERS, wanted, lambda n: n < 2 * channels)
+        width = pick("block_channels", _POWERS, wanted, lambda n: n < 2 * self.typical(channels))
         capacity = device.cache_bytes[0] if self.vector_axis == -2 else device.cache_bytes[1] // 2
         fitting = [
-            n for n in _POWERS if self._padded_tile_bytes(n * steps[1], min(width, channels) * steps[-1]) <= capacity
+            n for n in _POWERS if self._padded_tile_bytes(n * steps[1], least(width, channels) * steps[-1]) <= capacity
         ]
-        height = pick("block_lines", _POWERS, max(fitting, default=1), lambda n: n < 2 * lines)
+        height = pick(
+            "block_lines", _POWERS, max(fitting, default=1), lambda n: not isinstance(lines, int) or n < 2 * lines
+        )
         line_blocks, channel_blocks = ceil_div(lines, height), ceil_div(channels, width)
-        if (others := self.extents[0] * channel_blocks) % device.threads and others < 4 * device.threads:
-            line_blocks = min(lines, ceil_div(line_blocks, device.threads) * device.threads)
+        others = self.extents[0] * channel_blocks
+        is_even = either(is_at_least(others, 4 * device.threads), 1, is_equal(others % device.threads, 0))
+        line_blocks = either(is_even, line_blocks, least(lines, round_up(line_blocks, device.threads)))
         uncached = self.bytes_moved > device.cache_bytes[1]
         prefetches = pick("prefetch_output", (False, True), False, lambda p: uncached or not p)
-        tasks = pick_tasks(pick, device, self.bytes_moved * (1 + window.taps // 8), others * line_blocks)
+        tasks = pick_tasks(pick, device, self.workload.nbytes * (1 + window.taps // 8), others * line_blocks)
         return Knobs(lanes, tile, unrolled, staged, line_blocks, channel_blocks, prefetches, tasks)
 
-    def _block(self, knobs: Knobs) -> tuple[int, int]:
+    def _block(self, knobs: Knobs) -> tuple[Any, Any]:
         """The maximum number of lines and channels in one block."""
         lines, channels = self._tile_counts(steps := self._steps(knobs.lanes, knobs.tile))
         return ceil_div(lines, knobs.line_blocks) * steps[1], ceil_div(channels, knobs.channel_blocks) * steps[-1]
@@ -112,7 +117,7 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
             batch, channel_block, line_block = unflatten(k, piece, blocks)
             spans: list[Span] = [(0, n) for n in extents]
             for axis, block, count in ((1, line_block, knobs.line_blocks), (-1, channel_block, knobs.channel_blocks)):
-                if count > 1:
+                if count != 1:
                     first, end = share(k, k.index(block), count, ceil_div(extents[axis], steps[axis]))
                     start = k.let(minimum(first * steps[axis], extents[axis] - steps[axis]))
                     spans[axis] = start, k.let(minimum(end * steps[axis], extents[axis]))
@@ -129,7 +134,7 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
                     x = loops.enter_context(k.loop("x", *spans[axis], steps[axis]))
                     at[axis] = k.let(minimum(x, extents[axis] - steps[axis])) if extents[axis] % steps[axis] else x
                 self._tile(k, padded, at, knobs)
-        return self.finish(self.binder(), [k.finish()])
+        return self.finish(self.binder_for(knobs.lanes, knobs.tile), [k.finish()])
 
     def _tile(self, k: Builder, padded: PaddedTile, at: Sequence[Index], knobs: Knobs) -> None:
         window = self.window

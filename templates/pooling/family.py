@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tuner.templates.lowering.windows import contributes
 from tuner.templates.operators.window import Window, Windowed, is_depthwise
 from tuner.templates.pooling.meaning import Pool
 from tuner.templates.scheduling.algorithm import Packing
+from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import flatten, repeat
 from tuner.templates.scheduling.space import Knobs
 
@@ -39,6 +41,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
     """Pooling, and also depthwise convolution, which is sum pooling with weights."""
 
     name = "pooling"
+    takes_open_lengths = True
 
     def applies(self) -> bool:
         return isinstance(self.op, Pool) or is_depthwise(*(operand.shape for operand in self.operands))
@@ -64,7 +67,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
         return [[axis] for axis in (0, *range(2, len(self.node.shape)), 1)]
 
     @cached_property
-    def extents(self) -> list[int]:
+    def extents(self) -> list[Any]:
         return [self.node.shape[axis] for (axis,) in self._groups]
 
     @cached_property
@@ -88,7 +91,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
 
     @property
     def most_lanes(self) -> int:
-        return self.extents[self.vector_axis] if self.result.is_contiguous(self.vector_axis) else 1
+        return self.typical(self.extents[self.vector_axis]) if self.result.is_contiguous(self.vector_axis) else 1
 
     @property
     def tile_axis(self) -> int:
@@ -97,7 +100,13 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
 
     @property
     def most_tile(self) -> int:
-        return self.extents[self.tile_axis] if -self.tile_axis < len(self.extents) else 1
+        return self.typical(self.extents[self.tile_axis]) if -self.tile_axis < len(self.extents) else 1
+
+    def binder_for(self, lanes: int, tile: int) -> Binder:
+        binder = self.binder()
+        binder.need(self.extents[self.vector_axis], lanes)
+        binder.need(self.extents[self.tile_axis], tile)
+        return binder
 
     def tile(
         self,

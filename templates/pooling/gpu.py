@@ -56,7 +56,8 @@ class GpuPooling(PoolingAlgorithm[Knobs]):
         )
 
     def lower(self, knobs: Knobs) -> Plan:
-        binder, lanes, counts = self.binder(), knobs.lanes, self._counts(knobs.lanes, knobs.tile)
+        binder, lanes = self.binder_for(knobs.lanes, knobs.tile), knobs.lanes
+        counts = self._counts(lanes, knobs.tile)
         k, (*outer, columns) = Builder(self.workload.symbol, binder.index_type), counts.values()
         with k.grid((columns, math.prod(outer)), knobs.group) as (column, row):
             at = [each for _, each in sorted(zip(counts, [*unflatten(k, row, outer), column], strict=True))]

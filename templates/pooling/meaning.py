@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.identities import neutral
 from tuner.templates.operators.tolerances import Summation, widened
 from tuner.templates.operators.window import Windowed
-from tuner.templates.operators.workload import Shape
 
 
 @dataclass(frozen=True)

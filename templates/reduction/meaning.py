@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.tolerances import (
     Bounds,
     Summation,
@@ -17,7 +18,7 @@ from tuner.templates.operators.tolerances import (
     unbounded_where,
     widened,
 )
-from tuner.templates.operators.workload import Epilogue, Operator, Shape
+from tuner.templates.operators.workload import Epilogue, Operator
 
 Kind = Literal["sum", "max", "min", "argmax", "argmin"]
 

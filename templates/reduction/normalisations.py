@@ -9,7 +9,7 @@ from tuner.templates.reduction.sweep import Sweep, Values, VectorPosition
 
 def normalised(op: Normalise, sweep: Sweep, x: Values) -> Values:
     """Emits the reductions of `x` that the operator needs, and returns a function that computes the result."""
-    k, count = sweep.k, float(sweep.length)
+    k, count = sweep.k, float(sweep.length) if isinstance(sweep.length, int) else sweep.length
     if op.kind == "standardise":
         mean = [k.let(total / count) for total in sweep.fold("sum", x)]
         squares = sweep.fold("sum", lambda at: (centred := k.let(x(at) - mean[at.copy])) * centred)

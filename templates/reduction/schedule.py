@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
-from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel
+from tuner.backends.ir.grammar import I32, I64, Buffer, Expr, Index, Kernel
+from tuner.backends.ir.sizes.symbols import least
 from tuner.backends.runtime.plan import Plan, Slot
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.fusion.formula import Anchored, Formula
@@ -21,6 +22,7 @@ from tuner.templates.lowering.anchored import AnchoredAlgorithm
 from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce, RowTotal
 from tuner.templates.reduction.normalisations import normalised
 from tuner.templates.reduction.sweep import Sweep, Vectorisation, VectorPosition
+from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_above, power_below, share
@@ -28,9 +30,9 @@ from tuner.templates.scheduling.space import Pick
 
 
 class Extents(NamedTuple):
-    outer: int
-    length: int
-    inner: int
+    outer: Any
+    length: Any
+    inner: Any
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Knobs:
 
 class Reduction(AnchoredAlgorithm[Knobs]):
     name = "reduction"
+    takes_open_lengths = True
 
     @cached_property
     def op(self) -> OverAxes:
@@ -53,10 +56,11 @@ class Reduction(AnchoredAlgorithm[Knobs]):
     def groups(self) -> list[list[int]]:
         """The outer, reduced and inner axes. Inner axes are the output's last, while all reads have one stride."""
         shape, axes = self.operands[0].shape, self.op.axes
-        order = [axis for axis in self.output_map.order if shape[axis] > 1]
+        order = [axis for axis in self.output_map.order if shape[axis] != 1]
         kept, reduced = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
         if isinstance(self.op, Reduce):
-            reduced.sort(key=lambda axis: -abs(self.reader(0, [[each] for each in range(len(shape))]).stride(axis)))
+            by_axis = self.reader(0, [[each] for each in range(len(shape))])
+            reduced.sort(key=lambda axis: -self.typical(by_axis.stride(axis)))
         inner: list[int] = []
         while kept and (result := self.writer([wider := [kept[-1], *inner]])).is_contiguous(0):
             if inner and not (self.reader(0, [wider]).has_constant_stride(0) and result.after.has_constant_stride(0)):
@@ -77,10 +81,11 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         return self.writer(self.groups)
 
     def knobs(self, pick: Pick) -> Knobs:
-        (outer, length, inner), device, limits = self.extents, self.device, self.device.groups
-        normalises, nbytes = not isinstance(self.op, Reduce), math.prod(self.extents) * self.element.itemsize
-        suits = inner == 1 or (self.source.stride(1) == 1 and length >= 8)
-        along = pick("along", (False, True), suits, lambda a: a == (inner == 1) or (inner > 1 and not normalises))
+        (outer, length, inner), device, limits = map(self.typical, self.extents), self.device, self.device.groups
+        normalises, nbytes = not isinstance(self.op, Reduce), outer * length * inner * self.element.itemsize
+        is_last = self.extents.inner == 1
+        suits = is_last or (self.source.stride(1) == 1 and length >= 8)
+        along = pick("along", (False, True), suits, lambda a: a == is_last or not (is_last or normalises))
         vector_extent = inner if not along else 1 if normalises and not self.result.is_contiguous(1) else length
         native = min(self.native_lanes, 16) if limits else self.native_lanes
         wanted = native if device.is_host else math.gcd(native, vector_extent)
@@ -110,10 +115,10 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         uncached = not limits and nbytes > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
         # A team is a whole work-group, so the work-group's shape is not a knob.
-        grid = pick_grid(
-            pick, device, *((1, 1) if team > 1 else (outer * parts, columns)), nbytes * (1 + 3 * normalises)
-        )
-        return Knobs(vectors, parts, ahead, replace(grid, rows=outer * parts, columns=columns))
+        height, width = self.extents.outer * parts, ceil_div(self.extents.inner, 1 if along else lanes * copies)
+        work = math.prod(self.extents) * self.element.itemsize * (1 + 3 * normalises)
+        grid = pick_grid(pick, device, 1, 1, work) if team > 1 else pick_grid(pick, device, height, width, work)
+        return Knobs(vectors, parts, ahead, replace(grid, rows=height, columns=width))
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         vectors, (outer, length, inner), grid = knobs.vectors, self.extents, knobs.grid
@@ -134,29 +139,32 @@ class Reduction(AnchoredAlgorithm[Knobs]):
     def lower(self, knobs: Knobs) -> Plan:
         binder, (outer, _, inner), parts = self.binder(), self.extents, knobs.parts
         if parts == 1:
-            return self.finish(binder, [self._kernel(self.source, self.result, self.extents, knobs)])
+            return self.finish(binder, [self._kernel(binder, self.source, self.result, self.extents, knobs)])
         slot, axes = Slot("parts", (outer, parts, inner), self.node.dtype), [[0], [1], [2]]
         buffer = Buffer(slot.name, self.element)
         held = Formula.of_buffer(buffer, slot.shape)
-        to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), [buffer], axes, binder)
-        lanes = min(knobs.vectors.lanes, power_below(inner if inner > 1 else parts))
+        to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), [buffer], axes)
+        lanes = min(knobs.vectors.lanes, power_below(parts if inner == 1 else self.typical(inner)))
         columns = ceil_div(inner, lanes)
-        grid = Grid(outer, columns, min(outer * columns, self.device.threads), knobs.grid.group)
+        grid = Grid(outer, columns, least(outer * columns, self.device.threads), knobs.grid.group)
         last = Knobs(Vectorisation(inner == 1, lanes, 1, sums_partials=True), 1, 0, grid)
         kernels = [
-            self._kernel(self.source, to_parts, self.extents, knobs),
-            self._kernel(Accessor.bind(held, axes, binder), self.result, Extents(*slot.shape), last),
+            self._kernel(binder, self.source, to_parts, self.extents, knobs),
+            self._kernel(binder, Accessor.bind(held, axes), self.result, Extents(*slot.shape), last),
         ]
         return self.finish(binder, kernels, [slot])
 
-    def _kernel(self, source: Accessor, result: Writer, extents: Extents, knobs: Knobs) -> Kernel:
-        k, op, vectors = Builder(self.workload.symbol, self.binder().index_type), self.op, knobs.vectors
+    def _kernel(self, binder: Binder, source: Accessor, result: Writer, extents: Extents, knobs: Knobs) -> Kernel:
+        k, op, vectors = Builder(self.workload.symbol, binder.index_type), self.op, knobs.vectors
         (_, length, inner), lanes, axis = extents, vectors.lanes, -2 if vectors.along else -1
+        binder.need(length if vectors.along else inner, lanes)
+        finds_place = isinstance(op, Reduce) and op.kind.startswith("arg")
+        place_type = I32 if finds_place and binder.assumes_at_most(length, (1 << 31) - 1) else I64
         with _items(k, knobs.grid, vectors.team) as (row, column, member):
             outer, part = k.let(row // knobs.parts), k.let(row % knobs.parts)
             start, stop = (each * vectors.stride for each in share(k, part, knobs.parts, length // vectors.stride))
             is_last = part.eq(knobs.parts - 1) if knobs.parts > 1 else None
-            sweep = Sweep(k, vectors, self.element, length, start, stop, is_last, member)
+            sweep = Sweep(k, vectors, self.element, place_type, length, start, stop, is_last, member)
             columns = [
                 column if vectors.along else k.let(minimum((column * vectors.copies + copy) * lanes, inner - lanes))
                 for copy in range(vectors.copies)

@@ -8,6 +8,7 @@ for each `lanes` rows:
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum, shuffle
@@ -32,6 +33,7 @@ class Knobs:
 
 class ShortRows(AnchoredAlgorithm[Knobs]):
     name = "short_rows"
+    takes_open_lengths = True
 
     @cached_property
     def op(self) -> RowTotal:
@@ -44,19 +46,22 @@ class ShortRows(AnchoredAlgorithm[Knobs]):
         return [range(min(self.op.axes)), range(min(self.op.axes), len(self.node.shape))]
 
     @cached_property
-    def extents(self) -> list[int]:
+    def extents(self) -> list[Any]:
         return [math.prod(self.node.shape[axis] for axis in group) for group in self.groups]
 
     def applies(self) -> bool:
-        return self.extents[1] <= _LONGEST and self.writer([range(len(self.node.shape))]).is_contiguous(0)
+        is_short = isinstance(self.extents[1], int) and self.extents[1] <= _LONGEST
+        return is_short and self.writer([range(len(self.node.shape))]).is_contiguous(0)
 
     def is_preferred(self) -> bool:
         return self.device.is_host and self.extents[1] < _PREFERRED_BELOW
 
     def knobs(self, pick: Pick) -> Knobs:
         rows, widest = self.extents[0], 16 if self.device.groups else 2 * self.native_lanes
-        lanes = pick("lanes", (1, 2, 4, 8, 16, 32, 64), self.native_lanes, lambda n: n <= min(rows, widest))
-        return Knobs(lanes, pick_grid(pick, self.device, 1, ceil_div(rows, lanes), 2 * self.bytes_moved))
+        lanes = pick(
+            "lanes", (1, 2, 4, 8, 16, 32, 64), self.native_lanes, lambda n: n <= min(self.typical(rows), widest)
+        )
+        return Knobs(lanes, pick_grid(pick, self.device, 1, ceil_div(rows, lanes), 2 * self.workload.nbytes))
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         (rows, length), grid = self.extents, knobs.grid
@@ -72,6 +77,7 @@ class ShortRows(AnchoredAlgorithm[Knobs]):
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, (rows, length), lanes = self.binder(), self.extents, knobs.lanes
+        binder.need(rows, lanes)
         source, result = self.reader(0, self.groups), self.writer(self.groups)
         k = Builder(self.workload.symbol, binder.index_type)
         with knobs.grid.items(k) as (_, item):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, lane_values, minimum, select, shuffle
 from tuner.backends.ir.grammar import I32, I64, Const, Expr, Index, Type, Var, splat
+from tuner.backends.ir.sizes.symbols import Size, is_nonnegative
 from tuner.templates.lowering.folds import State, identity_element, merged
 from tuner.templates.operators.elementwise import magnitude
 
@@ -48,7 +49,8 @@ class Sweep:
     k: Builder
     vectors: Vectorisation
     element: Type
-    length: int
+    place_type: Type  # of the positions that argmax and argmin keep
+    length: Size
     start: Index  # this item's range: whole iterations, then the tail if it `is_last`
     stop: Index
     is_last: Expr | None  # None where there is one part
@@ -78,7 +80,7 @@ class Sweep:
     def fold(self, kind: str, values: Values) -> list[Expr]:
         """Reduces the values to one result per copy. Along the reduced axis, all copies get the same scalar."""
         k, vectors, states = self.k, self.vectors, self._states(kind)
-        is_long = vectors.sums_partials or self.length > _BLOCK * vectors.stride
+        is_long = vectors.sums_partials or not is_nonnegative(_BLOCK * vectors.stride - self.length)
         if kind == "sum" and self.element.kind == "f" and is_long:
             self._compensated_sum(values, [total for (total,) in states])
         else:
@@ -100,17 +102,22 @@ class Sweep:
 
     def _tail(self) -> Iterator[VectorPosition]:
         k, lanes, tail_length = self.k, self.vectors.lanes, self.length % self.vectors.stride
-        copies = math.ceil(tail_length / (lanes * self.vectors.team))
+        step = lanes * self.vectors.team
+
+        def at(copy: int, wanted: Expr) -> VectorPosition:
+            position = k.let(minimum(wanted, self.length - lanes))
+            unvisited = lane_values(I32, range(lanes)) >= convert(wanted - position, I32)
+            return VectorPosition(copy, position, k.let(unvisited))
 
         def each() -> Iterator[VectorPosition]:
-            for copy in range(copies):
-                wanted = k.let(self._offset(copy) + (self.length - tail_length))
-                position = k.let(minimum(wanted, self.length - lanes))
-                yield VectorPosition(
-                    copy, position, k.let(lane_values(I32, range(lanes)) >= convert(wanted - position, I32))
-                )
+            first = self.length - tail_length
+            if isinstance(tail_length, int):
+                yield from (at(n, k.let(self._offset(n) + first)) for n in range(math.ceil(tail_length / step)))
+            else:
+                with k.loop("tail", self._offset(0) + first, self.length, step) as wanted:
+                    yield at(0, wanted)
 
-        if copies and self.is_last is not None:
+        if tail_length and self.is_last is not None:
             with k.when(self.is_last):
                 yield from each()
         else:
@@ -119,7 +126,7 @@ class Sweep:
     def _states(self, kind: str) -> list[tuple[Var, ...]]:
         starts = [identity_element(kind, self.element.times(self.vectors.lanes))]
         if kind.startswith("arg"):
-            starts.append(Const((I32 if self.length < 1 << 31 else I64).times(self.vectors.lanes), 0))
+            starts.append(Const(self.place_type.times(self.vectors.lanes), 0))
         return [tuple(self.k.variable(start, "so_far") for start in starts) for _ in range(self.vectors.copies)]
 
     def _accumulate(

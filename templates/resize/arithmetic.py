@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, dot_pairs, fma, narrow, round_to_int, select, zeros
-from tuner.backends.ir.grammar import F32, I16, I32, Const, Expr, Index, Type, Var
+from tuner.backends.ir.grammar import F32, I16, I32, Buffer, Const, Expr, Type, Var
 from tuner.templates.operators.cast import cast_number
 
+WEIGHT_BITS = 14
 LIMB_BITS = 11
 """A weight that needs more than 16 bits is split into two limbs. The lower one has this many bits."""
 
@@ -84,7 +85,7 @@ class Floating(Arithmetic):
 class Fixed(Arithmetic):
     """Integer weights. With i16 operands, taps are multiplied in pairs."""
 
-    shift: Index  # fractional bits that are shifted out of the result
+    shift: int | Buffer  # fractional bits that are shifted out of the result, or a table that holds their number
     split: bool
     halves_to_even: bool
 
@@ -111,5 +112,5 @@ class Fixed(Arithmetic):
         if self.halves_to_even:
             assert isinstance(self.shift, int)
             return narrow(round_to_int(convert(total, F32) * 2.0**-self.shift), self.result)
-        shift = self.shift if isinstance(self.shift, int) else convert(self.shift, I32)
+        shift = self.shift if isinstance(self.shift, int) else k.load(self.shift, 0)
         return narrow((total + (1 << shift - 1)) >> shift, self.result)

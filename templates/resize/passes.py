@@ -2,26 +2,33 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import BLOCK_BYTES, bitcast, minimum, shuffle
 from tuner.backends.ir.grammar import I16, I32, U8, U16, Buffer, Expr, Index, splat, type_of
+from tuner.backends.ir.sizes.symbols import Size, is_nonnegative, upper_bound
 from tuner.backends.runtime.device import Array, Device
-from tuner.templates.resize.arithmetic import LIMB_BITS, Arithmetic, Fixed, Floating
+from tuner.templates.resize.arithmetic import LIMB_BITS, WEIGHT_BITS, Arithmetic, Fixed, Floating
 from tuner.templates.resize.meaning.operator import Resize
-from tuner.templates.resize.meaning.precision import even_weights, float_dtype, gain, library_weights
+from tuner.templates.resize.meaning.precision import MOST_FLOAT32_TAPS, even_weights, gain, library_weights
 from tuner.templates.resize.meaning.taps import Taps
 from tuner.templates.resize.meaning.wide_pass import WidePass
+from tuner.templates.resize.open_tables import open_tables
+from tuner.templates.resize.open_taps import OpenTaps
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import repeat
+from tuner.templates.scheduling.sizing import Sizing
 
-_WEIGHT_BITS = 14
 _INTERMEDIATE_BITS = 6
 """Fractional bits that an 8-bit image keeps between two fixed-point passes."""
 _MOST_UNROLLED = 6
+_MOST_FIXED_TAPS = 32
+
+Table: TypeAlias = Taps | OpenTaps
 
 
 @dataclass(frozen=True)
@@ -30,10 +37,9 @@ class Formats:
 
     op: Resize
     dtype: str
-    tables: Sequence[Taps]
+    tables: Sequence[Table]
     device: Device
-    general: bool
-    steady: bool
+    sizing: Sizing
 
     @cached_property
     def allows_fixed(self) -> bool:
@@ -43,14 +49,37 @@ class Formats:
             and not self.op.rounds_each_pass(self.dtype)
             and self.dtype in ("int8", "uint8")
             and len(self.tables) <= 2
-            and not (self.steady and self.taps_vary)
-            and all(taps.count <= 32 and gain(taps) < 1.99 for taps in self.tables)
+            and self.sizing.expects_at_most(self._longest, _MOST_FIXED_TAPS)
+            and all(gain(taps) < 1.99 if isinstance(taps, Taps) else self._has_low_gain for taps in self.tables)
         )
 
     @property
-    def taps_vary(self) -> bool:
-        """Whether the number of taps depends on the scale."""
-        return self.op.antialias or self.op.mode == "area"
+    def _has_low_gain(self) -> bool:
+        """Whether the filter amplifies a value less than twice, at any scale."""
+        op = self.op
+        is_mild = not (op.exclude_outside or op.antialias) and -1 <= op.cubic_coeff_a <= 0
+        return op.mode in ("linear", "area") or is_mild
+
+    @cached_property
+    def _longest(self) -> Size:
+        return reduce(upper_bound, (taps.count for taps in self.tables))
+
+    @cached_property
+    def _total(self) -> Size:
+        return sum(taps.count for taps in self.tables)
+
+    @property
+    def _allows_float32(self) -> bool:
+        """As `float_dtype`, which is for known lengths."""
+        is_wide = isinstance(self.op, WidePass) or self.dtype in ("float64", "int32")
+        return not is_wide and self.sizing.expects_at_most(self._total + 1, MOST_FLOAT32_TAPS + 1)
+
+    def state_needs(self, arithmetic: Arithmetic, binder: Binder) -> None:
+        """States the number of taps up to which the arithmetic is precise enough."""
+        if isinstance(arithmetic, Fixed) and not self.op.rounds_each_pass(self.dtype):
+            binder.need_margin(self._longest, _MOST_FIXED_TAPS - self._longest)
+        elif isinstance(arithmetic, Floating) and self._allows_float32:
+            binder.need_margin(self._total + 1, MOST_FLOAT32_TAPS - self._total)  # one more, to differ from `_longest`
 
     def arithmetic(self, fixed: bool, first: bool, last: bool) -> Arithmetic:
         """The arithmetic of a pass, given whether it is the first or the last. `weigh` completes it."""
@@ -61,28 +90,28 @@ class Formats:
             paired = not self.device.groups
             return Fixed(I16 if paired else I32, element, 0, paired and self.op.like == "pillow", False)
         if fixed:
-            shift = _WEIGHT_BITS + _INTERMEDIATE_BITS * (last - first)
+            shift = WEIGHT_BITS + _INTERMEDIATE_BITS * (last - first)
             return Fixed(I16, element if last else I16, shift, split=False, halves_to_even=last)
-        working = type_of("float64" if isinstance(self.op, WidePass) else float_dtype(self.dtype, self.tables))
+        working = type_of("float32" if self._allows_float32 else "float64")
         if not self.device.has_float64 and element.bits <= 32 and element != I32:
             working = type_of("float32")
         if isinstance(self.op, WidePass):
             return Floating(working, element, fused=False, guarded=False, as_pillow=True)
         return Floating(working, element if last else working, self.device.has_fma, element.kind == "f")
 
-    def weigh(self, arithmetic: Arithmetic, taps: Taps, binder: Binder) -> tuple[Arithmetic, Array]:
+    def weigh(self, arithmetic: Arithmetic, taps: Taps) -> tuple[Arithmetic, Array]:
         """The arithmetic for these taps, and their weights by (pixel, limb, tap)."""
         if isinstance(arithmetic, Floating):
             weights = taps.weights.astype(arithmetic.operand.dtype)
-            guarded = arithmetic.guarded and (self.general or not weights.all())
+            guarded = arithmetic.guarded and not weights.all()
             return replace(arithmetic, guarded=guarded), weights[:, None]
         if not isinstance(arithmetic, Fixed):
             return arithmetic, np.empty((taps.size, 0, 1), np.uint8)
         if self.op.rounds_each_pass(self.dtype):
             whole, bits = library_weights(taps, self.op.like)
-            arithmetic = replace(arithmetic, shift=binder.size(bits))
+            arithmetic = replace(arithmetic, shift=bits)
         else:
-            whole = even_weights(taps, _WEIGHT_BITS)
+            whole = even_weights(taps, WEIGHT_BITS)
         limbs = np.empty((taps.size, arithmetic.limbs, taps.count), arithmetic.operand.dtype)
         if arithmetic.split:
             limbs[:, 0], limbs[:, 1] = whole & (1 << LIMB_BITS) - 1, whole >> LIMB_BITS
@@ -90,9 +119,9 @@ class Formats:
             limbs[:, 0] = whole
         return arithmetic, limbs
 
-    def unrolls(self, steps: int) -> bool:
-        """Whether to unroll the taps: not if a general kernel's tap count varies, or nested passes would bloat it."""
-        return steps <= _MOST_UNROLLED and len(self.tables) <= 3 and not (self.general and self.taps_vary)
+    def unrolls(self, steps: Size) -> bool:
+        """Whether to unroll the taps: not if their number is open, or nested passes would bloat the code."""
+        return isinstance(steps, int) and steps <= _MOST_UNROLLED and len(self.tables) <= 3
 
 
 @dataclass(frozen=True)
@@ -107,6 +136,7 @@ class Pass:
     unrolled: bool = False
     last: Index | None = None  # the input's last index, if padded taps run past it
     ring_offsets: Buffer | None = None  # the offset of each tap's row in the ring buffer
+    ring_unit: Size = 1  # what those offsets are multiplied by
     reads_zero_row: bool = False  # zero-weight taps read the row of zeros after the ring's last row
 
     @classmethod
@@ -114,31 +144,36 @@ class Pass:
         cls,
         formats: Formats,
         arithmetic: Arithmetic,
-        taps: Taps,
+        taps: Table,
         binder: Binder,
         vector_bytes: int = BLOCK_BYTES,
-        ring: tuple[int, int] | None = None,
+        ring: tuple[Any, Any] | None = None,
     ) -> "Pass":
         """`ring` is the number of rows and the pitch of the ring that the pass reads, if it reads one."""
         taps = taps.padded(arithmetic.step)
-        arithmetic, weights = formats.weigh(arithmetic, taps, binder)
-        ring_offsets, skips = None, False
-        if ring:
-            slots = (taps.starts[:, None] + np.arange(taps.count)) % ring[0]
-            if isinstance(arithmetic, Floating) and arithmetic.guarded:
-                slots[weights[:, 0] == 0] = ring[0]
-                arithmetic, skips = replace(arithmetic, guarded=False), True
-            ring_offsets = binder.table("places", slots * ring[1])
+        formats.state_needs(arithmetic, binder)
+        if isinstance(taps, OpenTaps):
+            arithmetic, starts, weights, ring_offsets = open_tables(taps, arithmetic, binder, formats.device, ring)
+        else:
+            arithmetic, values = formats.weigh(arithmetic, taps)
+            starts = binder.table("starts", taps.starts.astype(binder.index_type.dtype))
+            weights, ring_offsets = binder.table("weights", values), None
+            if ring:
+                slots = (taps.starts[:, None] + np.arange(taps.count)) % ring[0]
+                if isinstance(arithmetic, Floating) and arithmetic.guarded:
+                    slots[values[:, 0] == 0] = ring[0]
+                ring_offsets = binder.table("places", slots * (ring[1] if isinstance(ring[1], int) else 1))
+        skips = bool(ring) and isinstance(arithmetic, Floating) and arithmetic.guarded
         steps = taps.count // arithmetic.step
-        unrolled = formats.unrolls(steps) and not binder.opaque
         return cls(
-            arithmetic=arithmetic,
-            starts=binder.table("starts", taps.starts.astype(binder.index_type.dtype)),
-            weights=binder.table("weights", weights),
-            steps=steps if unrolled else binder.size(steps),
-            unrolled=unrolled,
-            last=binder.small(taps.length - 1) if taps.count > taps.length or binder.opaque else None,
+            arithmetic=replace(arithmetic, guarded=False) if skips else arithmetic,  # type: ignore[call-arg]
+            starts=starts,
+            weights=weights,
+            steps=steps,
+            unrolled=formats.unrolls(steps),
+            last=None if is_nonnegative(taps.length - taps.count) else taps.length - 1,
             ring_offsets=ring_offsets,
+            ring_unit=ring[1] if ring and isinstance(taps, Taps) and not isinstance(ring[1], int) else 1,
             reads_zero_row=skips,
             vector_bytes=vector_bytes,
         )
@@ -154,7 +189,7 @@ class Pass:
 
         def source(tap: Index) -> Index:
             if self.ring_offsets:
-                return k.load_index(self.ring_offsets, pixel * self.taps + tap)
+                return k.load_index(self.ring_offsets, pixel * self.taps + tap) * self.ring_unit
             return start + tap if self.last is None else minimum(start + tap, self.last)
 
         order: Sequence[int] = range(lanes)

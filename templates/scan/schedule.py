@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, minimum
-from tuner.backends.ir.grammar import Const, Expr, Index, Kernel, Type, Var, type_of
+from tuner.backends.ir.grammar import Const, Expr, Index, Kernel, Type, type_of
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.fusion.formula import inline
@@ -34,6 +35,7 @@ class Knobs:
 
 class CumsumAlgorithm(Algorithm[Knobs]):
     name = "cumsum"
+    takes_open_lengths = True
 
     @property
     def version(self) -> int:  # type: ignore[override]
@@ -51,7 +53,7 @@ class CumsumAlgorithm(Algorithm[Knobs]):
         return [range(axis), range(axis, axis + 1), range(axis + 1, len(self.node.shape))]
 
     @cached_property
-    def extents(self) -> list[int]:
+    def extents(self) -> list[Any]:
         return [math.prod(self.node.shape[axis] for axis in group) for group in self.groups]
 
     def knobs(self, pick: Pick) -> Knobs:
@@ -63,25 +65,26 @@ class CumsumAlgorithm(Algorithm[Knobs]):
             wanted = 2048 if limits.lockstep else 0
             tile = pick("local_tile", (0, 128, 512, 2048), wanted, lambda n: n == 0 or (width == 1 and n <= capacity))
         if tile:
-            rows = min(power_above(planes), _MOST_PLANES, tile // 32)
+            rows = min(power_above(self.typical(planes)), _MOST_PLANES, tile // 32)
             return Knobs(
                 lanes, rows, Grid(ceil_div(planes, rows), 1, 1, pick_group(pick, self.device, tile // rows, rows)), tile
             )
         totals = block * type_of(self.node.dtype).itemsize
-        grid = pick_grid(pick, self.device, planes, ceil_div(width, block), self.bytes_moved, totals)
+        grid = pick_grid(pick, self.device, planes, ceil_div(width, block), self.workload.nbytes, totals)
         return Knobs(lanes, block, grid, 0)
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, output_map = self.binder(), map_output(self.workload, self.strides)
         assert output_map
+        binder.need(self.extents[2], knobs.lanes)
         kernel = (_staged if knobs.tile else _kernel)(
-            Accessor.bind(inline(self.workload, self.node.operands[0], self.strides), self.groups, binder),
-            Writer.bind(output_map.after, self.outputs, self.groups, binder),
+            Accessor.bind(inline(self.workload, self.node.operands[0], self.strides), self.groups),
+            Writer.bind(output_map.after, self.outputs, self.groups),
             self.node.dtype,
-            *map(binder.size, self.extents[1::-1] if knobs.tile else self.extents[1:]),
-            replace(knobs, grid=knobs.grid.bind(binder)),
+            self.extents[1],
+            self.extents[0 if knobs.tile else 2],
+            knobs,
             binder.index_type,
-            binder.variables,
         )
         return self.finish(binder, [kernel])
 
@@ -91,7 +94,6 @@ def _additive_identity(of: Type) -> Expr:
     return bitcast(Const(of.unsigned, (of.kind == "f") << of.bits - 1), of)
 
 
-@lru_cache(maxsize=64)
 def _kernel(
     source: Accessor,
     result: Writer,
@@ -100,7 +102,6 @@ def _kernel(
     width: Index,
     knobs: Knobs,
     index_type: Type,
-    sizes: tuple[Var, ...],
 ) -> Kernel:
     k, lanes, element = Builder("cumsum_kernel", index_type), knobs.lanes, type_of(dtype)
     totals = k.allocate("totals", element, knobs.block)
@@ -114,10 +115,9 @@ def _kernel(
             total = k.let(Ufunc("add").compute(k, dtype, k.load(totals, x, lanes), source.read(k, at, lanes)))
             k.store(totals, x, total)
             result.write(k, at, total)
-    return k.finish(sizes)
+    return k.finish()
 
 
-@lru_cache(maxsize=64)
 def _staged(
     source: Accessor,
     result: Writer,
@@ -126,7 +126,6 @@ def _staged(
     planes: Index,
     knobs: Knobs,
     index_type: Type,
-    sizes: tuple[Var, ...],
 ) -> Kernel:
     """Scans the last axis. A work-group stages a chunk of several planes locally, and one work-item sums each."""
     assert knobs.grid.group
@@ -158,4 +157,4 @@ def _staged(
             k.barrier()
             for at, offset in elements(start):
                 result.write(k, at, k.load(tile, offset))
-    return k.finish(sizes)
+    return k.finish()

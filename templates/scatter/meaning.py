@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.indexed import in_range
-from tuner.templates.operators.workload import Operator, Shape
+from tuner.templates.operators.workload import Operator
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 FUNCTIONS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}

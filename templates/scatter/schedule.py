@@ -1,19 +1,18 @@
 """Updates by index. After a copy, each item owns some rows and columns, and applies their updates in order."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
-from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type, Var
-from tuner.backends.runtime.plan import Plan
+from tuner.backends.ir.grammar import Buffer, Index, Kernel, Type
+from tuner.backends.runtime.plan import Plan, Shape
 from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.fusion.formula import inline
 from tuner.templates.lowering.fills import FillingAlgorithm
 from tuner.templates.operators.indexed import checked_index
 from tuner.templates.operators.ufuncs import Ufunc
-from tuner.templates.operators.workload import Shape
 from tuner.templates.scatter.meaning import FUNCTIONS, Scatter
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.knobs import pick_columns
@@ -44,6 +43,7 @@ class Layout:
 
 class ScatterAlgorithm(FillingAlgorithm[Knobs]):
     name = "scatter"
+    takes_open_lengths = True
 
     @cached_property
     def updates(self) -> Shape:
@@ -52,9 +52,13 @@ class ScatterAlgorithm(FillingAlgorithm[Knobs]):
     def knobs(self, pick: Pick) -> Knobs:
         (count, width), device, itemsize = self.updates, self.device, self.output.type.itemsize
         lanes, block = pick_columns(pick, device, width, itemsize)
-        rows, columns = math.prod(self.workload.output.shape) // width, ceil_div(width, block)
+        rows, columns = self.typical(math.prod(self.workload.output.shape) // width), ceil_div(width, block)
         # Every band reads all the indices, so use only enough bands to keep the device busy.
-        wanted = (device.threads if width >= 16 else 1) if device.is_host else ceil_div(4096, columns)
+        wanted = (
+            (device.threads if self.typical(width) >= 16 else 1)
+            if device.is_host
+            else ceil_div(4096, self.typical(columns))
+        )
         bands = pick("bands", (1, 2, 4, 8, 16, 64, 256, 1024, 4096), wanted, lambda n: n <= rows)
         return Knobs(lanes, block, pick_grid(pick, device, bands, columns, 3 * count * width * itemsize))
 
@@ -65,21 +69,20 @@ class ScatterAlgorithm(FillingAlgorithm[Knobs]):
         copying = self.fill(self, data, binder, "copy_kernel")
         layout = Layout(
             index_type=binder.index_type,
-            updates=Accessor.bind(updates, [[0], [1]], binder),
-            indices=tuple(Accessor.bind(index, [[0]], binder) for index in indices),
-            lengths=tuple(map(binder.size, node.shape[: len(indices)])),
-            count=binder.size(self.updates[0]),
-            width=binder.size(self.updates[1]),
+            updates=Accessor.bind(updates, [[0], [1]]),
+            indices=tuple(Accessor.bind(index, [[0]]) for index in indices),
+            lengths=node.shape[: len(indices)],
+            count=self.updates[0],
+            width=self.updates[1],
             combine=Ufunc(FUNCTIONS[node.op.reduction]) if node.op.reduction in FUNCTIONS else None,
             dtype=node.dtype,
             output=self.output,
-            knobs=replace(knobs, grid=knobs.grid.bind(binder)),
+            knobs=knobs,
         )
-        return self.finish(binder, [copying, _kernel(layout, binder.variables)])
+        return self.finish(binder, [copying, _kernel(layout)])
 
 
-@lru_cache(maxsize=64)
-def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+def _kernel(layout: Layout) -> Kernel:
     k, knobs = Builder("scatter_kernel", layout.index_type), layout.knobs
     with knobs.grid.items(k) as (band, column):
         height = k.let(ceil_div(math.prod(layout.lengths), knobs.grid.rows))
@@ -93,4 +96,4 @@ def _kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
                     if layout.combine:
                         value = layout.combine.compute(k, layout.dtype, k.load(layout.output, position, lanes), value)
                     k.store(layout.output, position, value)
-    return k.finish(sizes)
+    return k.finish()

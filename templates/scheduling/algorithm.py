@@ -4,17 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import ClassVar, Generic
 
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.grammar import Buffer, Kernel
+from tuner.backends.ir.sizes.symbols import Size, upper_bound
 from tuner.backends.runtime.device import Array, Device
-from tuner.backends.runtime.plan import Launch, Plan, Slot
+from tuner.backends.runtime.plan import Launch, Plan, Shape, Slot
 from tuner.templates.operators.tolerances import Bounds
-from tuner.templates.operators.workload import Shape, Workload
+from tuner.templates.operators.workload import Workload
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loop_features import LoopFeatures
+from tuner.templates.scheduling.sizing import Sizing
 from tuner.templates.scheduling.space import Knobs, Pick, Space
 
 Strides = Mapping[int, Shape]
@@ -41,20 +43,16 @@ class Algorithm(ABC, Generic[Knobs]):
     version: int = 1
     """Raise it when a config comes to mean other code. Records hold that of a workload's first algorithm."""
 
+    takes_open_lengths: bool = False
+    """Whether `knobs` and `lower` work on size expressions. If not, it is tried only for fixed shapes."""
+
     def __init__(
-        self,
-        workload: Workload,
-        device: Device,
-        general: bool = False,
-        strides: Strides | None = None,
-        steady: bool = False,
+        self, workload: Workload, device: Device, sizing: Sizing | None = None, strides: Strides | None = None
     ) -> None:
-        """A `steady` kernel is a general one that gives up some speed, so that nearly all sizes share its code."""
         self.workload = workload
         self.device = device
-        self.general = general or steady
+        self.sizing = sizing or Sizing()
         self.strides = strides or {}
-        self.steady = steady
 
     def applies(self) -> bool:
         """Whether it can compute the workload on the device. No other method is called unless it can."""
@@ -98,7 +96,7 @@ class Algorithm(ABC, Generic[Knobs]):
     @property
     def space(self) -> Space[Knobs]:
         # Not cached: the space refers back to the algorithm, and that cycle would keep its tables alive.
-        return Space(self.knobs)
+        return Space(self.knobs, self.sizing)
 
     @cached_property
     def packings(self) -> Mapping[int, Packing]:
@@ -127,17 +125,28 @@ class Algorithm(ABC, Generic[Knobs]):
         """The first output. Any others have the same shape."""
         return self.outputs[0]
 
-    @property
+    def typical(self, size: Size) -> int:
+        """The magnitude of a size, for picking knobs."""
+        return self.sizing.typical(size)
+
+    @cached_property
     def bytes_moved(self) -> int:
-        return self.workload.nbytes
+        """At the typical lengths."""
+        return self.typical(self.workload.nbytes)
 
     def binder(self, *others: Slot) -> Binder:
         # 64-bit arithmetic is slow on GPUs. Half the range is left for the overshoot of a work-group.
         # A fused node counts too: a broadcast can be far larger than any array in memory.
-        shapes = [slot.shape for slot in (*self.inputs, *others)] + [node.shape for node in self.workload.nodes]
-        small = all(math.prod(shape) < 1 << 30 for shape in shapes)
-        return Binder(self.general, ir.I32 if self.device.groups and small else ir.I64)
+        binder, nodes = Binder(self.sizing), self.workload.nodes[: -1 if self.workload.count else None]
+        if self.device.groups:
+            shapes = [slot.shape for slot in (*self.inputs, *others)] + [node.shape for node in nodes]
+            largest = reduce(upper_bound, dict.fromkeys(map(math.prod, shapes)))
+            # Only the first variant is narrow, and a plan that binds a count has no other.
+            is_first = not (self.sizing.relaxed or self.sizing.relaxes_all or self.workload.count)
+            if (is_first or isinstance(largest, int)) and binder.assumes_at_most(largest, (1 << 30) - 1):
+                binder.index_type = ir.I32
+        return binder
 
     def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:
-        steps = tuple(map(Launch, launches))
-        return Plan(self.inputs, self.workload.outputs, steps, tuple(temporaries), binder.constants, binder.sizes)
+        steps, temporaries = (*binder.first_launches, *map(Launch, launches)), (*binder.computed, *temporaries)
+        return Plan(self.inputs, self.workload.outputs, steps, temporaries, binder.constants, binder.needs)

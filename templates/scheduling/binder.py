@@ -1,43 +1,45 @@
-"""Hands a kernel its sizes and its tables."""
+"""Collects what a plan's kernels depend on: tables, and conditions on open lengths."""
 
 from tuner.backends.ir import grammar as ir
-from tuner.backends.ir.grammar import Buffer, Index, Var
+from tuner.backends.ir.grammar import Buffer
+from tuner.backends.ir.sizes.symbols import Size, is_nonnegative, least
 from tuner.backends.runtime.device import Array
-
-SMALL = 4
-"""A stride or extent up to this affects the code's structure, so it is a constant even in a general kernel."""
+from tuner.backends.runtime.plan import Launch, Slot
+from tuner.templates.scheduling.sizing import Sizing
 
 
 class Binder:
-    """Hands a kernel its sizes and tables.
-
-    A size is a constant in a kernel for one shape, and a run-time argument in a general kernel. A schedule
-    binds them into a hashable layout and builds its kernel from that alone, so that shapes whose layouts are
-    equal share a kernel.
-    """
-
-    def __init__(self, general: bool, index_type: ir.Type) -> None:
-        self.general = general
-        self.opaque = False  # if set, even small sizes are run-time arguments
-        self.index_type = index_type
-        self.sizes: dict[str, int] = {}
+    def __init__(self, sizing: Sizing) -> None:
+        self.sizing = sizing
+        self.index_type = ir.I64
         self.constants: dict[str, Array] = {}
-
-    def size(self, value: int) -> Index:
-        if not self.general:
-            return int(value)
-        name = f"size{len(self.sizes)}"
-        self.sizes[name] = int(value)
-        return Var(self.index_type, name)
-
-    def small(self, value: int) -> Index:
-        return int(value) if abs(value) <= SMALL and not self.opaque else self.size(value)
+        self.computed: list[Slot] = []
+        self.first_launches: list[Launch] = []  # those that fill the computed tables
+        self.needs: dict[Size, Size] = {}
 
     def table(self, name: str, content: Array) -> Buffer:
         name = f"{name}{len(self.constants)}"
         self.constants[name] = content
         return Buffer(name, ir.type_of(content.dtype))
 
-    @property
-    def variables(self) -> tuple[Var, ...]:
-        return tuple(Var(self.index_type, name) for name in self.sizes)
+    def computed_table(self, name: str, element: ir.Type, length: Size) -> Buffer:
+        """A table that depends on open lengths. One of the `first_launches` must fill it."""
+        self.computed.append(Slot(f"{name}_{len(self.computed)}", (length,), element.dtype.name))
+        return Buffer(self.computed[-1].name, element)
+
+    def need(self, extent: Size, at_least: int) -> None:
+        """States that the kernel is right only if the extent is this long. Shorter ones then get another variant."""
+        if at_least > 1 and not isinstance(extent, int):
+            self.need_margin(extent, extent - at_least)
+
+    def need_margin(self, extent: Size, margin: Size) -> None:
+        """States that `margin` must not be negative. Where the `extent` is relaxed, that must no longer be needed."""
+        if not is_nonnegative(margin):
+            self.needs[extent] = least(margin, self.needs.get(extent, margin))
+
+    def assumes_at_most(self, extent: Size, most: int) -> bool:
+        """Whether the kernel may rely on `extent <= most`. If so, longer ones get another variant."""
+        if not (is_nonnegative(most - extent) or self.sizing.expects_at_most(extent, most)):
+            return False
+        self.need_margin(extent, most - extent)
+        return True

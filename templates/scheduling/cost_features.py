@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.device import Device
-from tuner.templates.operators.workload import Workload
+from tuner.templates.operators.workload import COUNT, Workload
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.schedule import Configured, Schedule
 
@@ -22,13 +23,14 @@ def describer(schedule: Schedule) -> Callable[[Configured], list[float]]:
 
 
 def _task_features(workload: Workload, device: Device) -> list[float]:
-    read, written = max(1, sum(slot.nbytes for slot in workload.inputs)), max(1, abs(workload.output.nbytes))
-    itemsize = written / max(1, abs(math.prod(workload.output.shape)))
+    output = workload.output.at(Lengths({COUNT: 1}))
+    read, written = max(1, sum(slot.nbytes for slot in workload.inputs)), max(1, output.nbytes)
+    itemsize = written / max(1, math.prod(output.shape))
     return [
         read + written,
         written / read,
         itemsize,
-        abs(workload.output.shape[-1]) if workload.output.shape else 1,
+        output.shape[-1] if output.shape else 1,
         len(workload.nodes),
         *((read + written) / max(cache, 1) for cache in device.cache_bytes[1:]),
         written / device.threads / max(device.cache_bytes[1], 1),

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import maximum, minimum
-from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.ir.grammar import Expr
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.runtime.device import Device
-from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.knobs import pick_group, pick_tasks
 from tuner.templates.scheduling.loops import ceil_div, share
 from tuner.templates.scheduling.space import Pick
@@ -16,17 +16,10 @@ from tuner.templates.scheduling.space import Pick
 
 @dataclass(frozen=True)
 class Grid:
-    rows: Index
-    columns: Index  # neighbours in a row run one after another on a thread, and side by side on a GPU
-    tasks: Index
+    rows: Size
+    columns: Size  # neighbours in a row run one after another on a thread, and side by side on a GPU
+    tasks: Size
     group: tuple[int, int] | None
-
-    def bind(self, binder: Binder) -> "Grid":
-        """The same grid, with its extents bound as the kernel's sizes."""
-        rows, columns, tasks = (
-            binder.size(n) if isinstance(n, int) else n for n in (self.rows, self.columns, self.tasks)
-        )
-        return replace(self, rows=rows, columns=columns, tasks=tasks)
 
     @contextmanager
     def items(self, k: Builder) -> Iterator[tuple[Expr, Expr]]:
@@ -43,7 +36,7 @@ class Grid:
                     yield row, column
 
 
-def pick_grid(pick: Pick, device: Device, rows: int, columns: int, work: int, scratch: int = 0) -> Grid:
+def pick_grid(pick: Pick, device: Device, rows: Size, columns: Size, work: Size, scratch: int = 0) -> Grid:
     """Adds the knobs that distribute rows x columns items. They move `work` bytes in all; each uses `scratch`."""
     if limits := device.groups:
         group = pick_group(pick, device, columns, rows, fits=lambda x, y: x * y * scratch <= limits.private_bytes)

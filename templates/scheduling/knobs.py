@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Buffer, Index
+from tuner.backends.ir.sizes.symbols import Size, either, is_at_least, least, upper_bound
 from tuner.backends.runtime.device import Device
 from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.loops import power_above
@@ -16,47 +17,53 @@ _THREAD_COST_BYTES = 96 << 10
 """Bytes of memory traffic that take about as long as waking another thread."""
 
 
-def pick_tasks(pick: Pick, device: Device, work: int, pieces: int, worthwhile: int | None = None) -> int:
+def pick_tasks(pick: Pick, device: Device, work: Size, pieces: Size, worthwhile: int | None = None) -> Any:
     """How many tasks share `pieces` independent pieces, which move `work` bytes in all.
 
     The default is at most `worthwhile` tasks, or one for each thread if that is more.
     """
     # More tasks than threads let the others make up for one that starts late. Zero is a single task.
-    most = min(work >> 19, pieces if worthwhile is None else worthwhile)
-    default = 0 if work < 2 * _THREAD_COST_BYTES else min(8, max(1, most // device.threads))
+    usual_work, usual_pieces = pick.typical(work), pick.typical(pieces)
+    most = min(usual_work >> 19, usual_pieces if worthwhile is None else worthwhile)
+    default = 0 if usual_work < 2 * _THREAD_COST_BYTES else min(8, max(1, most // device.threads))
     per_thread = pick(
         "tasks_per_thread",
         (0, 1, 2, 4, 8, 32),
         default,
-        lambda n: n == 0 or (device.threads > 1 and max(1, n // 2 * device.threads) < pieces),
+        lambda n: n == 0 or (device.threads > 1 and max(1, n // 2 * device.threads) < usual_pieces),
     )
-    return max(1, min(per_thread * device.threads, pieces, max(2, 8 * work // _THREAD_COST_BYTES)))
+    if isinstance(work, int):
+        return upper_bound(1, least(per_thread * device.threads, pieces, max(2, 8 * work // _THREAD_COST_BYTES)))
+    # Whatever suits the typical work, much less is done by one thread, and much more by all.
+    threshold = min(usual_work, 2 * _THREAD_COST_BYTES) if per_thread else max(2 * usual_work, 2 * _THREAD_COST_BYTES)
+    shared = least(max(per_thread, 1) * device.threads, upper_bound(2, 8 * work // _THREAD_COST_BYTES))
+    return either(is_at_least(work, threshold), upper_bound(1, least(shared, pieces)), 1)
 
 
 def pick_stores(
-    pick: Pick, algorithm: Algorithm[Any], row_bytes: int, store_bytes: int, scattered: bool = False
+    pick: Pick, algorithm: Algorithm[Any], row_bytes: Size, store_bytes: int, scattered: bool = False
 ) -> Stores:
     """Picks the store mode: plain, prefetched, shifted to aligned addresses, or also bypassing the cache.
 
     Stores that are `scattered` over many rows while the reads are sequential are faster through the cache.
     """
-    device, output_bytes, general = (
-        algorithm.device,
-        sum(y.nbytes for y in algorithm.workload.outputs),
-        algorithm.general,
-    )
-    store_bytes *= not algorithm.steady
+    device, output_bytes = algorithm.device, algorithm.typical(sum(y.nbytes for y in algorithm.workload.outputs))
     unaligned_rows = row_bytes % 64 != 0 and row_bytes != algorithm.workload.output.nbytes
     possible: dict[Stores, bool] = {
         "plain": True,
-        "prefetched": general or output_bytes > device.cache_bytes[1] // 2,
+        "prefetched": output_bytes > device.cache_bytes[1] // 2,
         "aligned": unaligned_rows and store_bytes >= 16,
         "streaming": output_bytes > device.cache_bytes[1] // 2 and store_bytes >= 16,
     }
     # The last-level cache is shared with other cores, and often with other virtual machines.
     outgrows_cache = output_bytes > min(device.cache_bytes[2] // 4, 8 << 20)
-    default: Stores = "prefetched" if general or output_bytes > device.threads * device.cache_bytes[1] else "plain"
-    if outgrows_cache and possible["streaming"] and not scattered and (not unaligned_rows or row_bytes >= 2048):
+    default: Stores = "prefetched" if output_bytes > device.threads * device.cache_bytes[1] else "plain"
+    if (
+        outgrows_cache
+        and possible["streaming"]
+        and not scattered
+        and (not unaligned_rows or algorithm.typical(row_bytes) >= 2048)
+    ):
         default = "streaming"
     return pick("stores", get_args(Stores), default, possible.__getitem__)
 
@@ -69,9 +76,9 @@ def prefetch_output(k: Builder, outputs: Sequence[Buffer], position: Index, lane
             k.prefetch(output, position + (ahead + offset))
 
 
-def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple[int, int]:
+def pick_columns(pick: Pick, device: Device, width: Size, itemsize: int) -> tuple[int, int]:
     """Picks the lanes of a vector, and the number of elements of a row that one item takes."""
-    native = device.vector_bytes // itemsize
+    native, width = device.vector_bytes // itemsize, pick.typical(width)
     lanes = pick("lanes", (1, 2, 4, 8, 16), native if device.is_host else 1, lambda n: n <= width)
     vectors = pick(
         "vectors", (1, 4, 16, 64, 256), 64 if device.is_host else 1, lambda n: n == 1 or n * lanes < 4 * width
@@ -82,13 +89,13 @@ def pick_columns(pick: Pick, device: Device, width: int, itemsize: int) -> tuple
 def pick_group(
     pick: Pick,
     device: Device,
-    width: int,
-    height: int,
+    width: Size,
+    height: Size,
     default: tuple[int, int] | None = None,
     fits: Callable[[int, int], bool] = lambda across, down: True,
 ) -> tuple[int, int]:
     """Picks a work-group shape for a grid of `width` by `height` work-items. `fits` must accept 8 by 1."""
-    limits = device.groups
+    limits, width, height = device.groups, pick.typical(width), pick.typical(height)
     assert limits
     sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
     items = min(limits.items, sizes[-1])

@@ -1,6 +1,7 @@
 """Loop shapes that several schedules use. Each generator yields inside the loop that it builds."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import TypeVar, cast
 
 from tuner.backends.ir.builder import Builder
@@ -12,7 +13,7 @@ Span = tuple[Index, Index]
 N = TypeVar("N", bound=Index)
 
 
-def ceil_div(a: N, b: N | int) -> N:
+def ceil_div(a: N, b: Index) -> N:
     return cast(N, (a + (b - 1)) // b)
 
 
@@ -33,7 +34,7 @@ def power_above(n: int) -> int:
 def share(k: Builder, task: Expr, tasks: Index, pieces: Index) -> tuple[Expr, Expr]:
     """The range of pieces that falls to a task."""
     number = convert(task, I64)  # its product with `pieces` can overflow 32 bits, though each of them fits
-    tasks, pieces = (n if isinstance(n, int) else convert(n, I64) for n in (tasks, pieces))
+    tasks, pieces = (convert(n, I64) if isinstance(n, Expr) else n for n in (tasks, pieces))
     return k.let(k.index(number * pieces // tasks), "first"), k.let(k.index((number + 1) * pieces // tasks), "end")
 
 
@@ -44,6 +45,25 @@ def unflatten(k: Builder, flat: Expr, extents: Sequence[Index]) -> list[Index]:
         coordinates.append(k.let(flat % extent, "at"))
         flat = k.let(flat // extent)
     return [flat, *reversed(coordinates)] if extents else []
+
+
+def counted(k: Builder, first: Expr, end: Expr, extents: Sequence[Index]) -> Iterator[list[Index]]:
+    """Loops over a range of flat positions, and yields their row-major coordinates.
+
+    Dividing by an open extent takes tens of cycles, so the coordinates are then counted up instead.
+    """
+    if all(isinstance(extent, int) for extent in extents[1:]):
+        with k.loop("piece", first, end) as piece:
+            yield unflatten(k, piece, extents)
+        return
+    counters = [k.variable(at, "at") for at in unflatten(k, first, extents)]
+    with k.loop("piece", first, end), ExitStack() as carries:
+        yield [0 if extent == 1 else k.let(counter) for counter, extent in zip(counters, extents, strict=True)]
+        for counter, extent in zip(counters[:0:-1], extents[:0:-1], strict=True):
+            k.assign(counter, counter + 1)
+            carries.enter_context(k.when(counter.eq(extent)))
+            k.assign(counter, 0)
+        k.assign(counters[0], counters[0] + 1)
 
 
 def flatten(coordinates: Sequence[Index], extents: Sequence[Index]) -> Index:
@@ -96,6 +116,6 @@ def vector_or_scalars(k: Builder, start: Expr, stop: Index, lanes: int) -> Itera
     """One vector at `start`, or as much of it as lies before `stop`, lane by lane."""
     with k.when(start + lanes <= stop):
         yield start, lanes
-    if lanes > 1 and not (isinstance(stop, int) and stop % lanes == 0):
+    if lanes > 1 and (isinstance(stop, Expr) or stop % lanes != 0):
         with k.otherwise(), k.loop("x", start, stop) as x:
             yield x, 1

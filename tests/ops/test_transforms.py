@@ -159,7 +159,7 @@ def test_a_transpose_is_tiled(shape, axes, dtype, target):
 
     assert "depth" in tuner.compile(program, x, target=target).kernels[0].config
     for seed in range(8 if target != "opencl" else 3):
-        check_config(program, [x], target, seed, general=seed % 3 == 2)
+        check_config(program, [x], target, seed, is_open=seed % 3 == 2)
 
 
 def test_gather_nd_of_argwhere(target):

@@ -51,8 +51,8 @@ def test_index_operators_fuse_into_the_loads_and_stores_of_a_resize(after, dtype
         return AFTER[after](ops.resize(before, (29, 50), axes=(0, 1), mode="cubic", like=like), x)
 
     x = noise((40, 33, 3), dtype)
-    is_general = target != "opencl" and like is None
-    check_config(program, [x], target, 3 * is_general, general=is_general)
+    is_open = target != "opencl" and like is None
+    check_config(program, [x], target, 3 * is_open, is_open=is_open)
 
 
 def test_each_node_keeps_its_rounding(target):

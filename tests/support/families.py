@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from support import lowered, noise
+from support import check_open, lowered, noise
 from tuner import ops
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.device import Device, GroupLimits
 from tuner.backends.runtime.runner import Runner
 from tuner.measure.answers import check_for
@@ -81,14 +82,17 @@ def workload_of(name):
     program, inputs = FAMILIES[name]
     (step,) = (traced := lowered(program, inputs)).steps
     values = {**dict(enumerate(inputs)), **traced.constants}
-    return step.workload, [values[number] for number in step.reads]
+    return step.workload.at(Lengths()), [values[number] for number in step.reads]
 
 
 def check_sampled(name, backend, seeds):
     """Seed 0 is the default config."""
     workload, inputs = workload_of(name)
     for seed in seeds:
-        schedule = schedule_for(workload, backend.device, general=seed % 3 == 2)
+        if seed % 3 == 2:
+            check_open(*FAMILIES[name], "", seed, backend=backend)
+            continue
+        schedule = schedule_for(workload, backend.device)
         config = schedule.space.sample(seed) if seed else schedule.space.default
         configured = schedule.configured(config)
         runner = Runner(backend, configured.plan(), trial=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from tuner.backends.cpu.jit import Library, build_object
 from tuner.backends.cpu.translate import translate
-from tuner.backends.ir.expressions import evaluate
 from tuner.backends.targets import backend_for, resolve
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -37,21 +36,27 @@ class Fenced:
         libraries = [
             Library(build_object(translate(each.kernel, self.cpu), self.cpu), ["kernel"]) for each in plan.launches
         ]
-        return SimpleNamespace(run=partial(self._run, plan, libraries))
+        return lambda lengths: SimpleNamespace(run=partial(self._run, plan, libraries, lengths))
 
-    def _run(self, plan, libraries, *arrays):
+    def _run(self, plan, libraries, lengths, *arrays):
         given = {slot.name: array for slot, array in zip((*plan.inputs, *plan.written), arrays, strict=True)}
-        given |= {slot.name: np.full(slot.nbytes, 0xFF, np.uint8) for slot in plan.temporaries} | dict(plan.constants)
+        given |= {slot.name: np.full(lengths[slot.nbytes], 0xFF, np.uint8) for slot in plan.temporaries} | dict(
+            plan.constants
+        )
         for at_end in (False, True):
             held = {name: fenced(array, at_end) for name, array in given.items()}
             for launch, library in zip(plan.launches, libraries, strict=True):
-                sizes = launch.sizes(plan)
-                lengths = [evaluate(length, sizes) * buffer.type.itemsize for buffer, length in launch.kernel.scratch]
-                scratch = [fenced(np.full(n + -n % 64, 0xFF, np.uint8), at_end) for n in lengths]
+                if lengths[launch.when] <= 0:
+                    continue
+                sizes = lengths.of(nbytes for nbytes, _ in launch.signature.scratch)
+                scratch = [fenced(np.full(n + -n % 64, 0xFF, np.uint8), at_end) for n in sizes]
                 base = scratch[0].ctypes.data if scratch else 0
-                words = [*(held[name].ctypes.data for name in launch.slots), *sizes.values()]
+                words = [
+                    *(held[name].ctypes.data for name in launch.slots),
+                    *(lengths[each.size] for each in launch.kernel.sizes),
+                ]
                 words = np.array([*words, *(each.ctypes.data - base for each in scratch)], np.int64)
-                for task in range(evaluate(launch.kernel.grid[0].extent, sizes)):
+                for task in range(lengths[launch.kernel.grid[0].extent]):
                     _Kernel(library["kernel"])(words.ctypes.data, task, base)
         for slot in plan.written:
             given[slot.name][...] = held[slot.name]

@@ -67,14 +67,17 @@ def random_layer(draw, seed):
     ]
     given, before, after, turn = rng.randint(1, len(arrays)), rng.random() < 0.3, rng.random() < 0.5, rng.random()
 
+    first_trace = {}
+
     def program(*inputs):
         x, *others = (
             each.transpose(np.argsort(order).tolist())
             for each, order in zip([*inputs, *arrays[given:]], orders, strict=True)
         )
         y = layer(-x if before else x, *others)
+        shape = first_trace.setdefault("shape", y.shape)  # a later trace may have open lengths
         y = (
-            ops.maximum(y + noise(y.shape[-1:], y.dtype), noise(y.shape, y.dtype, 3))
+            ops.maximum(y + noise(shape[-1:], y.dtype), noise(shape, y.dtype, 3))
             if after and y.dtype.kind == "f"
             else y
         )

@@ -1,6 +1,7 @@
 """What many tests need."""
 
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import textwrap
 import time
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +18,21 @@ from hypothesis import given, settings
 
 import tuner
 from fences import Fenced
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import locate
 from tuner.database.records import Record, RunId, Task
 from tuner.database.sql.reader import Reader
 from tuner.database.sql.store import Store
+from tuner.errors import OpenLengthError
 from tuner.frontends.programs import trace_inputs
 from tuner.measure.answers import check_for, checks_for
 from tuner.measure.inputs import random_array
 from tuner.passes.lowering import lower_with
 from tuner.templates.evaluation import evaluate
-from tuner.templates.registry import schedule_for
+from tuner.templates.registry import algorithms_for, schedule_for
+from tuner.templates.variants import Variants, Wish
 
 ROOT = Path(__file__).parents[2]
 TUNE = [sys.executable, "-c", "from tuner.cli.main import main; main()"]
@@ -76,14 +81,54 @@ def lowered(program, inputs, device=None, **choices):
     return lower_with(trace_inputs(program, inputs), device or backend_for(resolve(None, None)).device, choices)
 
 
-def check_config(program, inputs, target, seed, *, general=False, device=None):
+def opened(program, inputs, rng, device):
+    """The program lowered with some open axes, which have any typical length. Equal lengths may share a `Dim`."""
+    dims = {}
+    for attempt in range(8):
+        specs = []
+        for x in inputs:
+            own = [
+                tuner.Dim(f"n{len(dims)}_{a}", typical=rng.choice([n, n, 1, 200, None])) for a, n in enumerate(x.shape)
+            ]
+            own = [dims.setdefault(n if rng.random() < 0.7 else dim, dim) for n, dim in zip(x.shape, own, strict=True)]
+            shape = [dim if rng.random() < 0.8 - attempt / 8 else n for n, dim in zip(x.shape, own, strict=True)]
+            specs.append(tuner.Spec(shape, x.dtype))
+        with suppress(OpenLengthError):  # such as the extents of weights
+            return lowered(program, specs, device)
+    return lowered(program, inputs, device)
+
+
+def check_open(program, inputs, target, seed, device=None, backend=None):
+    """As `check_config`, for kernels with open lengths. The config is drawn for the first variant."""
+    backend, rng = backend or backend_for(resolve(target, 3)), random.Random(seed)
+    traced = opened(program, inputs, rng, device := device or backend.device)
+    given, values = traced.lengths_of([x.shape for x in inputs]), {**dict(enumerate(inputs)), **traced.constants}
+    lengths = Lengths(given)
+    assert all(lengths[check.margin] >= 0 for check in traced.checks)
+    for step in traced.steps:
+        typical, workload = traced.typical[0].lengths, step.workload.at(lengths)
+        space = Variants(step.workload, device, [Wish(typical)]).schedule().space
+        variants = Variants(step.workload, device, [Wish(typical, config := space.sample(seed) if seed else None)])
+        operands, is_fenced = [values[number] for number in step.reads], target.startswith("cpu") and seed % 4 != 1
+        runner = Runner(Fenced(target) if is_fenced else backend, variants.lazy_plan(), trial=True)
+        algorithm = next(
+            a for a in algorithms_for(workload, device) if a.packings == variants.packings or not a.packings
+        )
+        assert check_for(algorithm, operands).fault(partial(runner, given=given)) == "", (str(step.workload), config)
+        found = evaluate(workload, operands)
+        values |= {n: np.array(found[node], order="C") for n, node in zip(step.writes, workload.results, strict=True)}
+
+
+def check_config(program, inputs, target, seed, *, is_open=False, device=None):
     """Runs a drawn config of each of a program's kernels against the reference. Seed 0 is the default config."""
     backend = backend_for(resolve(target, 3))
     traced = lowered(program, inputs, device or backend.device)
+    if is_open:
+        return check_open(program, inputs, target, seed, device)
     values = {**dict(enumerate(inputs)), **traced.constants}
     assert traced.steps
     for step in traced.steps:
-        schedule = schedule_for(step.workload, device or backend.device, general)
+        schedule = schedule_for(step.workload.at(Lengths()), device or backend.device)
         config = schedule.space.sample(seed) if seed else schedule.space.default
         operands, plan = [values[number] for number in step.reads], schedule.plan(config)
         check = check_for(schedule.algorithms[plan.algorithm], operands)

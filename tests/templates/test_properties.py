@@ -44,7 +44,7 @@ def test_every_family_is_right(target, name):
 def test_every_config_is_right(target, draw, count):
     @for_examples(target, count, SEEDS)
     def check(seed):
-        check_config(*draw(seed), target, 0 if seed % 7 == 0 else seed, general=seed % 5 == 0)
+        check_config(*draw(seed), target, 0 if seed % 7 == 0 else seed, is_open=seed % 5 in (0, 3))
 
 
 @pytest.mark.slow

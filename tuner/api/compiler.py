@@ -3,20 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tuner.backends.targets import backend_for, resolve
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.linking import with_packed_weights
-from tuner.compiled.open_sizes import steady_config
 from tuner.database.choosing.lookup import Choice, Lookup
 from tuner.database.location import Database, locate
-from tuner.database.records import Identity, Task
+from tuner.database.records import Task
 from tuner.errors import ArgumentError, NotTunedError
 from tuner.frontends.programs import Source, trace_inputs
+from tuner.graph.dims import Dims
 from tuner.passes.lowering import lower_with
+from tuner.templates.operators.workload import Workload
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
+from tuner.templates.variants import Variants, Wish
+
+Sizes = Sequence[tuple[Lengths, Workload | None]]
+"""See `Program.tunable`."""
 
 
 def compile(
@@ -28,40 +34,46 @@ def compile(
     strict: bool = False,
     configs: Sequence[Config] | None = None,
     casts: str = "flood_fill",
+    dims: Dims = None,
 ) -> Compiled:
     """Compiles a function over `ops`, or a model, for the shapes and dtypes of `inputs`. It never searches.
 
     Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
     the nearest record, else its default; with `strict=True` those last two are an error. `configs` forces one
-    config for each kernel. A config that `db` records as wrong on this device is never used.
+    config for each kernel. A config that `db` records as wrong on this device is never used. `dims` maps the
+    name of an open length to its value, or to a `Dim` that describes it.
     """
     where = resolve(target, threads)
-    device = backend_for(where).device
-    lowered = lower_with(trace_inputs(program, inputs), device, {"casts": casts})
-    workloads = lowered.workloads()
-    is_open = [number >= len(lowered.steps) for number in range(len(workloads))]
-    if configs is None:
-        with Lookup(locate(db), strict) as lookup:
-            found = {
-                (workload, steady): _choose(lookup, schedule_for(workload, device), strict, steady)
-                for workload, steady in dict.fromkeys(zip(workloads, is_open, strict=True))
-            }
-        # A network repeats its layers, and equal ones share their code.
-        shared = {each: Kernel(each[0], where, choice, steady=each[1]) for each, choice in found.items()}
-        kernels = [shared[each] for each in zip(workloads, is_open, strict=True)]
-    elif not isinstance(configs, list | tuple) or len(configs) != len(workloads):
-        raise ArgumentError(f"configs must be a list of {len(workloads)}, one config for each kernel")
-    else:
-        kernels = []
-        with Lookup(locate(db)) as lookup:
-            for workload, steady, config in zip(workloads, is_open, configs, strict=True):
-                choice = _given(lookup, schedule_for(workload, device), config, steady)
-                kernels.append(Kernel(workload, where, choice, steady=steady))
+    lowered = lower_with(trace_inputs(program, inputs, dims), backend_for(where).device, {"casts": casts})
+    steps = lowered.steps
+    if configs is not None and not (isinstance(configs, list | tuple) and len(configs) == len(steps)):
+        raise ArgumentError(f"configs must be a list of {len(steps)}, one config for each kernel")
+    with Lookup(locate(db), strict and configs is None) as lookup:
+        if configs is None:
+            # A network repeats its layers, and equal ones share their code.
+            firsts = {step.workload: step for step in steps}
+            shared = {key: _chosen(lookup, key, lowered.tunable(step), where, strict) for key, step in firsts.items()}
+            kernels = [shared[step.workload] for step in steps]
+        else:
+            pairs = zip(steps, configs, strict=True)
+            kernels = [_given(lookup, step.workload, lowered.tunable(step), where, config) for step, config in pairs]
     return Compiled(with_packed_weights(lowered, kernels), kernels, where)
 
 
-def _choose(lookup: Lookup, schedule: Schedule, strict: bool, steady: bool) -> Choice:
-    workload, choice = schedule.workload, lookup.choose(schedule, exact=strict or steady)
+def _chosen(lookup: Lookup, workload: Workload, sizes: Sizes, where: Target, strict: bool) -> Kernel:
+    schedules = [each and schedule_for(each, backend_for(where).device) for _, each in sizes]
+    choices = [_choose(lookup, each, strict) if each else Choice("default", is_tunable=False) for each in schedules]
+    if workload.dims and (schedule := next(filter(None, schedules), None)):
+        # Every size runs the same code, so a config that was wrong at any size is ruled out.
+        wrong, best = lookup.verdicts_at_any_size(schedule)
+        instead = next((config for config in best if config not in wrong), None)
+        choices = [each._replace(config=each.config or instead, wrong=tuple(wrong)) for each in choices]
+    wishes = [Wish(lengths, choice.config) for (lengths, _), choice in zip(sizes, choices, strict=True)]
+    return Kernel(workload, where, choices[0], wishes)
+
+
+def _choose(lookup: Lookup, schedule: Schedule, strict: bool) -> Choice:
+    workload, choice = schedule.workload, lookup.choose(schedule, exact=strict)
     if strict and choice.origin == "default" and 0 not in workload.output.shape:
         raise NotTunedError(
             f"{lookup.location} has no record of {workload} on {schedule.device}"
@@ -69,20 +81,22 @@ def _choose(lookup: Lookup, schedule: Schedule, strict: bool, steady: bool) -> C
             "run tuner.tune or `tune run` with the same target, threads and db. If an earlier release tuned this "
             "program, its kernels may have changed since: tune again"
         )
-    if not steady:
-        return choice
-    if choice.config or choice.wrong:
-        choice = choice._replace(config=steady_config(workload, schedule.device, choice))
-    return choice._replace(other_sizes=lookup.restricted_choices(Identity.of(schedule.device)))
+    return choice
 
 
-def _given(lookup: Lookup, schedule: Schedule, config: Config, steady: bool) -> Choice:
-    workload, device = schedule.workload, schedule.device
-    space = schedule_for(workload, device, steady=steady).space
+def _given(lookup: Lookup, workload: Workload, sizes: Sizes, where: Target, config: Config) -> Kernel:
+    device, (lengths, typical), wrong = backend_for(where).device, sizes[0], list[Config]()
+    space = Variants(workload, device, [Wish(lengths)]).schedule().space
     space.read(config)
-    if (config := space.fit(config)) in lookup.wrong_configs(Task.of(schedule)):
+    if typical:
+        schedule = schedule_for(typical, device)
+        wrong = (
+            lookup.verdicts_at_any_size(schedule)[0] if workload.dims else [*lookup.wrong_configs(Task.of(schedule))]
+        )
+    if (config := space.fit(config)) in wrong:
         raise ArgumentError(
             f"{lookup.location} records that the config {config} of {workload} gave a wrong answer on {device}; "
             "pass another, or leave configs out"
         )
-    return Choice("given", config, other_sizes=lookup.restricted_choices(Identity.of(device)) if steady else ())
+    choice = Choice("given", config, wrong=tuple(wrong), is_tunable=bool(typical))
+    return Kernel(workload, where, choice, [Wish(each, config) for each, _ in sizes])

@@ -10,6 +10,7 @@ import numpy as np
 from tuner.api.fingerprint import fingerprint
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Expr
+from tuner.backends.ir.sizes.symbols import tracing_user
 from tuner.backends.runtime.device import Array, Device
 from tuner.errors import ArgumentTypeError
 from tuner.graph.operations.arguments import broadcast, require_numbers
@@ -17,6 +18,7 @@ from tuner.graph.operations.arithmetic import promoted
 from tuner.graph.spec import Spec, is_python_number
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, as_operand_or_number, dispatch
+from tuner.ops.opening import Fixed
 from tuner.templates.custom.schedule import Operand
 from tuner.templates.operators.custom import CustomElementwise, CustomTemplate
 from tuner.templates.scheduling.space import Pick
@@ -60,6 +62,12 @@ class Elementwise(_Definition):
 class Template(_Definition):
     """An operator with its own knobs and schedule. Call an instance on arrays or tensors."""
 
+    takes_open_lengths = False
+    """If set, shapes may hold size expressions, and one kernel must be right for all of their values.
+
+    Otherwise `knobs` and `schedule` see integers, and each shape is compiled when it comes.
+    """
+
     def result(self, *inputs: Any) -> Spec:
         """The shape and dtype of the result, from a `Spec` of each input. By default they are the first input's."""
         first: Spec = inputs[0]
@@ -87,22 +95,28 @@ def _parameter_text(value: object) -> str:
 def _call(build: Callable[..., Tensor], inputs: Sequence[Any], as_given: Any, op: Any) -> Any:
     if not inputs:
         raise ArgumentTypeError(f"{op.name} was called with no input; pass one at least")
-    return dispatch(op.name, build, {f"input {n}": as_given(x, f"input {n}") for n, x in enumerate(inputs)}, op)
+    operands = {f"input {n}": as_given(x, f"input {n}") for n, x in enumerate(inputs)}
+    is_open = getattr(op.definition, "takes_open_lengths", True)
+    return dispatch(op.name, build, operands, op, fixed=Fixed(() if is_open else tuple(operands)))
 
 
 def _elementwise(*given: Any) -> Tensor:
     *operands, op = given
     tensors = promoted(operands)
-    shape = broadcast(**{f"input {number}": x.shape for number, x in enumerate(tensors)})
+    shape = broadcast(tensors[0].graph, **{f"input {number}": x.shape for number, x in enumerate(tensors)})
     result: Tensor = tensors[0].derived(op, tensors, shape, tensors[0].dtype)
     return result
 
 
 def _template(*given: Any) -> Tensor:
     *inputs, op = given
-    spec = op.definition.result(*(Spec(x.shape, require_numbers(x.dtype, "an input")) for x in inputs))
+    graph, specs = inputs[0].graph, [Spec(x.shape, require_numbers(x.dtype, "an input")) for x in inputs]
+    with tracing_user(graph.tensor):
+        spec = op.definition.result(*specs)
     if not isinstance(spec, Spec) or None in spec.shape:
         raise ArgumentTypeError(f"{op.name}.result returned {spec!r:.60}; return a tuner.Spec with every length")
+    for length in spec.shape:
+        graph.require(length, lambda: f"{op.name}.result gives shape {spec.shape}, with a negative length")
     op = dataclasses.replace(op, dtype=require_numbers(spec.dtype, "the result").name)
-    result: Tensor = inputs[0].graph.add(op, inputs, spec.shape, spec.dtype)
+    result: Tensor = graph.add(op, inputs, spec.shape, spec.dtype)
     return result

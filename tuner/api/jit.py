@@ -13,15 +13,18 @@ from tuner.api.captures import Captures
 from tuner.api.compiler import compile
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input, is_result, mapped, signature, targets
+from tuner.api.varying import Family
+from tuner.backends.ir.sizes.symbols import dims_of
+from tuner.backends.runtime.plan import Shape
 from tuner.compiled.compiled import Compiled
 from tuner.database.caches import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
-from tuner.graph.spec import as_any_array, image_mode
+from tuner.graph.spec import Spec, as_any_array, image_mode
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
 
 JIT_CACHE_SIZE = 64
-_WARNS_AT_COMPILATION = 9
+_MANY_COMPILATIONS = 9
 
 
 class _Entry(NamedTuple):
@@ -36,7 +39,7 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
 
     Arrays, floats and NumPy scalars are inputs, and their shapes and dtypes are in the signature. So are the values
     of integers, bools, strings and None. The function is traced again when a value that it captures has changed.
-    Use it bare, or with the options of `compile`.
+    If it keeps recompiling, the axes that have varied are opened. Use it bare, or with the options of `compile`.
 
     >>> import numpy as np, tuner
     >>> @tuner.jit(threads=1)
@@ -53,19 +56,25 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
     if not callable(function):
         raise ArgumentTypeError(f"jit takes a function, not {function!r:.60}; give a model to tuner.compile")
 
-    compilations, has_own_out = itertools.count(1), "out" in inspect.signature(function).parameters
+    compilations, warnings_due = itertools.count(1), itertools.count()
+    has_own_out = "out" in inspect.signature(function).parameters
 
     @functools.lru_cache(JIT_CACHE_SIZE)
     def slot_for(*key: Any) -> list[_Entry | None]:
         return [None]
 
+    @functools.lru_cache(JIT_CACHE_SIZE)
+    def family_for(*key: Any) -> Family[_Entry]:
+        return Family()
+
     program_caches.add(slot_for)
+    program_caches.add(family_for)
 
     @functools.wraps(function, updated=["__dict__"] if inspect.isfunction(function) else [])
     def call(*arguments: Any, **named: Any) -> Any:
         out = None if has_own_out else named.pop("out", None)
         inputs: list[Any] = []
-        key = [signature(each, inputs) for each in arguments]
+        key: list[Any] = [signature(each, inputs) for each in arguments]
         if named:
             key += ("by name", signature(named, inputs))
         if tracing.get() and _holds_tensor((inputs, out)):
@@ -88,9 +97,19 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         entry = slot[0]
         changed = entry.captures.changed() if entry else None
         if entry is None or changed is not None:
-            if next(compilations) == _WARNS_AT_COMPILATION:
-                warnings.warn(_advice(function, changed), stacklevel=2)
-            entry = slot[0] = _compile(function, arguments, named, options)
+            kinds = (each if each is float else (len(each[0]), *each[1:]) for each in key[len(key) - len(inputs) :])
+            family, shapes = family_for(*key[: len(key) - len(inputs)], *kinds), [each.shape for each in inputs]
+            family.note(shapes)
+            entry = family.opened
+            if entry is None or entry.captures.changed() is not None or not entry.compiled._accepts(shapes):
+                build = functools.partial(_compile, function, arguments, named, options)
+                is_often = next(compilations) >= _MANY_COMPILATIONS
+                entry = family.open(build) if is_often and changed is None else None
+                if entry is None or not entry.compiled._accepts(shapes):
+                    entry = build(())
+                    if is_often and next(warnings_due) == 0:
+                        warnings.warn(_advice(function, changed, family.refusal), stacklevel=2)
+            slot[0] = entry
         if type(entry.layout) is np.ndarray:
             return entry.compiled(*inputs, out=out)
         results = iter(entry.compiled(*inputs, out=None if out is None else tuple(targets(out, entry.layout))))
@@ -100,24 +119,36 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
 
 
 def _compile(
-    function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any], options: Mapping[str, Any]
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    named: Mapping[str, Any],
+    options: Mapping[str, Any],
+    shapes: Sequence[Shape],
 ) -> _Entry:
+    """`shapes` are the inputs' shapes with open lengths, or empty to compile for the inputs as they are."""
     flat = FlatCall(function, arguments, named)
     others = mapped((arguments, named), is_input, lambda *_: None)
     captures = Captures(function, *others)
-    compiled = compile(flat, *flat.inputs, **options)
+    inputs = list(flat.inputs)
+    for position, shape in enumerate(shapes):
+        if dims_of(shape):
+            if image_mode(inputs[position]):
+                raise ArgumentTypeError("a Pillow image has fixed lengths")
+            inputs[position] = Spec(shape, as_any_array(inputs[position], "an input").dtype)
+    compiled = compile(flat, *inputs, **options)
     captures.ignore_side_effects()
     return _Entry(compiled, captures, flat.layout, others)
 
 
-def _advice(function: object, changed: str | None) -> str:
+def _advice(function: object, changed: str | None, refusal: str) -> str:
     start = f"{getattr(function, '__name__', 'a jitted function')} keeps recompiling"
     if changed is not None:
         return f"{start}: it reads {changed}, which has changed. Pass a value that changes as an argument"
+    if refusal:
+        return f"{start}: its inputs' lengths vary, and it cannot be compiled with those lengths open ({refusal})"
     return (
-        f"{start}: it has been compiled {_WARNS_AT_COMPILATION} times. An integer's value is part of the signature, "
-        "so pass one that varies as a float or a NumPy scalar, such as np.int32(n). To compile once for all sizes, "
-        "give tuner.compile open dimensions, as in tuner.Spec((None, None, 3), 'uint8')"
+        f"{start}: it has been compiled {_MANY_COMPILATIONS} times. An integer's value is part of the signature, "
+        "so pass one that varies as a float or a NumPy scalar, such as np.int32(n)"
     )
 
 

@@ -19,11 +19,12 @@ from tuner.backends.cpu.host import Cpu, refusal
 from tuner.backends.ir import grammar as ir
 from tuner.backends.runtime.device import Array, Backend
 from tuner.backends.runtime.linker import Part
-from tuner.backends.runtime.plan import BindCount, Counted, Launch, Plan, Prebuilt, Slot
+from tuner.backends.runtime.plan import BindCount, Check, Launch, Plan, Prebuilt, Slot
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import format1, manifest
 from tuner.compiled.archive import unzipped
 from tuner.compiled.compiled import Compiled
+from tuner.compiled.saved_sizes import SizeReader
 from tuner.compiled.saving import as_path, encoded
 from tuner.errors import DeviceError, ModelError, TunerError
 from tuner.graph.spec import Spec
@@ -85,6 +86,7 @@ class Loaded(Compiled):
         self._origin, archive = (members, path, threads), _Archive(members)
         with _load_errors(path):
             described = archive.description()
+            archive.size = SizeReader(described.atoms)
             backend = archive.backend(described.machine, threads)
             part = Part(archive.plan(described.plan), described.reads, described.writes)
             kernels = list(map(archive.described, described.kernels))
@@ -103,6 +105,8 @@ class _Archive:
     def __init__(self, members: manifest.Members) -> None:
         self._members, self._has_binaries = members, True
         self._texts: dict[str, str] = {}  # equal kernels share their source
+        self._kernels: dict[object, Prebuilt] = {}
+        self.size = SizeReader([])
 
     def read(self, member: str) -> bytes:
         return bytes(self._members[member])
@@ -142,15 +146,15 @@ class _Archive:
 
     def program(self, described: manifest.Manifest) -> Program:
         return Program(
-            arguments=tuple(map(_spec, described.arguments)),
+            arguments=tuple(map(self.spec, described.arguments)),
             names=tuple(each.name for each in described.arguments),
             constants={},
             steps=(),
-            results=tuple((each.value, _spec(each)) for each in described.results),
+            results=tuple((each.value, self.spec(each)) for each in described.results),
             returns_tuple=described.returns_tuple,
             narrowed=tuple((position, np.dtype(dtype)) for position, dtype in described.narrowed),
             pinned={position: self.array(member) for position, member in described.pinned.items()},
-            rest=None,
+            checks=tuple(map(self.check, described.checks)),
             result_names=tuple(each.name for each in described.results if each.name),
             refused_modes={position: frozenset(modes) for position, modes in described.refused_modes.items()},
         )
@@ -160,29 +164,36 @@ class _Archive:
         return LoadedKernel(k.name, k.description, k.config, k.origin, *times, tuple(k.notes), self.text(k.source))
 
     def plan(self, plan: manifest.Plan) -> Plan:
-        sizes: dict[str, int] = {}
         steps = tuple(
-            self.launch(step, sizes) if isinstance(step, manifest.Launch) else BindCount(step.name, step.slot)
+            self.launch(step)
+            if isinstance(step, manifest.Launch)
+            else BindCount(self.size.dim(step.dim), step.slot, self.size(step.most))
             for step in plan.steps
         )
         constants = {name: self.array(member) for name, member in plan.constants.items()}
-        return Plan(_slots(plan.inputs), _slots(plan.outputs), steps, _slots(plan.temporaries), constants, sizes)
+        return Plan(self.slots(plan.inputs), self.slots(plan.outputs), steps, self.slots(plan.temporaries), constants)
 
-    def launch(self, launch: manifest.Launch, sizes: dict[str, int]) -> Launch:
-        """Converts one launch, and adds its size arguments to the plan's `sizes`."""
-        own = {ir.Var(ir.type_of(dtype), f"size{n}"): size for n, (size, dtype) in enumerate(launch.sizes, len(sizes))}
-        sizes |= {variable.name: size for variable, size in own.items()}
+    def launch(self, launch: manifest.Launch) -> Launch:
         signature = ir.Signature(
-            launch.name, tuple(launch.slots), tuple(own), tuple(launch.scratch), tuple(launch.grid)
+            launch.name,
+            tuple(f"buffer{number}" for number in range(len(launch.slots))),
+            tuple(ir.Argument(ir.type_of(dtype), self.size(size)) for size, dtype in launch.sizes),
+            tuple((self.size(nbytes), space) for nbytes, space in launch.scratch),
+            tuple((self.size(extent), group) for extent, group in launch.grid),
         )
-        code = self.read(launch.code) if self._has_binaries else b""
-        return Launch(Prebuilt(signature, self.text(launch.source), code))
+        if (key := (signature, launch.source, launch.code)) not in self._kernels:  # a network repeats its layers
+            code = self.read(launch.code) if self._has_binaries else b""
+            self._kernels[key] = Prebuilt(signature, self.text(launch.source), code)
+        return Launch(
+            self._kernels[key], dict(zip(signature.buffers, launch.slots, strict=True)), self.size(launch.when)
+        )
 
+    def slots(self, slots: list[manifest.Slot]) -> tuple[Slot, ...]:
+        return tuple(Slot(each.name, tuple(map(self.size, each.shape)), each.dtype) for each in slots)
 
-def _slots(slots: list[manifest.Slot]) -> tuple[Slot, ...]:
-    return tuple(Slot(each.name, each.shape, each.dtype, each.counted and Counted(*each.counted)) for each in slots)
+    def spec(self, tensor: manifest.Tensor) -> Spec:
+        return Spec(map(self.size, tensor.shape), np.lib.format.descr_to_dtype(ast.literal_eval(tensor.dtype)))
 
-
-def _spec(tensor: manifest.Tensor) -> Spec:
-    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(tensor.dtype))
-    return Spec(tensor.shape, dtype)
+    def check(self, check: manifest.Check) -> Check:
+        origins = tuple((self.size.dim(dim), origin) for dim, origin in check.origins)
+        return Check(self.size(check.margin), check.message, origins, check.is_index)

@@ -25,10 +25,14 @@ def check(what: str, folder: Path | None, saved: Path | None, target: str | None
         refuse_log(path, "another file")
 
 
-def build(what: str, words: Sequence[str], folder: Path | None, saved: Path | None, **options: Any) -> dict[str, Any]:
+def build(
+    what: str, words: Sequence[str], dims: Sequence[str], folder: Path | None, saved: Path | None, **options: Any
+) -> dict[str, Any]:
     """`options` are those of `compile`. Returns what `--json` prints."""
     with files_read() as inputs:
-        programs = for_each(what, words, lambda given: (given.name, compile(given.program, *given.inputs, **options)))
+        programs = for_each(
+            what, words, dims, lambda x: (x.name, compile(x.program, *x.inputs, dims=x.dims, **options))
+        )
     name = Path(what).stem if what.lower().endswith(".toml") else programs[0][0]
     files = [*(library_files(folder, name) if folder else ()), *([saved] if saved else ())]
     for file in files:

@@ -34,6 +34,10 @@ Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: all tha
 Seed = Annotated[int | None, typer.Option(help="Seeds the search and the random data.")]
 Sampler = Annotated[str, typer.Option(help="model, or one of the baselines: random and tpe.")]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask cluster's workers.")]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=LENGTHS", help="An open dimension's typical lengths, such as seq=1,128."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -41,6 +45,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 def run(
     what: What,
     words: Words = None,
+    dims: Dims = None,
     trials: Trials = None,
     seconds: Annotated[float | None, typer.Option(help="Stop after so long in all. Default: 20 a kernel.")] = None,
     target: Target = None,
@@ -60,7 +65,7 @@ def run(
     from tuner.tuning.jobs import Budget
 
     with search(
-        what, words or [], Budget(trials, seconds, seed, sampler, started), target, threads, db, cluster
+        what, words or [], dims or [], Budget(trials, seconds, seed, sampler, started), target, threads, db, cluster
     ) as result:
         if as_json:
             print(json.dumps(dataclasses.asdict(result)))
@@ -72,6 +77,7 @@ def run(
 def build(
     what: What,
     words: Words = None,
+    dims: Dims = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write an object file and a C header here.")
     ] = None,
@@ -99,9 +105,11 @@ def build(
         from tuner.cli.search import search
         from tuner.tuning.jobs import Budget
 
-        with search(what, words or [], Budget(trials, seconds, seed, sampler), target, threads, db, cluster):
+        with search(
+            what, words or [], dims or [], Budget(trials, seconds, seed, sampler), target, threads, db, cluster
+        ):
             pass
-    built = build.build(what, words or [], output, save, target=target, threads=threads, db=db)
+    built = build.build(what, words or [], dims or [], output, save, target=target, threads=threads, db=db)
     for line in [json.dumps(built)] if as_json else map(display.printable, built["files"]):
         print(line)
 

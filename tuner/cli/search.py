@@ -14,6 +14,7 @@ from tuner.tuning.jobs import Budget, Result, Traced
 def search(
     what: str,
     words: Sequence[str],
+    dims: Sequence[str],
     budget: Budget,
     target: str | None,
     threads: int | None,
@@ -21,7 +22,9 @@ def search(
     cluster: str | None = None,
 ) -> Iterator[Result]:
     """Tunes and yields the result. Records that missed the database raise only after the caller has shown it."""
-    programs = for_each(what, words, lambda given: Traced.of(given.program, given.inputs, given.label))
+    programs = for_each(
+        what, words, dims, lambda given: Traced.of(given.program, given.inputs, given.label, given.dims)
+    )
     if all(program.is_empty for program in programs):
         raise ArgumentError("the result has no elements, so there is nothing to tune; give every axis a length")
     with open_run(target, threads, db, budget, cluster) as tuning:

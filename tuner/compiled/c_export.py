@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.backends.cpu.backend import CpuBackend
-from tuner.backends.cpu.standalone import Function, Status, build_standalone
+from tuner.backends.cpu.standalone import Function, Reported, Status, build_standalone
+from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, is_nonnegative, substituted
 from tuner.backends.runtime.linker import link
+from tuner.backends.runtime.plan import Plan, Shape
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.linking import parts_of
-from tuner.compiled.saving import require_fixed, writing
+from tuner.compiled.saving import require_built, writing
 from tuner.errors import ArgumentError
+from tuner.graph.dims import describe_range
 from tuner.graph.spec import NUMBERS, Spec
 from tuner.passes.program import Program
 
@@ -26,6 +29,7 @@ _HEADER = """\
  * {origin}
  *
  * Arrays are contiguous and row-major, and a result overlaps no other array. float16 is held as its bits.
+ * An open length, such as {{n}} in a shape, is the parameter len_n.
  * `threads` is the most that a call may use, or 0 for {threads}. Any number of calls may run at once.
  * Each function returns one of the statuses below. After a failure, its results hold anything.
  */
@@ -52,7 +56,7 @@ extern "C" {{
 
 
 class _Parameter(NamedTuple):
-    slot: str
+    slot: str | Dim | Reported
     declaration: str
     comment: str
 
@@ -77,7 +81,7 @@ def write_library(folder: Path, name: str, programs: Sequence[tuple[str, Compile
     functions: dict[str, Function] = {}
     declarations = []
     for own, compiled in programs:
-        require_fixed(compiled._program, "built")
+        require_built(compiled.kernels, "built")
         symbol = code_path.stem if own == name else f"tuner_{_identifier(own)}"
         while symbol in functions:
             symbol += "_"
@@ -134,12 +138,12 @@ def _quoted(name: str) -> str:
 
 
 def _function(name: str, program: Program, kernels: Sequence[Kernel]) -> tuple[Function, list[_Parameter]]:
-    """Links all kernels into one C function. The result of an argwhere gets room for every element of its mask."""
+    """Links all kernels into one C function. A result that depends on a count needs room for the worst case."""
     parts = parts_of(program, kernels)
     arguments = [number for number in range(len(program.arguments)) if number not in program.pinned]
     read = [number for number in arguments if any(number in part.reads for part in parts)]
     written = list(dict(program.results))
-    plan = link(parts, read, written, {**program.constants, **program.pinned})
+    plan = link(parts, read, written, {**program.constants, **program.pinned}, program.typical[0].lengths)
     slots = dict(zip((*read, *written), (*plan.inputs, *plan.outputs), strict=True))
 
     parameters = []
@@ -147,14 +151,34 @@ def _function(name: str, program: Program, kernels: Sequence[Kernel]) -> tuple[F
     for number in arguments:
         slot, spec = slots[number].name if number in slots else f"unused{number}", program.arguments[number]
         parameters.append(_Parameter(slot, f"const {_c_type(spec)} *{names[number]}", str(spec)))
+    dims = list(dict.fromkeys(size for _, _, size in program.open_axes if isinstance(size, Dim)))
+    names = _distinct({number: f"len_{_identifier(dim.name)}" for number, dim in enumerate(dims)})
+    for number, dim in enumerate(dims):
+        parameters.append(_Parameter(dim, f"int64_t {names[number]}", f"{{{dim}}}, {describe_range(dim)}"))
     for position, (number, spec) in enumerate(program.results):
-        own, comment = f"out{position}" if program.returns_tuple else "out", str(spec)
-        if counted := slots[number].counted:
-            comment += f", with room for ? = {slots[number].shape[counted.axis]}"
-        parameters.append(_Parameter(slots[number].name, f"{_c_type(spec)} *{own}", comment))
-        if counted:
-            parameters.append(_Parameter(counted.name, f"int64_t *{own}_count", "receives that length"))
-    return Function(name, plan, [each.slot for each in parameters]), parameters
+        own, counted = f"out{position}" if program.returns_tuple else "out", _counted_axes(spec.shape, plan)
+        shown = Spec([None if axis in counted else n for axis, n in enumerate(spec.shape)], spec.dtype)
+        room = "".join(f", with room for ? = {most}" for most in counted.values())
+        parameters.append(_Parameter(slots[number].name, f"{_c_type(spec)} *{own}", f"{shown}{room}"))
+        for axis in counted:
+            count = f"int64_t *{own}_count{axis if len(counted) > 1 else ''}"
+            parameters.append(_Parameter(Reported(spec.shape[axis]), count, "receives that length"))
+    return Function(name, plan, [each.slot for each in parameters], program.checks), parameters
+
+
+def _counted_axes(shape: Shape, plan: Plan) -> dict[int, Size]:
+    """The axes whose lengths depend on the data, each with its greatest length."""
+    found = {}
+    for axis, length in enumerate(shape):
+        for dim, _, most in reversed(plan.counts):
+            if dim in dims_of([length]):
+                growth = substituted(length, {dim: dim + 1}) - length
+                if not (is_nonnegative(growth) or is_nonnegative(-growth)):
+                    raise ArgumentError(
+                        f"a result's length is {length}, whose greatest value is not known; save the program instead"
+                    )
+                length = found[axis] = substituted(length, {dim: most if is_nonnegative(growth) else 0})
+    return found
 
 
 def _distinct(names: Mapping[int, str]) -> dict[int, str]:

@@ -2,70 +2,75 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
-from itertools import compress
+from functools import cached_property
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.device import Array, Backend, GroupLimitError
 from tuner.backends.runtime.linker import Part
 from tuner.backends.runtime.memory import HOST, Memory, is_on_device
 from tuner.backends.runtime.output_pool import allocator
-from tuner.backends.runtime.runner import Runner
+from tuner.backends.runtime.plan import BindCount, Launch, Shape, Slot
+from tuner.backends.runtime.runner import KEPT_SIZES, Bound, Given, Runner, new_faults, raise_fault
 from tuner.backends.targets import Target, backend_for
+from tuner.compiled.arguments import check_array, checked_argument, checked_out
 from tuner.compiled.explanation import explain
 from tuner.compiled.group_limits import within_group_limits
 from tuner.compiled.kernel import Kernel, is_crop
 from tuner.compiled.linking import linked
-from tuner.compiled.open_sizes import OpenSizes
 from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
-from tuner.graph.spec import NUMBERS, Spec, as_array, is_python_number, number_as
+from tuner.graph.spec import NUMBERS, Spec
 from tuner.passes.program import Program
-from tuner.templates.operators.workload import Shape
-
-_KEPT_SIZES = 64
 
 
 class Compiled:
     """What `tuner.compile` returns. Threads may share one, and it can be pickled for other processes."""
 
     def __init__(self, program: Program, kernels: Sequence[Kernel], target: Target) -> None:
-        """`kernels` has one for each step of the program, then those of its open part. Weights are already packed."""
-        self._target = target
+        """`kernels` has one for each step of the program. Weights are already packed."""
+        self._target, backend = target, backend_for(target)
         try:
-            self._link(program, kernels)
+            self._start(program, kernels, backend, linked(program, kernels))
         except GroupLimitError:
-            self._link(program, within_group_limits(kernels, len(program.steps), target))
-
-    def _link(self, program: Program, kernels: Sequence[Kernel]) -> None:
-        self._start(program, kernels, backend_for(self._target), linked(program, kernels))
-        if program.rest and self._runner:
-            sizes = OpenSizes(program.rest, kernels[len(program.steps) :], self._target)
-            self._rest_for = lru_cache(_KEPT_SIZES)(partial(_rest_for, sizes, self._target))
-            sizes.prepare()
+            kernels = within_group_limits(kernels, target)
+            self._start(program, kernels, backend, linked(program, kernels))
 
     def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part) -> None:
         self.kernels = tuple(kernels)
         self._program, self._backend, self._part, self._where = program, backend, part, str(backend.device)
-        self._runner = None if backend.refusal else Runner(backend, part.plan)  # None if built for another machine
-        # Fast path: a call on plain arrays goes straight to the native entry point, which checks them itself.
-        self._allocate: Callable[[], Array] | None = None
-        self._allocate_each: list[Callable[[], Array]] = []
-        if (
-            self._runner
-            and (executable := self._runner.executable)
-            and backend.shares_host_memory
-            and not (program.rest or program.narrowed or program.pinned)
-            and tuple(part.reads) == tuple(range(len(program.arguments)))
+        # There is no runner if it was built for another machine.
+        self._runner = None if backend.refusal else Runner(backend, part.plan, checks=program.checks)
+        self._is_direct = (
+            backend.shares_host_memory
+            and not (backend.refusal or part.plan.counts or program.narrowed or program.pinned)
             and all(spec.dtype in NUMBERS for spec in (*program.arguments, *(spec for _, spec in program.results)))
-        ):
-            self._run, allocators = executable.run, [allocator(slot.shape, slot.dtype) for slot in part.plan.outputs]
-            if program.returns_tuple:
-                positions = {number: position for position, number in enumerate(part.writes)}
-                self._allocate_each, self._order = allocators, [positions[number] for number, _ in program.results]
-            else:
-                (self._allocate,) = allocators
+        )
+        self._by_shapes: dict[tuple[Shape, ...], Callable[..., Any]] = {}
+        self._direct: Callable[..., Any] | None = None
+        if self._is_direct and not (program.open_axes or part.plan.choices):
+            self._direct = self._direct_for(())
+
+    def _direct_for(self, given: Given) -> Callable[..., Any]:
+        assert self._runner
+        program, (_, reads, writes) = self._program, self._part
+        order = [writes.index(number) for number, _ in program.results] if program.returns_tuple else None
+        call = _direct_call(self._runner.bound(given), order)
+        if tuple(reads) == tuple(range(len(program.arguments))):
+            return call
+        lengths = Lengths(given)
+        unread = [(n, lengths.of(spec.shape), spec.dtype) for n, spec in enumerate(program.arguments) if n not in reads]
+
+        def call_with_read(*arrays: Any) -> Any:
+            fit = len(arrays) == len(program.arguments) and all(
+                type(arrays[n]) is np.ndarray and (arrays[n].shape, arrays[n].dtype) == (shape, dtype)
+                for n, shape, dtype in unread
+            )
+            return call(*(arrays[n] for n in reads)) if fit else None
+
+        return call_with_read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._program, self.kernels, self._target)
@@ -75,17 +80,44 @@ class Compiled:
 
         On OpenCL, given any `pyopencl.array.Array`, it runs on the first one's queue and leaves its results there.
         """
-        if out is None and self._allocate:
-            result = self._allocate()
-            if self._run(*arrays, result):
+        if out is None and (direct := self._direct or self._direct_by_shapes(arrays)):
+            result = direct(*arrays)
+            if result is not None:
                 return result
-            del result
-        elif out is None and self._allocate_each:
-            results = [allocate() for allocate in self._allocate_each]
-            if self._run(*arrays, *results):
-                return tuple(map(results.__getitem__, self._order))
-            del results
         return self._call_checked(arrays, out)
+
+    def _direct_by_shapes(self, arrays: Sequence[Any]) -> Callable[..., Any] | None:
+        shapes: Any = tuple([array.shape if type(array) is np.ndarray else None for array in arrays])
+        if (direct := self._by_shapes.get(shapes)) or not (self._is_direct and self._has_fixed_lengths(shapes)):
+            return direct
+        if len(self._by_shapes) >= KEPT_SIZES:
+            self._by_shapes = {}
+        direct = self._by_shapes[shapes] = self._direct_for(self._program.lengths_of(shapes))
+        return direct
+
+    def _has_fixed_lengths(self, shapes: Sequence[Any]) -> bool:
+        specs = self._program.arguments
+        return len(shapes) == len(specs) and None not in shapes and all(map(Spec.takes, specs, shapes))
+
+    def _accepts(self, shapes: Sequence[Shape], free: Given = ()) -> bool:
+        """Whether a call with these shapes passes the checks on its lengths. `free` has those that no input has."""
+        try:
+            lengths = Lengths(self._program.lengths_of(shapes) + free) if self._has_fixed_lengths(shapes) else None
+        except ArgumentError:
+            return False
+        later = {count.dim for count in self._part.plan.counts}
+        checks = (check for check in self._program.checks if later.isdisjoint(dict(check.origins)))
+        return lengths is not None and all(lengths[check.margin] >= 0 for check in checks)
+
+    def _bound_to(self, shapes: Sequence[Shape], free: Given) -> Callable[..., Any]:
+        """The program for arrays of these shapes, which it `_accepts`."""
+        direct = self._direct_for(self._program.lengths_of(shapes) + free) if self._is_direct else None
+
+        def call(*arrays: Any) -> Any:
+            result = direct(*arrays) if direct else None
+            return self._call_checked(arrays, None, free) if result is None else result
+
+        return call
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -115,7 +147,7 @@ class Compiled:
 
     def explain(self) -> str:
         """Lists each kernel's operators, its schedule and that schedule's origin, then each one's share of the time."""
-        return explain(self._program, self.kernels, self._part.plan.temporaries, self._where)
+        return explain(self.kernels, self._part.plan.temporaries, self._where)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes its code and constants as one file, for `tuner.load`."""
@@ -135,7 +167,7 @@ class Compiled:
         same_shapes = [array.shape for array in arrays] == [spec.shape for spec in program.arguments]
         return same_shapes and all(np.array_equal(arrays[number], value) for number, value in program.pinned.items())
 
-    def _call_checked(self, arrays: Sequence[Any], out: Any) -> Any:
+    def _call_checked(self, arrays: Sequence[Any], out: Any, free: Given = ()) -> Any:
         program = self._program
         if self._runner is None:
             raise DeviceError(f"{self._backend.refusal}; it can be saved for another machine, but not called here")
@@ -144,18 +176,18 @@ class Compiled:
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
         program.check_images(arrays)
         given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
-        memory = self._backend.memory(given, bool(program.rest) or self._part.plan.binds_counts)
+        memory = self._backend.memory(given, bool(self._part.plan.counts))
         with memory:
-            return self._call_in(memory, arrays, out)
+            return self._call_in(memory, arrays, out, free)
 
-    def _call_in(self, memory: Memory, arrays: Sequence[Any], out: Any) -> Any:
+    def _call_in(self, memory: Memory, arrays: Sequence[Any], out: Any, free: Given = ()) -> Any:
         program = self._program
         inputs = [
             checked_argument(*each, memory) for each in zip(arrays, program.arguments, program.names, strict=True)
         ]
         targets = {} if out is None else self._targets(out, memory)
         apart = dict(compress(targets.items(), memory.apart([*targets.values()], inputs))) if targets else {}
-        values = self._values(inputs, apart, memory)
+        values = self._values(inputs, apart, memory, program.lengths_of([array.shape for array in inputs]) + free)
         results = {
             n: values[n] if spec.dtype in NUMBERS else memory.viewed(values[n], values[n].shape[:-1], spec.dtype)
             for n, spec in program.results
@@ -167,14 +199,16 @@ class Compiled:
 
         for number, target in targets.items():
             if target.shape != results[number].shape:  # an open length is known only now
-                _check(target, Spec(results[number].shape, target.dtype), "out")
+                check_array(target, Spec(results[number].shape, target.dtype), "out")
         # An `out` that overlaps an input is written only now that nothing more will be read.
         for number, target in targets.items():
             if target is not results[number] and not memory.any_shared([target, results[number]]):
                 memory.copy(target, results[number])
         return tuple(out) if program.returns_tuple else out
 
-    def _values(self, arguments: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> dict[int, Any]:
+    def _values(
+        self, arguments: Sequence[Any], offered: Mapping[int, Any], memory: Memory, given: Given
+    ) -> dict[int, Any]:
         """Runs the program on checked arrays, and returns its values by number, including the results.
 
         A result is written straight into the array that is offered for it, if that fits and nothing can fail later.
@@ -183,88 +217,57 @@ class Compiled:
         assert runner
         program.check_values(lambda position: memory.fetch(arguments[position]))
         values = {**dict(enumerate(arguments)), **program.constants}
-        may_fail = program.rest or plan.checks_indices or plan.binds_counts
-        usable = (
-            {}
-            if may_fail or not offered
-            else {position: offered[n] for position, n in enumerate(writes) if n in offered}
-        )
+        stage = runner.bound(given)
+        usable = {position: offered[n] for position, n in enumerate(writes) if n in offered}
+        if stage.checks_indices or plan.counts or any(x.shape != stage.outputs[n].shape for n, x in usable.items()):
+            usable = {}
         outputs = None
         if len(program.steps) == 1 and memory is HOST and any(map(is_crop, arguments)):
-            outputs = self.kernels[0].on_crops([values[n] for n in program.steps[0].reads], usable)
+            outputs = self.kernels[0].on_crops([values[n] for n in program.steps[0].reads], usable, given)
         if outputs is None:
-            inputs = [memory.fitted(values[n], slot) for n, slot in zip(reads, plan.inputs, strict=True)]
-            outputs = runner(inputs, usable, memory)
-        values.update(zip(writes, outputs, strict=True))
-        if program.rest:
-            given = [values[number] for number in program.rest.reads]
-            rest = self._rest_for(program.rest.shapes_of(given))
-            theirs = dict(zip(program.rest.writes, dict(rest._program.results), strict=True))
-            done = rest._values(given, {theirs[n]: array for n, array in offered.items() if n in theirs}, memory)
-            values |= {number: done[their] for number, their in theirs.items()}
-        return values
+            inputs = [
+                memory.fitted(values[n], Slot("", values[n].shape, slot.dtype))
+                for n, slot in zip(reads, plan.inputs, strict=True)
+            ]
+            outputs = runner(inputs, usable, memory, given)
+        return values | dict(zip(writes, outputs, strict=True))
 
     def _targets(self, out: Any, memory: Memory) -> dict[int, Any]:
         """Checks the arrays of `out`, and returns them keyed by the number of the value that each receives."""
         program = self._program
         if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
             raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
+        counted = {self._part.writes[n] for n, slot in enumerate(self._part.plan.outputs) if self._is_count(slot)}
         targets: dict[int, Any] = {}
-        sized_later = set(program.rest.writes if program.rest else ())
         for given, (number, spec) in zip(out if program.returns_tuple else [out], program.results, strict=True):
-            if None in spec.shape and number not in sized_later:
+            if number in counted:
                 raise ArgumentError("out cannot receive a result whose length depends on the data; leave it out")
-            if memory is not HOST and is_on_device(given):
-                target = _on_device(given, spec, "out", memory)
-            elif hasattr(given, "__dlpack_device__") or is_on_device(given):
-                _check(target := as_array(given, "out"), spec, "out")
-                if not target.flags.writeable:
-                    raise ArgumentError("out is read-only; pass an array that can be written to, or leave it out")
-            else:
-                raise ArgumentTypeError(f"out is a {type(given).__name__}; pass an array that can be written to")
-            targets[number] = target
+            targets[number] = checked_out(given, spec, memory)
         if len(targets) > 1 and memory.any_shared([*targets.values()]):
             raise ArgumentError("two arrays of out overlap; give each result its own")
         return targets
 
-
-def _rest_for(sizes: OpenSizes, target: Target, shapes: tuple[Shape, ...]) -> Compiled:
-    """Plans a program's open part for inputs of these shapes."""
-    (program, kernels), rest = sizes.planned(shapes), Compiled.__new__(Compiled)
-    rest._start(program, kernels, backend_for(target), linked(program, kernels))
-    if program.rest:
-        rest._rest_for = lru_cache(_KEPT_SIZES)(partial(_rest_for, sizes.after(program.rest), target))
-    return rest
+    def _is_count(self, slot: Slot) -> bool:
+        """Whether the slot holds the positions of an argwhere, which the launch after a count writes."""
+        steps = pairwise(self._part.plan.steps)
+        return any(isinstance(a, BindCount) and isinstance(b, Launch) and slot.name in b.slots for a, b in steps)
 
 
-def _check(array: Array, spec: Spec, name: str) -> None:
-    advice = "or compile for it (tuner.jit does so by itself)" if name != "out" else "or leave it out"
-    if array.shape != spec.shape and not spec.takes(array.shape):
-        raise ArgumentError(f"{name} has shape {array.shape}; pass shape {spec.shape}, {advice}")
-    if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
-        raise ArgumentTypeError(f"{name} has dtype {array.dtype}; pass {spec.dtype}, {advice}")
+def _direct_call(stage: Bound, order: Sequence[int] | None) -> Callable[..., Any]:
+    """A call that goes straight to the native entry point, which checks the arrays. It gives None if they misfit.
 
+    `order` has the position of each result among the outputs, or is None for one result that is not in a tuple.
+    """
+    run, allocators = stage.executable.run, [allocator(slot.shape, slot.dtype) for slot in stage.outputs]
+    if order is None and not stage.checks_indices:
+        (allocate,) = allocators
+        return lambda *arrays: result if run(*arrays, result := allocate()) else None
 
-def _on_device(array: Any, spec: Spec, name: str, memory: Memory) -> Any:
-    if (array.size and not array.flags.c_contiguous) or not array.dtype.isnative:
-        raise ArgumentError(f"{name} is a device array that is not contiguous; slice or transpose it in the program")
-    if array.dtype == np.int8 and spec.dtype == np.bool_:  # what pyopencl's comparisons give
-        array = memory.viewed(array, array.shape, spec.dtype)
-    _check(array, spec, name)
-    return array
+    def call(*arrays: Any) -> Any:
+        results, faults = [allocate() for allocate in allocators], new_faults(stage)
+        if not run(*arrays, *faults, *results):
+            return None
+        raise_fault(faults)
+        return results[0] if order is None else tuple(map(results.__getitem__, order))
 
-
-def checked_argument(value: Any, spec: Spec, name: str, memory: Memory = HOST) -> Any:
-    if memory is not HOST and is_on_device(value):
-        array = _on_device(value, spec, name, memory)
-    else:
-        array = as_array(value, name)
-        # Python numbers have no dtype of their own, so they convert to any dtype of their kind or of a wider kind.
-        if (isinstance(value, list | tuple) or is_python_number(value)) and spec.dtype in NUMBERS:
-            kinds = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}.get(array.dtype.kind, "")
-            if spec.dtype.kind in kinds or not array.size:
-                array = number_as(value, spec.dtype, name)
-        _check(array, spec, name)
-        if spec.dtype not in NUMBERS:
-            array = np.asarray(array, spec.dtype)
-    return array if spec.dtype in NUMBERS else memory.viewed(array, *Spec(array.shape, spec.dtype).storage_layout())
+    return call

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tuner.backends.runtime.plan import Slot
-from tuner.passes.program import Program
 
 _RANKED = 12
 
@@ -18,21 +17,19 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds * scale:.{1 if seconds * scale >= 100 else 2}f} {unit}"
 
 
-def explain(program: Program, kernels: Sequence[Any], blocks: Sequence[Slot], where: str) -> str:
+def explain(kernels: Sequence[Any], blocks: Sequence[Slot], where: str) -> str:
     lines = [f"{len(kernels)} kernel{'s' * (len(kernels) != 1)} on {where}"]
     for number, kernel in enumerate(kernels, 1):
         recorded = "" if kernel.seconds is None else f", recorded at {format_seconds(kernel.seconds)}"
-        notes = list(kernel.notes)
-        if program.rest and number > len(program.steps):
-            notes.append(f"it takes any size; {program.rest.placeholder_length} stands for an open length")
         lines += [
             f"{number}. {kernel.description}",
             f"   {kernel.origin}{recorded}: {json.dumps(kernel.config)}",
-            *(f"   {note}" for note in notes),
+            *(f"   {note}" for note in kernel.notes),
         ]
     if blocks:
         total = sum(block.nbytes for block in blocks)
-        lines.append(f"Intermediate results share {len(blocks)} buffer{'s' * (len(blocks) > 1)}, of {total:,} bytes")
+        size = f"{total:,} bytes" if isinstance(total, int) else "a size that depends on the call"
+        lines.append(f"Intermediate results share {len(blocks)} buffer{'s' * (len(blocks) > 1)}, of {size}")
     return "\n".join([*lines, *(_ranking(kernels) if len(kernels) > 1 else ())])
 
 

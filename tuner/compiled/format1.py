@@ -16,6 +16,7 @@ def upgraded(text: bytes) -> manifest.Manifest:
     stages, constants = old.pop("stages"), old.pop("constants")
     plan: dict[str, Any] = {"inputs": [], "outputs": [], "temporaries": [], "constants": {}, "steps": []}
     reads, writes = list[int](), list[int]()
+    atoms, shapes = list[dict[str, Any]](), dict[int, Any]()
     results = {tensor["value"] for tensor in old["results"]}
     for number, stage in enumerate(stages):
         first, sequel = stage["plan"], stage["plan"]["sequel"]
@@ -30,20 +31,28 @@ def upgraded(text: bytes) -> manifest.Manifest:
                 plan["inputs"].append(slot | {"name": f"value{value}"})
         _append(plan, first, names, number)
         if sequel:
-            offsets, count = f"{first['outputs'][0]['name']}.{number}", f"count.{number}"
+            offsets, count = f"{first['outputs'][0]['name']}.{number}", [[1, len(atoms)]]
+            name = f"count{len(atoms) + 1}" if atoms else "count"
+            atoms.append({"type": "dim", "name": name, "min": 0, "max": None, "typical": []})
             plan["temporaries"].append(first["outputs"][0] | {"name": offsets})
-            plan["steps"].append({"type": "count", "name": count, "slot": offsets})
+            # Format 1 does not store the mask's size, and running a saved program never needs the greatest count.
+            plan["steps"].append({"type": "count", "dim": count, "slot": offsets, "most": 0})
             _append(plan, sequel, names, number)
-            # Format 1 does not store the mask's size, and running a saved program never needs the maximum length.
-            shape = outputs[0]["shape"]
-            counted = {"shape": [max(n, 0) for n in shape], "counted": [shape.index(-1), count]}
-            outputs = [outputs[0] | counted]
+            shapes[stage["writes"][0]] = shape = [count if n == -1 else n for n in outputs[0]["shape"]]
+            outputs = [outputs[0] | {"shape": shape}]
         for slot, value in zip(outputs, stage["writes"], strict=True):
             plan["outputs" if value in results else "temporaries"].append(slot | {"name": f"value{value}"})
             writes += [value] * (value in results)
     for tensor in old["results"]:
-        tensor["shape"] = [None if n == -1 else n for n in tensor["shape"]]
-    new = old | {"version": manifest.VERSION, "plan": plan, "reads": reads, "writes": writes}
+        tensor["shape"] = shapes.get(tensor["value"], tensor["shape"])
+    new = old | {
+        "version": manifest.VERSION,
+        "plan": plan,
+        "reads": reads,
+        "writes": writes,
+        "atoms": atoms,
+        "checks": [],
+    }
     return msgspec.convert(new, manifest.Manifest, str_keys=True)
 
 

@@ -1,32 +1,28 @@
 """Shrinks work-groups to each kernel's own limit, which a driver gives only once the kernel is built."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 from tuner.backends.runtime.device import GroupLimitError
 from tuner.backends.targets import Target
 from tuner.compiled.kernel import Kernel
 from tuner.database.choosing.lookup import Choice
-from tuner.templates.registry import schedule_for
 
 
-def within_group_limits(kernels: Sequence[Kernel], fixed: int, target: Target) -> list[Kernel]:
-    """The first `fixed` kernels are for one shape, and the others for any size. A config from the caller is kept."""
+def within_group_limits(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
+    """A config from the caller is kept."""
     shrunk = cache(_shrunk)  # equal layers share a kernel
-    return [shrunk(kernel, target, number >= fixed) for number, kernel in enumerate(kernels)]
+    return [shrunk(kernel, target) for kernel in kernels]
 
 
-def _shrunk(kernel: Kernel, target: Target, steady: bool) -> Kernel:
-    backend = kernel.backend
+def _shrunk(kernel: Kernel, target: Target) -> Kernel:
     try:
-        backend.build(kernel.plan)
+        kernel.backend.build(kernel.plan)
     except GroupLimitError as error:
-        assert backend.device.groups
-        smaller = replace(backend.device, groups=replace(backend.device.groups, items=error.limit))
-        config = kernel.space.fit(schedule_for(kernel.workload, smaller, steady=steady).space.fit(kernel.config))
-        if kernel.origin == "given" or config == kernel.config:
+        if kernel.origin == "given" or error.limit >= kernel.group_limit:
             raise
-        choice = Choice(kernel.origin, config, notes=(f"the device runs it in work-groups of at most {error.limit}",))
-        return _shrunk(Kernel(kernel.workload, target, choice, steady=steady), target, steady)
+        note = f"the device runs it in work-groups of at most {error.limit}"
+        choice = Choice(kernel.origin, notes=(note,), is_tunable=kernel._choice.is_tunable)
+        wishes = [kernel.wishes[0]._replace(config=kernel.config), *kernel.wishes[1:]]
+        return _shrunk(Kernel(kernel.workload, target, choice, wishes, group_limit=error.limit), target)
     return kernel

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 from tuner.backends.runtime.linker import Part, link
 from tuner.compiled.kernel import Kernel
@@ -17,9 +16,9 @@ def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
     Each weight is dropped as soon as its last reader has packed it, so that a model is never in memory twice.
     """
     constants, steps, packed = program.constants, [], dict[tuple[int, Packing], int]()
-    readers = Counter(chain(*(step.reads for step in program.steps), program.rest.reads if program.rest else ()))
+    readers = Counter(number for step in program.steps for number in step.reads)
     first_unused = program.value_count
-    for step, kernel in zip(program.steps, kernels, strict=False):
+    for step, kernel in zip(program.steps, kernels, strict=True):
         reads = list(step.reads)
         for position, packing in kernel.packings.items():
             if (key := (weights := reads[position], packing)) not in packed:
@@ -34,16 +33,16 @@ def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
 
 
 def parts_of(program: Program, kernels: Sequence[Kernel]) -> list[Part]:
-    """One part to link for each step. The kernels of the program's open part are left out."""
-    return [Part(kernel.plan, step.reads, step.writes) for step, kernel in zip(program.steps, kernels, strict=False)]
+    """One part to link for each step."""
+    return [Part(kernel.plan, step.reads, step.writes) for step, kernel in zip(program.steps, kernels, strict=True)]
 
 
 def linked(program: Program, kernels: Sequence[Kernel]) -> Part:
-    """The steps as one plan, which reads the arguments, and writes the results and the inputs of the open part."""
+    """The steps as one plan, which reads the arguments, and writes the results."""
     parts = parts_of(program, kernels)
-    kept = {*dict(program.results), *(program.rest.reads if program.rest else ())}
+    kept = dict(program.results)
     inputs = tuple(sorted({n for part in parts for n in part.reads if n < len(program.arguments)}))
     outputs = tuple(n for part in parts for n in part.writes if n in kept)
     if len(parts) == 1 and parts[0].reads == inputs:
         return parts[0]
-    return Part(link(parts, inputs, outputs, program.constants), inputs, outputs)
+    return Part(link(parts, inputs, outputs, program.constants, program.typical[0].lengths), inputs, outputs)

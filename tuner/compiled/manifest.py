@@ -12,6 +12,8 @@ FORMAT = "tensor-tuner program"
 VERSION = 2
 
 Count = Annotated[int, Meta(ge=0)]
+Size = int | list[Annotated[list[int], Meta(min_length=1)]]
+"""An integer, or a polynomial. Each term is a coefficient, then the positions of its factors in `Manifest.atoms`."""
 Member = str
 """The name of another file in the archive."""
 Members = dict[Member, bytes | NDArray[Any]]
@@ -22,11 +24,29 @@ class Header(Struct):
     version: int
 
 
-class Slot(Struct, omit_defaults=True):
+class Dim(Struct, tag="dim"):
     name: str
-    shape: tuple[Count, ...]
+    min: Count
+    max: Count | None
+    typical: list[Count]
+
+
+class Function(Struct, tag="function"):
+    kind: Literal["//", "min", "max", "==", "if", "broadcast", "floor", "round"]
+    operands: list[Size]  # of earlier atoms
+
+
+class Check(Struct):
+    margin: Size
+    message: str
+    origins: list[tuple[Size, str]]
+    is_index: bool
+
+
+class Slot(Struct):
+    name: str
+    shape: list[Size]
     dtype: str
-    counted: tuple[Count, str] | None = None  # an axis, and the count that is its length
 
 
 class Launch(Struct, tag="launch"):
@@ -34,14 +54,16 @@ class Launch(Struct, tag="launch"):
     source: Member  # LLVM IR or OpenCL C
     code: Member  # an object file, or the driver's binary
     slots: list[str]
-    sizes: list[tuple[int, str]]  # each size argument's value and dtype
-    scratch: list[tuple[Count, Literal["scratch", "local"]]]  # in bytes
-    grid: list[tuple[Count, Count | None]]  # each axis's extent and work-group size
+    sizes: list[tuple[Size, str]]  # each size argument's value and dtype
+    scratch: list[tuple[Size, Literal["scratch", "local"]]]  # in bytes
+    grid: list[tuple[Size, Count | None]]  # each axis's extent and work-group size
+    when: Size = 1
 
 
 class BindCount(Struct, tag="count"):
-    name: str
+    dim: Size
     slot: str
+    most: Size
 
 
 class Plan(Struct):
@@ -55,7 +77,7 @@ class Plan(Struct):
 class Tensor(Struct):
     name: str
     value: Count
-    shape: tuple[Count | None, ...]  # None for a length that depends on the data
+    shape: list[Size]
     dtype: str  # as a .npy file's header writes it
 
 
@@ -96,4 +118,6 @@ class Manifest(Header):
     reads: list[Count]  # the values that are the plan's inputs; the arguments are the first values
     writes: list[Count]
     kernels: list[Kernel]
+    atoms: list[Dim | Function]
+    checks: list[Check]
     refused_modes: dict[Count, list[str]] = field(default_factory=dict)  # Pillow image modes, by argument

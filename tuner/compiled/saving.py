@@ -13,24 +13,25 @@ import numpy as np
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.binding import runtime_object
 from tuner.backends.ir import grammar as ir
-from tuner.backends.ir.expressions import evaluate
 from tuner.backends.runtime.device import Array, Backend
 from tuner.backends.runtime.linker import Part
-from tuner.backends.runtime.plan import BindCount, Launch, Plan, Slot, Step
+from tuner.backends.runtime.plan import BindCount, Check, Choose, Launch, Plan, Slot, Step
 from tuner.compiled import manifest
 from tuner.compiled.kernel import Kernel
+from tuner.compiled.saved_sizes import SizeWriter
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.files import atomic_write
 from tuner.graph.spec import Spec
 from tuner.passes.program import Program
 
 
-def require_fixed(program: Program, what: str) -> None:
-    if program.rest:
-        raise ArgumentError(
-            f"a program with open dimensions, or one that computes on the result of argwhere, plans each size as it "
-            f"comes, so it cannot be {what}; compile it for fixed shapes"
-        )
+def require_built(kernels: Sequence[Kernel], what: str) -> None:
+    for kernel in kernels:
+        if kernel.plan.choices:
+            raise ArgumentError(
+                f"the kernel {kernel.name} is compiled for each shape as it comes, so the program cannot be {what}; "
+                "fix its lengths, or set takes_open_lengths in its template"
+            )
 
 
 def as_path(path: object) -> Path:
@@ -64,15 +65,15 @@ def encoded(described: manifest.Manifest) -> bytes:
 
 
 def members_of(program: Program, kernels: Sequence[Kernel], part: Part, backend: Backend) -> manifest.Members:
-    require_fixed(program, "saved")
+    require_built(kernels, "saved")
     archive, result_names = _Archive(backend), program.result_names or [""] * len(program.results)
     described = manifest.Manifest(
         format=manifest.FORMAT,
         version=manifest.VERSION,
         machine=archive.machine(),
         device=str(backend.device),
-        arguments=list(map(_tensor, program.names, range(len(program.names)), program.arguments)),
-        results=[_tensor(name, *result) for name, result in zip(result_names, program.results, strict=True)],
+        arguments=list(map(archive.tensor, program.names, range(len(program.names)), program.arguments)),
+        results=[archive.tensor(name, *result) for name, result in zip(result_names, program.results, strict=True)],
         returns_tuple=program.returns_tuple,
         narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
         refused_modes={position: sorted(modes) for position, modes in program.refused_modes.items()},
@@ -81,22 +82,17 @@ def members_of(program: Program, kernels: Sequence[Kernel], part: Part, backend:
         reads=list(part.reads),
         writes=list(part.writes),
         kernels=list(map(cache(archive.kernel), kernels)),
+        checks=list(map(archive.check, program.checks)),
+        atoms=archive.size.atoms,
     )
     return {"program.json": encoded(described), **archive.members}
-
-
-def _tensor(name: str, value: int, spec: Spec) -> manifest.Tensor:
-    return manifest.Tensor(name, value, spec.shape, repr(np.lib.format.dtype_to_descr(spec.dtype)))
-
-
-def _slots(slots: Sequence[Slot]) -> list[manifest.Slot]:
-    return [manifest.Slot(*slot) for slot in slots]
 
 
 class _Archive:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._code = cache(backend.code)  # a network repeats its layers
+        self.size = SizeWriter()
         self.members: manifest.Members = {}
         self._names: dict[bytes | int, str] = {}
 
@@ -111,6 +107,17 @@ class _Archive:
 
     def array(self, array: Array) -> str:
         return self.member("constants", ".npy", array)
+
+    def tensor(self, name: str, value: int, spec: Spec) -> manifest.Tensor:
+        dtype = repr(np.lib.format.dtype_to_descr(spec.dtype))
+        return manifest.Tensor(name, value, list(map(self.size, spec.shape)), dtype)
+
+    def slots(self, slots: Sequence[Slot]) -> list[manifest.Slot]:
+        return [manifest.Slot(name, list(map(self.size, shape)), dtype) for name, shape, dtype in slots]
+
+    def check(self, check: Check) -> manifest.Check:
+        origins = [(self.size(dim), origin) for dim, origin in check.origins]
+        return manifest.Check(self.size(check.margin), check.message, origins, check.is_index)
 
     def machine(self) -> manifest.Cpu | manifest.OpenCl:
         backend, device = self._backend, self._backend.device
@@ -128,35 +135,37 @@ class _Archive:
 
     def plan(self, plan: Plan) -> manifest.Plan:
         return manifest.Plan(
-            inputs=_slots(plan.inputs),
-            outputs=_slots(plan.outputs),
-            temporaries=_slots(plan.temporaries),
+            inputs=self.slots(plan.inputs),
+            outputs=self.slots(plan.outputs),
+            temporaries=self.slots(plan.temporaries),
             constants={name: self.array(table) for name, table in plan.constants.items()},
-            steps=[self.step(step, plan) for step in plan.steps],
+            steps=list(map(self.step, plan.steps)),
         )
 
-    def step(self, step: Step, plan: Plan) -> manifest.Launch | manifest.BindCount:
+    def step(self, step: Step) -> manifest.Launch | manifest.BindCount:
         match step:
             case Launch():
-                return self.launch(step, plan)
-            case BindCount(name, slot):
-                return manifest.BindCount(name, slot)
+                return self.launch(step)
+            case BindCount(dim, slot, most):
+                return manifest.BindCount(self.size(dim), slot, self.size(most))
+            case Choose():
+                raise AssertionError("its code does not exist yet")
             case _:
                 assert_never(step)
 
-    def launch(self, launch: Launch, plan: Plan) -> manifest.Launch:
+    def launch(self, launch: Launch) -> manifest.Launch:
         assert isinstance(launch.kernel, ir.Kernel)
-        signature, sizes = launch.signature, launch.sizes(plan)
+        signature = launch.signature
         source, code = self._code(launch.kernel)
         return manifest.Launch(
             name=signature.name,
             source=self.text(source),
             code=self.member("code", ".bin", code),
             slots=launch.slots,
-            sizes=[(sizes[size.name], size.type.dtype.name) for size in signature.sizes],
+            sizes=[(self.size(each.size), each.type.dtype.name) for each in signature.sizes],
             scratch=[
-                (evaluate(nbytes, sizes), "local" if space == "local" else "scratch")
-                for nbytes, space in signature.scratch
+                (self.size(nbytes), "local" if space == "local" else "scratch") for nbytes, space in signature.scratch
             ],
-            grid=[(evaluate(extent, sizes), group) for extent, group in signature.grid],
+            grid=[(self.size(extent), group) for extent, group in signature.grid],
+            when=self.size(launch.when),
         )

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Dim, tracing_user
 from tuner.backends.runtime.memory import is_on_device
-from tuner.compiled.compiled import checked_argument
+from tuner.compiled.arguments import checked_argument
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
 from tuner.graph.spec import Spec, as_array, is_python_number
 from tuner.graph.tensor import Tensor
-from tuner.graph.tracing import tracing
 
 MAX_MODEL_NODES = 100_000
 """Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""
@@ -28,6 +28,9 @@ class Declared(NamedTuple):
     dtype: np.dtype[Any]
     has_default: bool = False  # an initializer, which is a constant unless the input is given
 
+    def open_shape(self) -> list[Any]:
+        return [Dim(n) if isinstance(n, str) else n for n in self.shape or ()]
+
     def __str__(self) -> str:
         lengths = ["..."] if self.shape is None else ["?" if n is None else str(n) for n in self.shape]
         return f"{self.name!r} {self.dtype}:{'x'.join(lengths)}"
@@ -39,7 +42,6 @@ class Model:
     declared: tuple[Declared, ...]
     build: Build
     outputs: tuple[str, ...]
-    reads_shapes: bool
 
     @property
     def inputs(self) -> tuple[Declared, ...]:
@@ -58,10 +60,7 @@ class Model:
 
     def __call__(self, *tensors: Tensor) -> Any:
         names = tuple(each.name for each in self.inputs)
-        if self.reads_shapes and any(x.is_open for x in tensors):  # its shape arithmetic must be deferred too
-            graph = tensors[0].graph
-            results = [graph.apply("", _output, self.build, n, names, *tensors) for n in range(len(self.outputs))]
-        else:
+        with tracing_user(None):
             results = self.build(dict(zip(names, tensors, strict=True)))
         return results[0] if len(self.outputs) == 1 else tuple(results)
 
@@ -69,15 +68,14 @@ class Model:
         """A spec or an array for each input, checked against what the model declares."""
         listed = ", ".join(map(str, self.inputs))
         if not given:
-            shapes: list[Any] = [each.shape for each in self.inputs]
-            if any(shape is None or not all(isinstance(n, int) for n in shape) for shape in shapes):
-                raise ArgumentError(f"{self.source} leaves some lengths open; give an input for each of: {listed}")
-            return [Spec(shape, each.dtype) for shape, each in zip(shapes, self.inputs, strict=True)]
+            if any(each.shape is None for each in self.inputs):
+                raise ArgumentError(f"{self.source} leaves some ranks open; give an input for each of: {listed}")
+            return [Spec(each.open_shape(), each.dtype) for each in self.inputs]
         if len(given) != len(self.inputs):
             raise ArgumentTypeError(
                 f"{len(given)} inputs were given, but {self.source} takes {len(self.inputs)}: {listed}"
             )
-        bound, symbols = [], dict[str, int | None]()
+        bound, symbols = [], dict[str, Any]()
         for value, declared in zip(given, self.inputs, strict=True):
             if isinstance(value, list | tuple) or is_python_number(value):
                 value = checked_argument(value, Spec(np.shape(value), declared.dtype), declared.name)
@@ -91,6 +89,9 @@ class Model:
                 isinstance(n, int) and n != m for n, m in zip(shape, spec.shape, strict=True)
             ):
                 raise ArgumentError(f"{spec} was given, but {self.source} takes {declared}")
+            if None in spec.shape and declared.shape is not None:  # the model names these lengths
+                pairs = zip(declared.open_shape(), spec.shape, strict=True)
+                value = spec = Spec([symbols.get(str(own), own) if n is None else n for own, n in pairs], spec.dtype)
             for symbol, length in zip(shape, spec.shape, strict=True):
                 if isinstance(symbol, str) and symbols.setdefault(symbol, length) != length:
                     raise ArgumentError(
@@ -98,14 +99,6 @@ class Model:
                     )
             bound.append(value)
         return bound
-
-
-def _output(build: Build, number: int, names: Sequence[str], *tensors: Tensor) -> Tensor:
-    outer = tracing.set(tensors[0].graph)
-    try:
-        return build(dict(zip(names, tensors, strict=True)))[number]
-    finally:
-        tracing.reset(outer)
 
 
 def refuse_huge(source: str, nodes: int) -> None:

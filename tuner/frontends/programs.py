@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from tuner.errors import ModelError, TunerError
 from tuner.frontends.model import Model
+from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
 from tuner.graph.tracing import argument_names, trace
 
@@ -16,15 +17,15 @@ Source: TypeAlias = Any
 MODEL_SUFFIXES = (".onnx", ".pb")
 
 
-def trace_inputs(program: Source, inputs: Sequence[Any]) -> Graph:
+def trace_inputs(program: Source, inputs: Sequence[Any], dims: Dims = None) -> Graph:
     if isinstance(program, str | os.PathLike) or type(program).__name__ == "ModelProto":
         program = read_model(program)
     if isinstance(program, Model):
         program = program.taking(len(inputs))
-        graph = trace(program, program.bind(inputs), [each.name for each in program.inputs], pins=True)
+        graph = trace(program, program.bind(inputs), [each.name for each in program.inputs], pins=True, dims=dims)
         graph.result_names = program.outputs
         return graph
-    return trace(program, inputs, argument_names(program, len(inputs)))
+    return trace(program, inputs, argument_names(program, len(inputs)), dims=dims)
 
 
 def read_model(source: Source) -> Model:

@@ -1,17 +1,25 @@
 """A traced program, for no device in particular, and a handle on one of its values."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, decide, dims_of, is_equal
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
+from tuner.backends.runtime.plan import Check, Shape
+from tuner.errors import ArgumentError, IndexRangeError
+from tuner.graph import shape_arithmetic
 from tuner.graph.nodes import Nodes
-from tuner.graph.spec import NUMBERS, Spec, as_array, check_size
+from tuner.graph.spec import MAX_BYTES, NUMBERS, Spec, as_array, check_size, too_large
 from tuner.templates.operators.cast import Cast
-from tuner.templates.operators.workload import OPEN, Input, Operator, Shape
+from tuner.templates.operators.elementwise import Elementwise
+from tuner.templates.operators.indexed import Length
+from tuner.templates.operators.views import Slice
+from tuner.templates.operators.workload import Input, Operator
 
 
 class Held(NamedTuple):
@@ -20,16 +28,6 @@ class Held(NamedTuple):
     number: int
     dtype: np.dtype[Any]
     was_number: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Deferred(Operator):
-    """A call on tensors whose lengths are not known yet. It is replayed once they are."""
-
-    label: str
-    build: Callable[..., Any]
-    given: tuple[Any, ...]
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 class Graph:
@@ -44,15 +42,90 @@ class Graph:
         self.pinned: dict[int, Array] = {}  # values that shapes were taken from
         self.refused_modes: dict[int, frozenset[str]] = {}  # Pillow image modes that need another program
         self.number_examples: dict[int, Array] = {}  # the arguments that were Python numbers
+        self.checks: dict[Size, Check] = {}  # of open lengths, by margin
+        self.origins: dict[Dim, str] = {}  # where each open length comes from, for messages
+        self.counts: dict[Dim, Size] = {}  # the lengths that depend on the data, each with its greatest value
+        self._counted: dict[tuple[int, bool], Dim] = {}
+        self.sizes: dict[int, Array] = {}  # the nodes whose elements are known as size expressions
         self.label = ""  # the label of the operator that is being built
+
+    def require(self, margin: Size, message: Callable[[], str], is_index: bool = False) -> None:
+        """Raises if the margin is negative. If that depends on open lengths, each call checks it instead."""
+        if (holds := decide(margin)) is False:
+            raise (IndexRangeError if is_index else ArgumentError)(message())
+        if holds is None and margin not in self.checks:
+            origins = tuple((dim, self.origins.get(dim, "")) for dim in dims_of([margin]))
+            self.checks[margin] = Check(margin, message(), origins, is_index)
+
+    def common_length(self, lengths: Sequence[Size], message: Callable[[], str]) -> Size:
+        """Requires that the lengths are equal, and returns the simplest of them."""
+        chosen = min(lengths, key=lambda n: 0 if isinstance(n, int) else 1 + len(str(n)))
+        for length in lengths:
+            self.require(is_equal(length, chosen) - 1, message)
+        return chosen
+
+    def count_of(self, mask: "Value", transposed: bool) -> Dim:
+        """The number of a mask's true elements, as a new `Dim`. The node that lists them binds it."""
+        if (key := (mask.number, transposed)) not in self._counted:
+            taken = {dim.name for dim in self.origins}
+            name = next(name for n in itertools.count(1) if (name := f"count{n if n > 1 else ''}") not in taken)
+            most = math.prod(mask.shape)
+            count = self._counted[key] = Dim(name, max=most if isinstance(most, int) else None)
+            self.counts[count], self.origins[count] = most, f" (the true elements of a mask of shape {mask.shape})"
+        return self._counted[key]
+
+    def length(self, size: Size, rank: int = 0) -> int:
+        """Adds a size as an int64 tensor with `rank` axes of length 1."""
+        values = np.array([size], object).reshape((1,) * rank)
+        if isinstance(size, int):
+            return self.nodes.constant(values.astype(np.int64))
+        self.sizes[number := self.nodes.add(Length(size, rank), [], values.shape, "int64", self.label)] = values
+        return number
 
     def node(
         self, op: Operator, operands: Sequence["Value"], shape: Shape, dtype: np.dtype[Any], note: str = ""
     ) -> int:
         check_size(shape, dtype)
+        if not all(isinstance(n, int) for n in shape):
+            self.require(MAX_BYTES // dtype.itemsize - math.prod(shape), lambda: too_large(shape, dtype))
+        if isinstance(op, Elementwise):
+            operands = [x.stretched(shape) for x in operands]
         held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).storage_layout()
         label = "cast" if isinstance(op, Cast) else self.label
-        return self.nodes.add(op, [x.number for x in operands], *held, label, note)
+        values = self._folded(op, operands, shape, dtype) if self.sizes else None
+        if values is not None and dtype.kind != "f":
+            if all(isinstance(n, int) and abs(n) < 1 << 63 for n in values.flat):
+                return self.nodes.constant(values.astype(dtype))
+            if values.size == 1 and dtype == np.int64 and not isinstance(values.item(), int):
+                return self.length(values.item(), values.ndim)
+        number = self.nodes.add(op, [x.number for x in operands], *held, label, note)
+        if values is not None:
+            self.sizes[number] = values
+        return number
+
+    def _folded(self, op: Operator, operands: Sequence["Value"], shape: Shape, dtype: np.dtype[Any]) -> Array | None:
+        """The node's elements as size expressions, if it is shape arithmetic."""
+        if all(x.number not in self.sizes for x in operands) or list(op.symbolic_fields()):
+            return None
+        for own, kind in [(shape, dtype), *((x.shape, x.dtype) for x in operands)]:
+            if (
+                kind.name not in shape_arithmetic.DTYPES
+                or dims_of(own)
+                or math.prod(own) > shape_arithmetic.MOST_ELEMENTS
+            ):
+                return None
+        given = []
+        for x in operands:
+            values = self.sizes.get(x.number) if x.constant is None else shape_arithmetic.as_objects(x.constant)
+            if values is None:
+                return None
+            given.append(values)
+        folded = shape_arithmetic.fold(op, given, operands[-1].dtype.name, dtype.name)
+        if folded is None or any(decide(margin) is False for margin in folded.margins):
+            return None
+        for margin in folded.margins:
+            self.require(margin, lambda: f"a length is too large for arithmetic in {operands[-1].dtype} and {dtype}")
+        return folded.values
 
     def constant(self, array: Array) -> tuple[int, np.dtype[Any]]:
         """Adds a copy of the array as a constant. Returns its node, and its dtype in native byte order."""
@@ -66,7 +139,7 @@ class Graph:
         """A scalar's value for the Python numbers that tracing was given, or None if it depends on any other input."""
         sources = self.nodes.sources([x.number])
         arguments = {n for n in sources if isinstance(self.nodes[n].op, Input)} - self.nodes.constants.keys()
-        if not arguments <= self.number_examples.keys():
+        if not arguments <= self.number_examples.keys() or any(self.nodes[n].sizes() for n in sources):
             return None
         return self.nodes.value(x.number, self.number_examples).item()
 
@@ -79,8 +152,7 @@ class Value:
         self._number, self._lease = number, graph.nodes.lease(number)
         self.dtype = dtype
         self.was_number = was_number  # an input that was a Python number, or arithmetic on such
-        shape = graph.nodes[number].shape[: None if dtype in NUMBERS else -1]
-        self.shape: tuple[Any, ...] = tuple(None if n == OPEN else n for n in shape)
+        self.shape: Shape = graph.nodes[number].shape[: None if dtype in NUMBERS else -1]
         self.ndim = len(self.shape)
 
     @property
@@ -108,8 +180,29 @@ class Value:
         return type(self)(self.graph, self.graph.node(op, operands, shape, dtype, note), dtype)
 
     def literal(self, value: object) -> Self:
-        """Adds a number or an array to this value's graph as a constant."""
+        """Adds a number or an array to this value's graph as a constant. A size counts as a Python number."""
+        if isinstance(value, Symbolic):
+            return type(self)(self.graph, self.graph.length(value), np.dtype(np.int64), was_number=True)
         return type(self)(self.graph, *self.graph.constant(as_array(value, "the number")))
+
+    def stretched(self, shape: Shape) -> Self:
+        """Gives each open axis the length in `shape`, which it must have already, or else be 1 long.
+
+        An axis of length 1 stays as it is. For an open one, the step is 0 or 1 according to the call.
+        """
+        pairs = list(zip(self.shape, shape[len(shape) - self.ndim :], strict=True))
+        if all(n in (1, m) for n, m in pairs):
+            return self
+        steps = (1 if n == m or not is_equal(n, 1) else is_equal(n, m) for n, m in pairs)
+        return self._relabelled([1 if n == 1 else m for n, m in pairs], steps)
+
+    def with_shape(self, shape: Shape) -> Self:
+        """The same value, with its lengths written as these expressions, which must be equal to them."""
+        return self if shape == self.shape else self._relabelled(shape, [1] * self.ndim)
+
+    def _relabelled(self, shape: Sequence[Size], steps: Iterable[Size]) -> Self:
+        op = Slice(tuple(enumerate(steps)), (0,) * self.ndim, tuple(shape))
+        return self.derived(op, [self], op.shape, self.dtype)
 
 
 V = TypeVar("V", bound=Value)

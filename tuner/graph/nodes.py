@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError
 from tuner.templates.evaluation import evaluate_node
 from tuner.templates.operators.views import View
-from tuner.templates.operators.workload import Input, Node, Operator, Shape
+from tuner.templates.operators.workload import Input, Node, Operator
 
 MAX_NODES = 20_000
 _FOLDED_ELEMENTS = 1 << 16
@@ -38,7 +39,7 @@ class Nodes(list[Node]):
     def __init__(self, folds: bool = True) -> None:
         self.folds = folds
         self.constants: dict[int, Array] = {}
-        self.fixed: set[int] = set()  # the nodes that depend on no argument
+        self.fixed: set[int] = set()  # the nodes that depend on no argument and no open length
         self._read, self._released = set[int](), set[int]()
         self._numbers: dict[object, int] = {}
         self._leases: WeakValueDictionary[int, Lease] = WeakValueDictionary()
@@ -99,7 +100,7 @@ class Nodes(list[Node]):
     ) -> int:
         node = Node(op, tuple(operands), shape, dtype, label, note)
         if (key := node[:4]) not in self._numbers or self._numbers[key] in self._released:
-            is_fixed = self.fixed.issuperset(operands)
+            is_fixed = self.fixed.issuperset(operands) and not node.sizes()
             if is_fixed and self._worth_folding(node):
                 self._numbers[key] = self.constant(evaluate_node(node, [self.value(each) for each in operands]))
             else:

@@ -10,10 +10,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.memory import is_on_device
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.templates.operators.workload import OPEN, Shape, format_spec
+from tuner.templates.operators.workload import format_spec
 
 NUMBERS = {
     np.dtype(name): name
@@ -45,58 +47,70 @@ def as_dtype(dtype: DTypeLike, name: str = "dtype") -> np.dtype[Any]:
 def check_size(shape: Shape, dtype: np.dtype[Any]) -> None:
     if len(shape) > MAX_RANK:
         raise ArgumentError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
-    if math.prod(max(n, 1) for n in shape) * dtype.itemsize > MAX_BYTES:
-        raise ArgumentError(f"a tensor of {format_spec(shape, dtype)} is over the limit of {MAX_BYTES >> 40} TiB")
+    if math.prod(max(n, 1) for n in shape if isinstance(n, int)) * dtype.itemsize > MAX_BYTES:
+        raise ArgumentError(too_large(shape, dtype))
+
+
+def too_large(shape: Shape, dtype: np.dtype[Any]) -> str:
+    return f"a tensor of {format_spec(shape, dtype)} is over the limit of {MAX_BYTES >> 40} TiB"
 
 
 @dataclass(frozen=True, init=False)
 class Spec:
     """The shape and dtype of an input, in place of an array.
 
-    An axis of `None` is open: the compiled program takes any length there.
+    A length may be open: a `Dim`, a string, which is the `Dim` of that name, or None, which equals no other length.
 
-    >>> Spec((None, None, 3), "uint8")
-    Spec(shape=(None, None, 3), dtype=dtype('uint8'))
+    >>> Spec(("batch", None, 3), "uint8")
+    Spec(shape=(batch, None, 3), dtype=dtype('uint8'))
     """
 
     shape: tuple[Any, ...]
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: Iterable[SupportsIndex | None] | int, dtype: DTypeLike) -> None:
+    def __init__(self, shape: Iterable[SupportsIndex | str | None] | int | str, dtype: DTypeLike) -> None:
         try:
-            lengths = tuple(
-                n if n is None else operator.index(n)
-                for n in (shape if isinstance(shape, Iterable) else [operator.index(shape)])
-            )
+            listed = shape if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
+            lengths = tuple(map(_as_length, [()] if shape is None else listed))
         except TypeError:
-            raise ArgumentTypeError(f"shape {shape!r} must be whole numbers, such as (1, 3, 224, 224)") from None
-        if any(n and n < 0 for n in lengths):
+            raise ArgumentTypeError(
+                f"shape {shape!r} must be whole numbers or Dims, such as (1, 3, 224, 224) or ('batch', 384)"
+            ) from None
+        if any(isinstance(n, int) and n < 0 for n in lengths):
             raise ArgumentError(f"shape {lengths} has a negative length; give each axis its length, or None for any")
         object.__setattr__(self, "shape", lengths)
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        check_size(self._shape_with_open, self.dtype)
-
-    @property
-    def _shape_with_open(self) -> Shape:
-        return tuple(OPEN if n is None else n for n in self.shape)
+        check_size(lengths, self.dtype)
 
     def takes(self, shape: Shape) -> bool:
-        return len(shape) == len(self.shape) and all(n in (None, m) for n, m in zip(self.shape, shape, strict=True))
+        """Whether the shape has the spec's rank and its fixed lengths."""
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(n == m for n, m in pairs if isinstance(n, int))
 
     def __str__(self) -> str:
-        return format_spec(self._shape_with_open, self.dtype)
+        return format_spec(self.shape, self.dtype)
 
     def storage_layout(self) -> tuple[Shape, str]:
         """The shape and dtype that kernels see. A dtype outside `NUMBERS` becomes unsigned words on an extra axis."""
         if self.dtype in NUMBERS:
-            return self._shape_with_open, NUMBERS[self.dtype]
+            return self.shape, NUMBERS[self.dtype]
         word = math.gcd(self.dtype.itemsize, 8)
-        return (*self._shape_with_open, self.dtype.itemsize // word), f"uint{8 * word}"
+        return (*self.shape, self.dtype.itemsize // word), f"uint{8 * word}"
+
+
+def _as_length(length: Any) -> Size | None:
+    if isinstance(length, str):
+        if not length or length[0].isdigit():  # such as "224" or "3x224x224"
+            raise TypeError
+        return Dim(length)
+    return length if length is None or isinstance(length, Symbolic) else operator.index(length)
 
 
 def as_array(value: Any, name: str) -> Array:
     """A NumPy view of anything that holds an array in this machine's memory."""
     if type(value) is not np.ndarray:
+        if isinstance(value, Symbolic):
+            value.refuse(f"{name}, which is {value},")
         if is_on_device(value):
             raise ArgumentTypeError(
                 f"{name} is on an OpenCL device; pass it to a program from tuner.compile or tuner.jit with "
@@ -133,7 +147,7 @@ def _from_protocols(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
     return np.asarray(value, dtype)
 
 
-def nested(value: object, kind: type, depth: int = MAX_RANK) -> list[Any]:
+def nested(value: object, kind: Any, depth: int = MAX_RANK) -> list[Any]:
     """The instances of `kind` in nested lists and tuples, or the value itself if it is one."""
     if isinstance(value, kind):
         return [value]

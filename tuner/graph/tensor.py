@@ -8,13 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Symbolic, dims_of, tracing_user
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.graph import Deferred, Graph, Value
+from tuner.graph.graph import Graph, Value
 from tuner.graph.operations import arithmetic, products, python_numbers, reductions, views, writes
-from tuner.graph.operations.arguments import as_axes, whole_numbers
+from tuner.graph.operations.arguments import as_axes, as_sizes
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested
-from tuner.templates.operators.workload import OPEN, Input, Operator, Shape
+from tuner.templates.operators.workload import Input, Operator
 
 
 class Tracer(Graph):
@@ -34,7 +36,9 @@ class Tracer(Graph):
             if value.graph is not self:
                 raise ArgumentError(f"{name} was left over from another trace; pass it as an argument instead")
             return value
-        if isinstance(value, list | tuple) and nested(value, Tensor):
+        if isinstance(value, Symbolic):
+            return Tensor(self, self.length(value), np.dtype(np.int64), was_number=True)
+        if isinstance(value, list | tuple) and nested(value, Tensor | Symbolic):
             return self.apply("stack", views.stack, *(self.tensor(part, name).copy() for part in value), 0)
         array = as_array(value, name)
         if any(np.shares_memory(array, other) for other in self.overwritten):
@@ -47,7 +51,7 @@ class Tracer(Graph):
     def operand(self, value: object, name: str) -> Any:
         """As `tensor`, but a Python number stays as it is, since it has no dtype yet."""
         if value is None:
-            raise ArgumentTypeError(f"{name} is None, as is the length of an open axis, or of the result of argwhere")
+            raise ArgumentTypeError(f"{name} is None; pass a tensor, an array or a number")
         return value if is_python_number(value) else self.tensor(value, name)
 
     def adopt(self, array: Array) -> Tensor:
@@ -64,38 +68,18 @@ class Tracer(Graph):
 
         The result shares no storage, even if `build` returns an operand or a view of one.
         """
-        if any(isinstance(x, Tensor) and x.is_open for x in given):
-            return self._defer(label, build, given)
         outer, self.label = self.label, self.label or label
         try:
-            result = build(*given)
-            return Tensor(self, *result.held)
+            with tracing_user(None):
+                return Tensor(self, *build(*given).held)
         finally:
             self.label = outer
 
-    def _defer(self, label: str, build: Callable[..., Tensor], given: Sequence[Any]) -> Tensor:
-        """Defers a call. It is tried with two lengths for the open axes, and the result's axes that differ are open."""
-        tensors = [x for x in given if isinstance(x, Tensor)]
-        length, results = placeholder_length([self.nodes[x.number].shape for x in tensors], 1 << 30, 24_000), []
-        for trial in (length, length // 2):
-            graph = Tracer(folds=False)
-            try:
-                placeholders = (x.as_placeholder(graph, trial) if isinstance(x, Tensor) else x for x in given)
-                results.append(graph.apply(label, build, *placeholders))
-            except ArgumentError as error:
-                raise ArgumentError(
-                    f"{error} ({label} must work for any open length, and was tried with {trial})"
-                ) from None
-        shape = [n if n == other else None for n, other in zip(results[0].shape, results[1].shape, strict=True)]
-        call = Deferred(label, build, tuple(x.held if isinstance(x, Tensor) else x for x in given))
-        held = Spec(shape, results[0].dtype).storage_layout()
-        return Tensor(self, self.nodes.add(call, [x.number for x in tensors], *held), results[0].dtype)
-
-
-def placeholder_length(shapes: Sequence[Shape], elements: int, most: int) -> int:
-    """A length with many factors for the open axes, at which no tensor has far more than `elements` elements."""
-    rooms = [(elements / max(1, abs(math.prod(s)))) ** (1 / s.count(OPEN)) for s in shapes if OPEN in s]
-    return max(24, int(min([most, *rooms])) // 24 * 24)
+    def lengths(self, shape: Shape) -> Tensor:
+        """A shape as an int64 tensor."""
+        if not dims_of(shape):
+            return self.tensor(np.array(shape, np.int64))
+        return views.joined([Tensor(self, self.length(n, 1), np.dtype(np.int64)) for n in shape], 0)
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Tensor]:
@@ -112,7 +96,7 @@ def _in_place(operator: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor
         result = operator(self, other)
         if self.is_scalar:
             return result
-        writes.require_fit(result, self, other)
+        result = self.graph.apply("copy", writes.fitted, result, self, other)
         return self.overwrite(result.astype(self.dtype))
 
     return method
@@ -138,7 +122,6 @@ class Tensor(Value):
 
     def __init__(self, graph: Tracer, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         super().__init__(graph, number, dtype, was_number)
-        self.is_open = OPEN in graph.nodes[number].shape or isinstance(graph.nodes[number].op, Deferred)
         self.is_scalar = not self.ndim  # immutable, like a NumPy scalar and unlike a 0-d array
         self.storage, self._writes = writes.Storage(), 0
         self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
@@ -154,7 +137,7 @@ class Tensor(Value):
 
     def overwrite(self, value: Tensor) -> Tensor:
         """Replaces the tensor's value in place with one of the same shape and dtype, so that every alias sees it."""
-        self._number, self.is_open, self.is_scalar = value.number, value.is_open, False
+        self._number, self.is_scalar = value.number, False
         self._lease, self._writes = value._lease, self.storage.writes + 1
         self.storage.writes = self._writes
         return self
@@ -178,16 +161,9 @@ class Tensor(Value):
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
 
-    def as_placeholder(self, graph: Tracer, length: int) -> Tensor:
-        """A tensor like this one in another graph, with `length` for its open axes."""
-        if self.number in self.graph.nodes.constants and self.dtype in NUMBERS:
-            return Tensor(graph, graph.nodes.constant(self.graph.nodes.constants[self.number]), self.dtype)
-        spec = Spec([length if n is None else n for n in self.shape], self.dtype)
-        return Tensor(graph, graph.input(spec).number, self.dtype, self.was_number)
-
     @property
-    def size(self) -> int | None:
-        return None if None in self.shape else math.prod(self.shape)
+    def size(self) -> Any:
+        return math.prod(self.shape)
 
     def astype(self, dtype: Any) -> Tensor:
         """The same as `ops.cast`."""
@@ -208,7 +184,7 @@ class Tensor(Value):
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same as `ops.reshape`."""
-        lengths = whole_numbers(shape[0] if len(shape) == 1 else shape, "shape")
+        lengths = as_sizes(shape[0] if len(shape) == 1 else shape, "shape")
         return self._view(self.graph.apply("reshape", views.reshape, self, lengths))
 
     def ravel(self) -> Tensor:
@@ -219,20 +195,24 @@ class Tensor(Value):
 
     def squeeze(self, axis: Any = None) -> Tensor:
         """The same as `ops.squeeze`."""
-        return self._view(self.graph.apply("squeeze", views.squeeze, self, views.squeezed_axes(self.shape, axis)))
+        return self._view(
+            self.graph.apply("squeeze", views.squeeze, self, None if axis is None else as_axes(axis, self.ndim))
+        )
 
     def __getitem__(self, key: object) -> Tensor:
         parts = views.basic_key(key)
         result = self.graph.apply("slice", views.index, self, parts)
-        if all(isinstance(part, slice) and (axis < 2 or part == slice(None)) for axis, part in enumerate(parts)):
+        if all(isinstance(part, slice) and (axis < 2 or views.is_whole(part)) for axis, part in enumerate(parts)):
             result.image = self.image
-        return self._view(result) if result.ndim or Ellipsis in parts else result
+        return self._view(result) if result.ndim or any(part is Ellipsis for part in parts) else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         graph = self.graph
-        inputs = [n for n in graph.nodes.sources([self.number]) if isinstance(graph.nodes[n].op, Input)]
+        sources = graph.nodes.sources([self.number])
+        inputs = [n for n in sources if isinstance(graph.nodes[n].op, Input)]
         needed = [number for number in inputs if number not in graph.nodes.constants]
-        if self.is_open or self.dtype not in NUMBERS or not graph.examples.keys() >= set(needed):
+        is_open = any(graph.nodes[n].sizes() for n in sources)
+        if is_open or self.dtype not in NUMBERS or not graph.examples.keys() >= set(needed):
             raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
         graph.pinned |= {number: graph.examples[number].copy() for number in needed if number not in graph.pinned}
         return np.array(graph.nodes.value(self.number, graph.pinned), dtype)
@@ -247,7 +227,7 @@ class Tensor(Value):
         raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where")
 
     def __len__(self) -> int:
-        if not self.ndim or self.shape[0] is None:
+        if not self.ndim:
             raise ArgumentTypeError(f"a tensor of shape {self.shape} has no length while it is traced")
         return int(self.shape[0])
 

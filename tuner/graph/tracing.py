@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tuner.errors import ArgumentTypeError, TunerError
+from tuner.backends.ir.sizes.symbols import Dim, Symbolic, dims_of, tracing_user
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.dims import Dims, with_dims
 from tuner.graph.graph import Graph
 from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
 from tuner.graph.tensor import Tensor, Tracer
-from tuner.templates.operators.workload import OPEN
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
 """The graph that is being traced, for the operators that take no tensor."""
@@ -39,24 +40,32 @@ def trace(
     *,
     folds: bool = True,
     pins: bool = False,
+    dims: Dims = None,
+    free: Sequence[Dim] = (),
 ) -> Graph:
-    """`inputs` are specs, arrays or Python numbers. With `pins`, the function may use the values of those arrays."""
-    graph = Tracer(folds)
+    """`inputs` are specs, arrays or Python numbers. With `pins`, the function may use the values of those arrays.
+
+    `free` are open lengths that no input has, and that the caller of the program will supply.
+    """
+    graph, inputs = Tracer(folds), with_dims(inputs, names, dims)
+    graph.origins = dict.fromkeys(free, "")
     arguments = [_argument(graph, value, name, pins) for value, name in zip(inputs, names, strict=True)]
     returned = _call(graph, function, arguments)
     graph.returns_tuple, results = isinstance(returned, tuple | list), list[Tensor]()
     for value in returned if graph.returns_tuple else [returned]:
-        if not isinstance(value, Tensor | np.ndarray | np.generic):
+        if not isinstance(value, Tensor | Symbolic | np.ndarray | np.generic):
             raise ArgumentTypeError(f"the program returned {value!r:.60}; return a tensor or a tuple of tensors")
-        result = graph.tensor(value, "the result")
-        if result.is_open and (result.number < len(inputs) or any(result.number == x.number for x in results)):
-            result = graph.apply("copy", _itself, result)
-        results.append(result)
+        results.append(graph.tensor(value, "the result"))
     if not results:
         raise ArgumentTypeError("the program returned no tensor; return one, or a tuple of them")
     graph.results = [result.held for result in results]
 
     live = graph.nodes.sources(result.number for result in results)
+    used = dims_of(
+        [*graph.checks, *(size for number in (*graph.arguments, *live) for size in graph.nodes[number].sizes())]
+    )
+    if unbound := [dim for dim in used if dim not in graph.origins]:
+        raise ArgumentError(f"the Dim {unbound[0].name!r} is not the length of any axis of an input; put it in a Spec")
     for number, value in enumerate(inputs):
         if type(value) is bool and number not in live:
             raise ArgumentTypeError(
@@ -69,6 +78,9 @@ def trace(
 def _argument(graph: Tracer, value: object, name: str, pins: bool) -> Tensor:
     tensor = graph.input(spec := spec_of(value, name))
     graph.arguments[tensor.number] = name, spec
+    for axis, length in enumerate(spec.shape):
+        if isinstance(length, Dim):
+            graph.origins.setdefault(length, f" (axis {axis} of {name})")
     tensor.was_number = is_python_number(value)
     tensor.is_scalar &= tensor.was_number or isinstance(value, np.generic | Spec)
     tensor.storage.is_argument = True
@@ -83,20 +95,7 @@ def _argument(graph: Tracer, value: object, name: str, pins: bool) -> Tensor:
 def _call(graph: Tracer, function: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
     outer = tracing.set(graph)
     try:
-        return function(*arguments)
-    except TypeError as error:
-        if (
-            isinstance(error, TunerError)
-            or "NoneType" not in str(error)
-            or all(OPEN not in n.shape for n in graph.nodes)
-        ):
-            raise
-        raise ArgumentTypeError(
-            f"{error}: the length of an open axis, or of the result of argwhere, is None while tracing"
-        ) from error
+        with tracing_user(graph.tensor):
+            return function(*arguments)
     finally:
         tracing.reset(outer)
-
-
-def _itself(x: Tensor) -> Tensor:
-    return x

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.tolerances import Summation
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import View
-from tuner.templates.operators.workload import Input, Shape, Workload
+from tuner.templates.operators.workload import Input, Workload
 from tuner.templates.reduction.meaning import Reduce, RowTotal
 
 _FEW_RESULTS = 64

@@ -1,9 +1,11 @@
 """Elementwise arithmetic, with NumPy's broadcasting and type promotion."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, greatest, least
 from tuner.graph.operations.arguments import whole_number
 from tuner.graph.operations.arithmetic import fits, ufunc
 from tuner.graph.tensor import Tensor
@@ -106,7 +108,7 @@ def minimum(x: Any, y: Any) -> Any:
     >>> minimum([1, 5], 3).tolist()
     [1, 3]
     """
-    return elementwise("minimum", x, y)
+    return least(*sizes) if (sizes := _sizes(x, y)) else elementwise("minimum", x, y)
 
 
 def maximum(x: Any, y: Any) -> Any:
@@ -115,7 +117,7 @@ def maximum(x: Any, y: Any) -> Any:
     >>> maximum([1, 5], 3).tolist()
     [3, 5]
     """
-    return elementwise("maximum", x, y)
+    return greatest(*sizes) if (sizes := _sizes(x, y)) else elementwise("maximum", x, y)
 
 
 def floor(x: Any) -> Any:
@@ -292,3 +294,11 @@ def _round(x: Tensor, decimals: int) -> Tensor:
 
 
 absolute, mod, power = abs, remainder, pow
+
+
+def _sizes(*operands: Any) -> list[Size]:
+    """The operands if they are sizes, of which one at least is an expression."""
+    are_sizes = any(isinstance(x, Symbolic) for x in operands) and all(
+        isinstance(x, Integral | Symbolic) for x in operands
+    )
+    return [x if isinstance(x, Symbolic) else int(x) for x in operands] if are_sizes else []

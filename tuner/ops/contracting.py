@@ -2,18 +2,24 @@
 
 import itertools
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Size, greatest, is_nonnegative
 from tuner.errors import ArgumentError
 from tuner.graph.operations import products, views
-from tuner.graph.operations.arguments import whole_number, whole_numbers
+from tuner.graph.operations.arguments import fixed_lengths, whole_number, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.joining import pad
+from tuner.ops.opening import Fixed
 from tuner.ops.windows import Sliding, per_axis, require_filled, spatial_rank, trimmed
 from tuner.templates.contraction.meaning import Conv
+from tuner.templates.operators.affine import Range
+
+_WEIGHTS = Fixed(("w", "bias"))
 
 
 def matmul(x: Any, y: Any) -> Any:
@@ -22,7 +28,8 @@ def matmul(x: Any, y: Any) -> Any:
     >>> matmul([[1, 2], [3, 4]], [[1, 0], [1, 1]]).tolist()
     [[3, 2], [7, 4]]
     """
-    return dispatch("matmul", products.matmul, {"x": as_operand(x, "x"), "y": as_operand(y, "y")})
+    operands = {"x": as_operand(x, "x"), "y": as_operand(y, "y")}
+    return dispatch("matmul", products.matmul, operands)
 
 
 def conv(
@@ -46,12 +53,14 @@ def conv(
     """
     operands, group = _operands(x, w, bias, kernel_shape), whole_number(group, "group")
     channels, shape = operands["x"].shape[1], operands["w"].shape
-    if group < 1 or shape[0] % group or shape[1] * group != channels:
+    if group < 1 or shape[0] % group or _differs(channels, shape[1] * group):
         raise ArgumentError(
             f"x has {channels} channels and group is {group}, but w has shape {shape}; pass w as "
             "(outputs, channels / group, kernel axes), with outputs a multiple of group"
         )
-    return dispatch("conv", _conv, operands, Sliding.of(len(shape) - 2, strides, dilations, pads, auto_pad), group)
+    return dispatch(
+        "conv", _conv, operands, Sliding.of(len(shape) - 2, strides, dilations, pads, auto_pad), group, fixed=_WEIGHTS
+    )
 
 
 def conv_transpose(
@@ -75,7 +84,7 @@ def conv_transpose(
     """
     operands, group = _operands(x, w, bias, kernel_shape), whole_number(group, "group")
     channels, shape = operands["x"].shape[1], operands["w"].shape
-    if group < 1 or shape[0] % group or shape[0] != channels:
+    if group < 1 or shape[0] % group or _differs(channels, shape[0]):
         raise ArgumentError(
             f"x has {channels} channels and group is {group}, but w has shape {shape}; pass w as "
             "(channels, outputs / group, kernel axes), with channels a multiple of group"
@@ -84,11 +93,22 @@ def conv_transpose(
     if output_shape is not None:  # some exporters include the batch and the channels
         output_shape = per_axis(whole_numbers(output_shape, "output_shape")[-rank:], "output_shape", rank, 1)
     extra = per_axis(output_padding, "output_padding", rank, 0)
-    return dispatch("conv_transpose", _conv_transpose, operands, sliding, group, extra, output_shape)
+    return dispatch("conv_transpose", _conv_transpose, operands, sliding, group, extra, output_shape, fixed=_WEIGHTS)
+
+
+def _differs(channels: Size, wanted: int) -> bool:
+    """An open number of channels is left to `_with_channels`."""
+    return isinstance(channels, int) and channels != wanted
+
+
+def _with_channels(x: Tensor, channels: int) -> Tensor:
+    x.graph.common_length([x.shape[1], channels], lambda: f"x has {x.shape[1]} channels, but w takes {channels}")
+    return x.with_shape((x.shape[0], channels, *x.shape[2:]))
 
 
 def _operands(x: Any, w: Any, bias: Any, kernel_shape: Any) -> dict[str, Operand]:
     x, w = as_operand(x, "x"), as_operand(w, "w")
+    fixed_lengths(w.shape, "the shape of w")
     if w.ndim != 2 + (rank := spatial_rank(x.shape)):
         raise ArgumentError(f"x has shape {x.shape} and w has shape {w.shape}; give both the same number of axes")
     if kernel_shape is not None and per_axis(kernel_shape, "kernel_shape", rank, 1) != w.shape[2:]:
@@ -98,8 +118,8 @@ def _operands(x: Any, w: Any, bias: Any, kernel_shape: Any) -> dict[str, Operand
 
 def _biased(y: Tensor, bias: list[Tensor], dtype: np.dtype[Any]) -> Tensor:
     for each in bias:
-        if each.shape != y.shape[1:2]:
-            raise ArgumentError(f"bias has shape {each.shape}; pass one number for each of {y.shape[1]} outputs")
+        mismatch = partial("bias has shape {}; pass one number for each of {} outputs".format, each.shape, y.shape[1])
+        y.graph.common_length([each.size if each.ndim == 1 else -1, y.shape[1]], mismatch)
         dtype = np.result_type(dtype, each.dtype)
         y = y + each.reshape(y.shape[1], *[1] * (y.ndim - 2))
     return y.astype(dtype)
@@ -107,9 +127,9 @@ def _biased(y: Tensor, bias: list[Tensor], dtype: np.dtype[Any]) -> Tensor:
 
 def _conv(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     *bias, sliding, group = rest
-    x, w, accumulator = products.factors(x, w)
+    x, w, accumulator = products.factors(_with_channels(x, w.shape[1] * group), w)
     kernel = w.shape[2:]
-    op = Conv(kernel, sliding.strides, sliding.dilations, sliding.padding(x.shape[2:], kernel), accumulator.name, group)
+    op = Conv(kernel, sliding.strides, sliding.dilations, sliding.padding(x, kernel), accumulator.name, group)
     return _biased(_convolved(op, x, w), bias, x.dtype)
 
 
@@ -124,7 +144,7 @@ def _convolved(op: Conv, x: Tensor, w: Tensor) -> Tensor:
 def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     """Runs one convolution for each group of stride phases, and interleaves the results."""
     *bias, sliding, group, extra, wanted = rest
-    x, w, accumulator = products.factors(x, w)
+    x, w, accumulator = products.factors(_with_channels(x, w.shape[0]), w)
     lengths, strides, spans, rank = x.shape[2:], sliding.strides, sliding.spans(w.shape[2:]), x.ndim - 2
     whole = [
         (n - 1) * stride + span + more for n, stride, span, more in zip(lengths, strides, spans, extra, strict=True)
@@ -135,16 +155,20 @@ def _conv_transpose(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     if wanted is None:
         wanted = [n - pads[axis] - pads[rank + axis] for axis, n in enumerate(whole)]
     else:  # a result that is longer than the uncropped one gains zeros at its end
-        pads = sliding.halved([max(0, n - m) for n, m in zip(whole, wanted, strict=True)])
-    require_filled(lengths, w.shape[2:])
-    if min(wanted) < 1:
-        raise ArgumentError(f"x of shape {x.shape} and w of shape {w.shape} leave nothing within pads of {pads}")
+        pads = sliding.halved([greatest(0, n - m) for n, m in zip(whole, wanted, strict=True)])
+    require_filled(x.graph, lengths, w.shape[2:])
+    for n in wanted:
+        x.graph.require(
+            n - 1, lambda: f"x of shape {x.shape} and w of shape {w.shape} leave nothing within pads of {pads}"
+        )
 
     # Position `step * stride + phase` of the uncropped result is kept only for steps in these ranges.
-    steps = [range(first // s, -(-(first + n) // s)) for first, n, s in zip(pads, wanted, strides, strict=False)]
+    steps = [
+        Range(first // s, -(-(first + n) // s) - first // s) for first, n, s in zip(pads, wanted, strides, strict=False)
+    ]
     y = _by_phase(x, w, accumulator, sliding, group, steps, ())
     y = y.transpose(0, 1, 2 + rank, *(each for axis in range(rank) for each in (3 + rank + axis, 2 + axis)))
-    y = y.reshape(x.shape[0], group * w.shape[1], *(len(n) * s for n, s in zip(steps, strides, strict=True)))
+    y = y.reshape(x.shape[0], group * w.shape[1], *(n.length * s for n, s in zip(steps, strides, strict=True)))
     crops = (slice(first % s, first % s + n) for first, n, s in zip(pads, wanted, strides, strict=False))
     return _biased(y[..., *crops], bias, x.dtype)
 
@@ -176,13 +200,13 @@ def _by_phase(
     accumulator: np.dtype[Any],
     sliding: Sliding,
     group: int,
-    steps: list[range],
+    steps: list[Range],
     runs: tuple[_Phases, ...],
 ) -> Tensor:
     """The result as (batch, group, phases of each axis, outputs, steps of each axis), for `runs` of the first axes."""
     (channels, outputs, *kernel), rank, strides = w.shape, len(steps), sliding.strides
     counts = [*(run.width for run in runs), *strides[len(runs) :]]
-    shape = (x.shape[0], group, *counts, outputs, *map(len, steps))
+    shape = (x.shape[0], group, *counts, outputs, *(step.length for step in steps))
     if not all(run.taps for run in runs):
         return views.zeros(x, shape, accumulator)
     if (axis := len(runs)) < rank:
@@ -204,6 +228,6 @@ def _by_phase(
     taps = tuple(run.taps for run in runs)
     weights = transposed.reshape(group * math.prod(counts) * outputs, channels // group, *taps)
     is_finite = w.dtype.kind != "f" or ((values := w.constant) is not None and np.isfinite(values).all())
-    skips = not is_finite and max(*before, *after) > 0
+    skips = not is_finite and not all(is_nonnegative(-n) for n in (*before, *after))
     op = Conv(taps, (1,) * rank, dilations, (*before, *after), accumulator.name, group, skips_padding=skips)
     return _convolved(op, x, weights).reshape(shape)

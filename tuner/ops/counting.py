@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, greatest, is_nonnegative, least
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views
-from tuner.graph.operations.arguments import as_axis, known, require_numbers, whole_number, whole_numbers
+from tuner.graph.operations.arguments import as_axis, as_size, as_sizes, fixed_lengths, known, require_numbers
 from tuner.graph.spec import as_array, as_dtype, check_size, is_python_number, number_as
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import tracing
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.indexing import as_indices
+from tuner.ops.opening import Open
 from tuner.ops.selecting import where
 from tuner.templates.operators.indexed import Iota
-from tuner.templates.operators.workload import Shape
 from tuner.templates.scan.meaning import Cumsum
 
 _INT64 = np.dtype(np.int64)
@@ -30,6 +32,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     ([0, 1, 2, 3], [1.0, 0.75, 0.5, 0.25])
     """
     named = {"start": 0 if stop is None else start, "stop": start if stop is None else stop, "step": step}
+    if any(isinstance(known(value, name), Symbolic) for name, value in named.items()):
+        return _open_range(dtype, *(as_size(value, name) for name, value in named.items()))
     given = [as_array(known(value, name), name) for name, value in named.items()]
     if any(n.ndim or n.dtype.kind not in "biuf" or not np.isfinite(n) for n in given) or not given[2]:
         raise ArgumentError(f"arange was given {named}; pass finite numbers, and a step that is not 0")
@@ -40,7 +44,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     check_size((length,), to)
     # As in NumPy, the first two elements set the step.
     ends = number_as([start, start + step * (length > 1)], to, "the range")
-    return dispatch("arange", _arange, {"start": _traced(ends)}, length)
+    return dispatch("arange", _arange, {"start": _traced(ends)}, Open(length))
 
 
 def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None) -> Any:
@@ -53,10 +57,10 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
         fill_value = number_as(fill_value, as_dtype(dtype), "fill_value")
     fill = _traced(as_operand(fill_value, "fill_value"))
     to = as_dtype(fill.dtype if dtype is None else dtype)
-    return dispatch("full", _full, {"fill_value": fill}, whole_numbers(shape, "shape"), to)
+    return dispatch("full", _full, {"fill_value": fill}, Open(as_sizes(shape, "shape")), to)
 
 
-def one_hot(indices: Any, depth: int, values: Any = (0, 1), axis: int = -1) -> Any:
+def one_hot(indices: Any, depth: Any, values: Any = (0, 1), axis: int = -1) -> Any:
     """ONNX's OneHot: a new axis of `depth` elements, all `values[0]` but for `values[1]` at the index.
 
     A negative index counts from the end. As in ONNX, an index out of range gives no `values[1]` at all.
@@ -65,11 +69,11 @@ def one_hot(indices: Any, depth: int, values: Any = (0, 1), axis: int = -1) -> A
     [[1, 0, 0], [0, 0, 1], [0, 0, 0]]
     """
     operands = {"indices": as_indices(indices), "values": as_operand(values, "values")}
-    if operands["values"].shape != (2,):
+    if fixed_lengths(operands["values"].shape, "the shape of values") != (2,):
         raise ArgumentError(f"values has shape {operands['values'].shape}; pass two: (off, on)")
-    if (depth := whole_number(depth, "depth")) < 0:
+    if isinstance(depth := as_size(depth, "depth"), int) and depth < 0:
         raise ArgumentError(f"depth is {depth}; pass the number of classes")
-    return dispatch("one_hot", _one_hot, operands, depth, as_axis(axis, operands["indices"].ndim + 1))
+    return dispatch("one_hot", _one_hot, operands, Open(depth), as_axis(axis, operands["indices"].ndim + 1))
 
 
 def tril(x: Any, k: int = 0) -> Any:
@@ -78,7 +82,7 @@ def tril(x: Any, k: int = 0) -> Any:
     >>> tril([[1, 2], [3, 4]]).tolist()
     [[1, 0], [3, 4]]
     """
-    return dispatch("tril", _triangle, {"x": as_operand(x, "x")}, whole_number(k, "k"), False)
+    return dispatch("tril", _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), False)
 
 
 def triu(x: Any, k: int = 0) -> Any:
@@ -87,7 +91,7 @@ def triu(x: Any, k: int = 0) -> Any:
     >>> triu([[1, 2], [3, 4]], k=1).tolist()
     [[0, 2], [0, 0]]
     """
-    return dispatch("triu", _triangle, {"x": as_operand(x, "x")}, whole_number(k, "k"), True)
+    return dispatch("triu", _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), True)
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Any:
@@ -111,38 +115,51 @@ def _traced(value: Any) -> Any:
     return graph.tensor(value, "the value") if graph else value
 
 
-def _positions(graph: Tracer, length: int, dtype: np.dtype[Any] = _INT64) -> Tensor:
+def positions(graph: Tracer, length: Size, dtype: np.dtype[Any] = _INT64) -> Tensor:
     return graph.add(Iota(length), [], (length,), _INT64).astype(dtype)
 
 
-def _arange(ends: Tensor, length: int) -> Tensor:
+def _open_range(dtype: DTypeLike | None, start: Size, stop: Size, step: Size) -> Tensor:
+    graph, (step,) = tracing.get(), fixed_lengths((step,), "step")
+    if graph is None or not step:
+        raise ArgumentError(
+            f"arange was given {start}, {stop} and {step}; pass a step that is not 0, in a traced function"
+        )
+    to = _INT64 if dtype is None else require_numbers(as_dtype(dtype), "the result")
+    return graph.apply(
+        "arange", lambda: (positions(graph, greatest(-((start - stop) // step), 0)) * step + start).astype(to)
+    )
+
+
+def _arange(ends: Tensor, length: Size) -> Tensor:
     if ends.dtype == bool:
         raise ArgumentTypeError("a range cannot be of bools; choose another dtype")
     working = ends.astype(np.float32) if ends.dtype == np.float16 else ends
     first, step = working[0], working[1] - working[0]
-    return (first + _positions(ends.graph, length, working.dtype) * step).astype(ends.dtype)
+    return (first + positions(ends.graph, length, working.dtype) * step).astype(ends.dtype)
 
 
 def _full(fill: Tensor, shape: Shape, dtype: np.dtype[Any]) -> Tensor:
     return views.broadcast_to(fill.astype(dtype), shape)
 
 
-def _one_hot(indices: Tensor, values: Tensor, depth: int, axis: int) -> Tensor:
+def _one_hot(indices: Tensor, values: Tensor, depth: Size, axis: int) -> Tensor:
+    indices.graph.require(depth, lambda: f"depth is {depth}; pass the number of classes")
     wide = views.expand_dims(indices.astype(_INT64), [axis])
     if indices.dtype.kind == "i":
         wide = where(wide < 0, wide + depth, wide)
-    classes = views.expand_dims(_positions(indices.graph, depth), range(1, wide.ndim - axis))
+    classes = views.expand_dims(positions(indices.graph, depth), range(1, wide.ndim - axis))
     result: Tensor = where(wide == classes, values[1], values[0])
     return result
 
 
-def _triangle(x: Tensor, k: int, upper: bool) -> Tensor:
+def _triangle(x: Tensor, k: Size, upper: bool) -> Tensor:
     if not x.ndim:
         raise ArgumentError("x has no axes; pass a matrix, or a stack of them")
     rows, columns = (x.shape * 2)[-2:]
-    counter = np.dtype(np.int32 if rows + columns < 1 << 31 else _INT64)
-    diagonal = _positions(x.graph, rows, counter)[:, None] + min(max(k, -rows), columns)
-    column = _positions(x.graph, columns, counter)
+    counter = np.dtype(np.int32 if is_nonnegative((1 << 31) - 1 - rows - columns) else _INT64)
+    diagonal = positions(x.graph, rows, counter)[:, None] + least(greatest(k, -rows), columns)
+    column = positions(x.graph, columns, counter)
     result: Tensor = where(column >= diagonal if upper else column <= diagonal, x, np.zeros((), x.dtype))
     return result
 

@@ -1,33 +1,42 @@
 """Runs an operator on arrays at once, or adds it to the graph that is being traced."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import Dim, Symbolic, tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.linking import with_packed_weights
 from tuner.database.caches import program_caches
-from tuner.database.choosing.lookup import Choice, Lookup, recorded_keys
+from tuner.database.choosing.lookup import Choice, Lookup, Recorded, recorded_keys
 from tuner.database.location import Location, locate
+from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations.arithmetic import ufunc
 from tuner.graph.spec import Spec, as_array, is_python_number, nested
-from tuner.graph.tensor import Tensor
-from tuner.graph.tracing import trace
+from tuner.graph.tensor import Tensor, Tracer
+from tuner.graph.tracing import trace, tracing
+from tuner.ops.opening import Fixed, Kinds, closed, has_sizes, opened
 from tuner.passes.lowering import lower_with
+from tuner.passes.program import Program
 from tuner.templates.registry import schedule_for
+from tuner.templates.variants import Wish
 
 Operand: TypeAlias = Tensor | Array
+_NOTHING_FIXED = Fixed()
 
 
 def as_operand(value: object, name: str) -> Operand:
     """Converts a value to a tensor or an array. A list that holds tensors is stacked, as NumPy would stack arrays."""
-    if isinstance(value, list | tuple) and (tensors := nested(value, Tensor)):
-        value = tensors[0].graph.tensor(value, name)
+    if isinstance(value, list | tuple | Symbolic) and (traced := nested(value, Tensor | Symbolic)):
+        graph = next((x.graph for x in traced if isinstance(x, Tensor)), tracing.get())
+        value = graph.tensor(value, name) if graph else value
     return value if isinstance(value, Tensor) else as_array(value, name)
 
 
@@ -35,19 +44,33 @@ def as_operand_or_number(value: object, name: str) -> Any:
     return value if is_python_number(value) else as_operand(value, name)
 
 
-def dispatch(label: str, build: Callable[..., Tensor], operands: Mapping[str, Any], *settings: Hashable) -> Any:
-    """`build` takes the operands, as tensors or Python numbers, and then the settings."""
-    tensors = [x for x in operands.values() if isinstance(x, Tensor)]
-    if tensors:
+def dispatch(
+    label: str,
+    build: Callable[..., Tensor],
+    operands: Mapping[str, Any],
+    *settings: Hashable,
+    fixed: Fixed = _NOTHING_FIXED,
+) -> Any:
+    """`build` takes the operands, as tensors or Python numbers, and then the settings.
+
+    On arrays, it is compiled with open lengths, but for those that are `fixed`. An `Open` setting is one of them.
+    """
+    graph: Tracer | None
+    if tensors := [x for x in operands.values() if isinstance(x, Tensor)]:
         graph = tensors[0].graph
         given = (graph.operand(value, name) for name, value in operands.items())
-        return graph.apply(label, build, *given, *settings)
+        return graph.apply(label, build, *given, *closed(settings))
+    if (graph := tracing.get()) and has_sizes(settings):  # the result depends on the call, though the operands do not
+        return dispatch(label, build, {name: graph.operand(x, name) for name, x in operands.items()}, *settings)
     # A number is keyed by its repr, which tells 1 from 1.0 and 0.0 from -0.0.
     kinds = tuple(
         [(name, x.shape, x.dtype) if isinstance(x, np.ndarray) else (name, repr(x), x) for name, x in operands.items()]
     )
     arrays = [x for x in operands.values() if isinstance(x, np.ndarray)]
-    return _compiled(label, build, kinds, settings, *environment())(*arrays)
+    if not graph:
+        return _compiled(label, build, kinds, settings, fixed, *environment())(*arrays)
+    with tracing_user(None):
+        return _compiled(label, build, kinds, settings, fixed, *environment())(*arrays)
 
 
 def elementwise(name: str, *given: object) -> Any:
@@ -60,7 +83,7 @@ def _ufunc(*given: Any) -> Any:
     return ufunc(given[-1], *given[:-1])
 
 
-def environment() -> tuple[Target, Location, frozenset[str]]:
+def environment() -> tuple[Target, Location, Recorded]:
     """The default target and threads, the default database, and the workloads that it has records of."""
     where, location = resolve(None, None), locate(None)
     return where, location, recorded_keys(location, backend_for(where).device)
@@ -70,13 +93,60 @@ def environment() -> tuple[Target, Location, frozenset[str]]:
 def _compiled(
     label: str,
     build: Callable[..., Tensor],
-    kinds: tuple[tuple[str, Any, Any], ...],
+    kinds: Kinds,
     settings: tuple[Hashable, ...],
+    fixed: Fixed,
     where: Target,
     location: Location,
-    keys: frozenset[str],
-) -> Compiled:
-    """A shape without a record gets a general kernel, whose code other shapes have usually built already."""
+    recorded: Recorded,
+) -> Callable[..., Any]:
+    """A shape with a record gets its own kernel. Others share one with open lengths, if the operator allows that."""
+    shapes, device = [shape for _, shape, _ in kinds if not isinstance(shape, str)], backend_for(where).device
+    program = None
+    if not recorded.elements.isdisjoint(map(math.prod, shapes)):
+        program = _lowered(label, build, kinds, closed(settings), (), where)
+    if program is None or recorded.keys.isdisjoint(step.workload.at(Lengths()).key for step in program.steps):
+        open_kinds, open_settings, free = opened(kinds, settings, fixed)
+        shared = _with_open_lengths(label, build, open_kinds, open_settings, tuple(dict(free)), where)
+        if shared and shared._accepts(shapes, free):
+            return shared._bound_to(shapes, free)
+    # Tracing with the lengths themselves also gives the plainest message for a mistake.
+    program, kernels = program or _lowered(label, build, kinds, closed(settings), (), where), []
+    with Lookup(location) as lookup:
+        for step in program.steps:
+            workload, choice = step.workload.at(Lengths()), Choice("default")
+            if workload.key in recorded.keys:
+                choice = lookup.choose(schedule_for(workload, device), exact=True)
+            kernels.append(Kernel(step.workload, where, choice))
+    return Compiled(with_packed_weights(program, kernels), kernels, where)
+
+
+@lru_cache(maxsize=256)
+def _with_open_lengths(
+    label: str,
+    build: Callable[..., Tensor],
+    kinds: Kinds,
+    settings: tuple[Hashable, ...],
+    free: tuple[Dim, ...],
+    where: Target,
+) -> Compiled | None:
+    try:
+        program = _lowered(label, build, kinds, settings, free, where)
+    except (ArgumentError, ArgumentTypeError):
+        return None
+    wishes = [Wish(program.typical[0].lengths)]
+    kernels = [Kernel(step.workload, where, Choice("default"), wishes, lazy=True) for step in program.steps]
+    return Compiled(with_packed_weights(program, kernels), kernels, where)
+
+
+def _lowered(
+    label: str,
+    build: Callable[..., Tensor],
+    kinds: Kinds,
+    settings: tuple[Hashable, ...],
+    free: tuple[Dim, ...],
+    where: Target,
+) -> Program:
     specs = {name: Spec(shape, dtype) for name, shape, dtype in kinds if not isinstance(shape, str)}
 
     def call(*tensors: Tensor) -> Any:
@@ -84,18 +154,8 @@ def _compiled(
         return dispatch(label, build, operands, *settings)
 
     # Folding would leave the work of an operator such as `arange` to NumPy.
-    graph, device = trace(call, list(specs.values()), list(specs), folds=False), backend_for(where).device
-    program, kernels = lower_with(graph, device, {"casts": "none"}), []
-    for step in program.steps:
-        choice = Choice("default")
-        if keys and step.workload.key in keys:
-            with Lookup(location) as lookup:
-                choice = lookup.choose(schedule_for(step.workload, device), exact=True)
-        is_general = (
-            choice.origin == "default" and not choice.wrong
-        )  # a general kernel's default could be a wrong config
-        kernels.append(Kernel(step.workload, where, choice, general=is_general))
-    return Compiled(with_packed_weights(program, kernels), kernels, where)
+    graph = trace(call, list(specs.values()), list(specs), folds=False, free=free)
+    return lower_with(graph, backend_for(where).device, {"casts": "none"})
 
 
 program_caches.add(_compiled)

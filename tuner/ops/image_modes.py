@@ -7,6 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from tuner.errors import ArgumentError
+from tuner.graph.operations.arguments import fixed_lengths
 from tuner.graph.spec import image_mode
 from tuner.graph.tensor import Tensor
 from tuner.ops.indexing import take
@@ -64,6 +65,8 @@ def resize_image(x: Tensor, op: Resize, treatment: Treatment, resized: Callable[
             f"the last axis of x, of shape {x.shape}, holds an image's channels, which Pillow does not resize; "
             "pass axes=(0, 1), or np.asarray(x)"
         )
+    if treatment in (Treatment.WIDE_PASSES, Treatment.DIRECT_POSITIONS):
+        fixed_lengths((*(x.shape[axis] for axis in op.axes), *op.sizes), "the size of an image of 16 or 32 bits")
     match treatment:
         case Treatment.PREMULTIPLIED:
             return _divided_by_alpha(resized(_multiplied_by_alpha(x), op))

@@ -6,13 +6,14 @@ from typing import Any, get_args
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import either
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph.operations import views
-from tuner.graph.operations.arguments import as_axis, broadcast, require_numbers, require_one_of, whole_number
+from tuner.graph.operations.arguments import as_axis, as_size, broadcast, require_numbers, require_one_of, whole_number
 from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.templates.operators.indexed import Gather
-from tuner.templates.operators.workload import Shape
 from tuner.templates.scatter.meaning import Reduction, Scatter
 
 
@@ -76,11 +77,15 @@ def as_indices(value: Any) -> Operand:
 def _check_range(indices: Sequence[Tensor], lengths: Shape) -> None:
     """Checks the indices that are known while tracing. Kernels check the others."""
     for index, length in zip(indices, lengths, strict=True):
-        values = index.constant
-        if values is not None and (outside := (values < -length) | (values >= length)).any():
+        values, graph = index.constant, index.graph
+        if (
+            isinstance(length, int)
+            and values is not None
+            and (outside := (values < -length) | (values >= length)).any()
+        ):
             raise IndexRangeError.of(int(values[outside][0]), length)
-        if not length and index.size:
-            raise IndexRangeError("an axis of length 0 has no element for an index to pick")
+        margin = either(index.size, length - 1, 0)
+        graph.require(margin, lambda: "an axis of length 0 has no element for an index to pick", is_index=True)
 
 
 def _gather(x: Tensor, indices: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
@@ -91,8 +96,8 @@ def _gather(x: Tensor, indices: Sequence[Tensor], axis: int, shape: Shape) -> Te
 def _take(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         x, axis = x.ravel(), 0
-    if not indices.ndim and (index := indices.constant) is not None:
-        return along(x, axis, int(index))
+    if not indices.ndim and (indices.constant is not None or indices.number in x.graph.sizes):
+        return along(x, axis, as_size(indices, "indices"))
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     others = [*range(axis), *range(axis + indices.ndim, len(shape))]
     return _gather(x, [views.expand_dims(indices, others)], axis, shape)
@@ -103,22 +108,31 @@ def _take_along_axis(x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
         x, axis = x.ravel(), 0
     if indices.ndim != x.ndim:
         raise ArgumentError(f"indices has {indices.ndim} axes and x has {x.ndim}; give both the same number")
-    shape = broadcast(x=(*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices=indices.shape)
-    return _gather(x, [indices], axis, shape)
+    shape = broadcast(x.graph, x=(*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices=indices.shape)
+    return _gather(
+        x.stretched((*shape[:axis], x.shape[axis], *shape[axis + 1 :])), [indices.stretched(shape)], axis, shape
+    )
 
 
 def _depth(x: Tensor, indices: Tensor, batch: int) -> int:
     """The number of axes that each position in `indices` addresses."""
-    if not 0 <= batch < indices.ndim or indices.shape[-1] > x.ndim - batch or indices.shape[:batch] != x.shape[:batch]:
-        raise ArgumentError(
+
+    def mismatch() -> str:
+        return (
             f"indices of shape {indices.shape} do not fit x of shape {x.shape}; its last axis holds a position on "
             f"at most {max(x.ndim - batch, 0)} axes" + f", and its first {batch} must be those of x" * (batch != 0)
         )
-    return int(indices.shape[-1])
+
+    if not 0 <= batch < indices.ndim or (depth := int(indices.shape[-1])) > x.ndim - batch:
+        raise ArgumentError(mismatch())
+    for pair in zip(indices.shape[:batch], x.shape, strict=False):
+        x.graph.common_length(pair, mismatch)
+    return depth
 
 
 def _gather_nd(x: Tensor, indices: Tensor, batch: int) -> Tensor:
     depth = _depth(x, indices, batch)
+    x = x.with_shape((*indices.shape[:batch], *x.shape[batch:]))
     trailing = x.shape[batch + depth :]
     shape = (*indices.shape[:-1], *trailing)
     if not depth:
@@ -139,4 +153,6 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: Reductio
     _check_range(columns, x.shape[:depth])
     if not updates.size:
         return x
-    return x.graph.add(Scatter(reduction), [x, updates.reshape(count, -1), *columns], x.shape, x.dtype)
+    return x.graph.add(
+        Scatter(reduction), [x, updates.reshape(count, math.prod(x.shape[depth:])), *columns], x.shape, x.dtype
+    )

@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Size, dims_of, greatest, is_at_least, is_nonnegative
+from tuner.backends.runtime.plan import Shape
 from tuner.graph.operations import views
 from tuner.graph.operations.arguments import as_flag
 from tuner.graph.operations.reductions import computable
 from tuner.graph.tensor import Tensor
+from tuner.ops import arithmetic
+from tuner.ops.counting import positions
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.windows import Sliding, per_axis, spatial_rank, trimmed
 from tuner.templates.operators.identities import neutral
-from tuner.templates.operators.workload import Shape
 from tuner.templates.pooling.meaning import Pool
 
 
@@ -60,17 +63,17 @@ def average_pool(
     return dispatch("average_pool", _average_pool, {"x": x}, kernel, sliding, *flags)
 
 
-def pool_of(kind: Any, lengths: Shape, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Pool:
+def pool_of(kind: Any, x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Pool:
     """The pooling operator. With `ceil_mode` the pads grow to hold one more window, if that starts within the input."""
     rank, spans = len(kernel), sliding.spans(kernel)
     if not ceil_mode or sliding.auto_pad != "NOTSET":
-        return Pool(kernel, sliding.strides, sliding.dilations, sliding.padding(lengths, kernel), kind)
+        return Pool(kernel, sliding.strides, sliding.dilations, sliding.padding(x, kernel), kind)
     pads = list(sliding.pads)
-    for axis, (n, span, stride) in enumerate(zip(lengths, spans, sliding.strides, strict=True)):
+    for axis, (n, span, stride) in enumerate(zip(x.shape[2:], spans, sliding.strides, strict=True)):
         last = -(-(n + pads[axis] + pads[rank + axis] - span) // stride) * stride
-        last -= stride * (last >= n + pads[axis])
-        pads[rank + axis] = max(0, max(last, 0) + span - n - pads[axis])
-    return pool_of(kind, lengths, kernel, sliding._replace(pads=tuple(pads)), False)
+        last -= stride * is_at_least(last, n + pads[axis])
+        pads[rank + axis] = greatest(0, greatest(last, 0) + span - n - pads[axis])
+    return pool_of(kind, x, kernel, sliding._replace(pads=tuple(pads)), False)
 
 
 def _pooled(op: Pool, x: Tensor) -> Tensor:
@@ -81,18 +84,35 @@ def _pooled(op: Pool, x: Tensor) -> Tensor:
 
 
 def _max_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool) -> Tensor:
-    return _pooled(pool_of("max", x.shape[2:], kernel, sliding, ceil_mode), computable(x)).astype(x.dtype)
+    return _pooled(pool_of("max", x, kernel, sliding, ceil_mode), computable(x)).astype(x.dtype)
 
 
 def _average_pool(x: Tensor, kernel: Shape, sliding: Sliding, ceil_mode: bool, counts_pads: bool) -> Tensor:
     x = x if x.dtype.kind == "f" else computable(x).astype(np.float64)
-    op, rank = pool_of("sum", x.shape[2:], kernel, sliding, ceil_mode), len(kernel)
+    op, rank = pool_of("sum", x, kernel, sliding, ceil_mode), len(kernel)
     total, window, counts = _pooled(op, computable(x)), op.window(x.shape), []
     given = sliding.pads if sliding.auto_pad == "NOTSET" else op.pads
     for axis, length in enumerate(window.lengths):
-        starts = np.arange(window.results[axis]) * op.strides[axis] - op.pads[axis]
         ends = (-op.pads[axis], length + given[rank + axis]) if counts_pads else (0, length)
-        first, end = (np.clip(-((starts - each) // op.dilations[axis]), 0, kernel[axis]) for each in ends)
-        count = np.maximum(end - first, 1)
-        counts.append((count[:1] if (count == count[0]).all() else count).reshape(-1, *[1] * (rank - 1 - axis)))
-    return (total / np.asarray(math.prod(counts), total.dtype)).astype(x.dtype)
+        counts.append(_taps_between(x, op, axis, window.results[axis], ends).reshape(-1, *[1] * (rank - 1 - axis)))
+    divisor = math.prod(counts[1:], start=counts[0]).astype(total.dtype)
+    mean: Tensor = total / divisor
+    return mean.astype(x.dtype)
+
+
+def _taps_between(x: Tensor, op: Pool, axis: int, results: Any, ends: tuple[Size, Size]) -> Any:
+    """For each window along an axis, the number of its taps between the ends, but at least 1. If all are equal, one."""
+    size, stride, dilation, before = op.kernel[axis], op.strides[axis], op.dilations[axis], op.pads[axis]
+    starts: Any
+    library: Any
+    if not dims_of([results, before, *ends]):
+        starts, library = np.arange(results) * stride - before, np
+    elif is_nonnegative(-before - ends[0]) and is_nonnegative(
+        ends[1] - 1 - (results - 1) * stride + before - (size - 1) * dilation
+    ):
+        return np.array([size])
+    else:
+        starts, library = positions(x.graph, results) * stride - before, arithmetic
+    first, end = (library.clip(-((starts - each) // dilation), 0, size) for each in ends)
+    count = library.maximum(end - first, 1)
+    return count[:1] if library is np and (count == count[0]).all() else count

@@ -1,6 +1,7 @@
 """Operators that reduce axes, or normalise along them."""
 
 import math
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -122,7 +123,9 @@ def _layer_norm(x: Tensor, *rest: Any) -> Tensor:
     x = _as_floats(x)
     y = normalised(reductions.computable(x), axes, "standardise", epsilon)
     for name, each in zip(names, tensors, strict=True):
-        if broadcast(x=x.shape, **{name: each.shape}) != x.shape:
-            raise ArgumentError(f"{name} has shape {each.shape}; pass shape {x.shape[axes[0] :]}")
+        mismatch = partial("{} has shape {}; pass shape {}".format, name, each.shape, x.shape[axes[0] :])
+        shape = broadcast(x.graph, x=x.shape, **{name: each.shape})
+        x.graph.require(x.ndim - len(shape), mismatch)
+        y = y.with_shape(tuple(x.graph.common_length(pair, mismatch) for pair in zip(shape, y.shape, strict=True)))
         y = y * each.astype(y.dtype) if name == "scale" else y + each.astype(y.dtype)
     return y.astype(x.dtype)

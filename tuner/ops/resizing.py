@@ -2,23 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, ParamSpec, get_args
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import dims_of, upper_bound
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.graph import Graph
 from tuner.graph.operations.arguments import as_flag, require_one_of
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
+from tuner.graph.tracing import tracing
+from tuner.ops.counting import positions
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.image_modes import Treatment, resize_image, treatment_of
-from tuner.ops.photos import resize_photo
-from tuner.ops.resize_lengths import REAL, Request
+from tuner.ops.opening import TYPICAL, Open, has_sizes
+from tuner.ops.resize_lengths import REAL, Request, in_lowest_terms
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Where
-from tuner.templates.resize.meaning.coordinates import inside
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.options import Coordinates, Library, Mode, NearestMode, Options, preset
+from tuner.templates.resize.open_taps import OpenTaps
 
 P = ParamSpec("P")
 
@@ -30,6 +37,9 @@ _CHOICES = {
     "like": get_args(Library),
 }
 _INTERPOLATED = ("float16", "float32", "float64", "int8", "uint8", "int16", "uint16", "int32")
+_MOST_RATIO = 8
+_NO_OPEN_LENGTHS = Graph()
+"""On arrays every check is decided at once, so this graph stays empty."""
 
 
 def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -55,7 +65,7 @@ def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
 @_with_presets
 def resize(
     x: Any,
-    sizes: Sequence[int] | None = None,
+    sizes: Sequence[Any] | None = None,
     *,
     scales: Sequence[float] | None = None,
     axes: Sequence[int] | None = None,
@@ -118,11 +128,11 @@ def resize(
         like=like or None,
     )
     request = Request.of(x.shape, sizes, scales, axes, roi, keep_aspect_ratio_policy, options)
-    planned = request if isinstance(x, Tensor) else request.operator(x.shape, dtype)
-    if treatment is Treatment.PLAIN and isinstance(planned, Resize) and isinstance(x, np.ndarray):
-        result = resize_photo(x, planned)
-        if result is not None:
-            return result
+    planned: Any = request
+    if graph := tracing.get() if has_sizes(request.sizes) else None:
+        x = graph.tensor(x, "x")
+    if not isinstance(x, Tensor):
+        planned = _opened(request.operator(x.shape, dtype, _NO_OPEN_LENGTHS), x.shape)
     if not crops:
         return dispatch("resize", _resize, {"x": x}, planned, treatment)
     with np.errstate(all="ignore"):
@@ -131,25 +141,54 @@ def resize(
     return dispatch("resize", _crop, {"x": x, "extrapolation_value": np.asarray(fill)}, planned, treatment)
 
 
-def _operator(x: Tensor, planned: Request | Resize) -> Resize:
-    return planned if isinstance(planned, Resize) else planned.operator(x.shape, x.dtype)
+def _opened(op: Resize, shape: Shape) -> tuple[Resize, tuple[Any, ...]]:
+    """The operator without its lengths, and those as settings. Only a whole-number ratio stays in the code."""
+    axes: list[tuple[Any, ...]] = []
+    for number, size, (above, below) in zip(op.axes, op.sizes, op.scales, strict=True):
+        length = shape[number]
+        # Between halving and doubling, kernels differ by whether an axis shrinks, and beyond that they do not.
+        typical = TYPICAL // (1 if size > length else 2 if 2 * size > length and not op.antialias else 4)
+        if size * below != length * above:
+            axes.append((Open(size, typical), Open(above, typical), Open(below)))
+        elif 1 in (above, below) and max(above, below) <= _MOST_RATIO:
+            axes.append((None, above, below))
+        else:
+            axes.append((Open(size, typical), None, None))
+    return replace(op, sizes=(), scales=()), tuple(axes)
 
 
-def _resize(x: Tensor, planned: Request | Resize, treatment: Treatment) -> Tensor:
+def _operator(x: Tensor, planned: Request | tuple[Resize, tuple[Any, ...]]) -> Resize:
+    if isinstance(planned, Request):
+        return planned.operator(x.shape, x.dtype, x.graph)
+    (op, axes), sizes, scales = planned, [], []
+    for number, (size, above, below) in zip(op.axes, axes, strict=True):
+        sizes.append(x.shape[number] * above // below if size is None else size)
+        scales.append((above, below) if above else in_lowest_terms(size, x.shape[number]))
+    return replace(op, sizes=tuple(sizes), scales=tuple(scales))
+
+
+def _resize(x: Tensor, planned: Any, treatment: Treatment) -> Tensor:
     return resize_image(x, _operator(x, planned), treatment, _plain)
 
 
 def _plain(x: Tensor, op: Resize) -> Tensor:
+    for number, axis in op.open_axes(x.shape).items():
+        if (taps := OpenTaps(op, x.dtype.name, axis)).fits_64_bits and dims_of(taps.line):
+            a, b, d = taps.line
+            message = partial("axis {} is too long to be resized with open lengths; fix its length".format, number)
+            x.graph.require((1 << 61) - upper_bound(a, -a) * axis.size - upper_bound(b, -b) - d, message)
     sizes = dict(zip(op.axes, op.sizes, strict=True))
     return x.graph.add(op, [x], tuple(sizes.get(a, n) for a, n in enumerate(x.shape)), x.dtype) if sizes else x
 
 
-def _crop(x: Tensor, fill: Tensor, planned: Request | Resize, treatment: Treatment) -> Tensor:
+def _crop(x: Tensor, fill: Tensor, planned: Any, treatment: Treatment) -> Tensor:
     """Crops and resizes. Pixels outside the input are then replaced by a `where` that fuses into the store."""
-    y = _resize(x, op := _operator(x, planned), treatment)
-    for number, axis in op.resized_axes(x.shape).items():
-        kept = inside(axis)
-        if not kept.all() or (isinstance(planned, Request) and number in planned.open_axes):
-            mask = x.graph.tensor(kept.reshape(-1, *[1] * (x.ndim - 1 - number)), "roi")
-            y = x.graph.add(Where(), [mask, y, fill], y.shape, y.dtype)
+    y = resize_image(x, op := _operator(x, planned), treatment, _plain)
+    for number, axis in op.open_axes(x.shape).items():
+        first, end = axis.inside()
+        if first == 0 and end == axis.size:
+            continue
+        places = positions(x.graph, axis.size) if dims_of([first, end, axis.size]) else np.arange(axis.size)
+        mask = x.graph.tensor(((places >= first) & (places < end)).reshape(-1, *[1] * (x.ndim - 1 - number)), "roi")
+        y = x.graph.add(Where(), [mask, y, fill], y.shape, y.dtype)
     return y

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.operations import views
 from tuner.graph.operations.arguments import broadcast, require_numbers
 from tuner.graph.operations.arithmetic import promotion_note, settled
 from tuner.graph.spec import is_python_number, number_as
@@ -12,7 +13,6 @@ from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.operators.elementwise import Where
-from tuner.templates.operators.workload import OPEN
 
 
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
@@ -69,17 +69,23 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     sides: list[Tensor] = settled([x, y])
     x, y = sides
     dtype = np.result_type(require_numbers(x.dtype, "x"), require_numbers(y.dtype, "y"))
-    shape = broadcast(condition=condition.shape, x=x.shape, y=y.shape)
+    shape = broadcast(x.graph, condition=condition.shape, x=x.shape, y=y.shape)
     return x.graph.add(
         Where(), [condition, x.astype(dtype), y.astype(dtype)], shape, dtype, promotion_note("where", sides, dtype)
     )
 
 
 def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    if x.shape != y.shape:
-        raise ArgumentError(f"x has shape {x.shape} and y has {y.shape}; select needs one shape, where broadcasts")
-    if condition.shape not in (x.shape, x.shape[:1], ()):
-        raise ArgumentError(f"condition has shape {condition.shape}; pass a scalar, {x.shape[:1]} or {x.shape}")
+    x, y = views.alike([x, y], None, "x has shape {0} and y has {2}; select needs one shape, where broadcasts")
+
+    def mismatch() -> str:
+        return f"condition has shape {condition.shape}; pass a scalar, {x.shape[:1]} or {x.shape}"
+
+    if condition.ndim not in (0, min(1, x.ndim), x.ndim):
+        raise ArgumentError(mismatch())
+    for pair in zip(condition.shape, x.shape, strict=False):
+        x.graph.common_length(pair, mismatch)
+    condition = condition.with_shape(x.shape[: condition.ndim])
     if 0 < condition.ndim < x.ndim:
         condition = condition[(..., *[None] * (x.ndim - 1))]
     return _where(condition, x, y)
@@ -87,5 +93,6 @@ def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 def _positions(condition: Tensor, transposed: bool) -> Tensor:
     require_numbers(condition.dtype, "condition")
-    shape = (condition.ndim, OPEN) if transposed else (OPEN, condition.ndim)
+    count = condition.graph.count_of(condition, transposed)
+    shape = (condition.ndim, count) if transposed else (count, condition.ndim)
     return condition.graph.add(Positions(transposed), [condition], shape, np.dtype("int64"))

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tuner.backends.ir.sizes.symbols import Size, same
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError
 from tuner.graph.nodes import MAX_NODES
 from tuner.graph.operations import arithmetic, views
-from tuner.graph.operations.arguments import as_axes, as_axis, known, whole_number, whole_numbers
+from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes, known, whole_number, whole_numbers
 from tuner.graph.spec import as_dtype
 from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import as_operand, dispatch
+from tuner.ops.opening import Open
 
 
 def cast(x: Any, dtype: DTypeLike) -> Any:
@@ -43,17 +46,17 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Any:
     >>> reshape([1, 2, 3, 4, 5, 6], (2, -1)).tolist()
     [[1, 2, 3], [4, 5, 6]]
     """
-    return dispatch("reshape", views.reshape, {"x": as_operand(x, "x")}, whole_numbers(shape, "shape"))
+    return dispatch("reshape", views.reshape, {"x": as_operand(x, "x")}, Open(as_sizes(shape, "shape")))
 
 
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
-    """Drops these axes of length 1, or all of them. An open axis goes only if it is named.
+    """Drops these axes of length 1, or all of them. Without `axis`, an open length must not be 1.
 
     >>> squeeze([[[1], [2]]]).tolist()
     [1, 2]
     """
     x = as_operand(x, "x")
-    return dispatch("squeeze", views.squeeze, {"x": x}, views.squeezed_axes(x.shape, axis))
+    return dispatch("squeeze", views.squeeze, {"x": x}, None if axis is None else as_axes(axis, x.ndim))
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Any:
@@ -72,7 +75,9 @@ def broadcast_to(x: Any, shape: int | Sequence[int]) -> Any:
     >>> broadcast_to([1, 2], (2, 2)).tolist()
     [[1, 2], [1, 2]]
     """
-    return dispatch("broadcast_to", views.broadcast_to, {"x": as_operand(x, "x")}, whole_numbers(shape, "shape"))
+    return dispatch(
+        "broadcast_to", _broadcast_to, {"x": (x := as_operand(x, "x"))}, _target(x.shape, as_sizes(shape, "shape"))
+    )
 
 
 def flip(x: Any, axis: int | Sequence[int] | None = None) -> Any:
@@ -94,8 +99,11 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     x, cuts = as_operand(x, "x"), known(indices_or_sections, "indices_or_sections")
     axis = as_axis(axis, x.ndim)
     if np.iterable(cuts):
-        ends = pairwise([0, *whole_numbers(cuts, "indices_or_sections"), None])
-        return [dispatch("split", _part, {"x": x}, axis, start, stop) for start, stop in ends]
+        ends = pairwise([0, *as_sizes(cuts, "indices_or_sections"), None])
+        return [
+            dispatch("split", _part, {"x": x}, axis, Open(start), None if stop is None else Open(stop))
+            for start, stop in ends
+        ]
     if not 1 <= (sections := whole_number(cuts, "indices_or_sections")) <= MAX_NODES:
         raise ArgumentError(
             f"indices_or_sections is {sections}; pass from 1 to {MAX_NODES:,} parts, or their positions"
@@ -103,16 +111,29 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     return [dispatch("split", _section, {"x": x}, axis, number, sections) for number in range(sections)]
 
 
+def _target(own: Shape, shape: Shape) -> tuple[Open | None, ...]:
+    """The lengths to broadcast to, with None for those that x has already."""
+    aligned = (*[1] * len(shape), *own)[len(own) :]
+    return tuple(None if same(n, m) and not same(n, 1) else Open(m) for n, m in zip(aligned, shape, strict=True))
+
+
+def _broadcast_to(x: Tensor, target: tuple[Size | None, ...]) -> Tensor:
+    return views.broadcast_to(
+        x, tuple(x.shape[axis] if n is None else n for axis, n in enumerate(target, -len(target)))
+    )
+
+
 def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     return views.index(x, [slice(None, None, -1 if axis in axes else 1) for axis in range(x.ndim)])
 
 
-def _part(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
+def _part(x: Tensor, axis: int, start: Size, stop: Size | None) -> Tensor:
     return along(x, axis, slice(start, stop))
 
 
 def _section(x: Tensor, axis: int, number: int, sections: int) -> Tensor:
     length, spare = divmod(x.shape[axis], sections)
-    if spare:
-        raise ArgumentError(f"axis {axis}, of length {x.shape[axis]}, has no {sections} equal parts; pass positions")
+    x.graph.require(
+        -spare, lambda: f"axis {axis}, of length {x.shape[axis]}, has no {sections} equal parts; pass positions"
+    )
     return _part(x, axis, number * length, (number + 1) * length)

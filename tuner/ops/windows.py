@@ -4,11 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from tuner.backends.ir.sizes.symbols import Size, dims_of, greatest, least
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError
+from tuner.graph.graph import Graph
 from tuner.graph.operations.arguments import require_one_of, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.templates.operators.window import Windowed
-from tuner.templates.operators.workload import Shape
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LARGEST = 1 << 31
@@ -36,9 +38,11 @@ def per_axis(values: Any, name: str, count: int, least: int) -> Shape:
     return numbers
 
 
-def require_filled(lengths: Shape, kernel: Shape) -> None:
-    if 0 in lengths or 0 in kernel:
-        raise ArgumentError(f"the spatial axes of x are {lengths} and the kernel is {kernel}; none may be empty")
+def require_filled(graph: Graph, lengths: Shape, kernel: Shape) -> None:
+    for n in lengths + kernel:
+        graph.require(
+            n - 1, lambda: f"the spatial axes of x are {lengths} and the kernel is {kernel}; none may be empty"
+        )
 
 
 class Sliding(NamedTuple):
@@ -58,23 +62,26 @@ class Sliding(NamedTuple):
     def spans(self, kernel: Shape) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations, strict=True)]
 
-    def halved(self, totals: list[int]) -> Shape:
+    def halved(self, totals: list[Size]) -> Shape:
         """Splits each total into start and end pads. An odd one goes at the end for SAME_UPPER, else the start."""
         before = [total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
         return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
 
-    def padding(self, lengths: Shape, kernel: Shape) -> Shape:
-        """The pads for an input with these spatial lengths."""
-        pads, spans = self.pads, self.spans(kernel)
+    def padding(self, x: Tensor, kernel: Shape) -> Shape:
+        """The pads for this input."""
+        lengths, pads, spans = x.shape[2:], self.pads, self.spans(kernel)
         if self.auto_pad.startswith("SAME"):
             axes = zip(lengths, spans, self.strides, strict=True)
-            pads = self.halved([max(0, (-(-n // stride) - 1) * stride + span - n) for n, span, stride in axes])
+            pads = self.halved([greatest(0, (-(-n // stride) - 1) * stride + span - n) for n, span, stride in axes])
         padded = tuple(n + pads[axis] + pads[axis + len(kernel)] for axis, n in enumerate(lengths))
-        require_filled(lengths, kernel)
-        if any(n < span for n, span in zip(padded, spans, strict=True)):
-            raise ArgumentError(
-                f"a window of {tuple(spans)} does not fit in spatial axes of {lengths}, or {padded} with the pads; "
-                "pad more, or use a smaller kernel"
+        require_filled(x.graph, lengths, kernel)
+        for n, span in zip(padded, spans, strict=True):
+            x.graph.require(
+                n - span,
+                lambda: (
+                    f"a window of {tuple(spans)} does not fit in spatial axes of {lengths}, or {padded} with the pads; "
+                    "pad more, or use a smaller kernel"
+                ),
             )
         return pads
 
@@ -87,22 +94,27 @@ def trimmed(op: W, x: Tensor) -> tuple[W, Tensor, tuple[slice, ...]] | None:
     window, rank = op.window(x.shape), len(op.kernel)
     axes, crops, taps = [], [], []
     for axis, (length, size, stride, dilation, before, results) in enumerate(zip(*window[:6], strict=True)):
-        first = max(0, -(((results - 1) * stride - before) // dilation))
-        end = min(size, (length - 1 + before) // dilation + 1)
+        first, end = 0, size
+        if not dims_of([length, before, results]):
+            first = max(0, -(((results - 1) * stride - before) // dilation))
+            end = min(size, (length - 1 + before) // dilation + 1)
         if first >= end:
             return None
         before, after = before - first * dilation, op.pads[rank + axis] - (size - end) * dilation
-        crops.append(slice(max(-before, 0), length + min(after, 0)))
+        crops.append(slice(greatest(-before, 0), length + least(after, 0)))
         taps.append(slice(first, end))
-        axes.append((end - first, stride, dilation if end - first > 1 else 1, max(before, 0), max(after, 0)))
+        axes.append((end - first, stride, dilation if end - first > 1 else 1, greatest(before, 0), greatest(after, 0)))
     kernel, strides, dilations, starts, ends = zip(*axes, strict=True)
     op = replace(op, kernel=kernel, strides=strides, dilations=dilations, pads=starts + ends)
     if any(crop != slice(0, length) for crop, length in zip(crops, window.lengths, strict=True)):
         x = x[..., *crops]
+        require_filled(x.graph, x.shape[2:], op.kernel)
     reaches = map(op.window(x.shape).reach, range(rank))
-    if x.shape[1] * (math.prod(reaches) - math.prod(x.shape[2:])) > _MOST_PADDING:
-        raise ArgumentError(
+    x.graph.require(
+        _MOST_PADDING - x.shape[1] * (math.prod(reaches) - math.prod(x.shape[2:])),
+        lambda: (
             "the windows reach over 2^30 elements outside each image of x, which is the limit; "
             "use smaller pads, strides or dilations"
-        )
+        ),
+    )
     return op, x, tuple(taps)

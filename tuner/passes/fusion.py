@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tuner.backends.ir.sizes.lengths import estimate
 from tuner.graph.nodes import Nodes
 from tuner.passes.casts import is_widening
 from tuner.passes.layouts import is_transposing
 from tuner.passes.steps import Step, step_of
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.elementwise import Elementwise
-from tuner.templates.operators.indexed import Iota
+from tuner.templates.operators.indexed import Iota, Length
 from tuner.templates.operators.views import View
-from tuner.templates.operators.workload import OPEN, Epilogue, Input
+from tuner.templates.operators.workload import Epilogue, Input
 from tuner.templates.reduction.meaning import Normalise, OverAxes, RowTotal
 
 MAX_FUSED = 64
@@ -97,7 +98,7 @@ class _Fusion:
         node = self.nodes[number]
         if number in self.unfused or not used:
             return {}
-        repeats = isinstance(node.op, View | Iota) or is_widening(self.nodes, node)
+        repeats = isinstance(node.op, View | Iota | Length) or is_widening(self.nodes, node)
         if number not in self.results and (len(used) == 1 or repeats):
             return used if all(self._can_join(group, number, paths) for group, paths in used.items()) else {}
         first = min(used, key=lambda group: group.root)
@@ -114,7 +115,12 @@ class _Fusion:
     def _can_write(self, group: _Group, number: int, paths: set[Path]) -> bool:
         """Whether the kernel's loops already pass over each element of the node, where they write their result."""
         nodes, root, shape = self.nodes, group.root, self.nodes[number].shape
-        if shape != nodes[root].shape or OPEN in shape or (number in self.moved) != (root in self.moved):
+        if (
+            shape != nodes[root].shape
+            or nodes[number].op.finds_count
+            or nodes[root].op.finds_count
+            or (number in self.moved) != (root in self.moved)
+        ):
             return False
         # Any other path goes through a view, or through an anchor that reads many elements for one result.
         return len(group.results) < _MOST_RESULTS and any(
@@ -140,7 +146,7 @@ class _Fusion:
             is_shared = any(each in self.epilogues and len(self.readers[each]) > 1 for each in node.operands)
             return isinstance(nodes[group.anchor].op, OverAxes) and is_shared and len(self.readers[number]) == 1
         # An epilogue stays with its layer if this kernel would recompute it for each element that it broadcasts to.
-        is_smaller = math.prod(node.shape) < math.prod(nodes[group.root].shape)
+        is_smaller = estimate(math.prod(node.shape)) < estimate(math.prod(nodes[group.root].shape))
         return not (is_smaller and self.epilogues[number] is Epilogue.ANY_ORDER)
 
     def _is_on_both_sides(self, group: _Group, paths: set[Path]) -> bool:

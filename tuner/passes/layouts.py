@@ -7,6 +7,7 @@ between two kernels, and no operator changes its meaning.
 import math
 from collections.abc import Collection, Mapping
 
+from tuner.backends.ir.sizes.lengths import estimate
 from tuner.graph.nodes import Nodes
 from tuner.passes.steps import step_of
 from tuner.templates.contraction.meaning import Conv, Matmul
@@ -26,9 +27,9 @@ def channels_last(nodes: Nodes, results: Collection[int]) -> frozenset[int]:
     moved, outside = set[int](), set(results)
     for number in nodes.sources(results):
         axis, (op, _, shape, *_) = _channel_axis(nodes, number, channels), nodes[number]
-        if axis is None or number in outside or shape[axis] < _LEAST_CHANNELS or min(shape) < 1:
+        if axis is None or number in outside or estimate(shape[axis]) < _LEAST_CHANNELS or 0 in shape:
             continue
-        if axis == 1 and math.prod(shape[2:]) > 1:
+        if axis == 1 and math.prod(shape[2:]) != 1:
             if op.is_anchor and not can_fuse_epilogue(step_of(nodes, [number], [number], [number]).workload):
                 continue
             moved.add(number)
@@ -43,7 +44,8 @@ def is_transposing(nodes: Nodes, number: int) -> bool:
     op, operands, shape, *_ = nodes[number]
     if not isinstance(op, View):
         return False
-    steps = [abs(step) for n, step in zip(shape, op.view(nodes[operands[0]].shape).strides, strict=True) if n > 1]
+    strides = op.view(nodes[operands[0]].shape).strides
+    steps = [abs(estimate(step)) for n, step in zip(shape, strides, strict=True) if n not in (0, 1)]
     return 1 in steps[:-1] and steps[-1] > 1
 
 
@@ -58,7 +60,7 @@ def _channel_axis(nodes: Nodes, number: int, channels: Mapping[int, int]) -> int
     axis, before = channels[source], nodes[source].shape
     if isinstance(op, View):
         steps = zip(shape, op.view(before).strides, strict=True)
-        return next((a for a, (n, step) in enumerate(steps) if n > 1 and step == dense_strides(before)[axis]), None)
+        return next((a for a, (n, step) in enumerate(steps) if n != 1 and step == dense_strides(before)[axis]), None)
     if isinstance(op, Elementwise):
         return axis + len(shape) - len(before)
     return axis if len(shape) == len(before) else None

@@ -1,67 +1,52 @@
 """Lowers a Graph for a device: casts, rewrites, layouts, and then fusion."""
 
-from functools import partial
-
+from tuner.backends.ir.sizes.symbols import dims_of
 from tuner.backends.runtime.device import Device
-from tuner.graph.graph import Deferred, Graph, Held, Value
+from tuner.graph.graph import Graph, Value
 from tuner.graph.nodes import Nodes
 from tuner.graph.operations.arguments import require_one_of
-from tuner.graph.tensor import placeholder_length
 from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import fuse
 from tuner.passes.layouts import channels_last
-from tuner.passes.program import Program, Rest
+from tuner.passes.program import Program
 from tuner.passes.rewrites.resize_reduction import resize_into_reduction
 from tuner.passes.rewrites.rewriter import Rule, rewrite
 from tuner.passes.rewrites.row_totals import row_total
-from tuner.passes.steps import Step
+from tuner.passes.typical import typical_lengths
 from tuner.templates.operators.views import Transpose
-from tuner.templates.operators.workload import OPEN, Input
+from tuner.templates.operators.workload import Input
 from tuner.templates.scheduling.space import Config, Pick
 
 CASTS = ("flood_fill", "none")
 _RULES: dict[str, Rule] = {"resize_into_reduction": resize_into_reduction, "row_totals": row_total}
-_PLACEHOLDER_COUNT = 1008
-_PLACEHOLDER_ELEMENTS = 1 << 21
 
 
 def lower(graph: Graph, device: Device, pick: Pick) -> Program:
     """Each pass is a knob, so `Space(partial(lower, graph, device))` holds all of a graph's programs."""
-    live = graph.nodes.sources(x.number for x in graph.results)
-    calls = {n: op for n in live if isinstance(op := graph.nodes[n].op, Deferred)}
-    held = {x.number: x for call in calls.values() for x in call.given if isinstance(x, Held) and x.number not in calls}
-    carried = [number for number in held if number not in graph.nodes.constants]
-    now = [x.number for x in graph.results if x.number not in calls]
-    nodes, steps, own, reads = _passes(graph.nodes, now, carried, device, pick)
-
-    later = [x.number for x in graph.results if x.number in calls]
-    writes, rest = range(len(nodes), len(nodes) + len(later)), None
-    specs = tuple(spec for _, spec in graph.arguments.values())
-    if calls:
-        most = _PLACEHOLDER_ELEMENTS if any(None in spec.shape for spec in specs) else _PLACEHOLDER_COUNT
-        shapes = [graph.nodes[n].shape for n in carried if OPEN in graph.nodes[n].shape]
-        rest = Rest(
-            calls=calls,
-            constants={number: graph.nodes.constants[number] for number in held if number in graph.nodes.constants},
-            inputs={n: Value(graph, *held[n]).spec for n in carried},
-            outputs=tuple(later),
-            reads=tuple(reads),
-            writes=tuple(writes),
-            names=tuple(graph.arguments[n][0] if n in graph.arguments else "a result" for n in carried),
-            lower=partial(lower_with, device=device, config=dict(pick.config)),
-            placeholder_length=placeholder_length(shapes, _PLACEHOLDER_ELEMENTS, most),
-        )
-    needed, firsts, seconds = {*reads, *(n for step in steps for n in step.reads)}, iter(own), iter(writes)
+    nodes, results = graph.nodes, [x.number for x in graph.results]
+    numbers = [*results, *_counting(graph)]
+    if pick("casts", CASTS, "flood_fill") == "flood_fill":
+        nodes, numbers = flood_fill(nodes, numbers)
+    rules = [rule for name, rule in _RULES.items() if pick(name, (False, True), True)]
+    nodes, numbers = rewrite(nodes, numbers, rules, device)
+    nodes, own = _own_arrays(nodes, numbers[: len(results)])
+    stored = own + numbers[len(results) :]
+    moved = channels_last(nodes, stored) if pick("channels_last", (False, True), True) else frozenset()
+    steps = fuse(nodes, stored, moved, several_results=pick("several_results", (False, True), True))
+    needed, counted = {n for step in steps for n in step.reads}, {step.workload.count for step in steps}
+    unused = graph.counts.keys() - counted
+    checks = tuple(check for check in graph.checks.values() if unused.isdisjoint(dict(check.origins)))
     return Program(
-        arguments=specs,
+        arguments=tuple(spec for _, spec in graph.arguments.values()),
         names=tuple(name for name, _ in graph.arguments.values()),
         constants={number: array for number, array in nodes.constants.items() if number in needed},
         steps=steps,
-        results=tuple((next(seconds if x.number in calls else firsts), Value(graph, *x).spec) for x in graph.results),
+        results=tuple((number, Value(graph, *x).spec) for number, x in zip(own, graph.results, strict=True)),
         returns_tuple=graph.returns_tuple,
         narrowed=tuple(graph.narrowed),
         pinned=graph.pinned,
-        rest=rest,
+        checks=checks,
+        typical=typical_lengths(graph),
         refused_modes=graph.refused_modes,
         result_names=graph.result_names,
     )
@@ -74,20 +59,16 @@ def lower_with(graph: Graph, device: Device, config: Config | None = None) -> Pr
     return lower(graph, device, Pick.like(config))
 
 
-def _passes(
-    nodes: Nodes, results: list[int], carried: list[int], device: Device, pick: Pick
-) -> tuple[Nodes, tuple[Step, ...], list[int], list[int]]:
-    """The new nodes, the steps that compute them, and the numbers there of the results and of the `carried` values."""
-    numbers = results + carried
-    if pick("casts", CASTS, "flood_fill") == "flood_fill":
-        nodes, numbers = flood_fill(nodes, numbers)
-    rules = [rule for name, rule in _RULES.items() if pick(name, (False, True), True)]
-    nodes, numbers = rewrite(nodes, numbers, rules, device)
-    nodes, own = _own_arrays(nodes, numbers[: len(results)])
-    stored = own + numbers[len(results) :]
-    moved = channels_last(nodes, stored) if pick("channels_last", (False, True), True) else frozenset()
-    steps = fuse(nodes, stored, moved, several_results=pick("several_results", (False, True), True))
-    return nodes, steps, own, stored[len(own) :]
+def _counting(graph: Graph) -> list[int]:
+    """The nodes whose count a result depends on. It may use only the count, and none of their elements."""
+    nodes, found = graph.nodes, dict[int, None]()
+    finders = {dims_of(node.shape)[0]: number for number, node in enumerate(nodes) if node.op.finds_count}
+    while finders:
+        live = nodes.sources([*(x.number for x in graph.results), *found])
+        if not (wanted := finders.keys() & set(dims_of(size for number in live for size in nodes[number].sizes()))):
+            break
+        found |= dict.fromkeys(sorted(map(finders.pop, wanted)))
+    return list(found)
 
 
 def _own_arrays(nodes: Nodes, results: list[int]) -> tuple[Nodes, list[int]]:

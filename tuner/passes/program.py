@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Symbolic
 from tuner.backends.runtime.device import Array
-from tuner.errors import ArgumentError, ArgumentTypeError, TunerError
-from tuner.graph.graph import Deferred, Graph, Held
-from tuner.graph.spec import NUMBERS, Spec, image_mode, number_as
-from tuner.graph.tensor import Tensor
-from tuner.graph.tracing import trace
+from tuner.backends.runtime.plan import Check, Shape
+from tuner.backends.runtime.runner import Given
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.dims import describe_range
+from tuner.graph.spec import Spec, image_mode, number_as
 from tuner.passes.steps import Step
-from tuner.templates.operators.workload import Shape, Workload
+from tuner.passes.typical import Typical
+from tuner.templates.fusion.output_map import can_fuse_epilogue
+from tuner.templates.operators.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class Program:
     returns_tuple: bool
     narrowed: tuple[tuple[int, np.dtype[Any]], ...]  # integer arguments, and dtypes that they must fit in
     pinned: Mapping[int, Array]  # arguments that shapes were taken from, so that they must keep these values
-    rest: "Rest | None"
+    checks: tuple[Check, ...] = ()
+    typical: tuple[Typical, ...] = ()
     refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # Pillow image modes, by argument
     result_names: tuple[str, ...] = ()  # only a model has them
 
@@ -58,56 +64,48 @@ class Program:
                     "compiled; pass that again, or compile for the new value"
                 )
 
-    def workloads(self) -> list[Workload]:
-        """The workloads of the steps, then those of the open part at its placeholder length."""
-        example = self.rest and self.rest.example()
-        return [step.workload for step in self.steps] + (example.workloads() if example else [])
-
-
-@dataclass(frozen=True)
-class Rest:
-    """A program's open part, deferred until lengths are known: those of open inputs, or an argwhere's count."""
-
-    calls: Mapping[int, Deferred]  # this and the next three use the traced graph's node numbers
-    constants: Mapping[int, Array]
-    inputs: Mapping[int, Spec]
-    outputs: tuple[int, ...]
-    reads: tuple[int, ...]  # the program's values that are its inputs
-    writes: tuple[int, ...]
-    names: tuple[str, ...]
-    lower: Callable[[Graph], Program]  # for the same device, with the same choices
-    placeholder_length: int  # the length for open axes at which its kernels are tuned and shown
-
-    def shapes(self, length: Callable[[int], int]) -> tuple[Shape, ...]:
-        """The inputs' shapes. `length(n)` gives the length of a tensor's n-th open axis."""
-        return tuple(
-            tuple(length(spec.shape[:axis].count(None)) if n is None else n for axis, n in enumerate(spec.shape))
-            for spec in self.inputs.values()
+    @cached_property
+    def open_axes(self) -> list[tuple[int, int, Symbolic]]:
+        """The argument, the axis and the length of each open axis. Plain `Dim`s come first, and they are bound."""
+        axes = ((n, axis, size) for n, spec in enumerate(self.arguments) for axis, size in enumerate(spec.shape))
+        return sorted(
+            (each for each in axes if not isinstance(each[2], int)), key=lambda each: not isinstance(each[2], Dim)
         )
 
-    def shapes_of(self, arrays: Sequence[Array]) -> tuple[Shape, ...]:
-        """The logical shapes of the inputs that these arrays store."""
-        pairs = zip(arrays, self.inputs.values(), strict=True)
-        return tuple(array.shape if spec.dtype in NUMBERS else array.shape[:-1] for array, spec in pairs)
+    def lengths_of(self, shapes: Sequence[Shape]) -> Given:
+        """The length of each `Dim`, for arguments that have the right ranks."""
+        found, places = dict[Dim, int](), dict[Dim, str]()
+        for position, axis, size in self.open_axes:
+            length, place = shapes[position][axis], f"axis {axis} of {self.names[position]}"
+            if not isinstance(size, Dim):
+                if length != (wanted := Lengths(found.items())[size]):
+                    raise ArgumentError(f"{place} is {length} long; it must be {size}, which is {wanted} in this call")
+            elif found.setdefault(size, length) != length:
+                raise ArgumentError(
+                    f"the dimension {size.name!r} is {length} on {place}, but {found[size]} on {places[size]}; "
+                    "pass equal lengths"
+                )
+            elif not size.min <= length <= min(size.bounds[1], MAX_LENGTH):
+                raise ArgumentError(
+                    f"the dimension {size.name!r} is {length} on {place}; pass a length {describe_range(size)}"
+                )
+            else:
+                places.setdefault(size, place)
+        return tuple(found.items())
 
-    def example(self) -> Program | None:
-        """The program at the placeholder length, or None if it cannot be traced with all open lengths equal."""
-        try:
-            return self.program(self.shapes(lambda _: self.placeholder_length))
-        except TunerError:
-            return None
+    def tunable(self, step: Step) -> list[tuple[Lengths, Workload | None]]:
+        """A step at each distinct typical size, by falling work, as a workload that can be tuned and looked up."""
+        found: dict[Workload, tuple[Lengths, Workload | None]] = {}
+        for lengths, is_valid in self.typical:
+            workload = step.workload.at(lengths)
+            is_usable = not step.workload.dims or (is_valid and _has_work(workload))
+            found.setdefault(workload, (lengths, workload if is_usable else None))
+        return [found[workload] for workload in sorted(found, key=lambda each: -each.nbytes)]
 
-    def program(self, shapes: Sequence[Shape]) -> Program:
-        def replay(*tensors: Tensor) -> list[Tensor]:
-            graph = tensors[0].graph
-            values = dict(zip(self.inputs, tensors, strict=True))
-            values |= {number: graph.adopt(array) for number, array in self.constants.items()}
-            for number, call in self.calls.items():
-                given = [
-                    Tensor(graph, values[x.number].number, *x[1:]) if isinstance(x, Held) else x for x in call.given
-                ]
-                values[number] = graph.apply(call.label, call.build, *given)
-            return [values[number] for number in self.outputs]
 
-        specs = [Spec(shape, spec.dtype) for shape, spec in zip(shapes, self.inputs.values(), strict=True)]
-        return self.lower(trace(replay, specs, self.names))
+def _has_work(workload: Workload) -> bool:
+    if workload.anchor is None:
+        return 0 not in workload.output.shape
+    anchor = workload.nodes[workload.anchor]
+    shapes = (workload.output.shape, *(workload.nodes[number].shape for number in anchor.operands))
+    return all(0 not in shape for shape in shapes) and (anchor is workload.nodes[-1] or can_fuse_epilogue(workload))

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -15,9 +15,10 @@ from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input
 from tuner.backends.runtime.device import Array, Device
 from tuner.backends.runtime.memory import is_on_device
-from tuner.compiled.compiled import checked_argument
+from tuner.compiled.arguments import checked_argument
 from tuner.errors import ArgumentError
 from tuner.frontends.programs import Source, trace_inputs
+from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
 from tuner.graph.spec import Spec
 from tuner.measure.inputs import index_limits, random_array
@@ -85,7 +86,7 @@ class Traced:
     name: str | None
 
     @classmethod
-    def of(cls, program: Source, inputs: Sequence[Any], name: str | None = None) -> Self:
+    def of(cls, program: Source, inputs: Sequence[Any], name: str | None = None, dims: Dims = None) -> Self:
         """Traces as `compile` does, and also as `jit` does if that would pass the function an integer, flag or tuple.
 
         A function may suit only one of the two, so it is an error only if neither can trace it.
@@ -98,7 +99,7 @@ class Traced:
                 source = FlatCall(program, inputs, {}) if as_jit else program
                 given = source.inputs if as_jit else inputs
                 given = [value.get() if is_on_device(value) else value for value in given]
-                graphs.append((trace_inputs(source, given), given))
+                graphs.append((trace_inputs(source, given, dims), given))
             except Exception as error:  # the user's code may raise anything
                 errors.append(error)
         if not graphs:
@@ -121,15 +122,26 @@ class Traced:
 
 
 def _jobs(program: Program, inputs: Sequence[Any], name: str | None) -> list[Job]:
+    if program.open_axes and not all(is_valid for _, is_valid in program.typical):
+        lengths = next(lengths for lengths, is_valid in program.typical if not is_valid)
+        error = next(check for check in program.checks if lengths[check.margin] < 0).error(lengths)
+        raise ArgumentError(
+            f"there are no lengths to tune at; give each Dim a typical length that the program takes ({error})"
+        )
     has_data = bool(program.constants) or not all(isinstance(value, Spec) for value in inputs)
-    values = _Values(program, inputs)
-    return [
-        Job(workload, name, partial(values.read_by, n), values.constants_of(n))
-        if has_data and n < len(program.steps)
-        else Job(workload, name, None)
-        for n, workload in enumerate(program.workloads())
-        if 0 not in workload.output.shape
-    ]
+    # The data decides a count, so the steps that depend on one get random data of the typical size.
+    counts = {step.workload.count for step in program.steps}
+    with_data = next((n for n, step in enumerate(program.steps) if counts & {*step.workload.dims}), len(program.steps))
+    jobs, tunable = [], [{workload for _, workload in program.tunable(step)} for step in program.steps]
+    for lengths, _ in program.typical:
+        steps = tuple(step._replace(workload=step.workload.at(lengths)) for step in program.steps)
+        specs = tuple(Spec(lengths.of(spec.shape), spec.dtype) for spec in program.arguments)
+        values = _Values(replace(program, steps=steps[:with_data], arguments=specs), inputs)
+        for n, (workload, _, _) in enumerate(steps):
+            if workload in tunable[n] and 0 not in workload.output.shape:
+                own = (partial(values.read_by, n), values.constants_of(n)) if has_data and n < with_data else (None, ())
+                jobs.append(Job(workload, name, *own))
+    return jobs
 
 
 class _Values:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.templates.lowering.microkernel.sums import Sums
 
 
@@ -55,7 +56,7 @@ class Operand(NamedTuple):
     is_contiguous_in_depth: bool
 
 
-def multiply(sums: Sums, tile: GroupTile, item: Item, left: Operand, right: Operand, depth: int) -> None:
+def multiply(sums: Sums, tile: GroupTile, item: Item, left: Operand, right: Operand, depth: Size) -> None:
     """Adds the products of `depth` steps. Every work-item of the group must call it."""
     if tile.slab:
         _through_local_memory(sums, tile, item, left, right, depth)
@@ -66,7 +67,7 @@ def multiply(sums: Sums, tile: GroupTile, item: Item, left: Operand, right: Oper
         sums.add_products([read(step) for read in rows], columns)
 
 
-def _through_local_memory(sums: Sums, tile: GroupTile, item: Item, left: Operand, right: Operand, depth: int) -> None:
+def _through_local_memory(sums: Sums, tile: GroupTile, item: Item, left: Operand, right: Operand, depth: Size) -> None:
     k, slab, lanes, element = sums.k, tile.slab, tile.lanes, sums.rows[0][0].type.scalar
     pitch = tile.height + 1  # an odd pitch spreads a column over the banks
     left_slab = k.allocate("left", element, slab * pitch, "local")

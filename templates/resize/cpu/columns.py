@@ -24,6 +24,8 @@ class Columns:
     width: Index
     rows: int  # in a band: a multiple of 16
 
+    overhang = 0
+
     def resample(
         self,
         k: Builder,

@@ -12,13 +12,14 @@ A task's memory is the ring and the staged rows, whatever the height of the imag
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import maximum, minimum, select, zeros
-from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel, Type, Var
+from tuner.backends.ir.expressions import BLOCK_BYTES, maximum, minimum, select, zeros
+from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel, Type
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.resize.arithmetic import Arithmetic
+from tuner.templates.resize.cpu.columns import Columns
 from tuner.templates.resize.cpu.windows import Fetch, Sink, Windows
 from tuner.templates.resize.passes import Pass
 from tuner.templates.scheduling.knobs import Stores, prefetch_output
@@ -28,7 +29,8 @@ from tuner.templates.scheduling.loops import ceil_div, share, unflatten, vectors
 @dataclass(frozen=True)
 class Stage:
     type: Type
-    origins: Buffer  # where each tile's copy starts in the input row
+    origins: Buffer | None  # the input pixel that each tile's copy starts at, unless all are 0
+    channels: Index
     copied: Index
     length: Index  # with the zeros that windows may read after the copy
     lanes: int
@@ -81,7 +83,7 @@ class Layout:
     tiles: Index
     early: tuple[tuple[int, Pass], ...]
     stage: Stage | None
-    horizontal: Windows | Pixels | None
+    horizontal: Windows | Pixels | Columns | None
     ring: Ring | None
     late: Pass | None
     rows: int  # resampled at once
@@ -93,8 +95,7 @@ class Layout:
     tasks: Index
 
 
-@lru_cache(maxsize=256)
-def rows_kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+def rows_kernel(layout: Layout) -> Kernel:
     k, height = Builder(layout.name), layout.outer[layout.down]
     planes = [n for axis, n in enumerate(layout.outer) if axis != layout.down]
     with k.parallel(layout.tasks) as task:
@@ -104,7 +105,7 @@ def rows_kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
             *plane, tile = unflatten(k, strip, [*planes, layout.tiles])
             top, bottom = maximum(first - strip * height, 0), minimum(end - strip * height, height)
             _Strip(k, layout, ring, staged, plane, tile).walk(top, bottom)
-    return k.finish(sizes)
+    return k.finish()
 
 
 def _scratch(k: Builder, layout: Layout) -> tuple[Buffer | None, list[Buffer]]:
@@ -115,7 +116,7 @@ def _scratch(k: Builder, layout: Layout) -> tuple[Buffer | None, list[Buffer]]:
         memory = k.allocate("ring", ring.type, end)
         with k.loop("x", ring.rows * ring.pitch, end, 16) as x:
             k.store(memory, x, zeros(ring.type.times(16)))
-    if stage := layout.stage:
+    if (stage := layout.stage) and not isinstance(layout.horizontal, Columns):
         staged = [k.allocate("staged", stage.type, stage.length) for _ in range(layout.rows)]
         with k.loop("x", stage.copied, stage.length) as x:
             for row in staged:
@@ -156,7 +157,10 @@ class _Strip:
             k.assign(ready, select(needed < previous, needed, maximum(ready, needed)))
             k.assign(previous, needed)
             with k.loop("source", ready, end - int(layout.fused), layout.rows) as source:
-                self.fill(source)
+                if isinstance(layout.horizontal, Columns):
+                    self.fill_band(layout.horizontal, source, layout.last_row + 1 if late else bottom)
+                else:
+                    self.fill(source)
                 k.assign(ready, source + layout.rows)
             if not layout.fused:
                 self.finish_row(y)
@@ -182,6 +186,35 @@ class _Strip:
 
         self.resample([k.let(minimum(row, self.layout.last_row)) for row in rows], sink)
 
+    def fill_band(self, columns: Columns, source: Expr, needed: Index) -> None:
+        """Resamples a band of rows into the ring, starting at `source`. Those from `needed` on are never read."""
+        k, layout, ring, memory, stage = self.k, self.layout, self.layout.ring, self.ring, self.layout.stage
+        assert ring
+        assert memory
+        top = k.let(minimum(source, layout.last_row + 1 - columns.rows), "top")
+        wanted = source - top, k.let(minimum(needed - top, columns.rows))
+        band, plain = k.allocate("band", ring.type, columns.rows * layout.tile), layout.source.plain
+        if stage:
+            staged = k.allocate("staged", stage.type, columns.rows * stage.copied)
+            with k.loop("row", *wanted) as row:
+                for x in vectors(k, 0, stage.copied, stage.lanes):
+                    k.store(staged, row * stage.copied + x, self.blend_early(self.at(top + row), x, stage.lanes))
+
+        def fetch(row: int, x: Index) -> Expr:
+            if stage:
+                return k.load(staged, x + row * stage.copied, BLOCK_BYTES)
+            return self.blend_early(self.at(top + row), x, BLOCK_BYTES)
+
+        def prefetch(offset: Index) -> None:
+            if plain and plain.buffer and not stage:
+                k.prefetch(plain.buffer, plain.position([*self.at(top + columns.rows), 0]) + offset)
+
+        columns.resample(k, fetch, lambda row, x, value: k.store(band, x + row * layout.tile, value), prefetch)
+        with k.loop("row", *wanted) as row:
+            place = k.let((top + row) % ring.rows * ring.pitch)
+            for x in vectors(k, 0, layout.tile, BLOCK_BYTES):
+                k.store(memory, place + x, k.load(band, row * layout.tile + x, BLOCK_BYTES))
+
     def resample(self, rows: Sequence[Index], sink: Sink) -> None:
         """Runs the early passes and the horizontal one on the tile of these rows."""
         k, layout, horizontal, stage = self.k, self.layout, self.layout.horizontal, self.layout.stage
@@ -190,9 +223,10 @@ class _Strip:
             for x in vectors(k, 0, layout.tile, layout.lanes):
                 sink(0, x, fetches[0](self.left + x, layout.lanes))
             return
+        assert not isinstance(horizontal, Columns)
         origin: Index = 0
         if stage:
-            origin = k.load_index(stage.origins, self.tile)
+            origin = k.load_index(stage.origins, self.tile) * stage.channels if stage.origins else 0
             for fetch, staged in zip(fetches, self.staged, strict=True):
                 for x in vectors(k, 0, stage.copied, stage.lanes):
                     value = fetch(origin + x, stage.lanes)

@@ -13,17 +13,26 @@ Where a window cannot feed every lane, the spare lanes are computed and dropped.
 """
 
 import math
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tuner.backends.ir.expressions import BLOCK_BYTES
 from tuner.backends.ir.grammar import U8, U32, Type
+from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.runtime.device import Array
 from tuner.templates.resize.arithmetic import Arithmetic, Floating
 from tuner.templates.resize.meaning.taps import Taps
+from tuner.templates.resize.open_taps import OpenTaps
+from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.loops import ceil_div
+from tuner.templates.scheduling.sizing import Sizing
 
 Method = Literal["block", "shared", "vector", "double", "gather", "dot2", "dot4", "dot8", "dot16"]
+
+_MOST_PIXELS = 1 << 20
+"""On an axis up to this long, a position in float32 is wrong by less than a quarter of a pixel."""
 
 
 class Shape(NamedTuple):
@@ -45,7 +54,7 @@ class Shape(NamedTuple):
     def outputs(self) -> int:
         return self.slots if self.picks is None else self.live * self.windows
 
-    def row_needed(self, taps: int, channels: int) -> int:
+    def row_needed(self, taps: Size, channels: int) -> Any:
         """The minimum row length, in elements, for every window to lie inside the row."""
         advance = self.depth * channels
         return (ceil_div(taps, self.depth) - 1) * advance + max(advance, self.window)
@@ -59,12 +68,8 @@ class Shape(NamedTuple):
 class Reach:
     """How far apart the taps of neighbouring outputs lie."""
 
-    def __init__(self, taps: Taps, channels: int, any_ratio: bool) -> None:
-        self.channels = channels
-        self._any_ratio = any_ratio
-        starts = self._cumulative_distance = taps.starts
-        if (starts[1:] < starts[:-1]).any():
-            self._cumulative_distance = np.cumsum(np.abs(np.diff(starts, prepend=starts[:1])), dtype=np.int64)
+    def __init__(self, taps: Taps | OpenTaps, channels: int, sizing: Sizing) -> None:
+        self.channels, self._taps, self._sizing = channels, taps, sizing
         self._jumps: dict[tuple[int, int], int] = {}
 
     def span(self, outputs: int, depth: int, grain: int) -> float:
@@ -75,16 +80,48 @@ class Reach:
         channels = self.channels
         if channels % outputs == 0:
             return outputs + (depth - 1) * channels
-        pixel_distance, every = ceil_div(outputs - 1, channels), 1
-        if outputs % channels == 0:
-            pixel_distance, every = outputs // channels - 1, math.gcd(outputs // channels, grain)
-        if self._any_ratio and pixel_distance:
-            return math.inf
-        pixel_distance = min(pixel_distance, len(self._cumulative_distance) - 1)
-        if (pixel_distance, every) not in self._jumps:
-            ends = self._cumulative_distance[pixel_distance::every]
-            self._jumps[pixel_distance, every] = int((ends - self._cumulative_distance[::every][: len(ends)]).max())
-        return (self._jumps[pixel_distance, every] + depth) * channels
+        every = math.gcd(outputs // channels, grain) if outputs % channels == 0 else 1
+        return (self._jump(self._pixel_distance(outputs), every) + depth) * channels
+
+    def state_needs(self, shape: Shape, binder: Binder) -> None:
+        """States the ratio up to which the shape's windows hold their taps."""
+        taps, distance = self._taps, self._pixel_distance(shape.live)
+        if isinstance(taps, OpenTaps) and shape.picks and self.channels % shape.live and distance:
+            (a, d), halves = taps.slope, 2 * (shape.window // self.channels - shape.depth) - (not taps.has_exact_starts)
+            binder.need_margin(self._ratio_key, halves * d - 2 * distance * a)
+            if taps.op.like or taps.op.antialias:
+                binder.need_margin(self._ratio_key, _MOST_PIXELS - taps.length - taps.size)
+
+    @property
+    def _ratio_key(self) -> Any:
+        """Stands for the ratio among the extents that a variant relaxes."""
+        return -self._taps.length - self._taps.size - self._taps.axis.above  # type: ignore[union-attr]
+
+    def _pixel_distance(self, outputs: int) -> int:
+        return outputs // self.channels - 1 if outputs % self.channels == 0 else ceil_div(outputs - 1, self.channels)
+
+    def _jump(self, distance: int, every: int) -> float:
+        """The most that a pixel's first tap lies after that of the pixel `distance` before it."""
+        taps = self._taps
+        if isinstance(taps, OpenTaps):
+            crops = taps.op.coordinate_transformation_mode == "tf_crop_and_resize"
+            if crops or self._sizing.is_relaxed(self._ratio_key) or not isinstance(taps.count, int):
+                return math.inf if distance else 0
+            a, d = self._sizing.lengths.of(taps.slope)
+            return distance and ceil_div(2 * distance * a + d * (not taps.has_exact_starts), max(2 * d, 1))
+        distance = min(distance, taps.size - 1)
+        if (distance, every) not in self._jumps:
+            ends = self._travelled[distance::every]
+            self._jumps[distance, every] = int((ends - self._travelled[::every][: len(ends)]).max())
+        return self._jumps[distance, every]
+
+    @cached_property
+    def _travelled(self) -> Array:
+        assert isinstance(self._taps, Taps)
+        starts = self._taps.starts
+        if (starts[1:] < starts[:-1]).any():
+            return np.cumsum(np.abs(np.diff(starts, prepend=starts[:1])), dtype=np.int64)
+        return starts
 
 
 def shape_for(

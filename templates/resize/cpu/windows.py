@@ -69,13 +69,14 @@ class Windows:
     ) -> "Windows":
         """Builds the tables and binds them. `taps` must be padded to whole steps."""
         channels, exact = tiles.channels, tiles.exact
-        arithmetic, weights = formats.weigh(arithmetic, taps, binder)
+        formats.state_needs(arithmetic, binder)
+        arithmetic, weights = formats.weigh(arithmetic, taps)
         elements, stride = tiles.width * channels, parts * shape.outputs
         steps, advance = taps.count // shape.depth, shape.depth * channels
         iterations = ceil_div(elements, stride)
 
         rows = len(tiles.firsts) * iterations
-        lookup = shape.picks and _picks_by_offset(shape, tiles, arithmetic.operand)
+        lookup = shape.picks and picks_by_offset(shape, tiles.element, channels, arithmetic.operand)
         units = weights.view(f"V{shape.depth * weights.itemsize}")  # one output's taps move as a unit
         tables: list[Array] = []
         for chunk in row_chunks(rows, parts * shape.slots):
@@ -88,20 +89,20 @@ class Windows:
         picks: Buffer | Expr | None = None
         if shape.picks:
             # With an integer ratio every vector has the same picks, so the permute becomes a constant shuffle.
-            fixed = not binder.general and np.array_equal(chosen[1:], chosen[:-1])
+            fixed = np.array_equal(chosen[1:], chosen[:-1])
             picks = lane_values(shape.picks, chosen[0].tolist()) if fixed else binder.table("picks", chosen)
         spacing = int(bases[:2].sum())
-        even = not binder.general and bases[0] == 0 and (np.diff(bases) == spacing).all()
+        even = bases[0] == 0 and (np.diff(bases) == spacing).all()
         unrolled = formats.unrolls(steps)
         return cls(
             arithmetic,
             shape,
             parts,
-            binder.size(iterations),
-            binder.size(elements - stride) if exact and (binder.general or elements % stride) else None,
-            steps if unrolled else binder.size(steps),
+            iterations,
+            elements - stride if exact and elements % stride else None,
+            steps,
             unrolled,
-            advance if channels <= 4 else binder.size(advance),
+            advance,
             spacing if even else binder.table("bases", bases),
             picks,
             binder.table("weights", ordered.view(weights.dtype)),
@@ -221,10 +222,10 @@ def _table_rows(
     return bases.reshape(len(rows), -1).astype(pixel_dtype(tiles.length)), picks, ordered
 
 
-def _picks_by_offset(shape: Shape, tiles: Tiles, operand: Type) -> Array:
+def picks_by_offset(shape: Shape, element: Type, channels: int, operand: Type) -> Array:
     """For each offset in a window, the picks of an output whose first tap is at that offset."""
     assert shape.picks
-    unit, element, channels = shape.picks.itemsize, tiles.element, tiles.channels
+    unit = shape.picks.itemsize
     offsets = np.arange(shape.window)[:, None, None] + np.arange(shape.depth)[:, None] * channels
     within = np.arange(operand.itemsize // unit)
     picks = np.where(within < element.itemsize // unit, offsets * (element.itemsize // unit) + within, _ZERO_BYTE)

@@ -6,12 +6,11 @@ With a tile, the work-group first stores in local memory the rows that the last 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import lane_values, minimum
-from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel, Type, Var
+from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel, Type
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.resize.passes import Pass
 from tuner.templates.scheduling.loops import ceil_div, flatten, round_up, unflatten, vector_or_scalars
@@ -59,14 +58,13 @@ class _Column(NamedTuple):
     channel: Expr
 
 
-@lru_cache(maxsize=256)
-def kernel(layout: Layout, sizes: tuple[Var, ...]) -> Kernel:
+def kernel(layout: Layout) -> Kernel:
     k = Builder(layout.name, layout.index_type)
     if layout.tile:
         _through_tile(k, layout, layout.tile)
     else:
         _direct(k, layout)
-    return k.finish(sizes)
+    return k.finish()
 
 
 def _direct(k: Builder, layout: Layout) -> None:

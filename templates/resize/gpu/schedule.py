@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
 from tuner.backends.ir.grammar import Buffer
+from tuner.backends.ir.sizes.symbols import content
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Plan, Slot
 from tuner.templates.fusion.accessor import Accessor, Writer
@@ -16,11 +18,12 @@ from tuner.templates.fusion.formula import Formula
 from tuner.templates.resize.arithmetic import Arithmetic
 from tuner.templates.resize.family import BorderedResize
 from tuner.templates.resize.gpu.kernels import Layout, Tile, Tiling, kernel
+from tuner.templates.resize.meaning.taps import Taps
 from tuner.templates.resize.passes import Pass
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.knobs import pick_group
 from tuner.templates.scheduling.loop_features import LoopFeatures
-from tuner.templates.scheduling.loops import ceil_div, power_above
+from tuner.templates.scheduling.loops import ceil_div
 from tuner.templates.scheduling.space import Pick
 
 _ROWS = (1, 2, 4, 8, 16, 32)
@@ -41,7 +44,7 @@ class GpuResize(BorderedResize[Knobs]):
     def applies(self) -> bool:
         return bool(self.device.groups)
 
-    def _extents(self, order: Sequence[int]) -> list[list[int]]:
+    def _extents(self, order: Sequence[int]) -> list[list[Any]]:
         """The extents of the dimensions after each pass."""
         return [
             [d.size if number in order[: done + 1] else d.length for number, d in enumerate(self.dimensions)]
@@ -51,7 +54,9 @@ class GpuResize(BorderedResize[Knobs]):
     def _separate_cost(self, order: Sequence[int]) -> int:
         """The cost in taps of separate passes, counting a round trip through memory as four."""
         counts = [self.taps(d).count for d in order]
-        return sum(math.prod(n) * (count + 4) for n, count in zip(self._extents(order), counts, strict=True))
+        return sum(
+            self.typical(math.prod(n)) * (count + 4) for n, count in zip(self._extents(order), counts, strict=True)
+        )
 
     def _tiled_cost(self, order: Sequence[int], height: int) -> float:
         """The cost in taps with a tile of `height` output rows. A tap in local memory counts as half."""
@@ -67,7 +72,7 @@ class GpuResize(BorderedResize[Knobs]):
         def bands(dimension: int, height: int) -> tuple[Array, int]:
             """The first input row of each band of `height` output rows, and the most rows that any band reads."""
             taps = dimensions[dimension].taps
-            assert taps
+            assert isinstance(taps, Taps)
             edges = np.arange(0, taps.size, height)
             firsts = np.minimum.reduceat(taps.starts, edges)
             return firsts, int((np.maximum.reduceat(taps.starts, edges) - firsts).max()) + taps.count
@@ -78,8 +83,7 @@ class GpuResize(BorderedResize[Knobs]):
         return [self.formats.arithmetic(False, d == order[0], d == order[-1]) for d in order]
 
     def _tile_rows(self, dimension: int, height: int) -> int:
-        span = self._bands(dimension, height)[1]
-        return power_above(span) if self.general else span
+        return self._bands(dimension, height)[1]
 
     def knobs(self, pick: Pick) -> Knobs:
         limits, host = self.device.groups, self.device.is_host
@@ -90,19 +94,21 @@ class GpuResize(BorderedResize[Knobs]):
         cheaper = self._separate_cost(orders[True]) <= self._separate_cost(orders[False])
         order = orders[pick("inner_first", (False, True), cheaper, lambda i: (i or several) and self.allows(orders[i]))]
         temp_itemsize = self._arithmetic(order)[0].result.itemsize
-        row, last = self.dimensions[-2].size * self.channels, order[-1]
+        row, last = self.typical(self.dimensions[-2].size * self.channels), order[-1]
 
         def fits(columns: int, height: int) -> bool:
             return self._tile_rows(last, height) * columns * temp_itemsize <= limits.local_bytes
 
         # Fused, a work-item reads the product of the passes' taps. Separate passes go through memory, and a tile
         # keeps the rows that the last pass reads in local memory.
-        fused = self.elements * math.prod(taps.count for taps in self.formats.tables)
+        fused = self.elements * math.prod(self.taps(d).count for d in resized)
         separate_cost = self._separate_cost(order)
-        can_tile = several and last < len(self.dimensions) - 2 and not self.steady and fits(8, 1)
+        can_tile = several and last < len(self.dimensions) - 2 and isinstance(self.table(last), Taps) and fits(8, 1)
         tiled_cost = self._tiled_cost(order, 32) if can_tile and fits(32, 32) else math.inf
         can_separate = (
-            several and max(map(math.prod, self._extents(order)[:-1])) * temp_itemsize <= limits.allocation_bytes
+            several
+            and max(self.typical(math.prod(n)) for n in self._extents(order)[:-1]) * temp_itemsize
+            <= limits.allocation_bytes
         )
         separate = pick(
             "separate_passes",
@@ -118,10 +124,12 @@ class GpuResize(BorderedResize[Knobs]):
         )
 
         # On a GPU, a vector that takes several loads keeps neighbouring work-items' accesses from coalescing.
-        whole = math.gcd(self.channels, self.device.vector_bytes // temp_itemsize if host else 16 // temp_itemsize)
+        whole = math.gcd(
+            content(self.channels), self.device.vector_bytes // temp_itemsize if host else 16 // temp_itemsize
+        )
         wanted = (16 if whole < 4 else whole) if host else whole
         lanes = pick("lanes", (1, 2, 4, 8, 16), wanted, lambda n: n <= row and (not tiled or fits(8 * n, 1)))
-        height = self.dimensions[last].size if tiled else self.elements // row
+        height = self.taps(last).size if tiled else max(1, self.elements // row)
         wanted = 32 if host else 4
         rows = pick("rows", _ROWS, wanted, lambda n: n < 2 * height and (not tiled or fits(8 * lanes, n)))
         group = pick_group(
@@ -156,7 +164,7 @@ class GpuResize(BorderedResize[Knobs]):
         last, height = knobs.order[-1], knobs.tiling.rows * knobs.tiling.group[1]
         firsts, span = self._bands(last, height)
         table = binder.table("firsts", firsts.astype(binder.index_type.dtype))
-        return Tile(table, binder.size(span), self._tile_rows(last, height), binder.size(self.taps(last).length))
+        return Tile(table, span, self._tile_rows(last, height), self.taps(last).length)
 
     def lower(self, knobs: Knobs) -> Plan:
         order, dimensions, channels = knobs.order, self.dimensions, self.channels
@@ -168,22 +176,22 @@ class GpuResize(BorderedResize[Knobs]):
         binder = self.binder(*temporaries)
         groups = [d.loops for d in dimensions[:-2]] + [dimensions[-2].loops + dimensions[-1].loops]
 
-        layouts, source = [], Accessor.bind(self.before, groups, binder)
+        layouts, source = [], Accessor.bind(self.before, groups)
         for (start, end), temporary in itertools.zip_longest(itertools.pairwise([0, *ends]), temporaries):
-            *outer, width = map(binder.size, extents[end - 1][:-1])
+            *outer, width = extents[end - 1][:-1]
             output = Buffer(temporary.name, arithmetic[end - 1].result) if temporary else self.output
             layouts.append(
                 Layout(
                     name=f"{self.workload.symbol}{end}",
                     index_type=binder.index_type,
                     source=source,
-                    result=output if temporary else Writer.bind(self.after, self.outputs, groups, binder),
+                    result=output if temporary else Writer.bind(self.after, self.outputs, groups),
                     outer=tuple(outer),
                     width=width,
-                    channels=binder.small(channels),
+                    channels=channels,
                     within_pixel=channels % knobs.tiling.lanes == 0,
                     passes=tuple(
-                        (d, Pass.bind(self.formats, how, self.taps(d), binder))
+                        (d, Pass.bind(self.formats, how, self.table(d), binder))
                         for d, how in zip(order[start:end], arithmetic[start:end], strict=True)
                     ),
                     tiling=knobs.tiling,
@@ -193,6 +201,6 @@ class GpuResize(BorderedResize[Knobs]):
             if temporary:
                 rank = len(dimensions)
                 by_row = [(d,) for d in range(rank - 2)] + [(rank - 2, rank - 1)]
-                source = Accessor.bind(Formula.of_buffer(output, temporary.shape), by_row, binder)
-        kernels = [kernel(layout, binder.variables) for layout in layouts]
+                source = Accessor.bind(Formula.of_buffer(output, temporary.shape), by_row)
+        kernels = [kernel(layout) for layout in layouts]
         return self.finish(binder, [*kernels, *self.border_kernels(binder)], temporaries)

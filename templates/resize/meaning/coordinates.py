@@ -1,11 +1,13 @@
 """Where each output pixel lies in the input: exactly, or with a library's rounding."""
 
 import math
+import operator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import either, greatest, is_at_least, is_equal, least, upper_bound
 from tuner.backends.runtime.device import Array
 from tuner.templates.resize.meaning.options import Coordinates, Options
 
@@ -53,27 +55,52 @@ def _simplest_between(low: Fraction, high: Fraction) -> Fraction:
     return whole + 1 / _simplest_between(1 / (high - whole), 1 / (low - whole))
 
 
+class OpenAxis(NamedTuple):
+    """A resized axis whose lengths may be expressions. Its scale is `above / below`."""
+
+    length: Any
+    size: Any
+    above: Any
+    below: Any
+    roi: tuple[Fraction, Fraction]
+
+    def line(self, mode: Coordinates) -> tuple[Any, Any, Any]:
+        """(a, b, d), such that output pixel i lies at (a * i + b) / d."""
+        length, size, above, below, (start, end) = self
+        is_single, last = is_equal(size, 1), length - 1
+        match mode:
+            case "half_pixel":
+                return 2 * below, below - above, 2 * above
+            case "pytorch_half_pixel":
+                return 2 * below, either(is_single, 0, below - above), 2 * above
+            case "half_pixel_symmetric":
+                return 2 * below, last * above - (size - 1) * below, 2 * above
+            case "asymmetric":
+                return below, 0, above
+            case "tf_half_pixel_for_nn":
+                return 2 * below, below, 2 * above
+            case "align_corners":
+                return last, 0, upper_bound(size - 1, 1)
+            case "tf_crop_and_resize":
+                unit, steps = math.lcm(start.denominator, end.denominator), either(is_single, 2, size - 1)
+                first, span = int(start * unit), int((end - start) * unit)
+                return span * last, (first * steps + span * is_single) * last, unit * steps
+
+    def inside(self) -> tuple[Any, Any]:
+        """Under tf_crop_and_resize, the range of output pixels that lie within the input."""
+        a, b, d = self._replace(length=2).line("tf_crop_and_resize")  # they lie between 0 and 1
+        if a < 0:
+            a, b = -a, d - b
+        is_within = is_at_least(b, 0) * is_at_least(d, b)
+        first, end = (-(b // a), (d - b) // a + 1) if a else (0, self.size * is_within)
+        is_single = is_equal(self.length, 1)  # every position is then 0
+        return either(is_single, 0, greatest(first, 0)), either(is_single, self.size, least(end, self.size))
+
+
 def _line(axis: Axis, mode: Coordinates) -> tuple[Fraction, Fraction]:
     """Output pixel i lies at slope * i + intercept."""
-    ratio, last = 1 / axis.scale, axis.length - 1
-    match mode:
-        case "pytorch_half_pixel" if axis.size == 1:
-            return ratio, Fraction(0)
-        case "half_pixel" | "pytorch_half_pixel":
-            return ratio, (ratio - 1) / 2
-        case "half_pixel_symmetric":
-            return ratio, (axis.length - axis.size * ratio + ratio - 1) / 2
-        case "asymmetric":
-            return ratio, Fraction(0)
-        case "tf_half_pixel_for_nn":
-            return ratio, ratio / 2
-        case "align_corners":
-            return Fraction(last, max(axis.size - 1, 1)), Fraction(0)
-        case "tf_crop_and_resize":
-            start, end = axis.roi
-            if axis.size == 1:
-                return ratio, (start + end) * last / 2
-            return (end - start) * last / (axis.size - 1), start * last
+    a, b, d = OpenAxis(axis.length, axis.size, *axis.scale.as_integer_ratio(), axis.roi).line(mode)
+    return Fraction(a, d), Fraction(b, d)
 
 
 def on_line(slope: Fraction, intercept: Fraction, pixels: range) -> tuple[Array, int]:
@@ -82,12 +109,6 @@ def on_line(slope: Fraction, intercept: Fraction, pixels: range) -> tuple[Array,
     a, b = (x.numerator * (denominator // x.denominator) for x in (slope, intercept))
     fits = abs(a) * pixels.stop + abs(b) + denominator < 1 << 61
     return np.arange(pixels.start, pixels.stop, dtype=np.int64 if fits else object) * a + b, denominator
-
-
-def inside(axis: Axis) -> Array:
-    """Under tf_crop_and_resize, which output pixels lie within the input."""
-    line = _line(axis, "tf_crop_and_resize")
-    return np.concatenate([_is_inside(axis, *on_line(*line, pixels)) for pixels in row_chunks(axis.size)])
 
 
 def _is_inside(axis: Axis, numerators: Array, denominator: int) -> Array:
@@ -106,21 +127,22 @@ def nearest_pixels(axis: Axis, options: Options) -> Array:
     for pixels in row_chunks(axis.size):
         found = _library_pixels(axis, options, pixels, previous)
         if found is None:
-            found = _rounded(*_exact(axis, options.coordinate_transformation_mode, pixels), options)
+            found = rounded_position(*_exact(axis, options.coordinate_transformation_mode, pixels), options)
         table[pixels.start : pixels.stop], previous = np.clip(found // 1, 0, axis.length - 1), found[-1]
     return table
 
 
-def _rounded(n: Array, d: int, options: Options) -> Any:
+def rounded_position(n: Any, d: Any, options: Options, divide: Any = operator.floordiv) -> Any:
+    """The pixel nearest to n / d. `divide` must round down."""
     match options.nearest_mode:
         case "floor":
-            return n // d
+            return divide(n, d)
         case "ceil":
-            return -(-n // d)
+            return divide(n + d - 1, d)
         case "round_prefer_ceil":
-            return (2 * n + d) // (2 * d)
+            return divide(2 * n + d, 2 * d)
         case "round_prefer_floor":
-            return -((d - 2 * n) // (2 * d))
+            return divide(2 * n + d - 1, 2 * d)
 
 
 def _library_pixels(axis: Axis, options: Options, pixels: range, previous: float) -> Array | None:
@@ -157,11 +179,17 @@ def positions(axis: Axis, options: Options, dtype: str, pixels: range) -> tuple[
     return np.asarray(n // d, np.int64), np.asarray(n % d / d, np.float64)
 
 
+def has_single_positions(options: Options, dtype: str) -> bool:
+    """Whether the library works out the positions for interpolation in float32."""
+    single = options.like == "tensorflow" or (options.like == "torch" and dtype in ("float16", "float32"))
+    mode = options.coordinate_transformation_mode
+    return single and not options.antialias and mode in ("half_pixel", "asymmetric", "align_corners")
+
+
 def _library_positions(axis: Axis, options: Options, dtype: str, pixels: range) -> Array | None:
     """Positions for the libraries that work them out in float32, whose error shows on long axes."""
     mode = options.coordinate_transformation_mode
-    single = options.like == "tensorflow" or (options.like == "torch" and dtype in ("float16", "float32"))
-    if not single or options.antialias or mode not in ("half_pixel", "asymmetric", "align_corners"):
+    if not has_single_positions(options, dtype):
         return None
     i, slope = np.arange(pixels.start, pixels.stop).astype(np.float32), np.float32(_line(axis, mode)[0])
     if mode != "half_pixel":

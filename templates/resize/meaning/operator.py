@@ -1,21 +1,25 @@
 """What a resize computes, and its error bounds."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
+from functools import reduce
+from typing import Any, Self
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, dims_of, is_at_least, upper_bound
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.tolerances import finite_magnitudes, may_overflow, unbounded_where
-from tuner.templates.operators.workload import EXTENT, Epilogue, Operator, Shape
-from tuner.templates.resize.meaning.coordinates import Axis
+from tuner.templates.operators.workload import EXTENT, Epilogue, Node, Operator
+from tuner.templates.resize.meaning.coordinates import Axis, OpenAxis
 from tuner.templates.resize.meaning.options import Options
 from tuner.templates.resize.meaning.precision import float_dtype, gain, library_weights
 from tuner.templates.resize.meaning.taps import Taps, taps_for
 
-Ratio = tuple[int, int]
+Ratio = tuple[Any, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,23 +52,51 @@ class Resize(Options, Operator):
         as_library = self.like == "pillow" or (self.like == "torch" and self.mode != "area")
         return as_library and dtype == "uint8" and self.mode != "nearest" and len(self.axes) <= 2
 
-    def library_order(self, shape: Shape) -> tuple[int, ...]:
+    def library_order(self, shape: Shape, cases: Mapping[Size, bool] = {}) -> tuple[int, ...]:
         """The axes in the order that the library resizes them, which matters when it rounds after each pass.
 
         The width goes first, except that Pillow 13 starts with a height that loses over twice as many pixels.
         """
-        lost = [shape[axis] - size for axis, size in zip(self.axes, self.sizes, strict=True)]
-        return self.axes if self.like == "pillow" and lost[0] > max(0, 2 * lost[-1]) else self.axes[::-1]
+        height_first = self._starts_with_height(shape)
+        return self.axes if cases.get(height_first, height_first) else self.axes[::-1]
 
-    def resized_axes(self, shape: Shape) -> dict[int, Axis]:
+    def _starts_with_height(self, shape: Shape) -> Size:
+        if self.like != "pillow" or len(self.axes) != 2 or self.mode == "nearest":
+            return 0
+        down, across = (shape[axis] - size for axis, size in zip(self.axes, self.sizes, strict=True))
+        return is_at_least(down - 1, upper_bound(0, 2 * across))
+
+    def cases(self, operand: Node) -> Sequence[Size]:
+        condition = self._starts_with_height(operand.shape)
+        return [condition] * (self.rounds_each_pass(operand.dtype) and not isinstance(condition, int))
+
+    def with_sizes(self, change: Callable[[Symbolic], Size]) -> Self:
+        changed = super().with_sizes(change)
+        scales = (pair if dims_of(pair) or 0 in pair else Fraction(*pair).as_integer_ratio() for pair in changed.scales)
+        return replace(changed, scales=tuple(scales))
+
+    def open_axes(self, shape: Shape) -> dict[int, OpenAxis]:
         """The resized axes of an operand of this shape, keyed by axis number."""
         return {
-            number: Axis(shape[number], size, Fraction(*scale), (Fraction(*start), Fraction(*end)))
+            number: OpenAxis(shape[number], size, *scale, (Fraction(*start), Fraction(*end)))
             for number, size, scale, (start, end) in zip(self.axes, self.sizes, self.scales, self.roi, strict=True)
         }
 
+    def resized_axes(self, shape: Shape) -> dict[int, Axis]:
+        """Those of them whose lengths and scale are known."""
+        return {
+            number: Axis(each.length, each.size, Fraction(each.above, each.below), each.roi)
+            for number, each in self.open_axes(shape).items()
+            if not dims_of(each[:4])
+        }
+
+    @property
+    def grows(self) -> Size:
+        """1 if any axis is enlarged, and else 0."""
+        return reduce(upper_bound, (is_at_least(above, below + 1) for above, below in self.scales), 0)
+
     def tables(self, shape: Shape, dtype: str) -> dict[int, Taps]:
-        grows = any(numerator > denominator for numerator, denominator in self.scales)
+        grows = self.grows != 0
         return {number: taps_for(axis, self, dtype, grows) for number, axis in self.resized_axes(shape).items()}
 
     def reference(self, *operands: Array) -> Array:

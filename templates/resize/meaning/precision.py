@@ -12,12 +12,12 @@ from tuner.templates.resize.meaning.taps import Taps
 
 LIBRARY_BITS = 22
 
-_MOST_FLOAT32_TAPS = 128
+MOST_FLOAT32_TAPS = 128
 """With more taps than this, the error of a float32 sum could change a constant 16-bit image by one."""
 
 
 def float_dtype(dtype: str, tables: Iterable[Taps]) -> str:
-    long = sum(taps.count for taps in tables) > _MOST_FLOAT32_TAPS
+    long = sum(taps.count for taps in tables) > MOST_FLOAT32_TAPS
     return "float64" if long or dtype in ("float64", "int32") else "float32"
 
 

@@ -13,7 +13,7 @@ from tuner.backends.runtime.device import Array
 from tuner.templates.resize.meaning.coordinates import Axis, nearest_pixels, on_line, pixel_dtype, positions, row_chunks
 from tuner.templates.resize.meaning.options import Options
 
-_ROUNDING_NOISE = 1e-14
+ROUNDING_NOISE = 1e-14
 """A weight below this is a zero of the filter that floating point missed."""
 
 
@@ -91,7 +91,7 @@ def _filtered(axis: Axis, options: Options, dtype: str, pixels: range) -> tuple[
     whole, fraction = positions(axis, options, dtype, pixels)
     x = np.abs(np.arange(1 - reach, reach + 1) - fraction[:, None]) / widening
     weights = np.sinc(x) * np.sinc(x / radius) if options.mode == "lanczos" else polynomial_weight(x, options)
-    weights[(x >= radius) | (np.abs(weights) < _ROUNDING_NOISE)] = 0
+    weights[(x >= radius) | (np.abs(weights) < ROUNDING_NOISE)] = 0
     return whole + (1 - reach), weights
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner.backends.runtime.device import Array
-from tuner.templates.operators.workload import Shape
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.resize.meaning.coordinates import Axis
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.options import preset

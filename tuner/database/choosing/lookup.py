@@ -1,6 +1,7 @@
 """Chooses a kernel's config from the records: the user's, the shipped ones, a neighbour's, or else the default."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -38,7 +39,14 @@ class Choice(NamedTuple):
     notes: tuple[str, ...] = ()
     has_won: bool = False  # the config won a play-off of this task
     wrong: tuple[Config, ...] = ()  # the configs that are ruled out
-    other_sizes: tuple[tuple[Task, "Choice"], ...] = ()  # for open dimensions: each task that has wrong configs
+    is_tunable: bool = True  # not if the typical lengths leave the workload empty, or break the program's checks
+
+
+class Recorded(NamedTuple):
+    """The workloads that have records on a device."""
+
+    keys: frozenset[str]
+    elements: frozenset[int]  # the sizes of their inputs and outputs, which rule out most shapes without tracing
 
 
 class Lookup:
@@ -73,10 +81,13 @@ class Lookup:
                 warnings.warn(f"{problem}; going on without them", stacklevel=1)
             return ()
 
-    def keys(self, device: Identity) -> frozenset[str]:
+    def recorded(self, device: Identity) -> Recorded:
         places = (self.location, *shipped_winners())
-        keys = frozenset(key for place in places for key in self._read(place, lambda r: list(r.keys(device))))
-        return keys | {task.key for task in self._tasks_with_verdicts(device)}
+        found = [each for place in places for each in self._read(place, lambda reader: reader.workloads(device))]
+        found += [(task.key, task.description) for task in self._tasks_with_verdicts(device)]
+        shapes = {shape for _, description in found for shape in re.findall(r":((?:\d+x)*\d+)\b", description)}
+        elements = {math.prod(map(int, shape.split("x"))) for shape in shapes}
+        return Recorded(frozenset(key for key, _ in found), frozenset(elements | {1} if found else ()))
 
     def _tasks_with_verdicts(self, device: Identity) -> list[Task]:
         found = (task.with_threads(device.threads) for task in self._read(self.location, Reader.tasks_with_verdicts))
@@ -86,14 +97,14 @@ class Lookup:
         verdicts = self._read(self.location, lambda reader: reader.verdicts(reader.as_recorded(task)).standing)
         return tuple(each.config for each in verdicts)
 
-    def restricted_choices(self, device: Identity) -> tuple[tuple[Task, Choice], ...]:
-        """For each task on the device that has wrong configs, those configs and the best other config on record."""
-        found = []
-        for task in self._tasks_with_verdicts(device):
-            best = self._read(self.location, lambda reader: list(islice(reader.best(task), 1)))  # noqa: B023
-            choice = Choice("tuned", best[0].config) if best else Choice("default")
-            found.append((task, choice._replace(wrong=self.wrong_configs(task))))
-        return tuple(found)
+    def verdicts_at_any_size(self, schedule: Schedule) -> tuple[list[Config], list[Config]]:
+        """The configs that are wrong for the workload at some size, and the best on record at those sizes."""
+        own, wrong, best = Task.of(schedule), list[Config](), list[Config]()
+        for task in self._tasks_with_verdicts(own.device):
+            if (task.structure, task.template, task.version) == (own.structure, own.template, own.version):
+                wrong += self.wrong_configs(task)
+                best += [each.config for each in self._read(self.location, lambda r: list(islice(r.best(task), 1)))]  # noqa: B023
+        return wrong, best
 
     def choose(self, schedule: Schedule, exact: bool = False) -> Choice:
         """With `exact`, no neighbour's record is used. Raises NotTunedError if only wrong configs are left."""
@@ -212,10 +223,10 @@ def _differences(recorded: Task, wanted: Task) -> str:
 
 
 @lru_cache(maxsize=16)
-def recorded_keys(location: Location, device: Device) -> frozenset[str]:
-    """The keys of the workloads that have records. They are read once per process, and again after it has tuned."""
+def recorded_keys(location: Location, device: Device) -> Recorded:
+    """The workloads that have records. They are read once per process, and again after it has tuned."""
     with Lookup(location) as lookup:
-        return lookup.keys(Identity.of(device))
+        return lookup.recorded(Identity.of(device))
 
 
 record_caches.add(recorded_keys)

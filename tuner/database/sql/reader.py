@@ -156,11 +156,12 @@ class Reader:
         tasks = (task for template in earlier_keys.TEMPLATES for task in self.tasks(template=template))
         return {current: task for task in tasks if (current := task.current) is not task}
 
-    def keys(self, device: Identity) -> frozenset[str]:
-        """The workloads that have records on a device."""
+    def workloads(self, device: Identity) -> list[tuple[str, str]]:
+        """The key and the description of each workload that has records on a device."""
         where = " AND ".join(f"{name} = :{name}" for name in device._fields)
-        rows = self._rows(f"SELECT key FROM ({_TASKS}) a WHERE {where}", **device._asdict())
-        return frozenset([*(key for (key,) in rows), *(task.key for task in self._rekeyed if task.device == device)])
+        rows = self._rows(f"SELECT key, description FROM ({_TASKS}) a WHERE {where}", **device._asdict())
+        rekeyed = ((task.key, task.description) for task in self._rekeyed if task.device == device)
+        return [*((key, str(description)) for key, description in rows), *rekeyed]
 
     def _records(self, task: Task, sql: str, **parameters: object) -> list[Record]:
         return [self._record(task, row) for row in self._rows(sql, task=self.id_of(task), **parameters)]

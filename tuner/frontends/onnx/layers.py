@@ -12,7 +12,7 @@ from tuner import ops
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import rounded_once, widened
 from tuner.frontends.onnx.tensors import dtype_of
-from tuner.graph.operations.arguments import as_axis
+from tuner.graph.operations.arguments import as_axis, fixed_lengths
 from tuner.graph.tensor import Tensor
 from tuner.ops.pooling import pool_of
 from tuner.ops.windows import Sliding
@@ -43,7 +43,7 @@ def _average_pool(x: Tensor, kernel_shape: Any, **window: Any) -> Any:
     if max(window.get("dilations", [1])) > 1 and window.get("count_include_pad") and window.pop("ceil_mode", 0):
         steps = window.get("strides"), window["dilations"], window.get("pads")
         sliding = Sliding.of(x.ndim - 2, *steps, window.pop("auto_pad", "NOTSET"))
-        window["pads"] = pool_of("sum", x.shape[2:], tuple(kernel_shape), sliding, True).pads
+        window["pads"] = pool_of("sum", x, tuple(kernel_shape), sliding, True).pads
     return ops.average_pool(x, kernel_shape, **window)
 
 
@@ -51,9 +51,9 @@ def _pooled_positions(
     x: Tensor, y: Tensor, by_columns: int, kernel_shape: Any, ceil_mode: int = 0, auto_pad: str = "NOTSET", **steps: Any
 ) -> Any:
     """MaxPool's indices: the flat position in x of the first occurrence of each maximum."""
-    lengths, rank = x.shape[2:], x.ndim - 2
+    lengths, rank = fixed_lengths(x.shape[2:], "for MaxPool's indices, the image"), x.ndim - 2
     sliding = Sliding.of(rank, steps.get("strides"), steps.get("dilations"), steps.get("pads"), auto_pad)
-    op = pool_of("max", lengths, tuple(kernel_shape), sliding, bool(ceil_mode))
+    op = pool_of("max", x, tuple(kernel_shape), sliding, bool(ceil_mode))
     plane = np.arange(math.prod(lengths)).reshape(lengths, order="F" if by_columns else "C")
     places = np.stack([seen for _, seen in op.seen(plane[None, None], -1)])
     padded = ops.pad(x, [(0, 0), (0, 0), *zip(op.pads[:rank], op.pads[rank:], strict=True)])
@@ -62,7 +62,7 @@ def _pooled_positions(
         axes = zip(tap, op.dilations, op.strides, y.shape[2:], strict=True)
         seen = padded[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))]
         found = ops.where(((seen == y) | (seen != seen)) & (place >= 0), place, found)
-    return found + (np.arange(math.prod(x.shape[:2])) * plane.size).reshape(*x.shape[:2], *[1] * rank)
+    return found + (ops.arange(math.prod(x.shape[:2])) * plane.size).reshape(*x.shape[:2], *[1] * rank)
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
+from tuner.backends.ir.sizes.symbols import Symbolic, greatest, least
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import add_all, divide, power, rounded_once, widened
 from tuner.frontends.onnx.activations import ACTIVATIONS
@@ -20,19 +21,13 @@ from tuner.frontends.onnx.layers import LAYERS
 from tuner.frontends.onnx.reductions import REDUCTIONS
 from tuner.frontends.onnx.resizing import resize, upsample
 from tuner.frontends.onnx.tensors import dtype_of
-from tuner.graph.operations.arguments import as_axes, as_axis, broadcast, known, whole_numbers
+from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes, broadcast, known, whole_numbers
 from tuner.graph.tensor import Tensor, along
 
 
 def _scalar(value: Any, name: str) -> Any:
     """Exporters also write a scalar as a list of one."""
     return np.asarray(known(value, name)).reshape(())[()]
-
-
-def _lengths(shape: tuple[int | None, ...]) -> list[int]:
-    if None in shape:
-        raise ModelError("it needs a length that depends on the data, which is not known while compiling")
-    return [n or 0 for n in shape]
 
 
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Any:
@@ -70,22 +65,21 @@ def _constant(value: Any = None, **other: Any) -> Any:
 
 
 def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Any:
-    lengths = [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(whole_numbers(shape, "shape"))]
-    return x.reshape([-1 if n is None else n for n in lengths])
+    return x.reshape([x.shape[a] if n == 0 and not allowzero else n for a, n in enumerate(as_sizes(shape, "shape"))])
 
 
 def _flatten(x: Tensor, axis: int = 1) -> Any:
-    return x.reshape([-1 if None in part else math.prod(part) for part in (x.shape[:axis], x.shape[axis:])])
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def _split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Any:
     if split is None or not np.size(known(split, "split")):
-        split = [-(-_lengths((x.shape[axis],))[0] // (parts := num_outputs or outputs))] * parts
-    return ops.split(x, list(accumulate(whole_numbers(split, "split")))[:-1], axis)
+        split = [-(-x.shape[axis] // (parts := num_outputs or outputs))] * parts
+    return ops.split(x, list(accumulate(as_sizes(split, "split")))[:-1], axis)
 
 
 def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
-    starts, ends, key = whole_numbers(starts, "starts"), whole_numbers(ends, "ends"), [slice(None)] * x.ndim
+    starts, ends, key = as_sizes(starts, "starts"), as_sizes(ends, "ends"), [slice(None)] * x.ndim
     steps = [1] * len(starts) if steps is None else whole_numbers(steps, "steps")
     for axis, *part in zip(
         as_axes(range(len(starts)) if axes is None else axes, x.ndim), starts, ends, steps, strict=True
@@ -96,23 +90,28 @@ def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, st
 
 def _clamped_slice(x: Tensor, key: tuple[slice, ...]) -> Tensor:
     """Slices as ONNX does: a start before the first element is clamped to it, even backwards, unlike in Python."""
-    starts = (part.start and max(part.start, -length) for part, length in zip(key, x.shape, strict=True))
+    pairs = zip(key, x.shape, strict=True)
+    starts = (greatest(part.start, -length) if (part.step or 1) < 0 else part.start for part, length in pairs)
     return x[tuple(slice(start, part.stop, part.step) for start, part in zip(starts, key, strict=True))]
 
 
 def _pad(x: Tensor, pads: Any = None, value: Any = None, axes: Any = None, mode: Any = "constant") -> Any:
     """A negative width crops."""
-    widths = np.zeros((x.ndim, 2), np.int64)
-    widths[list(as_axes(range(x.ndim) if axes is None else axes, x.ndim))] = np.reshape(
-        whole_numbers(pads, "pads"), (2, -1)
-    ).T
+    widths = np.zeros((x.ndim, 2), object)
+    chosen = list(as_axes(range(x.ndim) if axes is None else axes, x.ndim))
+    widths[chosen] = np.array(as_sizes(pads, "pads"), object).reshape(2, -1).T
     fill = (value.reshape(()) if value.size else 0) if isinstance(value, Tensor) else value or 0
-    if (widths >= 0).all():
-        return ops.pad(x, widths, mode, constant_values=fill)
-    crop = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths.tolist())
+    added = [[greatest(n, 0) for n in pair] for pair in widths]
+    if added == widths.tolist():
+        return ops.pad(x, added, mode, constant_values=fill)
+
+    def cropped(y: Tensor) -> Tensor:
+        ends = ((greatest(-before, 0), n + least(after, 0)) for n, (before, after) in zip(y.shape, widths, strict=True))
+        return y[tuple(slice(start, greatest(stop, 0)) for start, stop in ends)]
+
     if mode == "constant":  # a crop may reach into the other side's padding
-        return ops.pad(x, np.maximum(widths, 0), constant_values=fill)[crop]
-    return ops.pad(x[crop], np.maximum(widths, 0), mode)
+        return cropped(ops.pad(x, added, constant_values=fill))
+    return ops.pad(cropped(x), added, mode)
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: Any = "none") -> Any:
@@ -121,7 +120,7 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: Any = "n
     if reduction != "mean":
         return ops.scatter_nd(widened(x), indices, updates, reduction).astype(x.dtype)
     wide = np.promote_types(x.dtype, {"f": np.float32, "i": np.int64, "u": np.uint64}[x.dtype.kind])
-    count = ops.scatter_nd(ops.full(_lengths(x.shape), 1, wide), indices, 1, "add")
+    count = ops.scatter_nd(ops.full(x.shape, 1, wide), indices, 1, "add")
     if wide.kind == "f":
         return (ops.scatter_nd(widened(x), indices, updates, "add") / count).astype(x.dtype)
     # Quotients and remainders are summed apart, so that nothing overflows.
@@ -134,14 +133,15 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: Any = "n
 
 def _one_hot(x: Tensor, depth: Any, values: Tensor, axis: int = -1, *, opset: int) -> Any:
     """Before opset 11, a negative index is out of range."""
-    indices, depth = x.astype(np.int64), int(_scalar(depth, "depth"))
+    indices, depth = x.astype(np.int64), _scalar(depth, "depth")
+    depth = depth if isinstance(depth, Symbolic) else int(depth)
     if opset < 11 or x.dtype.kind == "u":
         indices = ops.where(indices < 0, depth, indices)
     return ops.one_hot(indices, depth, values, axis)
 
 
 def _expand(x: Tensor, shape: Tensor) -> Any:
-    return ops.broadcast_to(x, broadcast(input=tuple(_lengths(x.shape)), shape=whole_numbers(shape, "shape")))
+    return ops.broadcast_to(x, broadcast(x.graph, input=x.shape, shape=as_sizes(shape, "shape")))
 
 
 def _gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Any:
@@ -161,9 +161,20 @@ def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
     return ops.flip(total, axis) if reverse else total
 
 
+def _as_whole(x: Tensor) -> Tensor:
+    """An open length that has been cast to a float, as an integer again."""
+    values = x.graph.sizes.get(x.number)
+    is_whole = values is not None and x.dtype.kind == "f" and all(each.below == 1 for each in values.flat)
+    return x.astype(np.int64) if is_whole else x
+
+
 def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Any:
-    first, end, step = (_scalar(each, "the range") for each in (start, limit, delta))
+    first, end, step = (_scalar(_as_whole(each), "the range") for each in (start, limit, delta))
     working = np.promote_types(dtype_of(stash_type), np.float32) if start.dtype == np.float16 else start.dtype
+    if any(isinstance(each, Symbolic) for each in (first, end, step)):
+        if all(isinstance(each, Symbolic) or each == int(each) for each in (first, end, step)):
+            first, end, step = (each if isinstance(each, Symbolic) else int(each) for each in (first, end, step))
+        return ops.arange(first, end, step, start.dtype)
     if working.kind == "f":
         count = math.ceil((float(end) - float(first)) / float(step))
     else:
@@ -172,7 +183,7 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
 
 
 def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
-    (n, c, h, w), b = _lengths(x.shape), blocksize
+    (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
         blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -181,7 +192,7 @@ def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
 
 
 def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Any:
-    (n, c, h, w), b = _lengths(x.shape), blocksize
+    (n, c, h, w), b = x.shape, blocksize
     blocks = x.reshape(n, c, h // b, b, w // b, b).transpose(
         (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     )
@@ -236,8 +247,8 @@ OPERATORS: dict[str, Any] = {
     "Reshape": _reshape,
     "Resize": resize,
     "ScatterND": _scatter_nd,
-    "Shape": lambda x, start=0, end=None: np.array(_lengths(x.shape[start:end]), np.int64),
-    "Size": lambda x: np.array(math.prod(_lengths(x.shape)), np.int64),
+    "Shape": lambda x, start=0, end=None: x.graph.lengths(x.shape[start:end]),
+    "Size": lambda x: x.graph.lengths((x.size,))[0],
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

@@ -55,8 +55,7 @@ def read_onnx(given: Path | onnx.ModelProto) -> Model:
         with suppress(*[ModelError] * has_default):  # an input of an unsupported type keeps its default
             inputs.append(_declared(source, value)._replace(has_default=has_default))
     build = _Build(source, nodes, stored, tuple(Value(output.name) for output in graph.output))
-    reads_shapes = any(node.operator in ("Shape", "Size") for node in nodes)
-    return Model(source, tuple(inputs), build, tuple(output.name for output in graph.output), reads_shapes)
+    return Model(source, tuple(inputs), build, tuple(output.name for output in graph.output))
 
 
 def _tensors(stored: Mapping[Value, Stored], nodes: Sequence[Node]) -> Iterator[onnx.TensorProto]:

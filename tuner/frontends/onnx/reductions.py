@@ -8,6 +8,7 @@ import numpy as np
 
 from tuner import ops
 from tuner.frontends.arithmetic import widened
+from tuner.graph.operations import reductions
 from tuner.graph.operations.arguments import as_axis, whole_numbers
 from tuner.graph.tensor import Tensor
 from tuner.templates.operators.identities import neutral
@@ -61,7 +62,7 @@ def _norm(x: Tensor, axes: Any) -> Any:
 def _extreme(kind: str) -> Callable[[Tensor, Any], Any]:
     def extreme(x: Tensor, axes: Any) -> Any:
         if all(x.shape[axis] != 0 for axis in axes):
-            return getattr(x, kind)(axes, keepdims=True)
+            return x.graph.apply(kind, reductions.extreme, x, kind, tuple(sorted(axes)))
         return ops.full(_sum(x, axes).shape, kind == "min" if x.dtype == bool else neutral(kind, x.dtype), x.dtype)
 
     return extreme

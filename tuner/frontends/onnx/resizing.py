@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.graph.operations.arguments import as_axes, known, whole_numbers
+from tuner.backends.ir.sizes.symbols import scaled
+from tuner.graph.operations.arguments import as_axes, as_sizes, known
 from tuner.graph.tensor import Tensor
 from tuner.ops.resize_lengths import ModelScale
 
@@ -15,11 +16,11 @@ def _resized(x: Tensor, sizes: Any = None, scales: Any = None, **settings: Any) 
     axes = as_axes(settings.get("axes", range(x.ndim)), x.ndim)
     if scales is not None:
         scales = list(map(ModelScale, np.asarray(known(scales, "scales"), np.float32)))
-    if not x.is_open and settings.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+    if settings.get("keep_aspect_ratio_policy", "stretch") == "stretch":
         if scales is None:
-            lengths = dict(zip(axes, whole_numbers(sizes, "sizes"), strict=False))
+            lengths = dict(zip(axes, as_sizes(sizes, "sizes"), strict=False))
         else:
-            lengths = {a: int(x.shape[a] * scale) for a, scale in zip(axes, scales, strict=False) if scale > 0}
+            lengths = {a: scaled(x.shape[a], n, "floor") for a, n in zip(axes, scales, strict=False) if 0 < n < np.inf}
         if len(lengths) == len(axes) and 0 in lengths.values():
             return ops.full([lengths.get(axis, n) for axis, n in enumerate(x.shape)], 0, x.dtype)
     if settings.get("mode", "nearest") != "nearest" and x.dtype.name in ("uint32", "int64", "uint64"):

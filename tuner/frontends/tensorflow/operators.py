@@ -12,7 +12,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from tuner import ops
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import add_all, divide, power, rounded_once, widened
-from tuner.graph.operations.arguments import as_axis, whole_number, whole_numbers
+from tuner.graph.operations.arguments import as_axis, as_sizes, whole_number
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 
@@ -56,18 +56,16 @@ def _resize(mode: Any, attr: Any, images: Tensor, size: Tensor) -> Any:
     elif attr["align_corners"].b:
         raise ModelError("align_corners and half_pixel_centers are both set, which TensorFlow forbids")
     images = images if mode == "nearest" else images.astype(np.float32)
-    return ops.resize(images, whole_numbers(size, "size"), axes=(1, 2), mode=mode, like="tensorflow", **settings)
+    return ops.resize(images, as_sizes(size, "size"), axes=(1, 2), mode=mode, like="tensorflow", **settings)
 
 
 def _shape(attr: Any, x: Tensor) -> Any:
-    if None in x.shape:
-        raise ModelError("it needs a length that depends on the data, which is not known while compiling")
-    return np.array(x.shape, dtype_of(attr["out_type"].type or types_pb2.DT_INT32))
+    return x.graph.lengths(x.shape).astype(dtype_of(attr["out_type"].type or types_pb2.DT_INT32))
 
 
 def _strided_slice(attr: Any, x: Tensor, *limits: Tensor) -> Any:
     key: list[Any] = []
-    for bit, (begin, end, step) in enumerate(zip(*(whole_numbers(each, "a limit") for each in limits), strict=True)):
+    for bit, (begin, end, step) in enumerate(zip(*(as_sizes(each, "a limit") for each in limits), strict=True)):
         marks = {
             name
             for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
@@ -85,8 +83,11 @@ def _gather(attr: Any, x: Tensor, indices: Tensor, axis: Tensor) -> Any:
     if not batch:
         return ops.take(x, indices, along)
     batch += indices.ndim * (batch < 0)
-    if not 0 <= batch <= min(along, indices.ndim) or x.shape[:batch] != indices.shape[:batch]:
-        raise ModelError(f"batch_dims is {batch}, but shapes {x.shape} and {indices.shape} do not share so many axes")
+    mismatch = f"batch_dims is {batch}, but shapes {x.shape} and {indices.shape} do not share so many axes"
+    if not 0 <= batch <= min(along, indices.ndim):
+        raise ModelError(mismatch)
+    for pair in zip(x.shape[:batch], indices.shape, strict=False):
+        x.graph.common_length(pair, lambda: mismatch)
     own, after = indices.shape[batch:], x.shape[along + 1 :]
     spread = indices.reshape(*x.shape[:batch], *[1] * (along - batch), math.prod(own), *[1] * len(after))
     return ops.take_along_axis(x, spread, along).reshape((*x.shape[:along], *own, *after))

@@ -33,7 +33,7 @@ def read_graph(path: Path) -> Model:
     refuse_unsupported(str(path), (node.op for node in nodes if node.op not in (*OPERATORS, "Placeholder", "NoOp")))
     inputs = tuple(_declared(str(path), node) for node in nodes if node.op == "Placeholder")
     build = _Build(str(path), data, outputs)
-    return Model(str(path), inputs, build, outputs, reads_shapes=any(node.op == "Shape" for node in nodes))
+    return Model(str(path), inputs, build, outputs)
 
 
 def _producer(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
+from tuner.backends.ir.sizes.symbols import Dim
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError, not_one_of
 from tuner.graph.spec import NUMBERS, Spec
@@ -76,10 +77,25 @@ def parse_input(text: str, folder: Path = Path()) -> Spec | Array:
         except (OSError, ValueError, EOFError, MemoryError) as error:
             raise ArgumentError(f"cannot read {text} as an array: {error}") from None
     dtype, colon, shape = text.partition(":")
-    lengths = re.split("[x\N{MULTIPLICATION SIGN},]", shape.lower()) if shape.strip() else []
-    if not colon or not all(re.fullmatch(r"\s*([0-9]{1,18}|\?)\s*", n) for n in lengths):
-        raise ArgumentError(f"input {text!r} is neither DTYPE:SHAPE, such as float32:1x3x224x224, nor a .npy file")
-    return Spec([None if "?" in n else int(n) for n in lengths], parse_dtype(dtype))
+    length, separator = r"\s*(?:[0-9]{1,18}|\?|\{[^{}]+\})\s*", "[xX\N{MULTIPLICATION SIGN},]"
+    if not colon or not re.fullmatch(rf"\s*|{length}(?:{separator}{length})*", shape):
+        raise ArgumentError(
+            f"input {text!r} is neither DTYPE:SHAPE, such as float32:1x3x224x224 or int64:1x{{seq}}, nor a .npy file"
+        )
+    lengths = (each.strip() for each in re.findall(length, shape))
+    return Spec([None if n == "?" else Dim(n[1:-1]) if n[0] == "{" else int(n) for n in lengths], parse_dtype(dtype))
+
+
+def parse_dims(words: Sequence[str]) -> dict[str, Dim]:
+    """Parses `NAME=LENGTH,LENGTH`, the typical lengths of an open dimension."""
+    dims = {}
+    for word in words:
+        if not (found := re.fullmatch(r"(.+)=(\s*[0-9]{1,18}\s*(?:,\s*[0-9]{1,18}\s*)*)", word)):
+            raise ArgumentError(f"--dim is {word!r}; pass a name and its typical lengths, such as seq=1,128")
+        if found[1] in dims:
+            raise ArgumentError(f"--dim has {found[1]} twice; give all of its lengths at once, such as seq=1,128")
+        dims[found[1]] = Dim(found[1], typical=list(map(int, re.findall("[0-9]+", found[2]))))
+    return dims
 
 
 def _parse_value(text: str) -> object:

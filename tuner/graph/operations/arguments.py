@@ -1,12 +1,16 @@
 """Checks on operators' non-tensor arguments."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, broadcast_length, is_equal
+from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
+from tuner.graph.graph import Graph, Value
 from tuner.graph.spec import NUMBERS
 
 
@@ -17,9 +21,14 @@ def require_numbers(dtype: np.dtype[Any], name: str) -> np.dtype[Any]:
 
 
 def known(value: Any, name: str) -> Any:
-    """The value of a traced tensor, which must be known while tracing. Anything else is returned unchanged."""
-    if not hasattr(value, "as_placeholder"):
+    """The value of a traced tensor, which must be known while tracing. Anything else is returned unchanged.
+
+    The result of shape arithmetic is an array of objects, some of which are size expressions.
+    """
+    if not isinstance(value, Value):
         return value
+    if value.number in value.graph.sizes and value.dtype.kind != "f":
+        return value.graph.sizes[value.number][()]
     try:
         return np.asarray(value)[()]
     except ArgumentTypeError:
@@ -41,15 +50,30 @@ def require_one_of(value: object, name: str, choices: Collection[str]) -> None:
         raise not_one_of(name, value, choices)
 
 
-def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
-    """A tuple of integers, from one number or a sequence of them."""
+def as_sizes(values: Any, name: str) -> Shape:
+    """A tuple of integers and size expressions, from one number or a sequence of them."""
     values = known(values, name)
     listed = [known(each, name) for each in values] if np.iterable(values) else [values]
     try:
-        return tuple(map(operator.index, listed))
+        return tuple(n if isinstance(n, Symbolic) else operator.index(n) for n in listed)
     except TypeError:
-        open_length = "; the length of an open axis is None, and cannot be used" * any(n is None for n in listed)
-        raise ArgumentTypeError(f"{name} {values!r:.60} must be whole numbers, such as (2, 3){open_length}") from None
+        raise ArgumentTypeError(f"{name} {values!r:.60} must be whole numbers, such as (2, 3)") from None
+
+
+def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
+    """As `as_sizes`, for numbers that must be known while tracing."""
+    return fixed_lengths(as_sizes(values, name), name)
+
+
+def fixed_lengths(sizes: Shape, name: str) -> Shape:
+    for size in sizes:
+        if isinstance(size, Symbolic):
+            size.refuse(f"{name} {sizes}")
+    return sizes
+
+
+def as_size(value: Any, name: str) -> Size:
+    return size if isinstance(size := known(value, name), Symbolic) else whole_number(size, name)
 
 
 def whole_number(value: Any, name: str) -> int:
@@ -76,9 +100,21 @@ def as_axis(axis: Any, rank: int) -> int:
     return as_axes(whole_number(axis, "axis"), rank)[0]
 
 
-def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes.values())
-    except ValueError:
+def broadcast(graph: Graph, /, **shapes: Shape) -> Shape:
+    """The shape that these broadcast to."""
+
+    def mismatch() -> str:
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        raise ArgumentError(f"shapes do not broadcast: {listed}; from the right, lengths must match or be 1") from None
+        return f"shapes do not broadcast: {listed}; from the right, lengths must match or be 1"
+
+    result = []
+    for lengths in zip_longest(*map(reversed, shapes.values()), fillvalue=1):
+        own = [n for n in dict.fromkeys(lengths) if n != 1] or [1]
+        result.append(own[0] if len(own) == 1 else broadcast_length(*own))
+        for n in own if len(own) > 1 else ():
+            require_broadcast(graph, n, result[-1], mismatch)
+    return tuple(reversed(result))
+
+
+def require_broadcast(graph: Graph, length: Size, to: Size, message: Callable[[], str]) -> None:
+    graph.require(is_equal(length, 1) + is_equal(length, to) - 1, message)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tuner.backends.ir.sizes.symbols import Size, Symbolic
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.graph import V, Value
+from tuner.graph.graph import Graph, V, Value
 from tuner.graph.operations.arguments import broadcast, require_numbers
 from tuner.graph.spec import NUMBERS, is_python_number, number_as
 from tuner.templates.operators.cast import Cast
+from tuner.templates.operators.indexed import Length
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.workload import Input
 
@@ -32,18 +34,27 @@ def settled(operands: Sequence[Any], integers_too: bool = True) -> list[Any]:
         if beside is None or is_python_number(x) or not x.was_number:
             return x
         # Each call can check that an input fits a narrower integer, but not that a computed value does.
-        is_input = isinstance(x.graph.nodes[x.number].op, Input)
-        if integers_too and is_input and beside.kind in "iu" and x.dtype.kind == "i":
+        op, narrows = x.graph.nodes[x.number].op, integers_too and beside.kind in "iu" and x.dtype.kind == "i"
+        if narrows and isinstance(op, Input):
             x.graph.narrowed.append((x.number, beside))
+            return cast(x, beside)
+        if narrows and isinstance(op, Length):
+            _require_fit(x.graph, op.size, beside)
             return cast(x, beside)
         return cast(x, beside) if beside.kind == "f" else x
 
     return [settle(x) for x in operands]
 
 
+def _require_fit(graph: Graph, size: Size, dtype: np.dtype[Any]) -> None:
+    limits = np.iinfo(dtype)
+    for margin in (size - limits.min, limits.max - size) if dtype.itemsize < 8 else [size] * (dtype.kind == "u"):
+        graph.require(margin, lambda: f"the number {size} does not fit in {dtype}; cast to a wider dtype first")
+
+
 def first_value(operands: Sequence[Any]) -> Any:
     """The first operand that is not a Python number."""
-    return next(x for x in operands if not is_python_number(x))
+    return next(x for x in operands if isinstance(x, Value))
 
 
 def in_dtype(operands: Sequence[Any], dtype: np.dtype[Any]) -> list[Any]:
@@ -83,17 +94,18 @@ def _kind(x: Any) -> Any:
     return np.dtype(bool) if type(x) is bool else type(x)
 
 
-def ufunc(name: str, *given: V | float) -> V:
+def ufunc(name: str, *given: V | Size | float) -> V:
     """Adds an elementwise operator. At least one operand must be a `Value`, not a Python number."""
     if name in _MIRRORED:
         name, given = _MIRRORED[name], given[::-1]
     first: V = first_value(given)
+    given = tuple(first.literal(x) if isinstance(x, Symbolic) else x for x in given)
     compares = name in _COMPARISONS
     if name == "invert" and first.dtype == bool:
         name = "logical_not"
     # An integer that a tensor's dtype cannot hold is still compared with it, in a wider one.
     wider = [first.literal(x) if compares and type(x) is int and not fits(x, first.dtype) else x for x in given]
-    operands = settled(wider, integers_too=not compares)
+    operands = settled(wider, integers_too=not compares and name != "divide")
     try:
         *wanted, dtype = getattr(np, name, np.exp).resolve_dtypes((*map(_kind, operands), None))
     except TypeError:
@@ -104,7 +116,7 @@ def ufunc(name: str, *given: V | float) -> V:
     if len(set(wanted)) != 1:
         raise ArgumentTypeError(f"{name} does not take {_described(operands)}; cast first")
     tensors: list[V] = in_dtype(operands, wanted[0])
-    shape = broadcast(**{side: x.shape for side, x in zip(("left", "right"), tensors, strict=False)})
+    shape = broadcast(first.graph, **{side: x.shape for side, x in zip(("left", "right"), tensors, strict=False)})
     if name == "power" and (result := _small_power(*tensors)) is not None:
         return result
     result = first.derived(Ufunc(name), tensors, shape, dtype, promotion_note(name, operands, wanted[0]))

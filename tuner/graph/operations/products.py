@@ -21,12 +21,18 @@ def factors(x: V, y: V) -> tuple[V, V, np.dtype[Any]]:
 
 def matmul(x: V, y: V) -> V:
     shapes = x.shape, y.shape
-    if not all(shapes) or shapes[0][-1] != shapes[1][-2:][0]:
-        raise ArgumentError(
+
+    def mismatch() -> str:
+        return (
             f"shapes {shapes[0]} and {shapes[1]} cannot be multiplied; the last axis of the first must be as long "
             "as the second's axis before its last, or its only axis"
         )
-    batch = broadcast(**{"x's batch": shapes[0][:-2], "y's batch": shapes[1][:-2]})
+
+    if not all(shapes):
+        raise ArgumentError(mismatch())
+    depth = x.graph.common_length([shapes[1][-2:][0], shapes[0][-1]], mismatch)
+    x, y = x.with_shape((*x.shape[:-1], depth)), y.with_shape((*y.shape[:-2], depth, *y.shape[-1:] * (y.ndim > 1)))
+    batch = broadcast(x.graph, **{"x's batch": shapes[0][:-2], "y's batch": shapes[1][:-2]})
     shape = (*batch, *shapes[0][-2:-1], *shapes[1][-1:] * (len(shapes[1]) > 1))
     a, b, accumulator = factors(x, y)
     if 0 in a.shape or 0 in b.shape:

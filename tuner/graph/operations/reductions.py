@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tuner.errors import ArgumentError
 from tuner.graph.graph import V
 from tuner.graph.operations import views
 from tuner.graph.operations.arguments import as_axes, as_axis, as_flag, require_numbers
@@ -43,13 +42,19 @@ def reduce(x: V, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[Any] |
         terms = cast(cast(x, to), np.int64) if to.kind == "b" else computable(cast(x, to))
         total = _reduced(terms, "sum", over) if count else views.zeros(x, shape, terms.dtype)
         return views.reshape(cast(ufunc("divide", total, count) if kind == "mean" else total, to), shape)
-    if not count:
-        raise ArgumentError(f"x of shape {x.shape} has no elements along axes {over}, so they have no {kind}")
+    x.graph.require(
+        count - 1, lambda: f"x of shape {x.shape} has no elements along axes {over}, so they have no {kind}"
+    )
     if kind in ("max", "min"):
-        return views.reshape(cast(_reduced(computable(x), kind, over), x.dtype), shape)
+        return views.reshape(extreme(x, kind, over), shape)
     return views.reshape(
         _reduced(computable(views.reshape(x, (-1,)) if axes is None else x), kind, axes or (0,)), shape
     )
+
+
+def extreme(x: V, kind: Any, axes: tuple[int, ...]) -> V:
+    """A maximum or a minimum that keeps its axes. Where an open one is empty, it is the dtype's lowest or highest."""
+    return cast(_reduced(computable(x), kind, axes), x.dtype)
 
 
 def _reduced(x: V, kind: Any, axes: tuple[int, ...]) -> V:

@@ -1,19 +1,22 @@
 """Adds the nodes that only choose and reorder elements: indexing, reshaping, broadcasting and joining."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
-from tuner.graph.graph import V
-from tuner.graph.operations.arguments import as_axes, require_numbers
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, either, greatest, is_at_least, is_equal, least
+from tuner.backends.runtime.plan import Shape
+from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError, OpenLengthError
+from tuner.graph.graph import V, Value
+from tuner.graph.operations.arguments import require_broadcast, require_numbers
 from tuner.graph.operations.arithmetic import promoted
 from tuner.templates.operators.indexed import Concatenate
 from tuner.templates.operators.views import Reshape, Slice, Transpose, View
-from tuner.templates.operators.workload import Shape
 
 _MOST_PARTS = 16
 
@@ -25,12 +28,18 @@ def view(x: V, op: View, shape: Shape) -> V:
 def basic_key(key: object) -> tuple[Any, ...]:
     parts = key if isinstance(key, tuple) else (key,)
     for part in parts:
-        if isinstance(part, bool) or not (isinstance(part, slice | Integral) or part is None or part is Ellipsis):
+        if isinstance(part, bool) or not (
+            isinstance(part, slice | Integral | Symbolic) or part is None or part is Ellipsis
+        ):
             raise ArgumentTypeError(
                 f"a traced tensor is indexed by integers, slices, ... and None, not {part!r:.60}; "
                 "for indices use ops.take, and for a mask ops.gather_nd(x, ops.argwhere(mask))"
             )
     return parts
+
+
+def is_whole(part: slice) -> bool:
+    return part.start is None and part.stop is None and part.step is None
 
 
 def index(x: V, key: Sequence[Any]) -> V:
@@ -43,26 +52,58 @@ def index(x: V, key: Sequence[Any]) -> V:
     gap = ellipses[0] if ellipses else len(parts)
     parts[gap : gap + 1] = [slice(None)] * spare
 
-    starts: list[int] = []
-    sources: list[tuple[int, int] | None] = []
-    lengths = []
+    starts: list[Size] = []
+    sources: list[tuple[int, Size] | None] = []
+    lengths: list[Size] = []
     for part in parts:
         axis = len(starts)
         if part is None:
             sources.append(None)
             lengths.append(1)
             continue
-        try:
-            chosen = range(x.shape[axis])[part if isinstance(part, slice) else int(part)]
-        except IndexError:
-            raise IndexRangeError.of(int(part), x.shape[axis]) from None
-        except (TypeError, ValueError):
-            raise ArgumentError(f"the slice {part!r:.60} needs whole numbers, and a step that is not 0") from None
-        starts.append(chosen if isinstance(chosen, int) else max(chosen.start, 0))
-        if isinstance(chosen, range):
-            sources.append((axis, chosen.step if abs(chosen.step) <= max(x.shape[axis], 1) else 1))
-            lengths.append(len(chosen))
+        length = x.shape[axis]
+        if not isinstance(part, slice):
+            starts.append(_position(x, part if isinstance(part, Symbolic) else int(part), length))
+            continue
+        start, count, step = _sliced(part, length)
+        starts.append(start)
+        sources.append((axis, step))
+        lengths.append(count)
     return view(x, Slice(tuple(sources), tuple(starts), tuple(lengths)), tuple(lengths))
+
+
+def _position(x: Value, index: Size, length: Size) -> Size:
+    if isinstance(index, int) and isinstance(length, int) and not -length <= index < length:
+        raise IndexRangeError.of(index, length)
+    for margin in (length - 1 - index, length + index):
+        x.graph.require(margin, lambda: f"index {index} is out of range for an axis of length {length}", is_index=True)
+    return either(is_at_least(index, 0), index, index + length)
+
+
+def _sliced(part: slice, length: Size) -> tuple[Size, Size, int]:
+    """The first position, the number of positions, and the step."""
+    try:
+        start, stop = (
+            n if n is None or isinstance(n, Symbolic) else operator.index(n) for n in (part.start, part.stop)
+        )
+        step = range(0, 0, 1 if part.step is None else part.step).step
+    except OpenLengthError:
+        raise
+    except (TypeError, ValueError):
+        raise ArgumentError(f"the slice {part!r:.60} needs whole numbers, and a step that is not 0") from None
+    if isinstance(length, int) and not (isinstance(start, Symbolic) or isinstance(stop, Symbolic)):
+        chosen = range(length)[part]
+        return max(chosen.start, 0), len(chosen), chosen.step if abs(chosen.step) <= max(length, 1) else 1
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(end: Size | None, default: Size) -> Size:
+        if end is None or (isinstance(end, int) and abs(end) > MAX_LENGTH):  # exporters write "to the end" so
+            return default if end is None else high if end > 0 else low
+        return either(is_at_least(end, 0), least(end, high), greatest(end + length, low))
+
+    first, last = (clamped(start, low), clamped(stop, high)) if step > 0 else (clamped(start, high), clamped(stop, low))
+    span = greatest(last - first if step > 0 else first - last, 0)
+    return (first, least(span, 1), 1) if abs(step) > MAX_LENGTH else (first, -(-span // abs(step)), step)
 
 
 def transpose(x: V, axes: tuple[int, ...] | None) -> V:
@@ -74,19 +115,26 @@ def transpose(x: V, axes: tuple[int, ...] | None) -> V:
 
 def reshape(x: V, shape: Shape) -> V:
     size, others = math.prod(x.shape), math.prod(n for n in shape if n != -1)
-    result = tuple(size // max(others, 1) if n == -1 else n for n in shape)
-    if shape.count(-1) > (others > 0) or min(result, default=0) < 0 or math.prod(result) != size:
-        raise ArgumentError(f"x of shape {x.shape} has {size} elements, which do not make shape {shape}")
+    result = tuple(size // (others or 1) if n == -1 else n for n in shape)
+
+    def mismatch() -> str:
+        return f"x of shape {x.shape} has {size} elements, which do not make shape {shape}"
+
+    for margin in (bool(others) - shape.count(-1), *result, is_equal(math.prod(result), size) - 1):
+        x.graph.require(margin, mismatch)
     return x if result == x.shape else view(x, Reshape(result), result)
 
 
-def squeezed_axes(shape: Sequence[int | None], axis: Any) -> tuple[int, ...]:
-    return tuple(a for a, n in enumerate(shape) if n == 1) if axis is None else as_axes(axis, len(shape))
-
-
-def squeeze(x: V, axes: tuple[int, ...]) -> V:
-    if any(x.shape[axis] != 1 for axis in axes):
-        raise ArgumentError(f"axes {axes} of shape {x.shape} are not all 1 long; name only axes that are")
+def squeeze(x: V, given: tuple[int, ...] | None) -> V:
+    """Without axes, the rank of the result would depend on the call if an open length were 1. So that is an error."""
+    axes = tuple(axis for axis, n in enumerate(x.shape) if n == 1) if given is None else given
+    not_one = f"axes {axes} of shape {x.shape} are not all 1 long; name only axes that are"
+    is_one = f"an open axis of {x.shape} is 1 long, so squeeze would give another rank; name the axes to drop"
+    for axis, length in enumerate(x.shape):
+        if axis in axes:
+            x.graph.require(is_equal(length, 1) - 1, lambda: not_one)
+        elif given is None:
+            x.graph.require(-is_equal(length, 1), lambda: is_one)
     return index(x, [0 if axis in axes else slice(None) for axis in range(x.ndim)]) if axes else x
 
 
@@ -96,15 +144,16 @@ def expand_dims(x: V, axes: Sequence[int]) -> V:
 
 
 def broadcast_to(x: V, shape: Shape) -> V:
-    added = len(shape) - x.ndim
-    if (
-        added < 0
-        or min(shape, default=0) < 0
-        or any(n not in (1, m) for n, m in zip(x.shape, shape[added:], strict=True))
-    ):
-        raise ArgumentError(
-            f"x of shape {x.shape} does not broadcast to {shape}; from the right, lengths must match or be 1"
-        )
+    added, given = len(shape) - x.ndim, x.shape
+
+    def mismatch() -> str:
+        return f"x of shape {given} does not broadcast to {shape}; from the right, lengths must match or be 1"
+
+    for margin in (added, *shape):
+        x.graph.require(margin, mismatch)
+    for length, to in zip(given, shape[added:], strict=True):
+        require_broadcast(x.graph, length, to, mismatch)
+    x = x.stretched(shape)
     sources = [None] * added + [(axis, 1) if n == shape[added + axis] else None for axis, n in enumerate(x.shape)]
     return x if shape == x.shape else view(x, Slice(tuple(sources), (0,) * x.ndim, shape), shape)
 
@@ -119,16 +168,27 @@ def joined(parts: Sequence[V], axis: int) -> V:
     return parts[0] if len(parts) == 1 else first.derived(Concatenate(axis), parts, shape, first.dtype)
 
 
+def alike(parts: Sequence[V], but_axis: int | None, message: str) -> list[V]:
+    """Requires that the parts have one shape, but for an axis, and gives them the same expressions for it.
+
+    `message` has places for the first part's shape, another part's number, and that one's shape.
+    """
+    first, shape = parts[0], list(parts[0].shape)
+    for number, part in enumerate(parts):
+        mismatch = partial(message.format, first.shape, number, part.shape)
+        first.graph.require(-abs(part.ndim - first.ndim), mismatch)
+        for axis, pair in enumerate(zip(shape, part.shape, strict=True)):
+            if axis != but_axis and pair[0] != pair[1]:
+                shape[axis] = first.graph.common_length(pair, mismatch)
+    return [x.with_shape(tuple(x.shape[a] if a == but_axis else n for a, n in enumerate(shape))) for x in parts]
+
+
 def stack(*given: Any) -> Any:
     """Stacks tensors. The arguments are the parts, followed by the new axis."""
     *parts, axis = given
-    for number, part in enumerate(parts):
-        if part.shape != parts[0].shape:
-            raise ArgumentError(
-                f"array 0 has shape {parts[0].shape} and array {number} has {part.shape}; stack needs one shape"
-            )
+    parts = alike(parts, None, "array 0 has shape {} and array {} has {}; stack needs one shape")
     return joined([expand_dims(part, [axis]) for part in promoted(parts)], axis)
 
 
-def zeros(like: V, shape: tuple[int, ...], dtype: np.dtype[Any]) -> V:
+def zeros(like: V, shape: Shape, dtype: np.dtype[Any]) -> V:
     return broadcast_to(like.literal(np.zeros((), dtype)), shape)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.graph import Value
+from tuner.graph.graph import V, Value
 from tuner.graph.spec import is_python_number
 
 _REFLECTED: dict[np.ufunc, str] = {
@@ -28,13 +28,18 @@ class Storage:
     writes: int = 0
 
 
-def require_fit(result: Value, target: Any, operand: object) -> None:
-    """Checks that the target can hold the result of `target += operand` or the like."""
-    if result.shape != target.shape:
-        raise ArgumentError(
+def fitted(result: V, target: Any, operand: object) -> V:
+    """The result of `target += operand` or the like, once it is checked that the target can hold it."""
+
+    def misfit() -> str:
+        return (
             f"an in-place operator cannot put a result of shape {result.shape} into shape {target.shape}; "
             "write y = y + z, not y += z"
         )
+
+    result.graph.require(-abs(result.ndim - target.ndim), misfit)
+    for pair in zip(result.shape, target.shape, strict=True):
+        result.graph.common_length(pair, misfit)
     # Arithmetic on Python's integers is traced as int64, but they have no dtype of their own.
     is_number = is_python_number(operand) or getattr(operand, "was_number", False)
     both_integers = result.dtype.kind in "iu" and target.dtype.kind in "iu"
@@ -43,6 +48,7 @@ def require_fit(result: Value, target: Any, operand: object) -> None:
             f"an in-place operator cannot put a result of {result.dtype} into {target.dtype}; "
             "write y = y + z, not y += z, or cast first"
         )
+    return result.with_shape(target.shape)
 
 
 class UfuncHook:
@@ -70,6 +76,6 @@ def _written(array: Any, result: Any, operand: Value) -> Any:
     """After `array += tensor` the name refers to a tensor, so the array itself is marked as stale."""
     if not array.flags.writeable:
         raise ArgumentError("an in-place operator cannot write to a read-only array; write y = y + z, not y += z")
-    require_fit(result, array, operand)
+    result = result.graph.apply("copy", fitted, result, array, operand)
     result.graph.overwritten.append(array)
     return result.astype(array.dtype)

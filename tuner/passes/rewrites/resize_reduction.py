@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tuner.backends.ir.sizes.lengths import estimate
 from tuner.graph.nodes import Nodes
 from tuner.passes.rewrites.rewriter import Context, Replacement
 from tuner.templates.operators.elementwise import Elementwise, Where
@@ -52,7 +53,8 @@ def _is_profitable(nodes: Nodes, number: int, op: Resize) -> bool:
     return (
         node.dtype in ("float32", "float64")
         and op.mode != "area"  # its weights depend on the other axes
-        and math.prod(node.shape) >= _LEAST_ELEMENTS
+        and axis in op.resized_axes(shape)
+        and estimate(math.prod(node.shape)) >= _LEAST_ELEMENTS
         and axis < len(shape) - 1
         and node.shape[axis] >= 2 * shape[axis]
         and op.tables(shape, node.dtype)[axis].count <= _MOST_TAPS

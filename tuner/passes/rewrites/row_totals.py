@@ -13,13 +13,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from tuner.backends.ir.sizes.lengths import estimate
+from tuner.backends.runtime.plan import Shape
 from tuner.graph.nodes import Nodes
 from tuner.passes.layouts import is_transposing
 from tuner.passes.rewrites.rewriter import Context, Replacement
 from tuner.templates.operators.affine import dense_strides
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.views import View
-from tuner.templates.operators.workload import Node, Shape
+from tuner.templates.operators.workload import Node
 from tuner.templates.reduction.meaning import Reduce, RowTotal
 
 _LONG_ROW_BYTES = 256 << 10
@@ -36,7 +38,8 @@ def row_total(context: Context, number: int) -> Replacement | None:
     rows, length = math.prod(total.shape), math.prod(shape[min(op.axes) :])
     if not rows or rows * length != math.prod(shape):  # the reduced axes are not the last
         return None
-    if rows < context.device.threads and length * np.dtype(total.dtype).itemsize > _LONG_ROW_BYTES:
+    is_long = not isinstance(length, int) or length * np.dtype(total.dtype).itemsize > _LONG_ROW_BYTES
+    if estimate(rows) < context.device.threads and is_long:
         return None
 
     chain = [number]

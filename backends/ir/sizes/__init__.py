@@ -1,0 +1,1 @@
+"""Size expressions: lengths that are known only when a program is called."""
