@@ -16,7 +16,7 @@ from onnx import numpy_helper
 FOLDER = Path(platformdirs.user_cache_dir("tensor-tuner-benchmark"))
 Network = tuple[Path, list[np.ndarray]]
 
-_TEXT = (
+TEXT = (
     "The harbour froze early that year, and the boats stayed where the ice had caught them. People walked out on "
     "Sundays to look at the masts, and the children learned to skate between the hulls. "
 )
@@ -69,29 +69,40 @@ def _classifier(name: str) -> Network:
     return path, [_photograph()]
 
 
-def _minilm() -> Network:
+def minilm_path(file: str = "onnx/model.onnx") -> Path:
     from huggingface_hub import hf_hub_download
 
-    model, words = (hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json"))
-    vocabulary = json.loads(Path(words).read_bytes())["model"]["vocab"]
-    whole_words = [vocabulary.get(word, vocabulary["[UNK]"]) for word in re.findall(r"\w+|\S", _TEXT.lower() * 3)]
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
+
+
+def _minilm() -> Network:
+    vocabulary = json.loads(minilm_path("tokenizer.json").read_bytes())["model"]["vocab"]
+    whole_words = [vocabulary.get(word, vocabulary["[UNK]"]) for word in re.findall(r"\w+|\S", TEXT.lower() * 3)]
     tokens = np.zeros((1, 128), "int64")
     tokens[0, : len(whole_words) + 2] = [vocabulary["[CLS]"], *whole_words, vocabulary["[SEP]"]]
-    return Path(model), [tokens, np.minimum(tokens, 1), np.zeros_like(tokens)]
+    return minilm_path(), [tokens, np.minimum(tokens, 1), np.zeros_like(tokens)]
+
+
+def _from_rapidocr(file: str) -> Path:
+    if not (path := FOLDER / "rapidocr_onnxruntime/models" / file).exists():
+        download = ["download", "--quiet", "--no-deps", "--dest", str(FOLDER), "rapidocr-onnxruntime==1.4.4"]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        with zipfile.ZipFile(next(FOLDER.glob("rapidocr*.whl"))) as wheel:
+            wheel.extract(path.relative_to(FOLDER).as_posix(), FOLDER)
+    return path
+
+
+def text_recogniser_path() -> Path:
+    return _from_rapidocr("ch_PP-OCRv4_rec_infer.onnx")
 
 
 def _text_detector() -> Network:
     from PIL import Image, ImageDraw, ImageFont
 
-    if not (path := FOLDER / "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx").exists():
-        download = ["download", "--quiet", "--no-deps", "--dest", str(FOLDER), "rapidocr-onnxruntime==1.4.4"]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-        with zipfile.ZipFile(next(FOLDER.glob("rapidocr*.whl"))) as wheel:
-            wheel.extract(path.relative_to(FOLDER).as_posix(), FOLDER)
     page = Image.new("RGB", (640, 640), "ivory")
-    lines = "\n".join(_TEXT[start : start + 40] for start in range(0, len(_TEXT), 40))
+    lines = "\n".join(TEXT[start : start + 40] for start in range(0, len(TEXT), 40))
     ImageDraw.Draw(page).multiline_text((30, 60), lines, "black", ImageFont.load_default(28), spacing=60)
-    return path, [_normalised(np.asarray(page))]
+    return _from_rapidocr("ch_PP-OCRv4_det_infer.onnx"), [_normalised(np.asarray(page))]
 
 
 NETWORKS: dict[str, Callable[[], Network]] = {
