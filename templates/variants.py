@@ -7,7 +7,7 @@ variant whose needs it meets. All of them read one copy of the packed weights.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
@@ -94,9 +94,12 @@ class Variants:
             return self.lazy_plan()
         if self._workload.count or not self.is_open:
             return self._variant(0, False, (), 0).plan
+        return self._joined(self._all())
+
+    def _joined(self, variants: Iterable[_Variant]) -> Plan:
         whole, unserved = self._frame(), is_at_least(math.prod(self._workload.output.shape), 1)
         names = {slot.name: slot.name for slot in (*whole.inputs, *whole.outputs)}
-        for margins, plan in self._all():
+        for margins, plan in variants:
             holds: Size = 1
             for margin in margins:
                 holds = either(is_at_least(margin, 0), holds, 0)
@@ -124,7 +127,15 @@ class Variants:
             return empty
         if self.is_per_shape:
             return self._for_shape(self._workload.at(lengths))
+        if self._cases and any(min(lengths.of(margins)) >= 0 for margins, _ in self._usual[0]):
+            return self._usual[1]
         return next(plan for margins, plan in self._all(lengths) if min(lengths.of(margins), default=0) >= 0)
+
+    @cached_property
+    def _usual(self) -> tuple[list[_Variant], Plan]:
+        """The first variant of each case, and their joint plan. No case is rarer than another."""
+        variants = [next(self._in_case(truths)) for truths in self._truths()]
+        return variants, self._joined(variants)
 
     @cached_property
     def _for_shape(self) -> "partial[Plan]":
@@ -136,28 +147,28 @@ class Variants:
 
     def _all(self, lengths: Lengths | None = None) -> Iterator[_Variant]:
         """The variants in order. Given `lengths`, those that are known not to serve them are not built."""
+        return itertools.chain.from_iterable(self._in_case(truths, lengths) for truths in self._truths())
+
+    def _truths(self) -> Iterator[tuple[bool, ...]]:
+        return itertools.product((True, False), repeat=len(self._cases))
+
+    def _in_case(self, truths: tuple[bool, ...], lengths: Lengths | None = None) -> Iterator[_Variant]:
         last, work = len(self._wishes) - 1, self._workload.nbytes
-        for truths in itertools.product((True, False), repeat=len(self._cases)):
-            case = [
-                condition - 1 if truth else -condition for condition, truth in zip(self._cases, truths, strict=True)
-            ]
-            chains: list[tuple[int, bool, list[Size]]] = []
-            for number, wish in enumerate(self._wishes):
-                # Two typical lengths share the work between them at their geometric mean.
-                smaller = self._wishes[min(number + 1, last)].lengths[work]
-                given = case + [work - math.isqrt(wish.lengths[work] * smaller)] * (number < last)
-                chains.append(
-                    (number, True, given + self._unstretched[1]) if self._unstretched else (number, False, given)
-                )
-            chains += [(last, False, case)] * bool(self._unstretched)
-            for number, is_unstretched, given in chains:
-                if lengths is not None and min(lengths.of(given), default=0) < 0:
-                    continue
-                for position in itertools.count():
-                    margins, plan = self._variant(number, is_unstretched, truths, position)
-                    yield _Variant(given + margins, plan)
-                    if not margins or number < last:
-                        break
+        case = [condition - 1 if truth else -condition for condition, truth in zip(self._cases, truths, strict=True)]
+        chains = []
+        for number, wish in enumerate(self._wishes):
+            # Two typical lengths share the work between them at their geometric mean.
+            smaller = self._wishes[min(number + 1, last)].lengths[work]
+            margins = case + [work - math.isqrt(wish.lengths[work] * smaller)] * (number < last)
+            chains.append((number, bool(self._unstretched), margins + (self._unstretched or (None, []))[1]))
+        for number, is_unstretched, margins in chains + [(last, False, case)] * bool(self._unstretched):
+            if lengths is not None and min(lengths.of(margins), default=0) < 0:
+                continue
+            for position in itertools.count():
+                needs, plan = self._variant(number, is_unstretched, truths, position)
+                yield _Variant(margins + needs, plan)
+                if not needs or number < last:
+                    break
 
     def _variant(self, number: int, is_unstretched: bool, truths: tuple[bool, ...], position: int) -> _Variant:
         chain = self._chains.get((number, is_unstretched, truths), [])
@@ -189,8 +200,8 @@ class Variants:
             if (fitted := schedule.space.fit(config) if config else schedule.space.default) not in self._wrong:
                 return fitted
         raise NotTunedError(
-            f"the configs for {self._workload} gave wrong answers on {self._device}; run tuner.tune or `tune run` with "
-            "the same target, threads and db, or mend the template"
+            f"the default config of {self._workload} gave a wrong answer on {self._device}, and no right config is on "
+            "record; run tuner.tune or `tune run` with the same target, threads and db, or mend the template"
         )
 
     @cached_property

@@ -17,6 +17,7 @@ from families import FAMILIES, GPU, workload_of
 from support import ROOT, lowered, unavailable
 from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.sizes.symbols import dims_of
 from tuner.backends.opencl.translate import translate
 from tuner.backends.runtime.device import GroupLimits
 from tuner.backends.targets import backend_for, resolve
@@ -126,7 +127,8 @@ class Warp:
         return 1
 
     def value(self, expr):
-        operations = {**ir.INTEGER_OPS, "min": np.minimum, "max": np.maximum, "lt": np.less, "le": np.less_equal}
+        operations = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.floor_divide, "rem": np.mod}
+        operations |= {"min": np.minimum, "max": np.maximum, "lt": np.less, "le": np.less_equal}
         match expr:
             case ir.Const(_, value):
                 return np.array(value)
@@ -146,7 +148,9 @@ def most_spread(program, shapes, **changes):
     (step,) = lowered(program, [Spec(*each) for each in shapes]).steps
     schedule = schedule_for(step.workload, GPU)
     plan = schedule.plan(schedule.space.default | changes)
-    slots = [slot for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if not slot.counted]  # data places those
+    slots = [
+        slot for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if not dims_of(slot.shape)
+    ]  # data places those
     large = {slot.name for slot in slots if math.prod(slot.shape) > 1 << 16}
     warps = [Warp(plan, launch.kernel) for launch in plan.launches]
     return max(spread for warp in warps for name in large for spread in warp.lines[name])

@@ -17,8 +17,8 @@ from tuner.templates.registry import schedule_for
 class Ranges:
     """Bounds each integer of a kernel that does not depend on data, and lists those that may not fit their type."""
 
-    def __init__(self, kernel, sizes):
-        self.known, self.overflows = {name: (size, size) for name, size in sizes.items()}, []
+    def __init__(self, kernel):
+        self.known, self.overflows = {}, []
         for var, extent, _ in kernel.grid:
             self.known[var.name] = 0, self.of(extent)[1] - 1
             self.check(var, self.known[var.name])
@@ -114,7 +114,7 @@ def test_no_config_overflows_an_index(name):
         for config in (space.default, space.fit({"parts": 1024}), *map(space.sample, range(8))):
             plan = schedule.plan(config)
             for launch in plan.launches:
-                assert Ranges(launch.kernel, launch.sizes(plan)).overflows == [], config
+                assert Ranges(launch.kernel).overflows == [], config
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def test_every_family(target, seeds, tmp_path):
         for seed in seeds:
             config = kernel.space.sample(seed) if seed else kernel.config
             compiled = tuner.compile(program, *inputs, target=target, threads=3, configs=[config])
-            is_counted = -1 in workload.output.shape
+            is_counted = bool(workload.count)
             rooms = [
                 np.zeros(inputs[0].size * inputs[0].ndim if is_counted else low.size, low.dtype) for low, _ in answers
             ]

@@ -21,7 +21,10 @@ def test_a_model_keeps_its_names_when_it_is_saved_or_pickled(target, tmp_path):
     compiled.save(tmp_path / "saved")
     for each in (compiled, tuner.load(tmp_path / "saved"), pickle.loads(pickle.dumps(compiled))):
         assert list(each.inputs.items()) == [("scores", Spec((2, 3), "float32")), ("mask", Spec((3,), bool))]
-        assert list(each.outputs.items()) == [("kept", Spec((2, 3), "float32")), ("found", Spec((2, None), "int64"))]
+        assert list(each.outputs.items()) == [
+            ("kept", Spec((2, 3), "float32")),
+            ("found", Spec((2, tuner.Dim("count", max=6)), "int64")),
+        ]
         results = each.run({"mask": MASK, "scores": SCORES})
         assert list(results) == ["kept", "found"]
         assert_same_bits(results["kept"], np.where(MASK, SCORES, -SCORES))

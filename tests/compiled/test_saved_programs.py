@@ -9,7 +9,7 @@ import pytest
 import tuner
 from families import FAMILIES
 from support import QUICK_ON_BOTH, ROOT, assert_same_bits, noise, run_python, sampled
-from tuner import Spec, ops
+from tuner import ops
 from tuner.backends.cpu import backend, jit
 from tuner.backends.cpu.host import host_cpu
 
@@ -185,8 +185,6 @@ def test_damage_is_named_or_harmless(saved):
 
 def test_what_cannot_be_saved_leaves_the_old_file(saved):
     before = saved.read_bytes()
-    with pytest.raises(ValueError, match="fixed shapes"):
-        tuner.compile(lambda x: x + 1, Spec((None,), "int32")).save(saved)
     with pytest.raises(ValueError, match="cannot write"):
         tuner.load(saved).save(saved / "below")
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])

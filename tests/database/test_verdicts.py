@@ -13,7 +13,6 @@ from support import made_up_run, noise, query, read, schedule_of, write
 from tuner import extend, ops
 from tuner.database.log import write_log
 from tuner.database.records import Task
-from tuner.templates.scheduling.schedule import Schedule
 
 X = tuner.Spec((5000,), "float32")
 
@@ -121,19 +120,13 @@ def test_ops_on_arrays_drop_a_config_that_later_tuning_finds_wrong(db, monkeypat
         ops.abs(x)
 
 
-def test_each_size_of_an_open_program_avoids_its_own_wrong_configs(db, monkeypatch):
-    schedule, spec, x = schedule_of(abs, X), tuner.Spec((None,), "float32"), noise((5000,))
+def test_an_open_program_avoids_a_config_that_is_wrong_at_any_size(db):
+    schedule, spec = schedule_of(abs, X), tuner.Spec((tuner.Dim("n", typical=4000),), "float32")
     write(db, [wrong(schedule)])
-    compiled = tuner.compile(abs, spec, db=db)
-    np.testing.assert_array_equal(compiled(x[:4000]), abs(x[:4000]))
     with refused():
-        compiled(x)
-
+        tuner.compile(abs, spec, db=db)
     write(db, made_up_run(schedule, 0, day=1, winner={"lanes": 4}))
-    compiled, honest, planned = tuner.compile(abs, spec, db=db), Schedule.plan, []
-    monkeypatch.setattr(Schedule, "plan", lambda self, config=None: planned.append(config) or honest(self, config))
-    np.testing.assert_array_equal(compiled(x), abs(x))
-    assert planned[0]["lanes"] == 4
+    assert tuner.compile(abs, spec, db=db).kernels[0].config["lanes"] == 4
 
 
 @pytest.mark.parametrize("provisional", [True, False])

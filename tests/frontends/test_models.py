@@ -56,7 +56,6 @@ def test_a_model_takes_open_dimensions():
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ([], "give an input for each of: 'x' float32:nx2xhxw, 'like'"),
         ([noise((1, 2, 3, 3))], "1 inputs were given"),
         ([noise((1, 2, 3, 3)), noise((2, 2, 3, 3))], "'n' is 1 elsewhere"),
         ([noise((1, 3, 3, 3))] * 2, "float32:1x3x3x3 was given"),

@@ -49,8 +49,8 @@ def test_each_choice_changes_the_kernels_and_not_the_answer(knob):
     target = resolve(None, 2)
     space = Space(partial(lower, trace_inputs(block, [X]), backend_for(target).device))
     program = space.read(space.default | {knob: False})
-    assert program.workloads() != space.default_knobs.workloads()
-    kernels = [Kernel(workload, target, Choice("default")) for workload in program.workloads()]
+    assert [step.workload for step in program.steps] != [step.workload for step in space.default_knobs.steps]
+    kernels = [Kernel(step.workload, target, Choice("default")) for step in program.steps]
     for actual, expected in zip(
         Compiled(with_packed_weights(program, kernels), kernels, target)(X), block(X), strict=True
     ):

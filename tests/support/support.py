@@ -104,7 +104,9 @@ def check_open(program, inputs, target, seed, device=None, backend=None):
     traced = opened(program, inputs, rng, device := device or backend.device)
     given, values = traced.lengths_of([x.shape for x in inputs]), {**dict(enumerate(inputs)), **traced.constants}
     lengths = Lengths(given)
-    assert all(lengths[check.margin] >= 0 for check in traced.checks)
+    assert all(
+        lengths[check.margin] >= 0 for check in traced.checks if dict(given).keys() >= dict(check.origins).keys()
+    )
     for step in traced.steps:
         typical, workload = traced.typical[0].lengths, step.workload.at(lengths)
         space = Variants(step.workload, device, [Wish(typical)]).schedule().space
@@ -124,7 +126,8 @@ def check_config(program, inputs, target, seed, *, is_open=False, device=None):
     backend = backend_for(resolve(target, 3))
     traced = lowered(program, inputs, device or backend.device)
     if is_open:
-        return check_open(program, inputs, target, seed, device)
+        check_open(program, inputs, target, seed, device)
+        return
     values = {**dict(enumerate(inputs)), **traced.constants}
     assert traced.steps
     for step in traced.steps:

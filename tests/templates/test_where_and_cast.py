@@ -92,9 +92,10 @@ def test_a_mask_that_changes_between_count_and_write_stays_in_bounds(op, later, 
         counting, writing = sampled(op, mask, seed=seed, target=target, threads=3)._runner._stages
         (slot,) = counting.plan.outputs
         offsets = np.empty(slot.shape, slot.dtype)
-        assert counting.executable.run(mask, offsets)
-        result = fenced(np.full(writing.plan.outputs[0].shape_with(offsets[-1]), -1), at_end=True)
-        assert writing.executable.run(np.full_like(mask, later), offsets, result)
+        assert counting.bound(()).executable.run(mask, offsets)
+        bound = writing.bound(((counting.then.dim, int(offsets[-1])),))
+        result = fenced(np.full(bound.outputs[0].shape, -1), at_end=True)
+        assert bound.executable.run(np.full_like(mask, later), offsets, result)
         rows = result if op is ops.argwhere else result.T
         assert ((rows >= 0) & (rows < mask.shape)).all()
 

@@ -115,13 +115,14 @@ def test_ops_on_arrays_use_records_and_do_not_query_for_each_call(db, monkeypatc
     made = []
     monkeypatch.setenv("TUNER_DB", str(db))
     monkeypatch.setattr(dispatch, "Compiled", lambda *a: made.append(tuner.Compiled(*a)) or made[-1])
+    dispatch._with_open_lengths.cache_clear()
     upsample(X)
     tuner.tune(upsample, X, trials=1)
     upsample(X)
     monkeypatch.setattr("sqlite3.connect", None)
     upsample(X)
     upsample(X[:2])
-    assert [compiled.kernels[0].origin for compiled in made] == ["default", "tuned", "default"]
+    assert [compiled.kernels[0].origin for compiled in made] == ["default", "tuned"]  # another shape shares the first
 
 
 def test_jit_compiles_once_for_each_signature_and_forgets_the_oldest(monkeypatch):

@@ -146,11 +146,11 @@ def _opened(op: Resize, shape: Shape) -> tuple[Resize, tuple[Any, ...]]:
     axes: list[tuple[Any, ...]] = []
     for number, size, (above, below) in zip(op.axes, op.sizes, op.scales, strict=True):
         length = shape[number]
-        # Between halving and doubling, kernels differ by whether an axis shrinks, and beyond that they do not.
-        typical = TYPICAL // (1 if size > length else 2 if 2 * size > length and not op.antialias else 4)
+        # With a fixed number of taps, the best kernel depends on whether the axis grows, or shrinks by up to half.
+        typical = TYPICAL // (4 if op.antialias or 2 * size < length else 2 if size < length else 1)
         if size * below != length * above:
             axes.append((Open(size, typical), Open(above, typical), Open(below)))
-        elif 1 in (above, below) and max(above, below) <= _MOST_RATIO:
+        elif 1 in (above, below) and max(above, below) <= _MOST_RATIO and not op.antialias:
             axes.append((None, above, below))
         else:
             axes.append((Open(size, typical), None, None))
