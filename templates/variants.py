@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
-from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
 from tuner.backends.ir.sizes.symbols import Atom, Size, either, is_at_least, substituted, terms_of
 from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.linker import extended
@@ -56,6 +56,7 @@ class Variants:
         """`wishes` are in order of falling work. No variant gets a config that is `wrong`."""
         self._workload, self._device, self._wishes, self._strides = workload, device, wishes, strides
         self._wrong = wrong
+        self._served: tuple[Evaluator, Plan] | None = None  # a lazy plan's usual variants, and where they run
         self._chains: dict[tuple[int, bool, tuple[bool, ...]], list[_Variant]] = {}
 
     @property
@@ -123,19 +124,20 @@ class Variants:
         return Plan(inputs, self._workload.outputs, algorithm=self._algorithm)
 
     def _plan_for(self, empty: Plan, lengths: Lengths) -> Plan:
+        if self._served and max(self._served[0](lengths)):
+            return self._served[1]
         if 0 in lengths.of(self._workload.output.shape):
             return empty
         if self.is_per_shape:
             return self._for_shape(self._workload.at(lengths))
-        if self._cases and any(min(lengths.of(margins)) >= 0 for margins, _ in self._usual[0]):
-            return self._usual[1]
-        return next(plan for margins, plan in self._all(lengths) if min(lengths.of(margins), default=0) >= 0)
-
-    @cached_property
-    def _usual(self) -> tuple[list[_Variant], Plan]:
-        """The first variant of each case, and their joint plan. No case is rarer than another."""
-        variants = [next(self._in_case(truths)) for truths in self._truths()]
-        return variants, self._joined(variants)
+        found = next(each for each in self._all(lengths) if min(lengths.of(each.margins), default=0) >= 0)
+        usual = [] if self._served else [next(self._in_case(truths)) for truths in self._truths()]
+        if all(found.plan is not each.plan for each in usual):
+            return found.plan
+        # No case is rarer than another, so the first variants of all are compiled together.
+        joint = self._joined(usual)
+        self._served = Evaluator([0, *(launch.when for launch in joint.launches)]), joint
+        return joint
 
     @cached_property
     def _for_shape(self) -> "partial[Plan]":

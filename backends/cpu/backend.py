@@ -13,7 +13,7 @@ from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.grammar import Kernel
 from tuner.backends.runtime.device import Array, Device, Loaded
 from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.plan import Code, OptLevel, Plan, Prebuilt
+from tuner.backends.runtime.plan import Code, Plan, Prebuilt
 from tuner.errors import DeviceError
 
 
@@ -74,26 +74,30 @@ class CpuBackend:
 
     def code(self, kernel: Kernel) -> tuple[str, bytes]:
         source, library = translate(kernel, self.cpu), self._loaded.get(kernel)
-        return source, library.code if library else cached_object(source, self.cpu, "full")
+        return source, library.code if library else cached_object(source, self.cpu, kernel.opt_level)
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         return HOST
 
     def build(self, plan: Plan) -> None:
         for launch in plan.launches:
-            self._library(launch.kernel, False, "full")
+            self._library(launch.kernel, False)
 
     def load(self, plan: Plan, trial: bool = False) -> Loaded:
         if self.refusal:
             raise DeviceError(f"{self.refusal}; use the target 'cpu'")
-        libraries = [self._library(launch.kernel, trial, plan.opt_level) for launch in plan.launches]
+        libraries = [self._library(launch.kernel, trial) for launch in plan.launches]
         binding = Binding(plan, libraries, self.device.threads)
         return lambda lengths: CpuExecutable(binding.at(lengths))
 
-    def _library(self, kernel: Code, trial: bool, level: OptLevel) -> Library:
+    def _library(self, kernel: Code, trial: bool) -> Library:
         library = self._loaded.get(kernel)
         if library is None:
             build = build_object if trial else cached_object
-            code = kernel.code if isinstance(kernel, Prebuilt) else build(translate(kernel, self.cpu), self.cpu, level)
+            code = (
+                kernel.code
+                if isinstance(kernel, Prebuilt)
+                else build(translate(kernel, self.cpu), self.cpu, kernel.opt_level)
+            )
             library = self._loaded[kernel] = load_kernel(code)
         return library

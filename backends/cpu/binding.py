@@ -2,24 +2,24 @@
 
 import ctypes
 import hashlib
-import math
 import os
 import re
 import string
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
 from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
-from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
 from tuner.backends.runtime.output_pool import ALIGNMENT, POOL_BYTES, Array, aligned_empty, allocator
-from tuner.backends.runtime.plan import Code, Plan
+from tuner.backends.runtime.plan import Code, Plan, Shape
 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
@@ -111,64 +111,105 @@ def _aligned(table: Array) -> Array:
     return copy
 
 
+class _Sized(NamedTuple):
+    """Where a kernel's sizes are among the values of the `Evaluator`."""
+
+    address: int
+    buffers: int
+    tasks: int
+    arguments: slice
+    scratch: slice
+
+
+_Launch: TypeAlias = tuple[int, _Sized, list[int]]
+"""The position of its condition among the values, its kernel, and the place of each of its buffers."""
+
+
 class Binding:
-    """The part of a plan's records that is the same at all lengths."""
+    """Writes a plan's records for one set of lengths after another."""
 
     def __init__(self, plan: Plan, libraries: Sequence[Library], threads: int) -> None:
-        self._plan, self._threads = plan, threads
-        self._arrays = [(slot, np.dtype(slot.dtype)) for slot in (*plan.inputs, *plan.written)]
-        self._temporaries = [slot.nbytes for slot in plan.temporaries]
-        self._constants = {name: _aligned(table) for name, table in plan.constants.items()}
-        self._addresses = [table.ctypes.data for table in self._constants.values()]
-        names = [*(slot.name for slot, _ in self._arrays), *self._constants, *(slot.name for slot in plan.temporaries)]
-        places = {name: number for number, name in enumerate(names)}
-        self._launches = [
-            (launch.when, launch.kernel, library["kernel"], [places[name] for name in launch.slots])
-            for launch, library in zip(plan.launches, libraries, strict=True)
-        ]
-        self._kept = self._constants, self._arrays, libraries
+        self._plan, self._threads, self._sizes = plan, threads, Evaluator()
+        sizes, slots = self._sizes, (*plan.inputs, *plan.written)
+        self._arrays = [(sizes.places(slot.shape), np.dtype(slot.dtype)) for slot in slots]
+        self._array_bytes = sizes.places(slot.nbytes for slot in slots)
+        self._temporaries, self._tables = (
+            sizes.places(s.nbytes for s in own) for own in (plan.temporaries, plan.tables)
+        )
+        constants = {name: _aligned(table) for name, table in plan.constants.items()}
+        self._addresses = [table.ctypes.data for table in constants.values()]
+        names = [*(slot.name for slot in (*slots, *plan.temporaries, *plan.tables)), *constants]
+        places, kernels = {name: number for number, name in enumerate(names)}, dict[Code, _Sized]()
+        self._filling, self._running = list[_Launch](), list[_Launch]()
+        for launch, library in zip(plan.launches, libraries, strict=True):
+            _, buffers, arguments, scratch, ((tasks, _),) = launch.signature
+            if launch.kernel not in kernels:  # a network repeats its layers
+                numbers = sizes.places(each.size for each in arguments), sizes.places(nbytes for nbytes, _ in scratch)
+                kernels[launch.kernel] = _Sized(library["kernel"], len(buffers), sizes.place(tasks), *numbers)
+            own = sizes.place(launch.when), kernels[launch.kernel], [places[name] for name in launch.slots]
+            (self._filling if plan.fills_tables(launch) else self._running).append(own)
+        self._kept = constants, self._arrays, libraries
 
     def at(self, lengths: Lengths) -> Callable[..., bool]:
-        """A built-in function that runs the plan; see `Executable.run`."""
-        offsets, workspace_bytes = lay_out(lengths.of(self._temporaries))
-        arrays = [(lengths.of(slot.shape), dtype) for slot, dtype in self._arrays]
-        is_long = workspace_bytes >= _KEEPS_GIL_BELOW or any(
-            math.prod(shape) * dtype.itemsize >= _KEEPS_GIL_BELOW for shape, dtype in arrays
-        )
-        # A power of two lets calls of many sizes share a few blocks. Pages that are never touched cost nothing.
-        pooled = [((1 << (workspace_bytes - 1).bit_length(),), _BYTE)] * (workspace_bytes > _POOLS_WORKSPACE_FROM)
-        if workspace_bytes > POOL_BYTES // 2:
-            pooled = [((workspace_bytes,), _BYTE)]
-        workspace, zero = len(arrays), len(arrays) + len(pooled) + 1
-        places = [(base, 0) for base in range(workspace)] + [(zero, address) for address in self._addresses]
-        places += [(workspace, offset) for offset in offsets]
+        """A built-in function that runs the plan; see `Executable.run`. The plan's tables are filled now."""
+        values, count = self._sizes(lengths), len(self._arrays)
+        offsets, workspace_bytes = lay_out(values[self._temporaries])
+        is_long = max(workspace_bytes, *values[self._array_bytes], 0) >= _KEEPS_GIL_BELOW
+        arrays = [(values[shape], dtype) for shape, dtype in self._arrays]
+        if is_pooled := workspace_bytes > _POOLS_WORKSPACE_FROM:
+            # A power of two lets calls of many sizes share a few blocks. Pages that are never touched cost nothing.
+            rounded = 1 << (workspace_bytes - 1).bit_length()
+            arrays.append(((rounded if rounded < POOL_BYTES else workspace_bytes,), _BYTE))
+        starts, table_bytes = lay_out(values[self._tables])
+        tables = np.empty(table_bytes + ALIGNMENT, _BYTE) if starts else None
+        first = 0 if tables is None else -(-tables.ctypes.data // ALIGNMENT) * ALIGNMENT
+        addresses = [first + start for start in starts] + self._addresses
 
-        words: list[int] = []
-        for position, (shape, dtype) in enumerate(arrays + pooled):
-            flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(self._plan.inputs) else 0)
-            words += [id(dtype), flags, len(shape), *shape]
-        scratch_at, scratch_bytes, launches = 0 if pooled else workspace_bytes, 0, 0
-        sized: dict[Code, tuple[list[int], list[int]]] = {}  # a network repeats its layers
-        for when, kernel, address, slots in self._launches:
-            if lengths[when] <= 0:
-                continue
-            if kernel not in sized:
-                _, _, sizes, scratch, ((extent, _),) = kernel.signature
-                starts, stride = lay_out([lengths[nbytes] for nbytes, _ in scratch])
-                numbers, threads = [lengths[each.size] for each in sizes] + starts, min(self._threads, lengths[extent])
-                scratch_bytes = max(scratch_bytes, stride * threads)
-                head = [address, lengths[extent], threads, scratch_at, stride, len(slots) + len(numbers)]
-                sized[kernel] = head, [word for number in numbers for word in (zero, number)]
-            head, tail = sized[kernel]
+        def function(launches: Sequence[_Launch], arrays: Sequence[tuple[Shape, Any]], scratch_at: int) -> Any:
+            words: list[int] = []
+            for position, (shape, dtype) in enumerate(arrays):
+                flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(self._plan.inputs) else 0)
+                words += (id(dtype), flags, len(shape), *shape)
+            zero = len(arrays) + 1
+            places = [*zip(range(count), repeat(0)), *zip(repeat(count), offsets), *zip(repeat(zero), addresses)]
+            running = [(kernel, slots) for when, kernel, slots in launches if values[when] > 0]
+            scratch_bytes = self._add_launches(words, running, values, places, zero, scratch_at)
+            head = len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(running)
+            records = struct.pack(f"{len(head) + len(words)}q", *head, *words)
+            return _new_function(_method(), (records, tables, self._kept), None)
+
+        if self._filling:
+            function(self._filling, [], 0)()
+        run: Callable[..., bool] = function(self._running, arrays, 0 if is_pooled else workspace_bytes)
+        if not is_pooled:
+            return run
+        allocate = allocator(*arrays[-1])
+        return lambda *given: run(*given, allocate())
+
+    def _add_launches(
+        self,
+        words: list[int],
+        launches: Sequence[tuple[_Sized, list[int]]],
+        values: Sequence[int],
+        places: Sequence[tuple[int, int]],
+        zero: int,
+        scratch_at: int,
+    ) -> int:
+        """Appends their records, and returns the bytes of scratch that they need. `zero` is the base that holds 0."""
+        written: dict[int, tuple[Shape, list[int]]] = {}
+        scratch_bytes = 0
+        head: Shape
+        for kernel, slots in launches:
+            if kernel.tasks not in written:
+                (starts, stride), tasks = lay_out(values[kernel.scratch]), values[kernel.tasks]
+                numbers, threads = [*values[kernel.arguments], *starts], min(self._threads, tasks)
+                scratch_bytes, tail = max(scratch_bytes, stride * threads), [zero] * (2 * len(numbers))
+                tail[1::2] = numbers
+                head = kernel.address, tasks, threads, scratch_at, stride, kernel.buffers + len(numbers)
+                written[kernel.tasks] = head, tail
+            head, tail = written[kernel.tasks]
             words += head
             for slot in slots:
                 words += places[slot]
             words += tail
-            launches += 1
-        words[:0] = [len(arrays) + len(pooled), id(np.ndarray), scratch_at + scratch_bytes, is_long, launches]
-        records = struct.pack(f"{len(words)}q", *words)
-        function: Callable[..., bool] = _new_function(_method(), (records, self._kept), None)
-        if not pooled:
-            return function
-        allocate = allocator(*pooled[0])
-        return lambda *given: function(*given, allocate())
+        return scratch_bytes

@@ -11,8 +11,8 @@ import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tuner.backends.cpu.host import Cpu, host_cpu
+from tuner.backends.ir.grammar import OptLevel
 from tuner.backends.runtime.code_cache import cached
-from tuner.backends.runtime.plan import OptLevel
 from tuner.forks import hold_across_forks
 
 # llvmlite's own lock, since the garbage collector also calls LLVM, in any thread, to unload a library.

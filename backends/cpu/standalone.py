@@ -164,7 +164,7 @@ class _Entry:
                 self.leave_if(size.overflowed, Status.BAD_LENGTH)
                 self.leave_if(is_broken, Status.INDEX_OUT_OF_RANGE if check.is_index else Status.BAD_LENGTH)
         used = {name for launch in launches for name in launch.slots} - self.places.keys()
-        own: list[Slot] = [slot for slot in (*plan.written, *plan.temporaries) if slot.name in used]
+        own: list[Slot] = [slot for slot in (*plan.written, *plan.temporaries, *plan.tables) if slot.name in used]
         *offsets, scratch_at = self.lay_out(slot.nbytes for slot in own)
         jobs, widest = [], zero
         for launch in launches:

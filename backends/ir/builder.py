@@ -24,10 +24,10 @@ class Builder:
         self._grid: tuple[ir.GridAxis, ...] = ()
         self._names = 0
 
-    def finish(self) -> Kernel:
+    def finish(self, opt_level: ir.OptLevel = "full") -> Kernel:
         """The validated kernel. It takes the global buffers that it used, in order of name, then the sizes."""
         buffers = tuple(sorted(b for b in self._buffers if b.space == "global"))
-        kernel = Kernel(self.name, buffers, (), tuple(self._scratch), self._grid, tuple(self._block))
+        kernel = Kernel(self.name, buffers, (), tuple(self._scratch), self._grid, tuple(self._block), opt_level)
         return replace(kernel, sizes=validate(kernel))
 
     def index(self, value: Index) -> Expr:

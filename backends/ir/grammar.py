@@ -226,6 +226,9 @@ class GridAxis(NamedTuple):
     group: int | None = None  # the work-group's extent; None for a CPU's parallel loop
 
 
+OptLevel: TypeAlias = Literal["none", "quick", "full"]
+
+
 class Signature(NamedTuple):
     """All that is needed to launch a kernel."""
 
@@ -244,6 +247,7 @@ class Kernel:
     scratch: tuple[tuple[Buffer, Size], ...]  # with their lengths
     grid: tuple[GridAxis, ...]
     body: tuple[Stmt, ...]
+    opt_level: OptLevel = "full"  # "quick" suits a kernel that gains little from optimisation
 
     @cached_property
     def signature(self) -> Signature:

@@ -151,15 +151,23 @@ class OpenClExecutable:
         return seconds_per_run
 
     def _loaded(self, queue: Queue) -> tuple[list[_Prepared], dict[str, cl.Buffer]]:
-        """Returns the plan's launches and constant buffers, created once for each queue."""
+        """Returns the plan's launches, constants and filled tables, created once for each queue."""
         if self not in queue.loaded:
-            (kernels, constants), lengths, launches = _on_queue(queue, self._plan, self._trial), self._lengths, []
+            (kernels, constants), lengths, launches = (
+                _on_queue(queue, self._plan, self._trial),
+                self._lengths,
+                list[_Prepared](),
+            )
+            filling: list[_Prepared] = []
             for number in self._running:
                 (built, takes_any_group), launch = kernels[number], self._plan.launches[number]
                 signature = launch.signature
                 items, group = launch_shape(signature, [lengths[extent] for extent, _ in signature.grid])
                 typed = [each.type.dtype.type(lengths[each.size]) for each in signature.sizes]
-                launches.append(_Prepared(built, launch.slots, typed, (items, None if takes_any_group else group)))
+                prepared = _Prepared(built, launch.slots, typed, (items, None if takes_any_group else group))
+                (filling if self._plan.fills_tables(launch) else launches).append(prepared)
+            constants = constants | {slot.name: queue.allocate(lengths[slot.nbytes]) for slot in self._plan.tables}
+            _enqueue(queue, filling, constants, [])
             queue.loaded[self] = launches, constants
         loaded: tuple[list[_Prepared], dict[str, cl.Buffer]] = queue.loaded[self]
         return loaded
@@ -176,20 +184,26 @@ class OpenClExecutable:
         return buffers
 
     def _launch(self, queue: Queue, given: dict[str, cl.Buffer], earlier: list[cl.Event]) -> list[cl.Event]:
-        """Enqueues the launches, each waiting for the previous one, since a caller's queue may be out-of-order."""
-        temporaries, events = self._plan.temporaries, []
+        temporaries = self._plan.temporaries
         with queue.launching:
             launches, constants = self._loaded(queue)
             allocated = queue.temporaries(self._temporaries)
             buffers = (
                 constants | given | {slot.name: buffer for slot, buffer in zip(temporaries, allocated, strict=True)}
             )
-            awaited = earlier + queue.last
-            for kernel, slots, sizes, shape in launches:
-                kernel.set_args(*(buffers[name] for name in slots), *sizes)
-                awaited = queue.last = [cl.enqueue_nd_range_kernel(queue.commands, kernel, *shape, wait_for=awaited)]
-                events += awaited
-        return events
+            return _enqueue(queue, launches, buffers, earlier)
+
+
+def _enqueue(
+    queue: Queue, launches: Sequence[_Prepared], buffers: dict[str, cl.Buffer], earlier: list[cl.Event]
+) -> list[cl.Event]:
+    """Each launch waits for the previous one, since a caller's queue may be out-of-order."""
+    awaited, events = earlier + queue.last, []
+    for kernel, slots, sizes, shape in launches:
+        kernel.set_args(*(buffers[name] for name in slots), *sizes)
+        awaited = queue.last = [cl.enqueue_nd_range_kernel(queue.commands, kernel, *shape, wait_for=awaited)]
+        events += awaited
+    return events
 
 
 @cache

@@ -1,12 +1,12 @@
 """Joins the plans of a program's kernels into one, and assigns memory to the intermediate values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, assert_never
 
 from tuner.backends.ir.sizes.lengths import Lengths
-from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, upper_bound
+from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, either, upper_bound
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import BindCount, Choose, Launch, Plan, Slot, Step
 
@@ -59,9 +59,12 @@ def link(
     constants = {names[value]: array for value, array in fixed.items() if value in last_read}
     slots: dict[int, Slot] = {}
     blocks, steps, kept = _Blocks(Lengths(typical or {})), list[Step](), list[Slot]()
+    tables: list[Slot] = []
     unknown = {count.dim for part in parts for count in part.plan.counts}
     for number, (plan, reads, writes) in enumerate(parts):
         own = {name: f"{name}.{number}" for name in (*plan.constants, *(count.slot for count in plan.counts))}
+        own |= {slot.name: f"{slot.name}.{number}" for slot in plan.tables}
+        tables += [slot._replace(name=own[slot.name]) for slot in plan.tables]
         # The runner reads a count from its temporary, which therefore keeps its shape and its dtype.
         kept += [slot._replace(name=own[slot.name]) for slot in plan.temporaries if slot.name in own]
         temporaries = {s.name: blocks.take(s.nbytes, unknown) for s in plan.temporaries if s.name not in own}
@@ -81,21 +84,24 @@ def link(
         steps=tuple(steps),
         temporaries=(*(Slot(name, (nbytes,), "uint8") for name, nbytes in blocks.sizes.items()), *kept),
         constants=constants,
+        tables=tuple(tables),
     )
 
 
 def extended(plan: Plan, other: Plan, names: Mapping[str, str], when: Size = 1) -> Plan:
     """The plan, followed by the steps of another, which run where `when` is 1. `names` maps its arrays to ours."""
-    own = {name: f"{name}+{len(plan.steps)}" for name in (*other.constants, *(s.name for s in other.temporaries))}
+    named = (*other.constants, *(slot.name for slot in (*other.temporaries, *other.tables)))
+    own = {name: f"{name}+{len(plan.steps)}" for name in named}
     steps = (_renamed(step, {**names, **own}) for step in other.steps)
-    temporaries = (
-        Slot(own[name], shape if when == 1 else (math.prod(shape) * when,), dtype)
-        for name, shape, dtype in other.temporaries
-    )
+
+    def where_run(slots: Sequence[Slot]) -> Iterator[Slot]:
+        return (Slot(own[name], (either(when, math.prod(shape), 0),), dtype) for name, shape, dtype in slots)
+
     return replace(
         plan,
-        steps=(*plan.steps, *(s._replace(when=s.when * when) if isinstance(s, Launch) else s for s in steps)),
-        temporaries=(*plan.temporaries, *temporaries),
+        steps=(*plan.steps, *(s._replace(when=either(when, s.when, 0)) if isinstance(s, Launch) else s for s in steps)),
+        temporaries=(*plan.temporaries, *where_run(other.temporaries)),
+        tables=(*plan.tables, *where_run(other.tables)),
         constants={**plan.constants, **{own[name]: table for name, table in other.constants.items()}},
     )
 

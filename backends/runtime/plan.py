@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,7 +105,6 @@ class Check(NamedTuple):
 
 
 Step: TypeAlias = Launch | BindCount | Choose
-OptLevel: TypeAlias = Literal["none", "quick", "full"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +117,7 @@ class Plan:
     temporaries: tuple[Slot, ...] = ()
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     needs: Mapping[Size, Size] = field(default_factory=dict)  # by extent: what must not be negative for it to be right
-    opt_level: OptLevel = "full"  # "quick" suits code compiled during a call, which gains little from optimisation
+    tables: tuple[Slot, ...] = ()  # temporaries that depend on the lengths alone, so a backend may keep them
     algorithm: str = ""  # the algorithm that made the plan; it determines input packing and error bounds
 
     @cached_property
@@ -132,6 +131,15 @@ class Plan:
     @cached_property
     def choices(self) -> tuple[Choose, ...]:
         return tuple(step for step in self.steps if isinstance(step, Choose))
+
+    def fills_tables(self, launch: Launch) -> bool:
+        """Whether the launch touches only tables and constants, so that it gives the same in every run."""
+        names = set(launch.slots) - self.constants.keys()
+        return bool(names) and names <= self._table_names
+
+    @cached_property
+    def _table_names(self) -> frozenset[str]:
+        return frozenset(slot.name for slot in self.tables)
 
     @cached_property
     def checks_indices(self) -> bool:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.ir.sizes.lengths import Lengths
-from tuner.backends.ir.sizes.symbols import Dim
+from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.runtime.device import Array, Backend, Executable, Loaded
 from tuner.backends.runtime.linker import with_choices
 from tuner.backends.runtime.memory import HOST, Memory
@@ -21,7 +21,7 @@ from tuner.backends.runtime.plan import FAULT, BindCount, Check, Choose, Launch,
 from tuner.errors import IndexRangeError
 
 KEPT_SIZES = 64
-Given = tuple[tuple[Dim, int], ...]
+Given = tuple[tuple[Size, int], ...]
 """The length of each `Dim`."""
 
 
@@ -30,7 +30,7 @@ class Bound(NamedTuple):
 
     executable: Executable
     inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
+    outputs: Sequence[Slot]  # with their lengths in this call
     checks_indices: bool
 
 
@@ -45,12 +45,9 @@ class Runner:
         """Each of the `checks` is made as soon as its lengths are known. A `trial` ignores out-of-range indices."""
         self.plan, self._trial, self._stages = plan, trial, list[_Stage]()
         for number, (part, then) in enumerate(_stages(plan)):
-            load = lru_cache(KEPT_SIZES)(partial(_load, backend, part, trial))
-            if not part.choices:
-                load(())
             later = {count.dim for count in plan.counts[number:]}
             ready = [check for check in checks if later.isdisjoint(dict(check.origins))]
-            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(partial(_bind, part, load, ready)), then))
+            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(_Binder(backend, part, trial, ready)), then))
 
     def bound(self, given: Given = ()) -> Bound:
         """The first stage, which is the whole plan unless that waits for a count."""
@@ -123,16 +120,26 @@ def _load(backend: Backend, plan: Plan, trial: bool, chosen: tuple[Plan, ...]) -
     return plan, backend.load(plan, trial)
 
 
-def _bind(
-    plan: Plan, load: Callable[[tuple[Plan, ...]], tuple[Plan, Loaded]], checks: Sequence[Check], given: Given
-) -> Bound:
-    lengths = Lengths(given)
-    for check in checks:
-        if lengths[check.margin] < 0:
-            raise check.error(lengths)
-    plan, loaded = load(tuple(choice.plan_for(lengths) for choice in plan.choices))
-    inputs, outputs = ([slot.at(lengths) for slot in slots] for slots in (plan.inputs, plan.outputs))
-    return Bound(loaded(lengths), inputs, outputs, plan.checks_indices)
+class _Binder:
+    """Binds one stage to lengths."""
+
+    def __init__(self, backend: Backend, plan: Plan, trial: bool, checks: Sequence[Check]) -> None:
+        self._plan, self._checks, self._sizes = plan, checks, Evaluator()
+        self._margins = self._sizes.places(check.margin for check in checks)
+        self._shapes = [self._sizes.places(slot.shape) for slot in plan.outputs]
+        self._load = lru_cache(KEPT_SIZES)(partial(_load, backend, plan, trial))
+        if not plan.choices:
+            self._load(())
+
+    def __call__(self, given: Given) -> Bound:
+        values = self._sizes(lengths := Lengths(given))
+        if min(margins := values[self._margins], default=0) < 0:
+            raise next(check for check, n in zip(self._checks, margins, strict=True) if n < 0).error(lengths)
+        plan, loaded = self._load(tuple([choice.plan_for(lengths) for choice in self._plan.choices]))
+        outputs = [
+            Slot(name, values[shape], dtype) for (name, _, dtype), shape in zip(plan.outputs, self._shapes, strict=True)
+        ]
+        return Bound(loaded(lengths), plan.inputs, outputs, plan.checks_indices)
 
 
 def _arguments(stage: Bound, arrays: Mapping[str, Any]) -> list[Any]:
@@ -165,6 +172,7 @@ def _stages(plan: Plan) -> Iterator[tuple[Plan, BindCount | None]]:
             outputs=tuple(slot for slot in waiting if slot.name in names),
             steps=tuple(stage),
             temporaries=tuple(slot for slot in plan.temporaries if slot.name in names and uses[slot.name] == 1),
+            tables=tuple(slot for slot in plan.tables if slot.name in names),
             constants={name: table for name, table in plan.constants.items() if name in names},
         )
         ready, waiting = [*ready, *part.outputs], [slot for slot in waiting if slot.name not in names]

@@ -37,10 +37,6 @@ class CpuCompaction(CompactionAlgorithm[tuple[Knobs, Any]]):
     def _fits_32_bits(self) -> bool:
         return is_nonnegative((1 << 32) - 1 - self.elements)
 
-    @property
-    def _divides_fast(self) -> bool:
-        return self._fits_32_bits if isinstance(self.elements, int) else len(self.formula.axes) == 1
-
     def knobs(self, pick: Pick) -> tuple[Knobs, Any]:
         knobs = Knobs(
             count_lanes=pick("count_lanes", (8, 16, 32, 64), max(32, self.device.vector_bytes)),
@@ -48,8 +44,8 @@ class CpuCompaction(CompactionAlgorithm[tuple[Knobs, Any]]):
             scan_lanes=pick("scan_lanes", (8, 16, 32, 64), 32),
             # Wins on sparse or clustered masks, and loses where the branch cannot be predicted.
             skip_empty=pick("skip_empty", (False, True), False),
-            # Vector division is fast only when the divisor is a constant.
-            write_lanes=pick("write_lanes", (1, 4, 8), 8 if self._divides_fast else 1),
+            # Vector division by a constant is fast only in 32 bits.
+            write_lanes=pick("write_lanes", (1, 4, 8), 8 if self._fits_32_bits or self.workload.dims else 1),
         )
         return knobs, pick_tasks(pick, self.device, 4 * self.elements, ceil_div(self.elements, 1024))
 

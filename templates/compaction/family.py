@@ -12,9 +12,9 @@ from functools import cached_property
 from typing import Any
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import convert, shuffle
-from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Kernel
-from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.ir.expressions import convert, floor, shuffle
+from tuner.backends.ir.grammar import F64, I64, Buffer, Expr, Index, Kernel
+from tuner.backends.ir.sizes.symbols import Size, dims_of
 from tuner.backends.runtime.plan import BindCount, Launch, Plan, Shape, Slot
 from tuner.templates.compaction.meaning import Positions
 from tuner.templates.fusion.accessor import Accessor
@@ -46,8 +46,8 @@ class Mask:
     def write(self, k: Builder, row: Expr, flat: Expr) -> None:
         """Stores the coordinates of each lane's flat position, in consecutive rows starting at `row`."""
         rank, lanes = len(self.shape), flat.type.lanes
-        shape = self.shape
-        coordinates = [convert(c, I64) for c in unflatten(k, flat, shape) if isinstance(c, Expr)]
+        split = _unflatten_in_floats if lanes > 1 and dims_of(self.shape[1:]) else unflatten
+        coordinates = [convert(c, I64) for c in split(k, flat, self.shape) if isinstance(c, Expr)]
         coordinates = [c if c.type.lanes == lanes else shuffle([c], [0] * lanes) for c in coordinates]
         if self.transposed or lanes == 1 or rank < 2:
             total = k.load_index(OFFSETS, self.chunks)
@@ -60,6 +60,16 @@ class Mask:
     def fill(self, k: Builder, row: Expr, end: Expr) -> None:
         with k.loop("row", row, end) as unfilled:
             self.write(k, unfilled, k.index(0))
+
+
+def _unflatten_in_floats(k: Builder, flat: Expr, extents: Sequence[Index]) -> list[Index]:
+    """Vectors have no integer division. Half a step keeps the rounded quotient, of at most 40 bits, off any integer."""
+    rest, coordinates = k.let(convert(flat, F64)), list[Index]()
+    for extent in reversed(extents[1:]):
+        length = k.let(convert(k.index(extent), F64))
+        quotient = k.let(floor((rest + 0.5) * (1.0 / length)))
+        rest, coordinates = quotient, [k.let(rest - quotient * length), *coordinates]
+    return [rest, *coordinates]
 
 
 class CompactionAlgorithm(Algorithm[Knobs]):

@@ -16,9 +16,11 @@ from tuner.templates.resize.arithmetic import LIMB_BITS, WEIGHT_BITS, Arithmetic
 from tuner.templates.resize.meaning.precision import LIBRARY_BITS
 from tuner.templates.resize.open_taps import OpenTaps
 from tuner.templates.scheduling.binder import Binder
+from tuner.templates.scheduling.loops import share
 
 _GROUP = 64
 _MOST_ITEMS = 4096
+_ENTRIES_PER_TASK = 1024
 _DRIFTS = 1 << 8
 """Added to a pixel's number of bits if the library's own rounding would change a constant image."""
 
@@ -49,21 +51,18 @@ class TableKernel:
         return table, self.own(table)
 
     @contextmanager
-    def items(self, count: Size, is_sequential: bool = False) -> Iterator[tuple[Index, Size]]:
-        """Opens the outermost loop, and yields an item's number and the number of items, which share `count` rows."""
+    def share(self, rows: Size, entries: Size) -> Iterator[tuple[Expr, Expr]]:
+        """Opens the outermost loop, and yields an item's range of the rows. `entries` measures the work."""
         k, limits = self.k, self._device.groups
-        items = 1 if is_sequential or not limits else least(count, _MOST_ITEMS)
+        items = least(rows, _MOST_ITEMS) if limits else least(self._device.threads, entries // _ENTRIES_PER_TASK + 1)
+        items = items if entries else 1
         if limits:
             with k.grid([items], [min(_GROUP, limits.items, limits.items_by_axis[0])]) as (item,):
-                yield item, items
+                yield share(k, item, items, rows)
         else:
-            with k.parallel(1):
-                yield 0, 1
-        self._binder.first_launches.append(Launch(k.finish(), self._names))
-
-    def rows(self, item: Index, items: Size, count: Size) -> Iterator[Expr]:
-        with self.k.loop("round", 0, (count - item + (items - 1)) // items) as number:
-            yield self.k.let(number * items + item, "pixel")
+            with k.parallel(items) as item:
+                yield share(k, item, items, rows)
+        self._binder.first_launches.append(Launch(k.finish("quick"), self._names))
 
 
 def open_tables(
@@ -79,9 +78,9 @@ def open_tables(
     bits = binder.computed_table("bits", I32, size * is_library)
     skips = bool(ring) and isinstance(arithmetic, Floating) and arithmetic.guarded
 
-    with kernel.items(size, taps.is_sequential) as (item, items):
+    with kernel.share(size, 0 if taps.is_sequential else size * count) as own:
         running = k.variable(taps.ratio * 0.5 if taps.is_sequential else 0, "running")
-        for pixel in kernel.rows(item, items, size):
+        with k.loop("pixel", *own) as pixel:
             row = _Row(k, kernel.own(exact), k.let(pixel * count), count)
             start = _weigh(taps, pixel, row) if arithmetic.limbs else taps.nearest(k, pixel, running)
             k.store(own_starts, pixel, convert(start, binder.index_type))
@@ -174,15 +173,15 @@ def _round_as_library(
     """A second launch, since the number of bits depends on the weights of all pixels."""
     kernel = TableKernel("rounding_kernel", binder, device)
     k, (exact, allowed, weights), (shift, own_shift) = kernel.k, map(kernel.own, tables), kernel.new("shift", I32, 1)
-    with kernel.items(taps.size) as (item, items):
+    with kernel.share(taps.size, taps.size * taps.count) as (first, end):
         bits, most = k.variable(Const(I32, LIBRARY_BITS), "bits"), k.variable(Const(I32, 0), "most")
         with k.loop("pixel", 0, taps.size) as pixel:
             own = k.load(allowed, pixel)
             k.assign(bits, minimum(bits, own % _DRIFTS))
             k.assign(most, maximum(most, own))
-        with k.when(k.index(item).eq(0)):
+        with k.when(first.eq(0) & (end > 0)):
             k.store(own_shift, 0, bits)
-        for pixel in kernel.rows(item, items, taps.size):
+        with k.loop("pixel", first, end) as pixel:
             row = _Row(k, exact, k.let(pixel * taps.count), taps.count)
             _store_fixed(row, weights, arithmetic, k.let(convert(1 << bits, F64)), k.let(most >= _DRIFTS))
     return replace(arithmetic, shift=shift)

@@ -176,8 +176,10 @@ class OpenTaps:
         widening = k.let(select(self.ratio > 1.0, self.ratio, 1.0)) if op.antialias else Const(F64, 1.0)
         offset = k.let(floor(fraction - radius * widening) + 1.0) if op.antialias else Const(F64, 1 - radius)
 
+        narrowing = k.let(1.0 / widening)
+
         def weight(tap: Expr) -> Expr:
-            x = k.let(magnitude(k.let(offset + convert(tap, F64) - fraction)) / widening)
+            x = k.let(magnitude(k.let(offset + convert(tap, F64) - fraction)) * narrowing)
             value = k.let(
                 _sinc(k, x) * _sinc(k, x / radius) if op.mode == "lanczos" else polynomial_weight(x, op, select)
             )

@@ -148,5 +148,7 @@ class Algorithm(ABC, Generic[Knobs]):
         return binder
 
     def finish(self, binder: Binder, launches: Sequence[Kernel], temporaries: Sequence[Slot] = ()) -> Plan:
-        steps, temporaries = (*binder.first_launches, *map(Launch, launches)), (*binder.computed, *temporaries)
-        return Plan(self.inputs, self.workload.outputs, steps, temporaries, binder.constants, binder.needs)
+        steps, outputs = (*binder.first_launches, *map(Launch, launches)), self.workload.outputs
+        return Plan(
+            self.inputs, outputs, steps, tuple(temporaries), binder.constants, binder.needs, tuple(binder.computed)
+        )

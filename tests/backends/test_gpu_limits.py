@@ -17,6 +17,7 @@ from families import FAMILIES, GPU, workload_of
 from support import ROOT, lowered, unavailable
 from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.ir.sizes.symbols import dims_of
 from tuner.backends.opencl.translate import translate
 from tuner.backends.runtime.device import GroupLimits
@@ -146,7 +147,7 @@ class Warp:
 def most_spread(program, shapes, **changes):
     """The cache lines that one access by a warp touches, over the fewest that could hold its elements."""
     (step,) = lowered(program, [Spec(*each) for each in shapes]).steps
-    schedule = schedule_for(step.workload, GPU)
+    schedule = schedule_for(step.workload.at(Lengths()), GPU)
     plan = schedule.plan(schedule.space.default | changes)
     slots = [
         slot for slot in (*plan.inputs, *plan.outputs, *plan.temporaries) if not dims_of(slot.shape)

@@ -11,6 +11,7 @@ from families import GPU
 from support import lowered, schedule_of
 from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.templates.registry import schedule_for
 
 
@@ -109,7 +110,7 @@ LARGE = {
 def test_no_config_overflows_an_index(name):
     program, *inputs = LARGE[name]
     for step in lowered(program, inputs).steps:
-        schedule = schedule_for(step.workload, GPU)
+        schedule = schedule_for(step.workload.at(Lengths()), GPU)
         space = schedule.space
         for config in (space.default, space.fit({"parts": 1024}), *map(space.sample, range(8))):
             plan = schedule.plan(config)

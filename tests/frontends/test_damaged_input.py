@@ -78,7 +78,8 @@ def check_mutants(path, count, use):
 
 
 def planned(program, *inputs):
-    for workload in lowered(program, inputs).workloads():
+    traced = lowered(program, inputs)
+    for workload in filter(None, (each for step in traced.steps for _, each in traced.tunable(step))):
         schedule_for(
             workload, tuner.backends.targets.backend_for(tuner.backends.targets.resolve("cpu", 2)).device
         ).plan()

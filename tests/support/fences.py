@@ -40,9 +40,9 @@ class Fenced:
 
     def _run(self, plan, libraries, lengths, *arrays):
         given = {slot.name: array for slot, array in zip((*plan.inputs, *plan.written), arrays, strict=True)}
-        given |= {slot.name: np.full(lengths[slot.nbytes], 0xFF, np.uint8) for slot in plan.temporaries} | dict(
-            plan.constants
-        )
+        given |= {
+            slot.name: np.full(lengths[slot.nbytes], 0xFF, np.uint8) for slot in plan.temporaries + plan.tables
+        } | dict(plan.constants)
         for at_end in (False, True):
             held = {name: fenced(array, at_end) for name, array in given.items()}
             for launch, library in zip(plan.launches, libraries, strict=True):

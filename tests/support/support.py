@@ -183,7 +183,7 @@ def eventually(condition):
 def schedule_of(program, *inputs, target="cpu", threads=None):
     device = backend_for(resolve(target, threads)).device
     (step,) = lowered(program, inputs, device).steps
-    return schedule_for(step.workload, device)
+    return schedule_for(step.workload.at(Lengths()), device)
 
 
 def made_up_run(schedule, trials=5, *, day=0, winner=None, speed_up=2.0, task=None):

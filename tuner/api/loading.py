@@ -171,7 +171,10 @@ class _Archive:
             for step in plan.steps
         )
         constants = {name: self.array(member) for name, member in plan.constants.items()}
-        return Plan(self.slots(plan.inputs), self.slots(plan.outputs), steps, self.slots(plan.temporaries), constants)
+        inputs, outputs, temporaries, tables = map(
+            self.slots, (plan.inputs, plan.outputs, plan.temporaries, plan.tables)
+        )
+        return Plan(inputs, outputs, steps, temporaries, constants, tables=tables)
 
     def launch(self, launch: manifest.Launch) -> Launch:
         signature = ir.Signature(

@@ -80,8 +80,11 @@ class Compiled:
 
         On OpenCL, given any `pyopencl.array.Array`, it runs on the first one's queue and leaves its results there.
         """
-        if out is None and (direct := self._direct or self._direct_by_shapes(arrays)):
-            result = direct(*arrays)
+        if out is None:
+            # With open lengths, the latest call's shapes are tried first.
+            result = direct(*arrays) if (direct := self._direct) else None
+            if result is None and (other := self._direct_by_shapes(arrays)) and other is not direct:
+                self._direct, result = other, other(*arrays)
             if result is not None:
                 return result
         return self._call_checked(arrays, out)
@@ -99,19 +102,19 @@ class Compiled:
         specs = self._program.arguments
         return len(shapes) == len(specs) and None not in shapes and all(map(Spec.takes, specs, shapes))
 
-    def _accepts(self, shapes: Sequence[Shape], free: Given = ()) -> bool:
-        """Whether a call with these shapes passes the checks on its lengths. `free` has those that no input has."""
-        try:
-            lengths = Lengths(self._program.lengths_of(shapes) + free) if self._has_fixed_lengths(shapes) else None
-        except ArgumentError:
-            return False
-        later = {count.dim for count in self._part.plan.counts}
-        checks = (check for check in self._program.checks if later.isdisjoint(dict(check.origins)))
-        return lengths is not None and all(lengths[check.margin] >= 0 for check in checks)
+    def _accepts(self, shapes: Sequence[Shape]) -> bool:
+        """Whether a call with these shapes passes the checks on its lengths."""
+        return self._has_fixed_lengths(shapes) and self._bound_to(shapes) is not None
 
-    def _bound_to(self, shapes: Sequence[Shape], free: Given) -> Callable[..., Any]:
-        """The program for arrays of these shapes, which it `_accepts`."""
-        direct = self._direct_for(self._program.lengths_of(shapes) + free) if self._is_direct else None
+    def _bound_to(self, shapes: Sequence[Shape], free: Given = ()) -> Callable[..., Any] | None:
+        """The program for arrays of these shapes, or None if they fail its checks. `free` has other lengths."""
+        try:
+            given = self._program.lengths_of(shapes) + free
+            if self._runner:
+                self._runner.bound(given)
+        except ArgumentError:
+            return None
+        direct = self._direct_for(given) if self._is_direct else None
 
         def call(*arrays: Any) -> Any:
             result = direct(*arrays) if direct else None

@@ -72,6 +72,7 @@ class Plan(Struct):
     temporaries: list[Slot]
     constants: dict[str, Member]
     steps: list[Launch | BindCount]
+    tables: list[Slot] = field(default_factory=list)
 
 
 class Tensor(Struct):

@@ -137,6 +137,7 @@ class _Archive:
         return manifest.Plan(
             inputs=self.slots(plan.inputs),
             outputs=self.slots(plan.outputs),
+            tables=self.slots(plan.tables),
             temporaries=self.slots(plan.temporaries),
             constants={name: self.array(table) for name, table in plan.constants.items()},
             steps=list(map(self.step, plan.steps)),

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tuner.backends.ir.sizes.lengths import Lengths
-from tuner.backends.ir.sizes.symbols import Dim, Symbolic, tracing_user
+from tuner.backends.ir.sizes.symbols import Symbolic, tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
@@ -108,8 +108,8 @@ def _compiled(
     if program is None or recorded.keys.isdisjoint(step.workload.at(Lengths()).key for step in program.steps):
         open_kinds, open_settings, free = opened(kinds, settings, fixed)
         shared = _with_open_lengths(label, build, open_kinds, open_settings, tuple(dict(free)), where)
-        if shared and shared._accepts(shapes, free):
-            return shared._bound_to(shapes, free)
+        if shared and (bound := shared._bound_to(shapes, free)):
+            return bound
     # Tracing with the lengths themselves also gives the plainest message for a mistake.
     program, kernels = program or _lowered(label, build, kinds, closed(settings), (), where), []
     with Lookup(location) as lookup:
@@ -127,7 +127,7 @@ def _with_open_lengths(
     build: Callable[..., Tensor],
     kinds: Kinds,
     settings: tuple[Hashable, ...],
-    free: tuple[Dim, ...],
+    free: tuple[Any, ...],
     where: Target,
 ) -> Compiled | None:
     try:
@@ -144,7 +144,7 @@ def _lowered(
     build: Callable[..., Tensor],
     kinds: Kinds,
     settings: tuple[Hashable, ...],
-    free: tuple[Dim, ...],
+    free: tuple[Any, ...],
     where: Target,
 ) -> Program:
     specs = {name: Spec(shape, dtype) for name, shape, dtype in kinds if not isinstance(shape, str)}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.ir.sizes.lengths import Lengths
-from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Symbolic
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size, Symbolic
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Check, Shape
 from tuner.backends.runtime.runner import Given
@@ -74,24 +74,28 @@ class Program:
 
     def lengths_of(self, shapes: Sequence[Shape]) -> Given:
         """The length of each `Dim`, for arguments that have the right ranks."""
-        found, places = dict[Dim, int](), dict[Dim, str]()
+        found = dict[Size, int]()
         for position, axis, size in self.open_axes:
-            length, place = shapes[position][axis], f"axis {axis} of {self.names[position]}"
+            length = shapes[position][axis]
             if not isinstance(size, Dim):
-                if length != (wanted := Lengths(found.items())[size]):
+                if length != (wanted := Lengths(found)[size]):
+                    place = self._place(position, axis)
                     raise ArgumentError(f"{place} is {length} long; it must be {size}, which is {wanted} in this call")
             elif found.setdefault(size, length) != length:
+                first = next(self._place(*place) for *place, each in self.open_axes if each == size)
                 raise ArgumentError(
-                    f"the dimension {size.name!r} is {length} on {place}, but {found[size]} on {places[size]}; "
-                    "pass equal lengths"
+                    f"the dimension {size.name!r} is {length} on {self._place(position, axis)}, but {found[size]} on "
+                    f"{first}; pass equal lengths"
                 )
-            elif not size.min <= length <= min(size.bounds[1], MAX_LENGTH):
+            elif not size.min <= length <= size.bounds[1] or length > MAX_LENGTH:
                 raise ArgumentError(
-                    f"the dimension {size.name!r} is {length} on {place}; pass a length {describe_range(size)}"
+                    f"the dimension {size.name!r} is {length} on {self._place(position, axis)}; "
+                    f"pass a length {describe_range(size)}"
                 )
-            else:
-                places.setdefault(size, place)
         return tuple(found.items())
+
+    def _place(self, position: Any, axis: Any) -> str:
+        return f"axis {axis} of {self.names[position]}"
 
     def tunable(self, step: Step) -> list[tuple[Lengths, Workload | None]]:
         """A step at each distinct typical size, by falling work, as a workload that can be tuned and looked up."""

@@ -36,7 +36,11 @@ def open_windows(
     weights, own_weights = kernel.new("weights", by_pixel.type, iterations * steps * parts * limbs * shape.lanes)
     shared = shape.slots // shape.windows if shape.picks else 1  # slots that read one window
 
-    with kernel.items(1), k.loop("x", 0, iterations) as x, k.loop("group", 0, parts * shape.slots // shared) as group:
+    with (
+        kernel.share(iterations, elements) as own_rows,
+        k.loop("x", *own_rows) as x,
+        k.loop("group", 0, parts * shape.slots // shared) as group,
+    ):
         left = k.let(minimum(x * stride, elements - stride) if exact else x * stride)
         number = k.let(x * (parts * shape.slots // shared) + group)
 

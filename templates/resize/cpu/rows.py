@@ -105,7 +105,8 @@ def rows_kernel(layout: Layout) -> Kernel:
             *plane, tile = unflatten(k, strip, [*planes, layout.tiles])
             top, bottom = maximum(first - strip * height, 0), minimum(end - strip * height, height)
             _Strip(k, layout, ring, staged, plane, tile).walk(top, bottom)
-    return k.finish()
+    # Optimising the transposes of `Columns` takes longer than shrinking a hundred photos, and gains nothing.
+    return k.finish("quick" if isinstance(layout.horizontal, Columns) else "full")
 
 
 def _scratch(k: Builder, layout: Layout) -> tuple[Buffer | None, list[Buffer]]:
