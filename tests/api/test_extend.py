@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import tuner
-from support import ROOT, noise
+from support import ROOT, forbid_compiling, noise
 from tuner import extend
 
-BLUR, SOFTSIGN = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "templates.md").read_text(), re.DOTALL)
-DEFINITIONS = BLUR[: BLUR.index("image = ")] + SOFTSIGN
+BLUR, DIFFERENCE, SOFTSIGN = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "templates.md").read_text(), re.DOTALL)
+DEFINITIONS = BLUR[: BLUR.index("image = ")] + DIFFERENCE[: DIFFERENCE.index("difference = ")] + SOFTSIGN
 X = noise((37, 53))
 
 
@@ -100,3 +100,23 @@ def test_a_wrong_schedule_is_caught(db):
 def test_mistakes_in_a_template(edit, message):
     with pytest.raises(tuner.TunerError, match=message):
         defined(*edit)["blur"](X)
+
+
+def test_a_template_sees_integers_and_is_compiled_for_each_shape(tmp_path):
+    blur = defined()["blur"]
+    compiled = tuner.compile(lambda x: blur(x * 2)[1:].sum(0), tuner.Spec((None, None), "float32"))
+    for x in (X, X[:4, :5], X[:2], X):
+        expected = blur.reference(x * 2)[1:].sum(0) if len(x) > 2 else np.zeros(51)
+        np.testing.assert_allclose(compiled(x), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="with a negative length"):
+        compiled(X[:1])
+    with pytest.raises(ValueError, match="BoxBlur is compiled for each shape"):
+        compiled.save(tmp_path / "saved")
+
+
+def test_a_template_may_take_open_lengths(target, tmp_path, monkeypatch):
+    difference = defined()["Difference"]()
+    tuner.compile(difference, tuner.Spec((None, None), "float32"), target=target).save(tmp_path / "saved")
+    forbid_compiling(monkeypatch)
+    for x in (X, X[:1, :2], X[:, :1], X[:0]):
+        np.testing.assert_array_equal(tuner.load(tmp_path / "saved")(x), np.diff(x), strict=True)

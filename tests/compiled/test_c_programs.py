@@ -1,55 +1,18 @@
 """Object files, linked into C programs that run with no Python, here and on an emulated arm64."""
 
 import json
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
+from c_programs import run_in_c
 
 import tuner
 from families import FAMILIES, workload_of
-from support import assert_same_bits, noise, unavailable
+from support import assert_same_bits, noise
 from tuner import ops
 from tuner.compiled.c_export import write_library
 from tuner.measure.answers import check_for
 from tuner.templates.registry import schedule_for
-
-TOOLS = {"cpu": ("cc", []), "cpu:arm64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64"])}
-_START = """
-#include <stdio.h>
-#include <stdlib.h>
-#include "tuner_{name}.h"
-static void *take(size_t size) {{
-    void *data = malloc(size + 1);
-    if (fread(data, 1, size, stdin) != size) abort();
-    return data;
-}}
-int main(void) {{
-"""
-
-
-def run_in_c(folder, library, calls, target="cpu", threads=3):
-    """Each call is a function and its arrays, which are changed in place. Returns the statuses."""
-    compiler, emulator = TOOLS[target]
-    for tool in (compiler, *emulator):
-        if not shutil.which(tool):
-            unavailable(f"{tool} is not installed")
-    lines, given = [_START.format(name=library)], [array for _, arrays in calls for array in arrays]
-    for function, arrays in calls:
-        lines += ["{", *(f"void *a{n} = take({array.nbytes});" for n, array in enumerate(arrays))]
-        passed = "".join(f"a{n}, " for n in range(len(arrays)))
-        lines.append(f'fprintf(stderr, "%d ", tuner_{function}({passed}{threads}));')
-        lines += [*(f"fwrite(a{n}, 1, {array.nbytes}, stdout);" for n, array in enumerate(arrays)), "}"]
-    (folder / "main.c").write_text("\n".join([*lines, "return 0; }"]))
-    words = ["-Wall", "-Wextra", "-Werror", "-std=c99", "main.c", f"tuner_{library}.o", "-lm", "-pthread"]
-    subprocess.run([compiler, *words, *["-static"] * bool(emulator)], cwd=folder, check=True)
-    data = b"".join(array.tobytes() for array in given)
-    command = [*map(shutil.which, emulator), "./a.out"]
-    result = subprocess.run(command, cwd=folder, input=data, capture_output=True, check=True, env={}, timeout=120)
-    for array, end in zip(given, np.cumsum([array.nbytes for array in given]), strict=True):
-        array[...] = np.frombuffer(result.stdout[end - array.nbytes : end], array.dtype).reshape(array.shape)
-    return list(map(int, result.stderr.split()))
 
 
 @pytest.mark.sweep(3)

@@ -10,6 +10,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
+import tuner
 from tuner import onnx_backend
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.graph.spec import NUMBERS
@@ -22,6 +23,8 @@ LEFT_OUT = re.compile(
     "|small_log_probability.*_expanded"  # the expansion underflows, so ONNX's reference fails these too
     "|test_attention_4d_causal_fp16_expanded"  # expects float16 sums in NumPy's order, and ours are 2 ulp from them
 )
+NEEDS_FIXED = re.compile("the shape of w|MaxPool's indices|depends on an input, which has no value")
+"""Why a model may refuse open lengths: weights and windows are fixed, and an input that sets a shape must be given."""
 
 
 def applies(case):
@@ -66,6 +69,30 @@ def test_node_cases(cases, target, shard):
         except Exception as error:
             failures[case.name] = f"{type(error).__name__}: {error}"[:500]
     assert own
+    assert failures == {}
+
+
+def with_open_lengths(case):
+    """Compiles the case with each axis of its first input open, and of any other input that has that shape."""
+    inputs = as_arrays(case.data_sets[0][0])
+    spec = tuner.Spec([f"n{axis}" for axis in range(inputs[0].ndim)], inputs[0].dtype)
+    given = [spec if (x.shape, x.dtype) == (inputs[0].shape, inputs[0].dtype) and x.ndim else x for x in inputs]
+    results = tuner.compile(case.model, *given)(*inputs)
+    return results if isinstance(results, tuple) else [results]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(0, SHARDS, 1 if "TUNER_TEST_EFFORT" in os.environ else 8))
+def test_node_cases_with_open_lengths(cases, shard):
+    failures, own = {}, [case for case in chosen(cases, "cpu")[shard::SHARDS] if case.model.graph.input]
+    for case in own:
+        try:
+            Runner.assert_similar_outputs(
+                as_arrays(case.data_sets[0][1]), with_open_lengths(case), case.rtol, case.atol
+            )
+        except Exception as error:
+            if not NEEDS_FIXED.search(str(error)):
+                failures[case.name] = f"{type(error).__name__}: {error}"[:500]
     assert failures == {}
 
 

@@ -1,4 +1,6 @@
+import math
 import pickle
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -6,10 +8,9 @@ import pytest
 
 import tuner
 from fences import fenced
-from support import assert_same_bits, noise
-from tuner import ops
-from tuner.backends.cpu import backend as cpu
-from tuner.backends.opencl import programs as opencl
+from support import assert_same_bits, forbid_compiling, noise
+from tuner import Dim, Spec, ops
+from tuner.backends.ir.sizes.lengths import Lengths
 
 IMAGE = tuner.Spec((None, None, 3), "uint8")
 SIZES = [(1, 1), (1, 300), (2, 3), (56, 64), (56, 17), (168, 192), (97, 131), (700, 45), (45, 900), (0, 0), (300, 64)]
@@ -48,18 +49,95 @@ def test_any_size_runs_with_no_further_compilation(name, target, monkeypatch):
     images = [noise((*size, 3), "uint8") for size in SIZES if all(size) or name in ("scales", "elementwise")]
     expected, compiled = list(map(program, images)), tuner.compile(program, IMAGE, target=target)
     assert len(compiled.kernels) == 1
-    for module in (cpu, opencl):
-        monkeypatch.setattr(module, "translate", lambda *_: pytest.fail("a kernel was built"))
+    forbid_compiling(monkeypatch)
     for number, (image, wanted) in enumerate(zip(images, expected, strict=True)):
         np.testing.assert_allclose(compiled(fenced(image, number % 2)), wanted, 0, tolerance, strict=True)
 
 
 @pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_photos_get_the_fast_kernel(name):
-    rest_for = tuner.compile(PROGRAMS[name][0], IMAGE)._rest_for
+def test_photos_do_not_get_the_variant_that_assumes_nothing(name):
+    plan = tuner.compile(PROGRAMS[name][0], Spec(("h", "w", 3), "uint8")).kernels[0].plan
     for size in [(480, 640), (1080, 1920), (333, 517), (2000, 300), (168, 192), (100, 80)]:
-        assert "any_size" not in rest_for(((*size, 3),)).kernels[0].plan.kernels[0].name, size
+        assert not Lengths(zip(map(Dim, "hw"), size, strict=True))[plan.launches[-1].when], size
+
+
+def letterbox(photo):
+    y = ops.resize(photo, (64, 64), axes=(0, 1), mode="linear", keep_aspect_ratio_policy="not_larger", like="pillow")
+    h, w = y.shape[:2]
+    top, left = (64 - h) // 2, (64 - w) // 2
+    return ops.pad(y, ((top, 64 - h - top), (left, 64 - w - left), (0, 0)), constant_values=114)
+
+
+def test_a_letterbox_keeps_its_padding(target):
+    compiled = tuner.compile(letterbox, IMAGE, target=target)
+    assert compiled.outputs["output 0"] == Spec((64, 64, 3), "uint8")
+    for size in [(48, 200), (333, 100), (64, 64), (2, 3)]:
+        assert_same_bits(compiled(photo := noise((*size, 3), "uint8")), letterbox(photo))
+
+
+def test_a_length_is_a_number():
+    def program(x):
+        y, n = x[:100], x.shape[0]
+        return y.sum() / y.shape[0], x * n**-0.5, x.astype("int8") + ops.minimum(n, 5), n / 4, ops.full((2,), n % 4), n
+
+    compiled = tuner.compile(program, Spec((Dim("n", min=1),), "float32"))
+    for x in (np.ones(10, "float32"), noise((131,))):
+        for actual, expected in zip(compiled(x), program(x), strict=True):
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-7, strict=True)
+
+
+def test_a_range_decides_a_branch():
+    def program(x):
+        n = x.shape[0]
+        return x[1] if n and n > 1 and n != 20 and not n >= 10 else x
+
+    assert tuner.compile(program, Spec((Dim("n", 2, 9),), "int8"))(np.int8([4, 5, 6])) == 5
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x if x.shape[0] > 3 else -x,
+        lambda x: x if x.shape[0] == 1 else -x,
+        lambda x: x if x.shape[0] else -x,
+        lambda x: x if x.shape == (4, 3) else -x,
+        lambda x: x if x.shape[0] in {1, 2} else -x,
+        lambda x: x * {1: 2}.get(x.shape[0], 1),
+        lambda x: x * len(x),
+        lambda x: x * max(x.shape),
+        lambda x: x * math.sqrt(x.shape[0]),
+        lambda x: x * np.arange(x.shape[0])[:, None],
+        lambda x: ops.stack(list(x)),
+        lambda x: ops.max_pool(x[None], x.shape[0]),
+    ],
+)
+def test_a_length_is_never_guessed(program):
+    with pytest.raises(tuner.TunerError, match=r"\bn\b.* is not known while tracing"):
+        tuner.compile(program, Spec(("n", 3), "float32"))
+
+
+def test_an_open_length_of_one_broadcasts(target):
+    compiled = tuner.compile(lambda a, b: (a + b).sum(1), *[Spec((None, None), "int32")] * 2, target=target)
+    for shapes in [((5, 40), (5, 40)), ((5, 1), (1, 40)), ((1, 1), (0, 7)), ((3, 1), (3, 0))]:
+        a, b = (noise(shape, "int32") for shape in shapes)
+        assert_same_bits(compiled(a, b), (a + b).sum(1))
+
+
+def test_each_typical_length_has_a_variant_over_one_copy_of_the_weights(db):
+    weights = noise((64, 96))
+
+    def layer(x):
+        return x @ weights
+
+    spec = Spec((Dim("rows", typical=(1, 48)), 64), "float32")
+    assert [each.failed for each in tuner.tune(layer, spec, trials=4, db=db).kernels] == [0, 0]
+    compiled = tuner.compile(layer, spec, db=db, strict=True)
+    assert "its config is for rows = 48, and another for rows = 1" in compiled.explain()
+    assert [table.nbytes for table in compiled._part.plan.constants.values()] == [weights.nbytes]
+    for rows in (0, 1, 5, 48, 301):
+        np.testing.assert_allclose(compiled(x := noise((rows, 64))), x @ weights, atol=1e-5)
+    assert tuner.compile(layer, Spec((48, 64), "float32"), db=db).kernels[0].origin == "tuned"
 
 
 def scaled(x, factor):
@@ -81,31 +159,107 @@ def test_an_open_program_takes_out_and_other_inputs_and_is_pickled():
         compiled(noise((2, 2, 2)), 3, out=out)
 
 
-def test_an_open_program_is_tuned_at_its_stand_in_size(db):
+def test_an_open_program_is_tuned_without_typical_lengths(db):
     (result,) = tuner.tune(brighten, IMAGE, trials=3, db=db).kernels
     compiled = tuner.compile(brighten, IMAGE, db=db, strict=True)
     assert (result.failed, compiled.kernels[0].origin) == (0, "tuned")
     assert_same_bits(compiled(x := noise((9, 70, 3), "uint8")), brighten(x))
 
 
-def test_mistakes():
-    with pytest.raises(ValueError, match=r"has shape \(4, 4, 4\); pass shape \(None, None, 3\)"):
-        tuner.compile(brighten, IMAGE)(noise((4, 4, 4), "uint8"))
-    with pytest.raises(ValueError, match="do not broadcast"):
-        tuner.compile(lambda a, b: a + b, IMAGE, IMAGE)(noise((4, 4, 3), "uint8"), noise((5, 4, 3), "uint8"))
-    with pytest.raises(ValueError, match="add must work for any open length"):
-        tuner.compile(lambda x: x + np.ones((7, 7, 3)), IMAGE)
-    with pytest.raises(tuner.TunerError, match="open axis"):
-        tuner.compile(lambda x: ops.resize(x, (x.shape[0] // 2, 5), axes=(0, 1)), IMAGE)
+PAIR = Spec((Dim("n", 1, 9), "m"), "float32"), Spec(("n",), "float32")
 
 
-def test_jit_warns_once_when_it_keeps_recompiling():
-    jitted = tuner.jit(brighten)
+@pytest.mark.parametrize(
+    ("program", "shapes", "message"),
+    [
+        (lambda x, y: x, [(4, 2), (5,)], "the dimension 'n' is 5 on axis 0 of y, but 4 on axis 0 of x"),
+        (lambda x, y: x, [(10, 2), (10,)], "the dimension 'n' is 10 on axis 0 of x; pass a length from 1 to 9"),
+        (lambda x, y: x, [(4,), (4,)], r"x has shape \(4,\); pass shape \(n, m\)"),
+        (lambda x, y: x + y, [(4, 2), (4,)], r"do not broadcast.* m is 2 \(axis 1 of x\), n is 4 \(axis 0 of x\)"),
+        (lambda x, y: x @ y, [(4, 2), (4,)], "cannot be multiplied.* m is 2"),
+        (lambda x, y: x.squeeze(), [(4, 1), (4,)], r"squeeze would give another rank.* m is 1 \(axis 1 of x\)"),
+        (lambda x, y: x.squeeze(1), [(4, 2), (4,)], "are not all 1 long"),
+        (lambda x, y: x[:, 2], [(4, 2), (4,)], "index 2 is out of range for an axis of length m"),
+        (lambda x, y: x.max(1), [(4, 0), (4,)], "no elements along axes"),
+        (lambda x, y: x.reshape(-1, 3), [(4, 2), (4,)], "do not make shape"),
+        (lambda x, y: x.astype("uint8") + x.shape[1], [(4, 256), (4,)], "does not fit in uint8"),
+        (lambda x, y: ops.gather_nd(x, ops.argwhere(x > 5)).max(), [(4, 2), (4,)], "count is 0"),
+    ],
+)
+def test_mistakes_in_a_call_name_the_input_and_the_dimension(program, shapes, message):
+    compiled = tuner.compile(program, *PAIR)
+    with pytest.raises(ValueError, match=message):
+        compiled(*map(noise, shapes))
+
+
+@pytest.mark.parametrize(
+    ("specs", "dims", "message"),
+    [
+        (PAIR, {"nn": 3}, "the dimension 'nn' is unknown"),
+        (PAIR, {"n": 30}, "pass a length from 1 to 9"),
+        (PAIR, {"n": "3"}, "pass a length or a tuner.Dim"),
+        ((PAIR[0], Spec((Dim("n", 2),), "float32")), None, "two Dims are named 'n'"),
+        ((PAIR[0], Spec((Dim("k") + 1,), "float32")), None, "'k' is not the length of any axis"),
+    ],
+)
+def test_mistakes_in_dims(specs, dims, message):
+    with pytest.raises(tuner.TunerError, match=message):
+        tuner.compile(lambda x, y: x, *specs, dims=dims)
+
+
+def test_dims_fixes_describes_and_relates_lengths():
+    specs, n = [Spec((name,), "int8") for name in "abc"], Dim("n", max=4)
+    compiled = tuner.compile(lambda a, b, c: ops.concatenate([a, b]) + c, *specs, dims={"a": 2, "b": n, "c": n + 2})
+    assert [spec.shape for spec in compiled.inputs.values()] == [(2,), (n,), (n + 2,)]
+    assert compiled([1, 2], [3], [1, 1, 1]).tolist() == [2, 3, 4]
+    with pytest.raises(ValueError, match=r"axis 0 of c is 4 long; it must be n \+ 2, which is 3"):
+        compiled([1, 2], [3], [1, 1, 1, 1])
+
+
+def test_memory_stays_flat_over_many_sizes():
+    compiled, x = (
+        tuner.compile(lambda x: ops.resize(x, (40,), mode="linear").sum(), Spec((None,), "float32")),
+        noise((900,)),
+    )
+    tracemalloc.start()
+    try:
+        used = []
+        for start in (100, 300, 500):
+            for n in range(start, start + 192):
+                compiled(x[:n])
+            used.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert used[2] - used[1] < 20_000
+
+
+def test_jit_opens_the_axes_that_have_varied():
+    traced = []
+
+    @tuner.jit
+    def centre(x, y):
+        traced.append((x.shape, y.shape))
+        return x - y[:, None] / x.shape[1]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for rows, columns in [*((n, 5) for n in range(2, 40)), (3, 6), (7, 9), (1, 1)]:
+            x, y = noise((rows, columns)), noise((rows,))
+            np.testing.assert_allclose(centre(x, y), x - y[:, None] / columns, 1e-6)
+        assert [str(shapes) for shapes in traced[8:]] == ["((n0, 5), (n0,))", "((n0, n1), (n0,))"]
+        np.testing.assert_allclose(centre(x := noise((4, 2)), y), x - y / 2, 1e-6)
+        with pytest.raises(ValueError, match="do not broadcast"):
+            centre(x, noise((3,)))
+
+
+def test_jit_warns_once_if_the_function_needs_its_lengths():
+    jitted = tuner.jit(lambda x: x * len(x))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for height in [1, 2, 3] * 9:
-            jitted(np.zeros((height, 1, 3), "uint8"))
+        for length in [1, 2, 3] * 9:
+            jitted(np.ones(length))
         assert not caught
-        for height in range(20):
-            jitted(np.zeros((height, 1, 3), "uint8"))
-    assert [(str(each.message)[:26], each.filename) for each in caught] == [("brighten keeps recompiling", __file__)]
+        assert [jitted(np.ones(length))[0] for length in range(1, 14)] == list(range(1, 14))
+    assert [("cannot be compiled with those lengths open" in str(w.message), w.filename) for w in caught] == [
+        (True, __file__)
+    ]

@@ -18,7 +18,9 @@ from hypothesis import given, settings
 
 import tuner
 from fences import Fenced
+from tuner.backends.cpu import backend as cpu_backend
 from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.opencl import programs as opencl_programs
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import locate
@@ -68,6 +70,11 @@ def assert_same_bits(actual, expected):
     expected = np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert actual.tobytes() == expected.tobytes()
+
+
+def forbid_compiling(monkeypatch):
+    for module in (cpu_backend, opencl_programs):
+        monkeypatch.setattr(module, "translate", lambda *_: pytest.fail("a kernel was built"))
 
 
 def sampled(program, *inputs, seed, **options):

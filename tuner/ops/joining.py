@@ -95,7 +95,7 @@ def pad(x: Any, pad_width: Any, mode: PadMode = "constant", *, constant_values: 
 def _with_sizes(widths: Any) -> Any:
     """Widths as an array of objects, if any is a size expression."""
     if isinstance(widths, list | tuple) and nested(widths, Tensor | Symbolic):
-        return np.array([_with_sizes(known(each, "pad_width")) for each in widths], object)
+        return np.array([np.asarray(_with_sizes(known(each, "pad_width"))).tolist() for each in widths], object)
     return np.array([widths], object).reshape(()) if isinstance(widths, Symbolic) else widths
 
 

@@ -9,8 +9,9 @@ from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.ir.sizes.symbols import Dim, dims_of
 from tuner.graph.graph import Graph
 
-_CANDIDATES = (1 << 20, 61440, 3840, 960, 480, 192, 96, 48, 24, 12, 8, 4, 2, 1)
-"""Most have many factors, so that they pass a program's checks."""
+_LONG = (1 << 20, 61440, 3840, 960, 384, 192)
+_SHORT = (128, 96, 64, 48, 32, 24, 16, 8, 4, 2, 1)
+"""The lengths to try. Most have many factors, so that they pass a program's checks."""
 _MOST_ELEMENTS = 1 << 22
 _BATCH = 4
 
@@ -30,7 +31,7 @@ def typical_lengths(graph: Graph) -> tuple[Typical, ...]:
         options = _candidates(graph, given, [dim for dim in dims if dim not in given])
         valid = (lengths for lengths in options if all(lengths[margin] >= 0 for margin in graph.checks))
         chosen = None
-        for chosen in itertools.islice(valid, len(_CANDIDATES)):
+        for chosen in itertools.islice(valid, 2 * len(_LONG) + len(_SHORT)):
             if all(math.prod(chosen.of(shape)) <= _MOST_ELEMENTS for shape in shapes):
                 break
         fallback = _completed(graph, {dim: _within(dim, 96) for dim in dims} | given)
@@ -39,11 +40,12 @@ def typical_lengths(graph: Graph) -> tuple[Typical, ...]:
 
 
 def _candidates(graph: Graph, given: dict[Dim, int], others: Sequence[Dim]) -> Iterator[Lengths]:
-    """From long to short. An axis that is only ever the first, beside other open ones, is taken for a batch."""
+    """From long to short. If not all can be long, an axis that is only ever the first is taken for a batch."""
     inner = dims_of(n for _, spec in graph.arguments.values() for n in spec.shape[1:])
-    for length in (*_CANDIDATES, *range(3, 1025)) if others else [0]:
-        own = {dim: _within(dim, length if dim in inner or not inner else min(length, _BATCH)) for dim in others}
-        yield _completed(graph, given | own)
+    has_batch = any(dim in inner for dim in others)
+    pairs = [(n, n) for n in _LONG] + [(min(n, _BATCH) if has_batch else n, n) for n in (*_LONG[3:], *_SHORT)]
+    for first, later in (*pairs, *((n, n) for n in range(3, 1025))) if others else [(0, 0)]:
+        yield _completed(graph, given | {dim: _within(dim, later if dim in inner else first) for dim in others})
 
 
 def _within(dim: Dim, length: int) -> int:
