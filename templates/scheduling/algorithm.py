@@ -96,7 +96,7 @@ class Algorithm(ABC, Generic[Knobs]):
     @property
     def space(self) -> Space[Knobs]:
         # Not cached: the space refers back to the algorithm, and that cycle would keep its tables alive.
-        return Space(self.knobs, self.sizing)
+        return Space(self.knobs, self.sizing.typical)
 
     @cached_property
     def packings(self) -> Mapping[int, Packing]:

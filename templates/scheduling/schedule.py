@@ -48,7 +48,9 @@ class Schedule:
 
     @cached_property
     def space(self) -> Space[Configured]:
-        spaces = {name: Space(partial(Configured.picked, each), each.sizing) for name, each in self.algorithms.items()}
+        spaces = {
+            name: Space(partial(Configured.picked, each), each.sizing.typical) for name, each in self.algorithms.items()
+        }
         default = self.default_algorithm.name
         return spaces[default] if len(spaces) == 1 else AlgorithmSpace(spaces, default)
 

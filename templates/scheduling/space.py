@@ -12,10 +12,11 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tuner.errors import ArgumentError, InvalidKernelError
-from tuner.templates.scheduling.sizing import Sizing
 
 Value: TypeAlias = int | str | bool
 Config: TypeAlias = dict[str, Value]
+Typical: TypeAlias = Callable[[Any], int]
+"""Gives the typical value of an open length, and an integer as it is."""
 V = TypeVar("V", bound=Value)
 Knobs = TypeVar("Knobs")
 
@@ -48,17 +49,16 @@ class Knob(NamedTuple):
 class Pick:
     """Given to an algorithm's `knobs` method, which calls it once for each knob."""
 
-    def __init__(self, choose: Callable[[Knob], Value], sizing: Sizing | None = None) -> None:
+    def __init__(self, choose: Callable[[Knob], Value], typical: Typical = abs) -> None:
         self._choose = choose
-        self.typical = (sizing or Sizing()).typical
-        """Gives the typical value of an open length, and an integer as it is."""
+        self.typical = typical
         self.config: Config = {}
         self.values: dict[str, Sequence[Value]] = {}
 
     @classmethod
-    def like(cls, config: Mapping[str, object], sizing: Sizing | None = None) -> "Pick":
+    def like(cls, config: Mapping[str, object], typical: Typical = abs) -> "Pick":
         """Gives each knob the allowed value that is nearest to its value in the config, or else to its default."""
-        return cls(lambda knob: knob.nearest(config.get(knob.name, knob.default)), sizing)
+        return cls(lambda knob: knob.nearest(config.get(knob.name, knob.default)), typical)
 
     def __call__(self, name: str, values: Sequence[V], default: V, allowed: Callable[[V], bool] = lambda _: True) -> V:
         """`values` must not depend on other knobs, and `allowed` must hold for at least one of them."""
@@ -68,11 +68,11 @@ class Pick:
 
 
 class Space(Generic[Knobs]):
-    def __init__(self, knobs: Callable[[Pick], Knobs], sizing: Sizing | None = None) -> None:
-        self._knobs, self._sizing = knobs, sizing
+    def __init__(self, knobs: Callable[[Pick], Knobs], typical: Typical = abs) -> None:
+        self._knobs, self._typical = knobs, typical
 
     def _walk(self, choose: Callable[[Knob], Value]) -> tuple[Knobs, Pick]:
-        pick = Pick(choose, self._sizing)
+        pick = Pick(choose, self._typical)
         return self._knobs(pick), pick
 
     @cached_property
@@ -105,7 +105,7 @@ class Space(Generic[Knobs]):
 
     def fit(self, config: Mapping[str, object]) -> Config:
         """The valid config most like one from another shape or device."""
-        self._knobs(pick := Pick.like(config, self._sizing))
+        self._knobs(pick := Pick.like(config, self._typical))
         return pick.config
 
     def draw(self, rng: random.Random, parent: Config | None = None, changes: int = 1) -> tuple[Config, Knobs]:

@@ -1,5 +1,6 @@
 """ONNX's own node tests: every one whose operators are imported, and whose tensors are of dtypes that we have."""
 
+import copy
 import os
 import re
 import warnings
@@ -23,7 +24,9 @@ LEFT_OUT = re.compile(
     "|small_log_probability.*_expanded"  # the expansion underflows, so ONNX's reference fails these too
     "|test_attention_4d_causal_fp16_expanded"  # expects float16 sums in NumPy's order, and ours are 2 ulp from them
 )
-NEEDS_FIXED = re.compile("the shape of w|MaxPool's indices|depends on an input, which has no value")
+NEEDS_FIXED = re.compile(
+    "the shape of w|: pads .* is not known|MaxPool's indices|depends on an input, which has no value"
+)
 """Why a model may refuse open lengths: weights and windows are fixed, and an input that sets a shape must be given."""
 
 
@@ -77,7 +80,10 @@ def with_open_lengths(case):
     inputs = as_arrays(case.data_sets[0][0])
     spec = tuner.Spec([f"n{axis}" for axis in range(inputs[0].ndim)], inputs[0].dtype)
     given = [spec if (x.shape, x.dtype) == (inputs[0].shape, inputs[0].dtype) and x.ndim else x for x in inputs]
-    results = tuner.compile(case.model, *given)(*inputs)
+    model = copy.deepcopy(case.model)
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        value.type.tensor_type.ClearField("shape")
+    results = tuner.compile(model, *given)(*inputs)
     return results if isinstance(results, tuple) else [results]
 
 

@@ -12,8 +12,10 @@ from tuner import Dim
 
 HEAD = '<ir_version: 9, opset_import: ["" : 18]> model '
 ATTENTION = """
-(float[batch, seq, 8] x, float[batch, 2, past, 4] cache, int64[batch, total] mask) => (float[?, ?, ?] y, float[?, ?, ?, ?] keys)
-<int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[1] first = {0}, int64[1] last = {-1}, int64[2] heads = {2, 4},
+(float[batch, seq, 8] x, float[batch, 2, past, 4] cache, int64[batch, total] mask)
+=> (float[?, ?, ?] y, float[?, ?, ?, ?] keys)
+<int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[1] first = {0}, int64[1] last = {-1},
+ int64[2] heads = {2, 4},
  int64[1] unit = {1}, int64[2] middle = {1, 2}, float low = {-1e9}, float nothing = {0}> {
     shape = Shape(x)
     batch = Gather(shape, zero)
@@ -54,7 +56,8 @@ ATTENTION = """
     y = Reshape(back, shape)
 }"""
 UPSAMPLE = """
-(float[n, 2, h, w] x) => (float[?, ?, ?, ?] y) <float factor = {1.5}, int64[2] two = {2, 2}, float[2, 2, 3, 3] k = {%s}> {
+(float[n, 2, h, w] x) => (float[?, ?, ?, ?] y)
+<float factor = {1.5}, int64[2] two = {2, 2}, float[2, 2, 3, 3] k = {WEIGHTS}> {
     c = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x, k)
     p = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (c)
     t = ConvTranspose <strides = [2, 2], pads = [1, 0, 1, 0]> (p, k)
@@ -68,7 +71,7 @@ UPSAMPLE = """
     leading = Shape <end = 2> (t)
     sizes = Concat <axis = 0> (leading, sum)
     y = Resize <mode = "linear"> (t, "", "", sizes)
-}""" % ", ".join(map(str, np.linspace(-1, 1, 36)))
+}""".replace("WEIGHTS", ", ".join(map(str, np.linspace(-1, 1, 36))))
 FOUND = """
 (float[n] x) => (int64[?] shape, int64[?, ?] kept) <int64[1] start = {0}, int64[1] stop = {5}, int64[1] axis = {1}> {
     found = NonZero(x)
@@ -108,8 +111,8 @@ def test_windows_and_a_size_that_is_computed_in_floats(target, monkeypatch):
 
 def test_the_shape_of_a_slice_of_a_count(monkeypatch):
     feeds = [{"x": np.float32(x)} for x in ([0, 1, 0, 1], [1] * 9, [0, 0])]
-    assert_as_onnx_runtime(parsed(FOUND), feeds, monkeypatch)
     assert tuner.compile(parsed(FOUND), feeds[0]["x"])(feeds[0]["x"])[0].tolist() == [1, 2]
+    assert_as_onnx_runtime(parsed(FOUND), feeds, monkeypatch)
 
 
 def test_dims_fixes_or_describes_a_named_dimension():

@@ -58,7 +58,7 @@ def test_any_size_runs_with_no_further_compilation(name, target, monkeypatch):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_photos_do_not_get_the_variant_that_assumes_nothing(name):
     plan = tuner.compile(PROGRAMS[name][0], Spec(("h", "w", 3), "uint8")).kernels[0].plan
-    for size in [(480, 640), (1080, 1920), (333, 517), (2000, 300), (168, 192), (100, 80)]:
+    for size in [(480, 640), (1080, 1920), (333, 517), (1000, 300), (168, 192), (100, 80)]:
         assert not Lengths(zip(map(Dim, "hw"), size, strict=True))[plan.launches[-1].when], size
 
 

@@ -103,7 +103,7 @@ def sign(x: Any) -> Any:
 
 
 def minimum(x: Any, y: Any) -> Any:
-    """The smaller of each pair. NaN wins.
+    """The smaller of each pair. NaN wins. Two lengths, or two Python integers, give a length.
 
     >>> minimum([1, 5], 3).tolist()
     [1, 3]
@@ -112,7 +112,7 @@ def minimum(x: Any, y: Any) -> Any:
 
 
 def maximum(x: Any, y: Any) -> Any:
-    """The larger of each pair. NaN wins.
+    """The larger of each pair. NaN wins. Two lengths, or two Python integers, give a length.
 
     >>> maximum([1, 5], 3).tolist()
     [3, 5]
@@ -297,8 +297,7 @@ absolute, mod, power = abs, remainder, pow
 
 
 def _sizes(*operands: Any) -> list[Size]:
-    """The operands if they are sizes, of which one at least is an expression."""
-    are_sizes = any(isinstance(x, Symbolic) for x in operands) and all(
-        isinstance(x, Integral | Symbolic) for x in operands
-    )
+    """The operands if they are lengths. Python integers count, so that a dtype is the same for fixed and open ones."""
+    whole = Integral | Symbolic if any(isinstance(x, Symbolic) for x in operands) else int
+    are_sizes = all(isinstance(x, whole) and not isinstance(x, bool) for x in operands)
     return [x if isinstance(x, Symbolic) else int(x) for x in operands] if are_sizes else []

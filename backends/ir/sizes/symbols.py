@@ -89,7 +89,11 @@ def _multiply(a: Size, b: Size) -> Size:
 
 
 def _divide(a: Size, b: Size) -> Size:
-    return _quotient(a, b)
+    if not same(b, 0):
+        return _quotient(a, b)
+    if as_tensor.get():
+        raise ArgumentError(f"the length {a} is divided by 0")
+    return 0
 
 
 class Symbolic:
@@ -393,8 +397,6 @@ def _atom(kind: Kind, *operands: Size) -> Size:
 
 @lru_cache(maxsize=4096)
 def _quotient(a: Size, b: Size) -> Size:
-    if same(b, 0):
-        raise ArgumentError(f"the length {a} is divided by 0")
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
     if not isinstance(b, int):
