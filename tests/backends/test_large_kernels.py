@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.templates.registry import schedule_for
+
+MONOTONIC = dict(add=operator.add, sub=operator.sub, mul=operator.mul, div=operator.floordiv, min=min, max=max)
 
 
 class Ranges:
@@ -68,8 +71,8 @@ class Ranges:
     def combined(self, name, args):
         if name == "rem":
             return 0, min(args[0][1], args[1][1] - 1)
-        if name in ir.INTEGER_OPS:
-            ends = list(itertools.starmap(ir.INTEGER_OPS[name], itertools.product(*args)))
+        if name in MONOTONIC:
+            ends = list(itertools.starmap(MONOTONIC[name], itertools.product(*args)))
         else:
             ends = [end for arg in args for end in arg] if name in ("select", "convert") else []
         return (min(ends), max(ends)) if ends else None
