@@ -15,7 +15,14 @@ from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.templates.registry import schedule_for
 
-MONOTONIC = dict(add=operator.add, sub=operator.sub, mul=operator.mul, div=operator.floordiv, min=min, max=max)
+MONOTONIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "min": min,
+    "max": max,
+}
 
 
 class Ranges:
