@@ -32,6 +32,7 @@ def under_oclgrind(code):
     if not shutil.which("oclgrind"):
         unavailable("Oclgrind is not installed")
     checks = ["--data-races", "--max-wgsize", "64", "--local-mem-size", "4096", "--num-threads", "1"]
+    checks += ["--build-options", "-cl-opt-disable"]  # its optimiser makes `llvm.abs`, which it cannot run
     start = "from tuner.backends.targets import backend_for, resolve\nbackend = backend_for(resolve('opencl', 1))\n"
     start += "assert 'Oclgrind' in backend.device.model and not backend.device.is_host\n"
     result = subprocess.run(

@@ -186,4 +186,4 @@ def test_a_given_config_beyond_a_kernels_own_limit_is_refused(small_groups):
     assert kernel.config["team"] == 32
     assert "work-groups of at most 32" in kernel.notes[0]
     with pytest.raises(tuner.TunerError, match="has 256 work-items, and the limit for this kernel is 32"):
-        tuner.compile(ops.sum, Spec((9999,), "float32"), target="opencl", configs=[kernel.space.default])
+        tuner.compile(ops.sum, Spec((9999,), "float32"), target="opencl", configs=[kernel.config | {"team": 256}])
