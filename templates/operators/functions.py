@@ -16,6 +16,7 @@ from tuner.backends.ir.expressions import bitcast, convert, floor, select
 from tuner.backends.ir.grammar import I32, Const, Expr
 from tuner.backends.runtime.device import Array
 from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit, with_sign_of
+from tuner.templates.operators.minimax import ERF, ERF_SPLIT
 
 
 class _Format(NamedTuple):
@@ -28,14 +29,12 @@ class _Format(NamedTuple):
     # The number of terms in each series, chosen so that the last is below the precision.
     exp_terms: int
     log_terms: int
-    erf_terms: int
-    tail_terms: int
     normal_terms: int
 
 
 _FORMATS = {
-    32: _Format(23, 127, 15, -104.0, 89.0, 4.0, 6, 4, 11, 8, 10),
-    64: _Format(52, 1023, 40, -746.0, 710.0, 6.0, 12, 10, 19, 25, 23),
+    32: _Format(23, 127, 15, -104.0, 89.0, 4.0, 6, 4, 10),
+    64: _Format(52, 1023, 40, -746.0, 710.0, 6.0, 12, 10, 23),
 }
 
 
@@ -119,25 +118,20 @@ def _chebyshev_fit(function: Callable[[Array], Any], terms: int) -> list[float]:
     return list(map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(function, terms - 1))))
 
 
-@cache
-def _erf_tail(end: float, terms: int) -> list[float]:
-    """A polynomial for log(erfc(x)) + x * x, where -1 to 1 stands for x from 1 to `end`."""
-
-    def smooth(points: Array) -> Any:
-        return np.array([math.log(math.erfc(x) * math.exp(x * x)) for x in 1 + (points + 1) * (end - 1) / 2])
-
-    return _chebyshev_fit(smooth, terms)
+def _two_chains(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
+    """As `polynomial`, with little more than half the latency: the odd and even higher terms are summed apart."""
+    constant, linear, *others = coefficients
+    square = k.let(x * x)
+    even, odd = (polynomial(k, square, others[first::2]) for first in (0, 1))
+    return k.let((even + odd * x) * square + x * linear + constant)
 
 
 def erf(k: Builder, x: Expr) -> Expr:
-    form = _format(x)
-    size = k.let(_at_most(k.let(magnitude(x)), form.saturated))
-    square = k.let(size * size)
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(form.erf_terms)]
-    near = size + size * polynomial(k, square, [series[0] - 1, *series[1:]])
-    place = k.let((size - (form.saturated + 1) / 2) * (2 / (form.saturated - 1)))
-    p, first, second = _exp_parts(k, k.let(polynomial(k, place, _erf_tail(form.saturated, form.tail_terms)) - square))
-    return with_sign_of(magnitude(select(size < 1.0, near, 1.0 - (p + 1.0) * first * second)), x)
+    size, (small, large) = k.let(_at_most(k.let(magnitude(x)), _format(x).saturated)), ERF[x.type.bits]
+    near = size + size * polynomial(k, k.let(size * size), small)
+    root = _two_chains(k, k.let(size - 1.0), large)
+    square = k.let(root * root)
+    return with_sign_of(magnitude(select(size < ERF_SPLIT, near, 1.0 - square * square)), x)
 
 
 def _log_range_reduction(k: Builder, x: Expr) -> tuple[Expr, Expr]:
