@@ -74,7 +74,7 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
     registers = device.vector_registers - (not device.has_fma)
     line = height if window.results[-1] == product.rows else content(window.results[-1])
-    shapes = tile_shapes(height, line, ceil_div(columns, lanes), registers)
+    shapes = tile_shapes(height, line, ceil_div(columns, lanes), registers, bool(dims_of([product.rows])))
     vectors = pick("tile_vectors", VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
     wanted = next(m for m, n in shapes if n == vectors)
     rows = pick("tile_rows", ROWS, wanted, lambda m: (m, vectors) in shapes)

@@ -1,6 +1,7 @@
 """exp, expm1, log, log1p, tanh, sigmoid, erf, the normal distribution and pow on vectors of f32 or f64.
 
 They use only the four basic operations, each with its own rounding, so every lane on every device gets the same bits.
+Only softmax's `scaled_exp` may fuse a multiplication with an addition.
 """
 
 import math
@@ -88,6 +89,20 @@ def exp(k: Builder, x: Expr) -> Expr:
     underflow, overflow = _format(x).underflow, _format(x).overflow
     p, first, second = _exp_parts(k, k.let(select(x < underflow, underflow, _at_most(x, overflow))))
     return (p + 1.0) * first * second
+
+
+def scaled_exp(k: Builder, x: Expr, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
+    """exp(x) times a fixed power of two that keeps it normal, for x up to 0. Softmax's division cancels that factor."""
+    form, (high, low) = _format(x), _ln2(x)
+    x = k.let(select(x < form.underflow, form.underflow, x))
+    shifter = 1.5 * 2.0**form.fraction_bits + form.bias + form.fraction_bits + 6
+    shifted = k.let(multiply_add(x, 1 / math.log(2), shifter))
+    n = k.let(shifted - shifter)
+    r = k.let(multiply_add(n, -low, multiply_add(n, -high, x)))
+    total: Expr = Const(x.type, 1 / math.factorial(form.exp_terms + 1))
+    for power in reversed(range(form.exp_terms + 1)):
+        total = k.let(multiply_add(r, total, 1 / math.factorial(power)))
+    return total * bitcast(bits_of(shifted) << form.fraction_bits, x.type)
 
 
 def _expm1_from_parts(k: Builder, p: Expr, first: Expr, second: Expr) -> Expr:

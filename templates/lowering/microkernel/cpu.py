@@ -46,10 +46,10 @@ def step_cycles(rows: int, vectors: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def tile_shapes(rows: int, line: int, vectors: int, registers: int) -> list[tuple[int, int]]:
+def tile_shapes(rows: int, line: int, vectors: int, registers: int, is_open: bool) -> list[tuple[int, int]]:
     """The (rows, vectors) tile shapes that fit in registers, best first, for a product of `rows` by `vectors`.
 
-    The left operand's rows are evenly spaced in runs of `line`.
+    The left operand's rows are evenly spaced in runs of `line`. If their number `is_open`, `rows` is only typical.
     """
     spare = 1 + registers // 16  # with fewer spare registers, LLVM spills an accumulator
     shapes = [
@@ -59,5 +59,11 @@ def tile_shapes(rows: int, line: int, vectors: int, registers: int) -> list[tupl
         if m <= rows and n <= vectors and m * n + n + spare <= registers
         if m <= _MOST_POINTERS or line == rows or line % m == 0
     ]
-    shapes.sort(key=lambda shape: ceil_div(rows, shape[0]) * ceil_div(vectors, shape[1]) * step_cycles(*shape))
+
+    def cycles(shape: tuple[int, int]) -> float:
+        # Over many lengths, the last tile is half empty on average.
+        tiles = (rows + (shape[0] - 1) / 2) / shape[0] if is_open else ceil_div(rows, shape[0])
+        return tiles * ceil_div(vectors, shape[1]) * step_cycles(*shape)
+
+    shapes.sort(key=cycles)
     return [(m, n) for m, n in shapes if 4 * m * n > shapes[0][0] * shapes[0][1]]
