@@ -175,7 +175,7 @@ class Variants:
     def _variant(self, number: int, is_unstretched: bool, truths: tuple[bool, ...], position: int) -> _Variant:
         chain = self._chains.get((number, is_unstretched, truths), [])
         if position == len(chain):
-            relaxed = frozenset(next(iter(each.plan.needs)) for each in chain)
+            relaxed = frozenset(min(each.plan.needs, key=lambda extent: extent == ANY_EXTENT) for each in chain)
             is_last = ANY_EXTENT in relaxed or len(relaxed) < len(chain) or len(chain) > _MOST_RELAXED
             is_rare = bool(self._unstretched) and not is_unstretched
             sizing = replace(self._sizing(number, truths), relaxed=relaxed, relaxes_all=is_last or is_rare)

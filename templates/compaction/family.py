@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import convert, floor, shuffle
-from tuner.backends.ir.grammar import F64, I64, Buffer, Expr, Index, Kernel
+from tuner.backends.ir.expressions import bitcast, convert, floor, shuffle
+from tuner.backends.ir.grammar import F64, I64, Buffer, Const, Expr, Index, Kernel
 from tuner.backends.ir.sizes.symbols import Size, dims_of
 from tuner.backends.runtime.plan import BindCount, Launch, Plan, Shape, Slot
 from tuner.templates.compaction.meaning import Positions
@@ -64,12 +64,15 @@ class Mask:
 
 def _unflatten_in_floats(k: Builder, flat: Expr, extents: Sequence[Index]) -> list[Index]:
     """Vectors have no integer division. Half a step keeps the rounded quotient, of at most 40 bits, off any integer."""
-    rest, coordinates = k.let(convert(flat, F64)), list[Index]()
+    # AVX2 cannot convert between int64 and float64, but a small integer is the low bits of itself plus 2 ** 52.
+    shifter = Const(F64, 2.0**52)
+    shifter_bits = bitcast(shifter, I64)
+    rest, coordinates = k.let(bitcast(convert(flat, I64) | shifter_bits, F64) - shifter), list[Expr]()
     for extent in reversed(extents[1:]):
         length = k.let(convert(k.index(extent), F64))
         quotient = k.let(floor((rest + 0.5) * (1.0 / length)))
         rest, coordinates = quotient, [k.let(rest - quotient * length), *coordinates]
-    return [rest, *coordinates]
+    return [k.let(bitcast(each + shifter, I64) ^ shifter_bits) for each in (rest, *coordinates)]
 
 
 class CompactionAlgorithm(Algorithm[Knobs]):

@@ -26,6 +26,7 @@ class Open:
 
     value: Any
     typical: int = TYPICAL
+    axis: int | None = None  # of the first operand; `typical` is for when that axis is `TYPICAL` long
 
 
 class Fixed(NamedTuple):
@@ -69,7 +70,8 @@ def opened(kinds: Kinds, settings: tuple[Hashable, ...], fixed: Fixed) -> tuple[
 
     def setting(value: Any, typical: int | None = None) -> Any:
         if isinstance(value, Open):
-            return setting(value.value, value.typical)
+            along = None if value.axis is None else shapes[arrays[0][0]][value.axis]
+            return setting(value.value, value.typical * max(along.typicals[0] // TYPICAL, 1) if isinstance(along, Dim) else value.typical)
         if type(value) is tuple:
             return tuple(setting(each, typical) for each in value)
         if typical is None or not _SHORT < value <= MAX_LENGTH:

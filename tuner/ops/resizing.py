@@ -149,11 +149,11 @@ def _opened(op: Resize, shape: Shape) -> tuple[Resize, tuple[Any, ...]]:
         # With a fixed number of taps, the best kernel depends on whether the axis grows, or shrinks by up to half.
         typical = TYPICAL // (4 if op.antialias or 2 * size < length else 2 if size < length else 1)
         if size * below != length * above:
-            axes.append((Open(size, typical), Open(above, typical), Open(below)))
+            axes.append((Open(size, typical, number), Open(above, typical, number), Open(below, axis=number)))
         elif 1 in (above, below) and max(above, below) <= _MOST_RATIO and not op.antialias:
             axes.append((None, above, below))
         else:
-            axes.append((Open(size, typical), None, None))
+            axes.append((Open(size, typical, number), None, None))
     return replace(op, sizes=(), scales=()), tuple(axes)
 
 
