@@ -246,8 +246,9 @@ class CpuResizeKnobs(BorderedResize[Knobs]):
             costs["pixel"] = (taps.count * 2 / arithmetic.step + 3) * vectors / channels
         best = min(costs, key=costs.__getitem__)
         if along and self._allows_columns(order, arithmetic, width, stage and not blends):
-            # It beats every method that does not depend on the ratio.
-            best = "columns" if is_open and not (best in shapes and shapes[best].picks) else best
+            # It beats every method that does not depend on the ratio, unless that has wider vectors than a band.
+            is_wide = vector_bytes > _MOST_BAND_ROWS or isinstance(self.table(-2).count, int)
+            best = "columns" if is_open and not (is_wide and best in shapes and shapes[best].picks) else best
             costs["columns"] = 0
         method = pick("horizontal", _METHODS, best, costs.__contains__)
         shape, by_columns = shapes.get(method), method == "columns"
