@@ -71,7 +71,10 @@ def opened(kinds: Kinds, settings: tuple[Hashable, ...], fixed: Fixed) -> tuple[
     def setting(value: Any, typical: int | None = None) -> Any:
         if isinstance(value, Open):
             along = None if value.axis is None else shapes[arrays[0][0]][value.axis]
-            return setting(value.value, value.typical * max(along.typicals[0] // TYPICAL, 1) if isinstance(along, Dim) else value.typical)
+            return setting(
+                value.value,
+                value.typical * max(along.typicals[0] // TYPICAL, 1) if isinstance(along, Dim) else value.typical,
+            )
         if type(value) is tuple:
             return tuple(setting(each, typical) for each in value)
         if typical is None or not _SHORT < value <= MAX_LENGTH:
