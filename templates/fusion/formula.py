@@ -213,7 +213,9 @@ class _Inliner:
                 start = at.through(node.shape, op.view(shape, len(indices), node.shape), box)
                 terms = self.broadcast(indices, node.shape, at, box)
                 picks = zip(terms, shape[picked], dense_strides(shape)[picked], strict=True)
-                return Lookup(inline(self.workload, data, self.strides), start, tuple(picks))
+                source = inline(self.workload, data, self.strides)
+                # An empty source is a stand-in of another type. Any index into it is out of range.
+                return Lookup(source.converted("int64", node.dtype) if 0 in shape else source, start, tuple(picks))
         return Anchored(tuple(at.split_into(node.shape, box)), box)
 
     def broadcast(self, operands: Sequence[int], shape: Shape, at: Position, box: Box) -> tuple[int, ...]:

@@ -263,3 +263,11 @@ def test_jit_warns_once_if_the_function_needs_its_lengths():
     assert [("cannot be compiled with those lengths open" in str(w.message), w.filename) for w in caught] == [
         (True, __file__)
     ]
+
+
+def test_no_indices_may_pick_from_an_empty_array(target):
+    empty = np.zeros((0, 3), "float32")
+    compiled = tuner.compile(lambda x, i: ops.take(x, i, 0), empty, Spec((None,), "int64"), target=target)
+    assert compiled(empty, np.zeros(0, "int64")).shape == (0, 3)
+    with pytest.raises(IndexError):
+        compiled(empty, np.zeros(2, "int64"))
