@@ -148,7 +148,7 @@ class Binding:
                 kernels[launch.kernel] = _Sized(library["kernel"], len(buffers), sizes.place(tasks), *numbers)
             own = sizes.place(launch.when), kernels[launch.kernel], [places[name] for name in launch.slots]
             (self._filling if plan.fills_tables(launch) else self._running).append(own)
-        self._kept = constants, self._arrays, libraries
+        self._kept, self._method = (constants, self._arrays, libraries), _method()
 
     def at(self, lengths: Lengths) -> Callable[..., bool]:
         """A built-in function that runs the plan; see `Executable.run`. The plan's tables are filled now."""
@@ -176,7 +176,7 @@ class Binding:
             scratch_bytes = self._add_launches(words, running, values, places, zero, scratch_at)
             head = len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(running)
             records = struct.pack(f"{len(head) + len(words)}q", *head, *words)
-            return _new_function(_method(), (records, tables, self._kept), None)
+            return _new_function(self._method, (records, tables, self._kept), None)
 
         if self._filling:
             function(self._filling, [], 0)()

@@ -225,6 +225,8 @@ class _Inliner:
 
     def choice(self, number: int, axis: int, at: Position, box: Box) -> Choice | int:
         node = self.workload.nodes[number]
+        if len(filled := [operand for operand in node.operands if self.workload.nodes[operand].shape[axis]]) == 1:
+            return self.visit(filled[0], at, box)  # as an open pad is where its width is 0
         shape, along = node.shape, axis
         if at.coordinates is None:  # the other axes need not be told apart
             shape, along = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])), 1

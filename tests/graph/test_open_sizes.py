@@ -79,7 +79,8 @@ def test_a_letterbox_keeps_its_padding(target):
 def test_a_length_is_a_number():
     def program(x):
         y, n = x[:100], x.shape[0]
-        return y.sum() / y.shape[0], x * n**-0.5, x.astype("int8") + ops.minimum(n, 5), n / 4, ops.full((2,), n % 4), n
+        scaled = x * n**-0.5, x / n**0.5, x / ops.sqrt(n), x.astype("int8") + ops.minimum(n, 5)
+        return y.sum() / y.shape[0], *scaled, n / 4, ops.full((2,), n % 4), n
 
     compiled = tuner.compile(program, Spec((Dim("n", min=1),), "float32"))
     for x in (np.ones(10, "float32"), noise((131,))):
@@ -246,7 +247,8 @@ def test_jit_opens_the_axes_that_have_varied():
         for rows, columns in [*((n, 5) for n in range(2, 40)), (3, 6), (7, 9), (1, 1)]:
             x, y = noise((rows, columns)), noise((rows,))
             np.testing.assert_allclose(centre(x, y), x - y[:, None] / columns, 1e-6)
-        assert [str(shapes) for shapes in traced[8:]] == ["((n0, 5), (n0,))", "((n0, n1), (n0,))"]
+        assert [str(shapes) for shapes in traced[9::2]] == ["((n0, 5), (n0,))", "((n0, n1), (n0,))"]
+        assert len(traced) == 12
         np.testing.assert_allclose(centre(x := noise((4, 2)), y), x - y / 2, 1e-6)
         with pytest.raises(ValueError, match="do not broadcast"):
             centre(x, noise((3,)))
@@ -263,6 +265,55 @@ def test_jit_warns_once_if_the_function_needs_its_lengths():
     assert [("cannot be compiled with those lengths open" in str(w.message), w.filename) for w in caught] == [
         (True, __file__)
     ]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.astype("uint8") * (x.shape[0] * np.int64(4)),
+        lambda x: x * (2 if isinstance(x.shape[0], int) else 3),
+        lambda x: {"y": x + 1, "share": 1 / x.shape[0]},
+    ],
+)
+def test_jit_opens_no_function_whose_results_would_change(function):
+    jitted = tuner.jit(function)
+    with pytest.warns(UserWarning, match="its results then differ"):
+        results = [jitted(np.ones(n, "float32")) for n in range(2, 13)]
+    assert repr(results) == repr([function(np.ones(n, "float32")) for n in range(2, 13)])
+
+
+def test_jit_compiles_a_shape_that_its_open_program_refuses():
+    jitted = tuner.jit(lambda x: x.squeeze() + 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [jitted(np.ones((n, 3))).ndim for n in [*range(2, 13), 1, 20]] == [2] * 11 + [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("number", "message"),
+    [
+        (lambda n: 5 % (n - 3), "5 is divided by n - 3, which is 0.*axis 0 of x"),
+        (lambda n: divmod(n, n - 3)[0], "n is divided by n - 3"),
+        (lambda n: n * 2**62, "does not fit in int64"),
+    ],
+)
+def test_arithmetic_on_lengths_gives_pythons_answer_or_none(number, message):
+    compiled = tuner.compile(lambda x: x * number(x.shape[0]), Spec(("n",), "float64"))
+    assert compiled(np.ones(1)).tolist() == [number(1)]
+    with pytest.raises(ValueError, match=message):
+        compiled(np.ones(3))
+
+
+def test_a_pad_that_is_empty_at_the_typical_lengths_is_tuned(db):
+    def skip_connection(x):
+        y = ops.conv_transpose(ops.max_pool(x, 2, strides=2), noise((8, 8, 2, 2)), strides=2)
+        y = ops.pad(y, [(0, n - m) for n, m in zip(x.shape, y.shape, strict=True)])
+        return ops.conv(ops.concatenate([x, y], 1), noise((2, 16, 3, 3)))
+
+    spec, x = Spec((1, 8, Dim("h", typical=8), Dim("w", typical=8)), "float32"), noise((1, 8, 9, 12))
+    tuner.tune(skip_connection, spec, db=db, trials=1)
+    compiled = tuner.compile(skip_connection, spec, db=db, strict=True)
+    np.testing.assert_allclose(compiled(x), skip_connection(x), atol=1e-4)
 
 
 def test_no_indices_may_pick_from_an_empty_array(target):

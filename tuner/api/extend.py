@@ -111,7 +111,7 @@ def _elementwise(*given: Any) -> Tensor:
 def _template(*given: Any) -> Tensor:
     *inputs, op = given
     graph, specs = inputs[0].graph, [Spec(x.shape, require_numbers(x.dtype, "an input")) for x in inputs]
-    with tracing_user(graph.tensor):
+    with tracing_user(graph):
         spec = op.definition.result(*specs)
     if not isinstance(spec, Spec) or None in spec.shape:
         raise ArgumentTypeError(f"{op.name}.result returned {spec!r:.60}; return a tuner.Spec with every length")

@@ -13,8 +13,9 @@ from tuner.api.captures import Captures
 from tuner.api.compiler import compile
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input, is_result, mapped, signature, targets
-from tuner.api.varying import Family
+from tuner.api.varying import Family, agree
 from tuner.backends.ir.sizes.symbols import dims_of
+from tuner.backends.runtime.memory import is_on_device
 from tuner.backends.runtime.plan import Shape
 from tuner.compiled.compiled import Compiled
 from tuner.database.caches import program_caches
@@ -103,11 +104,12 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
             entry = family.opened
             if entry is None or entry.captures.changed() is not None or not entry.compiled._accepts(shapes):
                 build = functools.partial(_compile, function, arguments, named, options)
-                is_often = next(compilations) >= _MANY_COMPILATIONS
-                entry = family.open(build) if is_often and changed is None else None
-                if entry is None or not entry.compiled._accepts(shapes):
-                    entry = build(())
-                    if is_often and next(warnings_due) == 0:
+                is_stale = entry is not None and entry.captures.changed() is not None
+                entry = build(())
+                if next(compilations) >= _MANY_COMPILATIONS:
+                    if changed is None and family.is_due(is_stale):
+                        family.open(functools.partial(_opened, build, inputs, _results(entry, inputs)))
+                    if (changed is not None or not family.opened) and next(warnings_due) == 0:
                         warnings.warn(_advice(function, changed, family.refusal), stacklevel=2)
             slot[0] = entry
         if type(entry.layout) is np.ndarray:
@@ -138,6 +140,26 @@ def _compile(
     compiled = compile(flat, *inputs, **options)
     captures.ignore_side_effects()
     return _Entry(compiled, captures, flat.layout, others)
+
+
+def _results(entry: _Entry, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The structure of a call's result, and its arrays on the host."""
+    returned = entry.compiled(*inputs)
+    arrays = returned if isinstance(returned, tuple) else [returned]
+    return mapped(entry.layout, is_result, lambda *_: _Entry), [x.get() if is_on_device(x) else x for x in arrays]
+
+
+def _opened(
+    build: Callable[[Sequence[Shape]], _Entry],
+    inputs: Sequence[Any],
+    expected: tuple[Any, list[Any]],
+    shapes: Sequence[Shape],
+) -> _Entry:
+    """A function may tell an open length from an integer, so its results are compared with those for fixed lengths."""
+    structure, arrays = _results(entry := build(shapes), inputs)
+    if structure != expected[0] or not all(map(agree, arrays, expected[1])):
+        raise ArgumentError("its results then differ")
+    return entry
 
 
 def _advice(function: object, changed: str | None, refusal: str) -> str:

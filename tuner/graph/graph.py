@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, decide, dims_of, is_equal
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size, Symbolic, decide, dims_of, is_equal
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
 from tuner.backends.runtime.plan import Check, Shape
@@ -79,6 +79,8 @@ class Graph:
         values = np.array([size], object).reshape((1,) * rank)
         if isinstance(size, int):
             return self.nodes.constant(values.astype(np.int64))
+        if max(map(abs, size.terms.values())) > (1 << 62) // MAX_LENGTH:
+            self.require((1 << 63) - 1 - abs(size), lambda: f"the number {size} does not fit in int64; use a float")
         self.sizes[number := self.nodes.add(Length(size, rank), [], values.shape, "int64", self.label)] = values
         return number
 

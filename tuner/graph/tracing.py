@@ -65,7 +65,10 @@ def trace(
         [*graph.checks, *(size for number in (*graph.arguments, *live) for size in graph.nodes[number].sizes())]
     )
     if unbound := [dim for dim in used if dim not in graph.origins]:
-        raise ArgumentError(f"the Dim {unbound[0].name!r} is not the length of any axis of an input; put it in a Spec")
+        raise ArgumentError(
+            f"the Dim {unbound[0].name!r} is not the length of any axis of an input, or the input's has another min, "
+            "max, typical or entry in dims; put it in a Spec, and read it from that tensor's shape"
+        )
     for number, value in enumerate(inputs):
         if type(value) is bool and number not in live:
             raise ArgumentTypeError(
@@ -95,7 +98,7 @@ def _argument(graph: Tracer, value: object, name: str, pins: bool) -> Tensor:
 def _call(graph: Tracer, function: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
     outer = tracing.set(graph)
     try:
-        with tracing_user(graph.tensor):
+        with tracing_user(graph):
             return function(*arguments)
     finally:
         tracing.reset(outer)

@@ -76,7 +76,10 @@ def dispatch(
 def elementwise(name: str, *given: object) -> Any:
     """Applies one of the functions in `templates/operators/ufuncs.py`."""
     convert = as_operand if all(map(is_python_number, given)) else as_operand_or_number
-    return dispatch(name, _ufunc, {side: convert(x, side) for side, x in zip("xy", given, strict=False)}, name)
+    result = dispatch(name, _ufunc, {side: convert(x, side) for side, x in zip("xy", given, strict=False)}, name)
+    if isinstance(result, Tensor) and not any(isinstance(x, Tensor) for x in given):
+        result.was_number = False  # of a fixed length, the result would be an array
+    return result
 
 
 def _ufunc(*given: Any) -> Any:

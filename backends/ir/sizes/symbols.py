@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, Protocol, TypeAlias
 
 from tuner.errors import ArgumentError, ArgumentTypeError, OpenLengthError
 
@@ -26,37 +26,52 @@ MAX_LENGTH = 1 << 40
 Kind: TypeAlias = Literal["dim", "//", "min", "max", "==", "if", "broadcast", "floor", "round"]
 Monomial: TypeAlias = tuple["Atom", ...]
 
-as_tensor: ContextVar[Callable[[Symbolic], Any] | None] = ContextVar("as_tensor", default=None)
-"""Set while a user's function is traced. It turns an expression into a scalar tensor."""
+
+class UserTrace(Protocol):
+    def tensor(self, value: object) -> Any: ...
+
+    def require(self, margin: Size, message: Callable[[], str]) -> None: ...
+
+
+_user: ContextVar[UserTrace | None] = ContextVar("user", default=None)
+"""Set while a user's function is traced."""
 
 
 @contextmanager
-def tracing_user(convert: Callable[[Symbolic], Any] | None) -> Iterator[None]:
-    """Sets `as_tensor` for a block. None marks the compiler's own code."""
-    outer = as_tensor.set(convert)
+def tracing_user(trace: UserTrace | None) -> Iterator[None]:
+    """Marks a block as a user's code, or with None as the compiler's own."""
+    outer = _user.set(trace)
     try:
         yield
     finally:
-        as_tensor.reset(outer)
+        _user.reset(outer)
+
+
+def _calling_user() -> UserTrace | None:
+    """The trace, if the method that asks was called by the user's function itself, and not through an operator."""
+    trace = _user.get()
+    return trace if trace and not sys._getframe(2).f_globals.get("__name__", "").startswith("tuner.") else None
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:
     def method(self: Symbolic, *others: object) -> Any:
-        convert = as_tensor.get()
-        return getattr(convert(self), name)(*others) if convert else NotImplemented
+        return getattr(trace.tensor(self), name)(*others) if (trace := _user.get()) else NotImplemented
 
     return method
 
 
-def _arithmetic(name: str, compute: Callable[[Size, Size], Size], swapped: bool = False) -> Callable[..., Any]:
-    otherwise = _on_tensor(f"__{'r' * swapped}{name}__")
+def _arithmetic(name: str, compute: Callable[[Size, Size], Any], swapped: bool = False) -> Callable[..., Any]:
+    otherwise, divides = _on_tensor(f"__{'r' * swapped}{name}__"), name in ("floordiv", "mod", "divmod")
 
     def method(self: Symbolic, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):
             if not isinstance(other, Integral):
                 return otherwise(self, other)
             other = int(other)
-        return compute(other, self) if swapped else compute(self, other)
+        a, b = (other, self) if swapped else (self, other)
+        if divides and isinstance(b, Symbolic) and (trace := _calling_user()):
+            trace.require(abs(b) - 1, lambda: f"{a} is divided by {b}, which is 0")
+        return compute(a, b)
 
     return method
 
@@ -91,7 +106,7 @@ def _multiply(a: Size, b: Size) -> Size:
 def _divide(a: Size, b: Size) -> Size:
     if not same(b, 0):
         return _quotient(a, b)
-    if as_tensor.get():
+    if _user.get():
         raise ArgumentError(f"the length {a} is divided by 0")
     return 0
 
@@ -135,14 +150,14 @@ class Symbolic:
 
     def __hash__(self) -> int:
         # In a user's set or dict, a size would silently match no integer.
-        if as_tensor.get() and not sys._getframe(1).f_globals.get("__name__", "").startswith("tuner."):
+        if _user.get() and _calling_user():
             self.refuse(f"the value of {self}")
         return self.key
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Symbolic) and self.key == other.key:
             return True
-        if as_tensor.get() and isinstance(other, Integral | float | Symbolic):
+        if _user.get() and isinstance(other, Integral | float | Symbolic):
             gap = self - (int(other) if isinstance(other, float) else other)
             if decide(gap) is not False and decide(-gap) is not False:
                 self.refuse(f"whether {self} == {other}")
@@ -190,17 +205,12 @@ class Symbolic:
         is_small = isinstance(exponent, int) and 0 <= exponent <= 8
         return math.prod([self] * exponent) if is_small else _on_tensor("__pow__")(self, exponent)
 
-    def __divmod__(self, other: Size) -> tuple[Size, Size]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Size) -> tuple[Size, Size]:
-        return other // self, other % self
-
     __add__, __radd__ = _arithmetic("add", _add), _arithmetic("add", _add, True)
     __mul__, __rmul__ = _arithmetic("mul", _multiply), _arithmetic("mul", _multiply, True)
     __sub__, __rsub__ = (_arithmetic("sub", lambda a, b: _add(a, -b), swapped) for swapped in (False, True))
     __floordiv__, __rfloordiv__ = (_arithmetic("floordiv", _divide, swapped) for swapped in (False, True))
     __mod__, __rmod__ = (_arithmetic("mod", lambda a, b: a - a // b * b, swapped) for swapped in (False, True))
+    __divmod__, __rdivmod__ = (_arithmetic("divmod", lambda a, b: (a // b, a % b), each) for each in (False, True))
     __truediv__, __rtruediv__, __rpow__ = map(_on_tensor, ("__truediv__", "__rtruediv__", "__rpow__"))
     __lt__, __le__ = _ordering("<", lambda a, b: b - a - 1), _ordering("<=", lambda a, b: b - a)
     __gt__, __ge__ = _ordering(">", lambda a, b: a - b - 1), _ordering(">=", lambda a, b: a - b)

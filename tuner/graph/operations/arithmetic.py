@@ -117,9 +117,8 @@ def ufunc(name: str, *given: V | Size | float) -> V:
         raise ArgumentTypeError(f"{name} does not take {_described(operands)}; cast first")
     tensors: list[V] = in_dtype(operands, wanted[0])
     shape = broadcast(first.graph, **{side: x.shape for side, x in zip(("left", "right"), tensors, strict=False)})
-    if name == "power" and (result := _small_power(*tensors)) is not None:
-        return result
-    result = first.derived(Ufunc(name), tensors, shape, dtype, promotion_note(name, operands, wanted[0]))
+    if name != "power" or (result := _small_power(*tensors)) is None:
+        result = first.derived(Ufunc(name), tensors, shape, dtype, promotion_note(name, operands, wanted[0]))
     result.was_number = all(x.was_number for x in given if isinstance(x, Value))
     return result
 
