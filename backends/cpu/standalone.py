@@ -36,9 +36,9 @@ class Status(IntEnum):
 
 
 class Reported(NamedTuple):
-    """A pointer that receives a length of a result."""
+    """A pointer that receives lengths of a result."""
 
-    size: Size
+    sizes: Sequence[Size]
 
 
 class Function(NamedTuple):
@@ -46,6 +46,7 @@ class Function(NamedTuple):
     plan: Plan
     parameters: Sequence[str | Dim | Reported]  # a string is a slot of the plan, or a name that it does not use
     checks: Sequence[Check] = ()
+    takes_threads: bool = True
 
 
 def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> bytes:
@@ -107,7 +108,8 @@ class _Entry:
             out.do(f"%memory{stage} = alloca ptr")
             out.do(f"store ptr null, ptr %memory{stage}")
         self.leave_if(out.value(BOOL, f"xor i1 {out.named('call i1 @start()')}, 1"), Status.UNSUPPORTED_CPU)
-        wanted = out.named(f"select i1 {out.named('icmp sgt i32 %asked, 0')}, i32 %asked, i32 {self.module.threads}")
+        asked = "i32 %asked" if self.function.takes_threads else "i32 1"
+        wanted = out.named(f"select i1 {out.named(f'icmp sgt {asked}, 0')}, {asked}, i32 {self.module.threads}")
         out.do(f"%threads = call i64 @llvm.umin.i64(i64 {out.named(f'zext i32 {wanted} to i64')}, i64 {MAX_THREADS})")
         for dim in (each for each in parameters if isinstance(each, Dim)):
             self.leave_if(size.compare("slt", size(dim), dim.min), Status.BAD_LENGTH)
@@ -130,7 +132,9 @@ class _Entry:
         self.stage(stage, launches)
         for each, name in zip(parameters, self.names, strict=True):
             if isinstance(each, Reported):
-                out.do(f"store {size(each.size)}, ptr {name}")
+                for axis, extent in enumerate(each.sizes):
+                    out.do(f"store {size(extent)}, ptr {out.named(f'getelementptr i64, ptr {name}, i64 {axis}')}")
+        self.leave_if(size.overflowed, Status.BAD_LENGTH)
         if plan.checks_indices:
             fault = out.value(I64, f"load i64, ptr {self.places[FAULT.name]}")
             self.leave_if(size.compare("ne", fault, 0), Status.INDEX_OUT_OF_RANGE)
@@ -141,7 +145,7 @@ class _Entry:
             out.do(f"call void @free(ptr {out.named(f'load ptr, ptr %memory{stage}')})")
         out.do(f"ret i32 {out.named('load i32, ptr %status')}")
         kinds = ("i64" if isinstance(each, Dim) else "ptr" for each in parameters)
-        signature = ", ".join([*map("{} {}".format, kinds, self.names), "i32 %asked"])
+        signature = ", ".join([*map("{} {}".format, kinds, self.names), *[asked] * self.function.takes_threads])
         return "\n".join([f"define i32 @{self.function.name}({signature}) nounwind {{", *out.lines, "}"])
 
     def leave_if(self, condition: Value, status: Status) -> None:

@@ -54,6 +54,10 @@ def test_a_c_function_takes_its_lengths_as_arguments(target, tmp_path):
     arrays, rooms = calls[0][1][:2], [room.copy() for room in calls[0][1][4:]]
     refused = [("f", [*arrays, *lengths, *rooms]) for lengths in [(100, 3), (-1, 3), (1, 1), (1, 1 << 62), (0, 3)]]
     assert run_in_c(tmp_path, "f", calls + refused, target) == [0, 0, 0, 4, 4, 4, 4, 2]
+    shapes = [np.zeros(room.ndim, "int64") for room in rooms[:3]]
+    asked = [("f_shapes", [1, 1, *map(np.copy, shapes)]), ("f_shapes", [37, 90, *shapes])]
+    assert run_in_c(tmp_path, "f", asked, target, threads=None) == [4, 0]
+    assert [tuple(shape) for shape in shapes] == [room.shape for room in calls[1][1][4:7]]
     for (_, (*_, odd, small, found, count)), wanted in zip(calls, expected, strict=True):
         for pair in zip((odd, small, found[:count]), wanted, strict=True):
             assert_same_bits(*pair)

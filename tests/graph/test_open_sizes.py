@@ -8,7 +8,7 @@ import pytest
 
 import tuner
 from fences import fenced
-from support import assert_same_bits, forbid_compiling, noise
+from support import assert_same_bits, forbid_compiling, noise, run_python
 from tuner import Dim, Spec, ops
 from tuner.backends.ir.sizes.lengths import Lengths
 
@@ -322,3 +322,24 @@ def test_no_indices_may_pick_from_an_empty_array(target):
     assert compiled(empty, np.zeros(0, "int64")).shape == (0, 3)
     with pytest.raises(IndexError):
         compiled(empty, np.zeros(2, "int64"))
+
+
+def test_a_typical_length_may_be_one_that_no_call_has():
+    compiled = tuner.compile(lambda x: ops.max_pool(x, 4), Spec((1, 8, Dim("t", typical=(1, 128))), "float32"))
+    assert_same_bits(compiled(x := noise((1, 8, 9))), ops.max_pool(x, 4))
+
+
+@pytest.mark.parametrize("length", [0, Dim("n", typical=0)])
+def test_an_empty_program_has_nothing_to_tune(length, db):
+    assert not tuner.tune(lambda x: x + 1, Spec((length,), "float32"), db=db, trials=1).kernels
+
+
+@pytest.mark.slow
+def test_the_first_call_of_a_process_compiles_nothing(tmp_path):
+    code = """
+        import llvmlite.binding, numpy, tuner
+        compiled = tuner.compile(lambda x: x + 1, tuner.Spec(("n",), "float32"))
+        del llvmlite.binding.parse_assembly
+        print(compiled(numpy.ones(2, "float32")))
+    """
+    assert run_python(code, TUNER_CACHE=tmp_path) == "[2. 2.]"

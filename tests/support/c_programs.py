@@ -35,8 +35,10 @@ def run_in_c(folder, library, calls, target="cpu", threads=3):
     for function, arguments in calls:
         arrays, numbers = [array for array in arguments if not isinstance(array, int)], itertools.count()
         lines += ["{", *(f"void *a{n} = take({array.nbytes});" for n, array in enumerate(arrays))]
-        passed = "".join(f"{x}, " if isinstance(x, int) else f"a{next(numbers)}, " for x in arguments)
-        lines.append(f'fprintf(stderr, "%d ", tuner_{function}({passed}{threads}));')
+        passed = [x if isinstance(x, int) else f"a{next(numbers)}" for x in arguments] + [threads] * (
+            threads is not None
+        )
+        lines.append(f'fprintf(stderr, "%d ", tuner_{function}({", ".join(map(str, passed))}));')
         lines += [*(f"fwrite(a{n}, 1, {array.nbytes}, stdout);" for n, array in enumerate(arrays)), "}"]
     (folder / "main.c").write_text("\n".join([*lines, "return 0; }"]))
     words = ["-Wall", "-Wextra", "-Werror", "-std=c99", "main.c", f"tuner_{library}.o", "-lm", "-pthread"]

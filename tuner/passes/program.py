@@ -100,7 +100,8 @@ class Program:
     def tunable(self, step: Step) -> list[tuple[Lengths, Workload | None]]:
         """A step at each distinct typical size, by falling work, as a workload that can be tuned and looked up."""
         found: dict[Workload, tuple[Lengths, Workload | None]] = {}
-        for lengths, is_valid in self.typical:
+        # Lengths that no call can have get no variant, unless there are no others.
+        for lengths, is_valid in [each for each in self.typical if each.is_valid] or self.typical[:1]:
             workload = step.workload.at(lengths)
             is_usable = not step.workload.dims or (is_valid and _has_work(workload))
             found.setdefault(workload, (lengths, workload if is_usable else None))

@@ -76,7 +76,8 @@ class Run:
         context = TuningContext(bench, self._budget, self.recorder, Experience(location, bench.device))
         with Reader(location) as reader, Lookup(location) as lookup:
             kernels = [KernelTuning(context, firsts[key], count, reader, lookup) for key, count in uses.items()]
-        self.recorder.check_writable([kernel.task for kernel in kernels])
+        if kernels:
+            self.recorder.check_writable([kernel.task for kernel in kernels])
         return kernels
 
 
