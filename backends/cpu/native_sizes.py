@@ -5,7 +5,7 @@ from functools import reduce
 from typing import assert_never
 
 from tuner.backends.cpu.emitter import Emitter, Value, constant
-from tuner.backends.ir.grammar import BOOL, F64, I64
+from tuner.backends.ir.grammar import BOOL, F32, F64, I64
 from tuner.backends.ir.sizes.symbols import Atom, Size
 from tuner.errors import ArgumentError
 
@@ -54,12 +54,14 @@ class NativeSizes:
 
     def _atom(self, atom: Atom) -> Value:
         out, zero = self._out, constant(I64, 0)
-        if atom.kind in ("floor", "round"):
+        if atom.kind in ("floor", "floor32", "round"):
             length, above, below = atom.operands
             assert isinstance(above, int)
             assert isinstance(below, int)
             product = out.binary("fmul", out.cast("sitofp", self(length), F64), constant(F64, above / below))
-            whole = out.call(F64, "llvm.floor.f64" if atom.kind == "floor" else "llvm.rint.f64", product)
+            if atom.kind == "floor32":
+                product = out.cast("fpext", out.cast("fptrunc", product, F32), F64)
+            whole = out.call(F64, "llvm.rint.f64" if atom.kind == "round" else "llvm.floor.f64", product)
             return out.call(I64, "llvm.fptosi.sat.i64.f64", whole)
         values = list(map(self, atom.operands))
         match atom.kind:

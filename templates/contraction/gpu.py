@@ -78,11 +78,12 @@ class GpuContraction(ContractionAlgorithm[Knobs]):
         items = min(limits.items, limits.private_bytes // (rows * vectors * lanes * itemsize))
         down = pick("group_rows", _SIDES, 1 if host else 256 // across, lambda n: n <= min(tall, items // across))
         each = (rows * down + 1 + lanes * vectors * across) * itemsize
+        can_share = down * across != 2  # PoCL 3.1 aborts on some barriers in a work-group of two
         slab = pick(
             "local_tile",
             (0, 4, 8, 16, 32),
             0 if host or min(down, across) == 1 else 16,
-            lambda n: n == 0 or (n * each <= limits.local_bytes and n < max(5, 2 * depth)),
+            lambda n: n == 0 or (can_share and n * each <= limits.local_bytes and n < max(5, 2 * depth)),
         )
         unroll = pick("unroll", (1, 2, 4, 8), 1 if host else 4, lambda n: n <= (slab or depth))
         return Knobs(lanes, rows, vectors, down, across, slab, unroll, product, rows_first)

@@ -5,10 +5,12 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
+from c_programs import run_in_c
 
 import tuner
 from support import forbid_compiling, noise
 from tuner import Dim
+from tuner.compiled.c_export import write_library
 
 HEAD = '<ir_version: 9, opset_import: ["" : 18]> model '
 ATTENTION = """
@@ -107,6 +109,32 @@ def test_attention_with_a_cache_that_starts_empty(target, monkeypatch):
 def test_windows_and_a_size_that_is_computed_in_floats(target, monkeypatch):
     feeds = [{"x": noise((n, 2, h, w))} for n, h, w in [(1, 37, 64), (2, 8, 71), (3, 5, 6)]]
     assert_as_onnx_runtime(parsed(UPSAMPLE), feeds, monkeypatch, target=target)
+
+
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        "b = Mul(a, long) c = Floor(b)",
+        "b = Mul(long, a) c = Ceil(b)",
+        "b = Sub(a, half) c = Mul(b, long)",
+        "b = Mul(a, half) c = Round(b)",
+        "b = Mul(a, half) c = Add(b, half)",
+    ],
+)
+def test_a_length_that_is_computed_in_floats_is_rounded_as_they_are(arithmetic, monkeypatch, tmp_path):
+    model = parsed(f"""(float[n] x) => (float[?] y) <float long = {{0.7}}, float half = {{0.5}}> {{
+        s = Shape(x) a = Cast <to = 1> (s) {arithmetic} d = Cast <to = 7> (c) y = ConstantOfShape(d) }}""")
+    compiled, lengths = tuner.compile(model), [*range(12), 30, 90, 170]  # 0.7 is a little less in float32
+    write_library(tmp_path, "f", [("f", compiled)])
+    calls = [("f_shapes", [n, np.zeros(1, "int64")]) for n in lengths]
+    assert not any(run_in_c(tmp_path, "f", calls, threads=None))
+    assert [tuple(shape) for _, (_, shape) in calls] == [compiled(noise((n,))).shape for n in lengths]
+    assert_as_onnx_runtime(model, [{"x": noise((n,))} for n in lengths], monkeypatch)
+
+
+def test_placeholders_name_no_dimension():
+    model = parsed("(float[None, None] x) => (float[?, ?] y) { y = Relu(x) }")
+    assert tuner.compile(model)(noise((2, 3))).shape == (2, 3)
 
 
 def test_the_shape_of_a_slice_of_a_count(monkeypatch):

@@ -32,7 +32,7 @@ class Dim(Struct, tag="dim"):
 
 
 class Function(Struct, tag="function"):
-    kind: Literal["//", "min", "max", "==", "if", "broadcast", "floor", "round"]
+    kind: Literal["//", "min", "max", "==", "if", "broadcast", "floor", "floor32", "round"]
     operands: list[Size]  # of earlier atoms
 
 

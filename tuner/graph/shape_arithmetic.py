@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, either, greatest, is_at_least, is_equal, is_nonnegative, least
+from tuner.backends.ir.sizes.symbols import Size, either, greatest, is_at_least, is_equal, is_nonnegative, least, scaled
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError
 from tuner.templates.operators.cast import Cast
@@ -25,15 +27,32 @@ class _UnknownError(Exception):
     """The result is no size expression."""
 
 
+@dataclass(frozen=True)
 class Real:
-    """A float that is `above / below`. It is exact if `below` is a power of two, and has else been rounded once."""
+    """A float that is `above / below`. It is exact if `below` is a power of two, and has else been rounded once.
 
-    def __init__(self, above: Size, below: int = 1) -> None:
-        self.above, self.below = above, below
+    With a `factor`, a positive constant of many digits, it is `above * factor`, rounded once.
+    """
+
+    above: Any
+    below: int = 1
+    factor: float = 0.0
+    terms: tuple[Size, ...] = ()  # numerators that it was computed from, which must fit in the mantissa too
+
+    @classmethod
+    def of(cls, number: float) -> "Real":
+        above, below = number.as_integer_ratio()
+        if max(abs(above), below) <= _MOST_DIGITS:
+            return cls(above, below)
+        return cls(1 if number > 0 else -1, factor=abs(number))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.below == 1 and not self.factor
 
     @property
     def exact(self) -> tuple[Any, int]:
-        if self.below.bit_count() != 1:
+        if self.below.bit_count() != 1 or self.factor:
             raise _UnknownError
         return self.above, self.below
 
@@ -76,12 +95,11 @@ _ON_BOOLS: dict[str, Callable[..., Any]] = {
 
 
 def as_objects(constant: Array) -> Array | None:
-    """A constant as `fold` takes it, or None if it has floats with many digits."""
+    """A constant as `fold` takes it, or None if it is not finite."""
     values = constant.reshape(-1).tolist()
     if constant.dtype.kind == "f":
-        if not np.isfinite(constant).all() or any(max(abs(x).as_integer_ratio()) > _MOST_DIGITS for x in values):
-            return None
-        return np.array([Real(*x.as_integer_ratio()) for x in values], object).reshape(constant.shape)
+        is_finite = np.isfinite(constant).all()
+        return np.array(list(map(Real.of, values)), object).reshape(constant.shape) if is_finite else None
     return np.array(list(map(int, values)), object).reshape(constant.shape)
 
 
@@ -108,10 +126,21 @@ def fold(op: Operator, operands: Sequence[Array], operand_dtype: str, dtype: str
 
 
 def _elementwise(op: Operator, source: str, dtype: str, margins: list[Size]) -> Callable[..., Any]:
+    def fits(x: Real) -> None:
+        margins.extend(2 ** (np.finfo(source).nmant + 1) - 1 - abs(each) for each in (x.above, *x.terms))
+
     def whole(x: Real, rounds_up: bool) -> Size:
         """Rounding a quotient to a float cannot reach the next integer while the dividend fits in the mantissa."""
-        margins.append(2 ** (np.finfo(source).nmant + 1) - 1 - abs(x.above))
-        return -(-x.above // x.below) if rounds_up else x.above // x.below
+        fits(x)
+        sign = -1 if rounds_up else 1
+        if x.factor:
+            return sign * scaled(sign * x.above, x.factor, "floor32" if source == "float32" else "floor")
+        return sign * (sign * x.above // x.below)  # type: ignore[no-any-return]
+
+    def nearest(x: Real) -> Real:
+        above, below = x.exact
+        fits(x)
+        return Real(scaled(above, 1 / below, "round"))
 
     match op, source.startswith("float"):
         case Where(), False:
@@ -124,8 +153,12 @@ def _elementwise(op: Operator, source: str, dtype: str, margins: list[Size]) -> 
             return lambda x: either(is_at_least(x.above, 0), whole(x, False), whole(x, True))
         case Ufunc("floor" | "ceil" as name), True:
             return lambda x: Real(whole(x, name == "ceil"))
+        case Ufunc("rint"), True:
+            return nearest
+        case Ufunc("add" | "subtract" as name), True:
+            return partial(_sum, _ON_INTEGERS[name])
         case Ufunc("multiply"), True:
-            return lambda x, y: Real(x.exact[0] * y.exact[0], x.below * y.below)
+            return _product
         case Ufunc("divide"), True:
             return _quotient
         case Ufunc(name), False if name in (table := _ON_BOOLS if source == "bool" else _ON_INTEGERS):
@@ -133,8 +166,22 @@ def _elementwise(op: Operator, source: str, dtype: str, margins: list[Size]) -> 
     raise _UnknownError
 
 
+def _sum(combine: Callable[[Size, Size], Size], x: Real, y: Real) -> Real:
+    (a, b), (c, d) = x.exact, y.exact
+    below = max(b, d)
+    return Real(combine(a * (below // b), c * (below // d)), below, terms=(a, c, *x.terms, *y.terms))
+
+
+def _product(x: Real, y: Real) -> Real:
+    x, y = (y, x) if x.factor else (x, y)
+    (above, below), terms = x.exact, (x.above, y.above, *x.terms, *y.terms)
+    if y.factor and y.above in (1, -1) and not y.terms:
+        return Real(above * y.above, 1, y.factor / below, terms)
+    return Real(above * y.exact[0], below * y.below, terms=terms)
+
+
 def _quotient(x: Real, y: Real) -> Real:
     (a, b), (c, d) = x.exact, y.exact
     if not (isinstance(c, int) and c > 0):
         raise _UnknownError
-    return Real(a * d, b * c)
+    return Real(a * d, b * c, terms=(c, *x.terms, *y.terms))

@@ -9,6 +9,7 @@ those would be guesses, so there they raise unless the ranges decide them, as `<
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import math
 import operator
@@ -23,7 +24,7 @@ from typing import Any, Literal, NoReturn, Protocol, TypeAlias
 from tuner.errors import ArgumentError, ArgumentTypeError, OpenLengthError
 
 MAX_LENGTH = 1 << 40
-Kind: TypeAlias = Literal["dim", "//", "min", "max", "==", "if", "broadcast", "floor", "round"]
+Kind: TypeAlias = Literal["dim", "//", "min", "max", "==", "if", "broadcast", "floor", "floor32", "round"]
 Monomial: TypeAlias = tuple["Atom", ...]
 
 
@@ -223,7 +224,7 @@ class Atom(Symbolic):
     """A function of other sizes. Division by zero gives 0, and "==" gives 0 or 1.
 
     "broadcast" is the length that its operands broadcast to. "floor" and "round" take (size, numerator, denominator),
-    and multiply in float64.
+    and multiply in float64. "floor32" multiplies in float32.
     """
 
     def __init__(self, kind: Kind, operands: tuple[Size, ...]) -> None:
@@ -331,6 +332,7 @@ FUNCTIONS: dict[Kind, Callable[..., int]] = {
     "==": lambda a, b: int(a == b),
     "broadcast": lambda *lengths: min(lengths) and max(lengths),
     "floor": lambda n, above, below: math.floor(n * (above / below)),
+    "floor32": lambda n, above, below: math.floor(ctypes.c_float(n * (above / below)).value),
     "round": lambda n, above, below: round(n * (above / below)),
 }
 
@@ -494,10 +496,11 @@ def broadcast_length(*lengths: Size) -> Size:
     return _atom("broadcast", *members) if len(members) > 1 else members[0] if members else 1
 
 
-def scaled(length: Size, factor: float, rounding: Literal["floor", "round"]) -> Size:
-    """`length * factor` in float64, rounded down, or to nearest with ties to even."""
+def scaled(length: Size, factor: float, rounding: Literal["floor", "floor32", "round"]) -> Size:
+    """`length * factor` in floats, rounded down, or to nearest with ties to even."""
     above, below = factor.as_integer_ratio()
-    is_exact = below == 1 or (rounding == "floor" and above < 1 << 24 and not isinstance(length, int))
+    is_short = rounding == "floor" and above < 1 << 24 and not isinstance(length, int)
+    is_exact = is_short or (below == 1 and rounding != "floor32")
     return length * above // below if is_exact else _atom(rounding, length, above, below)
 
 

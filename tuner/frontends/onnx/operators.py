@@ -164,7 +164,7 @@ def _cumsum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
 def _as_whole(x: Tensor) -> Tensor:
     """An open length that has been cast to a float, as an integer again."""
     values = x.graph.sizes.get(x.number)
-    is_whole = values is not None and x.dtype.kind == "f" and all(each.below == 1 for each in values.flat)
+    is_whole = values is not None and x.dtype.kind == "f" and all(each.is_whole for each in values.flat)
     return x.astype(np.int64) if is_whole else x
 
 
@@ -172,8 +172,9 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
     first, end, step = (_scalar(_as_whole(each), "the range") for each in (start, limit, delta))
     working = np.promote_types(dtype_of(stash_type), np.float32) if start.dtype == np.float16 else start.dtype
     if any(isinstance(each, Symbolic) for each in (first, end, step)):
-        if all(isinstance(each, Symbolic) or each == int(each) for each in (first, end, step)):
-            first, end, step = (each if isinstance(each, Symbolic) else int(each) for each in (first, end, step))
+        if not all(isinstance(each, Symbolic) or each == int(each) for each in (first, end, step)):
+            raise ModelError(f"a range from {first} to {end} by {step} needs whole numbers; fix its length with dims")
+        first, end, step = (each if isinstance(each, Symbolic) else int(each) for each in (first, end, step))
         return ops.arange(first, end, step, start.dtype)
     if working.kind == "f":
         count = math.ceil((float(end) - float(first)) / float(step))

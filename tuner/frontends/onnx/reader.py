@@ -77,7 +77,7 @@ def _declared(source: str, value: onnx.ValueInfoProto) -> Declared:
             raise ModelError("it is a sequence, a map or an optional, and only tensors are supported")
         kind = value.type.tensor_type
         lengths = (n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param for n in kind.shape.dim)
-        shape = tuple(None if n in ("", "?") else n for n in lengths)
+        shape = tuple(None if n in ("", "?", "-1", "None") else n for n in lengths)  # exporters' placeholders
         return Declared(value.name, shape if kind.HasField("shape") else None, dtype_of(kind.elem_type))
 
 

@@ -34,7 +34,7 @@ def known(value: Any, name: str) -> Any:
     except ArgumentTypeError:
         advice = (
             "use a constant, give a jitted function integers or a tuple of them, "
-            "or pass a model's input as an array, not a Spec"
+            "pass a model's input as an array, not a Spec, or fix an open length with dims"
         )
         raise ArgumentTypeError(f"{name} depends on an input, which has no value while tracing; {advice}") from None
 
