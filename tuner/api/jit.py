@@ -23,6 +23,7 @@ from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.spec import Spec, as_any_array, image_mode
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
+from tuner.ops.image_modes import is_plain
 
 JIT_CACHE_SIZE = 64
 _MANY_COMPILATIONS = 9
@@ -134,8 +135,8 @@ def _compile(
     inputs = list(flat.inputs)
     for position, shape in enumerate(shapes):
         if dims_of(shape):
-            if image_mode(inputs[position]):
-                raise ArgumentTypeError("a Pillow image has fixed lengths")
+            if not is_plain(mode := image_mode(inputs[position])):
+                raise ArgumentTypeError(f"a Pillow image of mode {mode} has fixed lengths")
             inputs[position] = Spec(shape, as_any_array(inputs[position], "an input").dtype)
     compiled = compile(flat, *inputs, **options)
     captures.ignore_side_effects()

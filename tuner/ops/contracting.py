@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, greatest, is_nonnegative
+from tuner.backends.ir.sizes.symbols import Size, dims_of, greatest, is_nonnegative
 from tuner.errors import ArgumentError
 from tuner.graph.operations import products, views
 from tuner.graph.operations.arguments import fixed_lengths, whole_number, whole_numbers
@@ -229,5 +229,11 @@ def _by_phase(
     weights = transposed.reshape(group * math.prod(counts) * outputs, channels // group, *taps)
     is_finite = w.dtype.kind != "f" or ((values := w.constant) is not None and np.isfinite(values).all())
     skips = not is_finite and not all(is_nonnegative(-n) for n in (*before, *after))
+    crops = [slice(None)] * rank
+    for axis, step in enumerate(steps):
+        if dims_of([x.shape[2 + axis]]):  # a negative pad could crop all of the input, so the result is cropped instead
+            first = greatest(-before[axis], 0)
+            crops[axis] = slice(first, first + step.length)
+            before[axis], after[axis] = greatest(before[axis], 0), greatest(after[axis], 0)
     op = Conv(taps, (1,) * rank, dilations, (*before, *after), accumulator.name, group, skips_padding=skips)
-    return _convolved(op, x, weights).reshape(shape)
+    return _convolved(op, x, weights)[..., *crops].reshape(shape)

@@ -37,6 +37,11 @@ _FOR_FILTERS = {
 _MODES = (*_FOR_FILTERS, "L", "La", "PA", "RGB", "RGBa", "RGBX", "CMYK", "YCbCr", "HSV", "F")
 
 
+def is_plain(modes: str) -> bool:
+    """Whether Pillow resizes images of these comma-separated modes as it would their arrays."""
+    return all(mode not in _FOR_FILTERS for mode in modes.split(","))
+
+
 def treatment_of(x: object, mode: str) -> Treatment:
     """How Pillow treats x in this resize mode. A traced program will refuse images that are treated otherwise."""
     table = _FOR_NEAREST if mode == "nearest" else _FOR_FILTERS

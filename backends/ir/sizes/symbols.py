@@ -176,7 +176,7 @@ class Symbolic:
     def refuse(self, what: str) -> NoReturn:
         raise OpenLengthError(
             f"{what} is not known while tracing, since it depends on an open axis or a count; compute with "
-            "+ - * // %, ops.minimum, ops.maximum and ops.where, narrow the Dim's min and max, or fix the length"
+            "+ - * // %, ops.minimum, ops.maximum, ops.less and ops.where, narrow the Dim's range, or fix the length"
         )
 
     def __repr__(self) -> str:
