@@ -7,6 +7,8 @@
 
 ; The start of NumPy's array object, which is part of its stable ABI.
 %ndarray = type { [$object_head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }
+; Likewise for a dtype. The last word has its kind, letter, byte order and number; an unpickled dtype is a new object.
+%dtype.object = type { [$object_head x i8], ptr, i64 }
 
 ; Returns the record after %slot if the array fits it, else null.
 define internal ptr @fit(ptr %array, ptr %slot, ptr %ndarray) {
@@ -32,7 +34,11 @@ fields:
   %rank = zext i32 %rank.int to i64
   %flags = zext i32 %flags.int to i64
   %held = and i64 %flags, %wanted.flags
-  %dtype.fits = icmp eq ptr %dtype, %wanted.dtype
+  %kind.at = getelementptr %dtype.object, ptr %dtype, i64 0, i32 2
+  %wanted.kind.at = getelementptr %dtype.object, ptr %wanted.dtype, i64 0, i32 2
+  %kind = load i64, ptr %kind.at
+  %wanted.kind = load i64, ptr %wanted.kind.at
+  %dtype.fits = icmp eq i64 %kind, %wanted.kind
   %flags.fit = icmp eq i64 %held, %wanted.flags
   %rank.fits = icmp eq i64 %rank, %wanted.rank
   %both = and i1 %dtype.fits, %flags.fit

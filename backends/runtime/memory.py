@@ -68,7 +68,7 @@ class Memory:
 
     def fitted(self, array: Any, slot: Slot) -> Any:
         """Returns the array as the slot needs it, copied if its layout or byte order differs."""
-        # The native entry compares dtypes by address, and an unpickled array has its own dtype object.
+        # The native entry tells equal dtypes of different C types apart, such as long and long long.
         return (array if slot.fits(array) else np.array(array, slot.dtype, order="C")).view(slot.dtype)
 
     def viewed(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> Any:

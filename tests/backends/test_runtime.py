@@ -148,3 +148,10 @@ def test_code_outlives_its_linkers_turn_and_memory_stays_flat():
     if sys.platform != "linux":
         pytest.skip("it reads /proc")
     assert run_python(code, MALLOC_PERTURB_=170) == "True [1.0, 2.0]"
+
+
+def test_the_native_entry_takes_an_equal_dtype_and_no_other():
+    x = noise((9,), "int32")
+    run = tuner.compile(lambda x: x + 1, x, target="cpu")._runner.bound().executable.run
+    assert run(pickle.loads(pickle.dumps(x)), np.empty_like(x))
+    assert not any(run(x.view(other), np.empty_like(x)) for other in ("uint32", "float32", ">i4", "V4"))
