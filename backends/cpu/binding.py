@@ -18,7 +18,7 @@ from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
 from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
-from tuner.backends.runtime.output_pool import ALIGNMENT, POOL_BYTES, Array, aligned_empty, allocator
+from tuner.backends.runtime.output_pool import ALIGNMENT, Array, aligned_empty, workspace
 from tuner.backends.runtime.plan import Code, Plan, Shape
 
 _METH_FASTCALL = 0x80
@@ -157,9 +157,7 @@ class Binding:
         is_long = max(workspace_bytes, *values[self._array_bytes], 0) >= _KEEPS_GIL_BELOW
         arrays = [(values[shape], dtype) for shape, dtype in self._arrays]
         if is_pooled := workspace_bytes > _POOLS_WORKSPACE_FROM:
-            # A power of two lets calls of many sizes share a few blocks. Pages that are never touched cost nothing.
-            rounded = 1 << (workspace_bytes - 1).bit_length()
-            arrays.append(((rounded if rounded < POOL_BYTES else workspace_bytes,), _BYTE))
+            arrays.append(((workspace_bytes,), _BYTE))
         starts, table_bytes = lay_out(values[self._tables])
         tables = np.empty(table_bytes + ALIGNMENT, _BYTE) if starts else None
         first = 0 if tables is None else -(-tables.ctypes.data // ALIGNMENT) * ALIGNMENT
@@ -181,10 +179,7 @@ class Binding:
         if self._filling:
             function(self._filling, [], 0)()
         run: Callable[..., bool] = function(self._running, arrays, 0 if is_pooled else workspace_bytes)
-        if not is_pooled:
-            return run
-        allocate = allocator(*arrays[-1])
-        return lambda *given: run(*given, allocate())
+        return (lambda *given: run(*given, workspace(workspace_bytes))) if is_pooled else run
 
     def _add_launches(
         self,

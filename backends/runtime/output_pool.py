@@ -31,14 +31,14 @@ class _Pool:
         # Never acquired blocking: the garbage collector may release a lease in a thread that already holds the lock.
         self.lock = threading.Lock()
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int, or_larger: bool = False) -> Block:
         # Eight size classes per power of two let results of similar size share blocks.
         grain = 1 << (nbytes.bit_length() - 4)
         length = -(-nbytes // grain) * grain + ALIGNMENT
         if self.lock.acquire(blocking=False):
             try:
                 for position, block in enumerate(self.idle):
-                    if len(block[0]) == length:
+                    if len(block[0]) == length or (or_larger and len(block[0]) > length):
                         del self.idle[position]
                         return block
             finally:
@@ -83,6 +83,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Allocates a cache-line-aligned array outside the pool."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def workspace(nbytes: int) -> Array:
+    """Bytes for the length of one call. Any block that is large enough will do, so calls of many sizes share one."""
+    rounded = 1 << (nbytes - 1).bit_length()  # few blocks are outgrown, and pages that are never touched cost nothing
+    block = _pool.take(rounded if rounded < POOL_BYTES else nbytes, or_larger=True)
+    return np.asarray(_Lease(block, (nbytes,), "|u1"))
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> Callable[[], Array]:

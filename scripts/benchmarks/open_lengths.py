@@ -35,6 +35,7 @@ from tuner.frontends.text.workload_file import read_workloads
 
 _SUITES = ("workloads", "dense", "model_shapes")
 _LINE_HEIGHT = 48
+_FEEDS_PER_TURN = 5
 
 
 @dataclass(frozen=True)
@@ -97,24 +98,33 @@ def _error(name: str, answers: Sequence[np.ndarray], expected: Sequence[np.ndarr
     return f"error {error:.0e}"
 
 
-def _race_model(model: Model, work: Callable[[Run], Any], rounds: int) -> tuple[list[str], list[Any]]:
-    """The cells for both times, their ratio and the first compile; and what each contender's work returned."""
-    compiles, times, answers = [], [[], []], [None, None]
-    for _ in range(rounds):
-        for side, prepare in enumerate(model.contenders()):
-            settle()
-            seconds, run = _timed(prepare)
-            compiles.append(seconds)
-            settle()
-            seconds, answers[side] = _timed(work, run)
-            times[side].append(seconds)
-            del run
-    own, peer = map(statistics.median, times)
+def _race_model(model: Model, pieces: Sequence[Callable[[Run], list[Any]]], rounds: int) -> tuple[list[str], list[Any]]:
+    """The cells for both times, their ratio and the first compile; and what each contender's work returned.
+
+    The contenders take turns at each piece of the work, so that both meet the same noise.
+    """
+    compiles, times = [], np.zeros((2, rounds))
+    for number in range(rounds):
+        settle()
+        seconds, runs = zip(*map(_timed, model.contenders()), strict=True)
+        compiles.append(seconds[0])
+        answers = [[], []]
+        for piece in pieces:
+            for side, run in enumerate(runs):
+                settle()
+                seconds, answer = _timed(piece, run)
+                times[side, number] += seconds
+                answers[side] += answer
+        del run, runs
+    own, peer = np.median(times, 1)
     return [format_seconds(own), format_seconds(peer), f"{own / peer:.2f}", format_seconds(compiles[0])], answers
 
 
 def _race_feeds(title: str, model: Model, feeds: list[Feed], rounds: int) -> list[str]:
-    cells, answers = _race_model(model, lambda run: [y for feed in feeds for y in run(feed).values()], rounds)
+    def piece(first: int, run: Run) -> list[np.ndarray]:
+        return [y for feed in feeds[first : first + _FEEDS_PER_TURN] for y in run(feed).values()]
+
+    cells, answers = _race_model(model, [partial(piece, n) for n in range(0, len(feeds), _FEEDS_PER_TURN)], rounds)
     return [title, *cells, _error(title, *answers)]
 
 
@@ -129,7 +139,7 @@ def time_decoder(name: str, options: argparse.Namespace) -> list[str]:
     past = len(prompt) + options.tokens // 2
     dims = _typical(batch=1, sequence=(1, len(prompt)), past=past, total=past + 1)
     work = partial(generate, prompt=prompt, cache=empty_cache(path), count=options.tokens)
-    cells, (tokens, expected) = _race_model(Model(path, options.threads, options.db, dims=dims), work, options.rounds)
+    cells, (tokens, expected) = _race_model(Model(path, options.threads, options.db, dims=dims), [work], options.rounds)
     different = np.flatnonzero(np.not_equal(tokens, expected))
     verdict = f"**differs from token {different[0] + 1}**" if different.size else "same tokens"
     return [f"{name}, {len(prompt)} + {options.tokens} tokens", *cells, verdict]
