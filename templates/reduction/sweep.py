@@ -18,6 +18,8 @@ from tuner.templates.operators.elementwise import magnitude
 _RUN = 4
 _BLOCK = 4 * _RUN
 """Compensated summation, in blocks of 16 steps. A block is summed as four runs of four."""
+_CARRIES_EVERY = 256
+"""In blocks. Left to grow, the error would have rounding errors that matter."""
 
 
 class VectorPosition(NamedTuple):
@@ -163,8 +165,17 @@ class Sweep:
                 taken = k.let(rounded - total)
                 k.assign(error, error + ((total - (rounded - taken)) + (part - taken)))
                 k.assign(total, rounded)
+            if not is_nonnegative(_CARRIES_EVERY * block - self.length):
+                with k.when((first // block % _CARRIES_EVERY).eq(_CARRIES_EVERY - 1)):
+                    self._carry(totals, errors)
+        self._carry(totals, errors)
+
+    def _carry(self, totals: Sequence[Var], errors: Sequence[tuple[Var, ...]]) -> None:
+        """Moves what it can of each error into its total."""
         for total, (error,) in zip(totals, errors, strict=True):
-            k.assign(total, select(magnitude(error) < math.inf, total + error, total))
+            before = self.k.let(total)
+            self.k.assign(total, select(magnitude(error) < math.inf, total + error, total))
+            self.k.assign(error, error - (total - before))
 
     def _tree_reduce(self, kind: str, states: list[State]) -> State:
         """Merges the copies, then the lanes, then the team's work-items, each by a tree reduction."""

@@ -46,6 +46,16 @@ def test_long_sums_are_as_accurate_as_numpys(target, data, seed):
     assert abs(float(total) - exact) <= max(abs(float(x.sum()) - exact), 2 * np.spacing(total))
 
 
+def test_one_accumulator_keeps_a_long_sum_accurate():
+    x = np.full(1 << 24, 0.1, "float32")
+    (kernel,) = tuner.compile(ops.sum, x, target="cpu").kernels
+    config = kernel.space.fit(kernel.config | {"lanes": 1, "vectors": 1, "parts": 1})
+    scalar = tuner.compile(ops.sum, x, target="cpu", configs=[config])
+    assert abs(scalar(x) - x.sum(dtype=float)) <= np.spacing(scalar(x))
+    x[5] = np.inf
+    assert scalar(x) == np.inf
+
+
 def test_empty_axes():
     assert_same_bits(ops.sum(np.ones((0, 3), "int8"), 0), np.zeros(3, "int64"))
     assert np.isnan(ops.mean(np.ones((2, 0), "float32"), 1)).all()
