@@ -15,7 +15,7 @@ import zipfile
 import onnx.parser
 import pytest
 
-from support import ROOT, unavailable
+from support import ROOT, run_python, unavailable
 from tuner import ops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,6 +34,21 @@ def test_docstring_examples(module):
 def test_the_operator_reference_is_up_to_date():
     script = runpy.run_path(str(ROOT / "scripts" / "upkeep" / "write_reference.py"))
     assert script["PATH"].read_text() == script["page"](), "run scripts/upkeep/write_reference.py"
+
+
+@pytest.mark.slow
+def test_the_scripts_that_bind_plans_themselves_run():
+    code = f"""
+        import sys, types, numpy as np
+        sys.path += [{str(ROOT / "scripts" / "benchmarks")!r}, {str(ROOT / "scripts" / "search")!r}]
+        import floor, measure_spaces
+        x = np.ones(1024, "uint8")
+        paths = floor.floor_paths(types.SimpleNamespace(arrays=[x], expected=x, threads=1), "cpu")
+        print([path.run().shape for path in paths])
+        configs = measure_spaces.draw(measure_spaces.schedules()["where-small"], 2)
+        print([seconds > 0 for seconds in measure_spaces.measure("where-small", configs)])
+    """
+    assert run_python(code, TUNER_THREADS=2).splitlines() == [str([(1024,)] * 3), "[True, True]"]
 
 
 @pytest.mark.sweep(20)

@@ -35,12 +35,11 @@ def floor_paths(row: Row, target: str) -> Iterator[Path]:
                 with k.loop("line", *share(k, step, steps, output.nbytes // _LINE)) as line:
                     k.store(Buffer(output.name, U8), line * _LINE, mixed, streaming)
         runner = Runner(backend_for(resolve(target, row.threads)), Plan(tuple(slots), (output,), (Launch(k.finish()),)))
+        native, allocate = runner.bound().executable.run, allocator(output.shape, output.dtype)
 
-        allocate = allocator(output.shape, output.dtype)
-
-        def run(runner: Runner = runner, allocate: Callable[[], np.ndarray] = allocate) -> np.ndarray:
+        def run(native: Callable[..., bool] = native, allocate: Callable[[], np.ndarray] = allocate) -> np.ndarray:
             out = allocate()
-            runner.executable.run(*inputs, out)
+            native(*inputs, out)
             return out
 
         yield Path(run)

@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from tuner.backends.cpu.backend import CpuExecutable
-from tuner.backends.cpu.binding import bind
+from tuner.backends.cpu.binding import Binding
 from tuner.backends.cpu.jit import Library, build_object
 from tuner.backends.cpu.translate import translate
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import Plan
 from tuner.backends.targets import backend_for, resolve
@@ -68,10 +69,8 @@ def measure(name: str, configs: list[Config]) -> list[float]:
     workload, threads, rng = schedules()[name].workload, schedules()[name].device.threads, np.random.default_rng(0)
     inputs = [random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs]
     outputs = [allocator(workload.output.shape, workload.output.dtype)() for _ in range(2)]
-    timers = [
-        Timer(CpuExecutable(bind(plan, [Library(code, ["kernel"])], threads)).timer([[*inputs, y] for y in outputs]))
-        for plan, code in built
-    ]
+    runs = (Binding(plan, [Library(code, ["kernel"])], threads).at(Lengths()) for plan, code in built)
+    timers = [Timer(CpuExecutable(run).timer([[*inputs, y] for y in outputs])) for run in runs]
     ratios: list[list[float]] = [[] for _ in configs]
     order, defaults = list(range(len(configs))), [timers[0].sample()]
     for share, passes in _PASSES:
@@ -97,7 +96,7 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     for name, schedule in schedules().items():
         path = options.folder / f"{name}.csv.gz"
-        if path.exists() or schedule.plan().binds_counts:
+        if path.exists() or schedule.plan().counts:
             continue
         configs = draw(schedule, options.configs if name in IN_DEPTH else options.others)
         times = measure(name, configs)
