@@ -7,16 +7,18 @@ variant whose needs it meets. All of them read one copy of the packed weights.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+from tuner.backends.ir.sizes.functions import either, is_at_least, substituted
 from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
-from tuner.backends.ir.sizes.symbols import Atom, Size, either, is_at_least, substituted, terms_of
+from tuner.backends.ir.sizes.symbols import Atom, Size, terms_of
 from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.linker import extended
 from tuner.backends.runtime.plan import Choose, Plan
+from tuner.backends.runtime.runner import KEPT_SIZES
 from tuner.errors import NotTunedError
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.views import Slice
@@ -29,7 +31,6 @@ from tuner.templates.scheduling.space import ALGORITHM, Config
 
 _MOST_RELAXED = 2
 """After this many single assumptions, the next variant gives up all of them."""
-_KEPT_SHAPES = 64
 
 
 class Wish(NamedTuple):
@@ -140,8 +141,8 @@ class Variants:
         return joint
 
     @cached_property
-    def _for_shape(self) -> "partial[Plan]":
-        return partial(lru_cache(_KEPT_SHAPES)(self._fixed_plan))
+    def _for_shape(self) -> Callable[[Workload], Plan]:
+        return lru_cache(KEPT_SIZES)(self._fixed_plan)
 
     def _fixed_plan(self, workload: Workload) -> Plan:
         schedule = schedule_for(workload, self._device)

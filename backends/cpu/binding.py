@@ -159,8 +159,8 @@ class Binding:
         if is_pooled := workspace_bytes > _POOLS_WORKSPACE_FROM:
             arrays.append(((workspace_bytes,), _BYTE))
         starts, table_bytes = lay_out(values[self._tables])
-        tables = np.empty(table_bytes + ALIGNMENT, _BYTE) if starts else None
-        first = 0 if tables is None else -(-tables.ctypes.data // ALIGNMENT) * ALIGNMENT
+        tables = aligned_empty((table_bytes,), _BYTE) if starts else None
+        first = 0 if tables is None else tables.ctypes.data
         addresses = [first + start for start in starts] + self._addresses
 
         def function(launches: Sequence[_Launch], arrays: Sequence[tuple[Shape, Any]], scratch_at: int) -> Any:

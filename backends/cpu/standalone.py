@@ -162,7 +162,7 @@ class _Entry:
         out, plan, size, zero = self.out, self.plan, self.size, constant(I64, 0)
         later = {count.dim for count in plan.counts[number:]}
         for check in self.function.checks:
-            if later.isdisjoint(dict(check.origins)) and check.margin not in self.checked:
+            if not check.needs_any(later) and check.margin not in self.checked:
                 self.checked.add(check.margin)
                 is_broken = size.compare("slt", size(check.margin), 0)
                 self.leave_if(size.overflowed, Status.BAD_LENGTH)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.grammar import Argument, Const, Expr, Index, Op, Operand, Shuffle, Type, Var, splat, unify
-from tuner.backends.ir.sizes.symbols import Size, Symbolic, content, least, upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, content, least
 from tuner.errors import InvalidKernelError
 
 BLOCK_BYTES = 16

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, assert_never
 
+from tuner.backends.ir.sizes.functions import either, upper_bound
 from tuner.backends.ir.sizes.lengths import Lengths
-from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, either, upper_bound
+from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import BindCount, Choose, Launch, Plan, Slot, Step
 

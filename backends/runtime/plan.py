@@ -1,7 +1,7 @@
 """What a template returns: kernels to launch, and the memory that they need, as data."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -98,6 +98,9 @@ class Check(NamedTuple):
     message: str
     origins: tuple[tuple[Dim, str], ...]  # where each of its `Dim`s comes from
     is_index: bool = False
+
+    def needs_any(self, dims: Collection[Dim]) -> bool:
+        return any(dim in dims for dim, _ in self.origins)
 
     def error(self, lengths: Lengths) -> ArgumentError:
         found = ", ".join(f"{dim} is {lengths[dim]}{origin}" for dim, origin in self.origins)

@@ -46,7 +46,7 @@ class Runner:
         self.plan, self._trial, self._stages = plan, trial, list[_Stage]()
         for number, (part, then) in enumerate(_stages(plan)):
             later = {count.dim for count in plan.counts[number:]}
-            ready = [check for check in checks if later.isdisjoint(dict(check.origins))]
+            ready = [check for check in checks if not check.needs_any(later)]
             self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(_Binder(backend, part, trial, ready)), then))
 
     def bound(self, given: Given = ()) -> Bound:

@@ -7,7 +7,8 @@ from typing import Any
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import compress, convert, count, lane_values, minimum, shuffle
 from tuner.backends.ir.grammar import I64, U16, U32, Buffer, Expr, Type
-from tuner.backends.ir.sizes.symbols import is_nonnegative, upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import is_nonnegative
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionAlgorithm, Mask
 from tuner.templates.scheduling.knobs import pick_tasks

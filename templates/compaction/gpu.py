@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, count, maximum, minimum, select, shuffle
 from tuner.backends.ir.grammar import I64, U16, Const, Expr, Index, Type
-from tuner.backends.ir.sizes.symbols import upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.compaction.family import OFFSETS, CompactionAlgorithm, Mask
 from tuner.templates.scheduling.loop_features import LoopFeatures

@@ -17,7 +17,8 @@ from typing import NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum, zeros
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Var
-from tuner.backends.ir.sizes.symbols import Size, is_at_least, least
+from tuner.backends.ir.sizes.functions import is_at_least
+from tuner.backends.ir.sizes.symbols import Size, least
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.cpu_knobs import Knobs, pick_knobs
 from tuner.templates.contraction.cpu_scratch import EpilogueBuffer, pack_panels

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tuner.backends.ir.sizes.symbols import Size, content, dims_of, either, is_at_least, is_equal, least, upper_bound
+from tuner.backends.ir.sizes.functions import either, is_at_least, upper_bound
+from tuner.backends.ir.sizes.symbols import Size, content, dims_of, least
 from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.plan import Shape
 from tuner.templates.contraction.family import Product
 from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.microkernel.cpu import ROWS, VECTORS, tile_shapes
 from tuner.templates.lowering.padded_tile import can_lie_in_place
-from tuner.templates.scheduling.knobs import pick_tasks
+from tuner.templates.scheduling.knobs import evened_out, pick_tasks
 from tuner.templates.scheduling.loops import ceil_div, round_up
 from tuner.templates.scheduling.space import Pick
 
@@ -163,10 +164,7 @@ def _may_fill(total: Size, block: int) -> bool:
 def _open_counts(outer: Size, units: Shape, fewest: Shape, by_columns: Size, threads: int) -> tuple[Any, Any]:
     """Block counts for open lengths. Where a few blocks would load the threads unevenly, one axis gets more."""
     pieces = outer * fewest[0] * fewest[1]
-    is_even = either(is_at_least(pieces, 8 * threads), 1, is_equal(pieces % threads, 0))
-    rows, columns = (
-        either(is_even, n, least(most, round_up(n, threads))) for n, most in zip(fewest, units, strict=True)
-    )
+    rows, columns = (evened_out(n, most, pieces, threads, 8) for n, most in zip(fewest, units, strict=True))
     return either(by_columns, fewest[0], rows), either(by_columns, columns, fewest[1])
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Index, Kernel
-from tuner.backends.ir.sizes.symbols import dims_of, either, is_at_least, least
+from tuner.backends.ir.sizes.functions import either, is_at_least
+from tuner.backends.ir.sizes.symbols import dims_of, least
 from tuner.templates.fusion.accessor import Writer
 from tuner.templates.fusion.formula import Formula, restricted
 from tuner.templates.injective.family import InjectiveAlgorithm

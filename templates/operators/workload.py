@@ -9,8 +9,9 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+from tuner.backends.ir.sizes.functions import substituted
 from tuner.backends.ir.sizes.lengths import Lengths
-from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, dims_of, substituted
+from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, dims_of
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape, Slot
 from tuner.templates.operators.tolerances import Bounds, Summation

@@ -13,14 +13,14 @@ from typing import Any
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Expr, Index, splat
-from tuner.backends.ir.sizes.symbols import Size, either, is_at_least, is_equal, least
+from tuner.backends.ir.sizes.symbols import Size, least
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.reads import Along, Read, Run
 from tuner.templates.lowering.padded_tile import PaddedTile, Staging, can_lie_in_place
 from tuner.templates.pooling.family import PoolingAlgorithm
-from tuner.templates.scheduling.knobs import pick_tasks, prefetch_output
+from tuner.templates.scheduling.knobs import evened_out, pick_tasks, prefetch_output
 from tuner.templates.scheduling.loop_features import LoopFeatures
-from tuner.templates.scheduling.loops import Span, ceil_div, round_up, share, unflatten
+from tuner.templates.scheduling.loops import Span, ceil_div, share, unflatten
 from tuner.templates.scheduling.space import Pick
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
@@ -83,8 +83,7 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         )
         line_blocks, channel_blocks = ceil_div(lines, height), ceil_div(channels, width)
         others = self.extents[0] * channel_blocks
-        is_even = either(is_at_least(others, 4 * device.threads), 1, is_equal(others % device.threads, 0))
-        line_blocks = either(is_even, line_blocks, least(lines, round_up(line_blocks, device.threads)))
+        line_blocks = evened_out(line_blocks, lines, others, device.threads, 4)
         uncached = self.bytes_moved > device.cache_bytes[1]
         prefetches = pick("prefetch_output", (False, True), False, lambda p: uncached or not p)
         tasks = pick_tasks(pick, device, self.workload.nbytes * (1 + window.taps // 8), others * line_blocks)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, floor, maximum, minimum, rint, select
 from tuner.backends.ir.grammar import F32, F64, I64, Const, Expr, literal
-from tuner.backends.ir.sizes.symbols import Size, content, exact_quotient, is_equal, upper_bound
+from tuner.backends.ir.sizes.functions import in_lowest_terms, is_equal, upper_bound
+from tuner.backends.ir.sizes.symbols import Size, content
 from tuner.templates.operators import trigonometry
 from tuner.templates.operators.elementwise import magnitude
 from tuner.templates.resize.meaning.coordinates import OpenAxis, has_single_positions, rounded_position
@@ -76,8 +77,7 @@ class OpenTaps:
     def slope(self) -> tuple[Size, Size]:
         """The input pixels from one output pixel to the next, as a fraction."""
         a, _, d = (self.length, 0, self.size) if (self.op.mode, self.op.like) == ("area", "torch") else self.line
-        ratio = exact_quotient(a * content(d), d)
-        return Fraction(ratio, content(d)).as_integer_ratio() if isinstance(ratio, int) else (a, d)
+        return in_lowest_terms(a, d)
 
     @property
     def has_exact_starts(self) -> bool:

@@ -10,7 +10,8 @@ import numpy as np
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import BLOCK_BYTES, bitcast, minimum, shuffle
 from tuner.backends.ir.grammar import I16, I32, U8, U16, Buffer, Expr, Index, splat, type_of
-from tuner.backends.ir.sizes.symbols import Size, is_nonnegative, upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import Size, is_nonnegative
 from tuner.backends.runtime.device import Array, Device
 from tuner.templates.resize.arithmetic import LIMB_BITS, WEIGHT_BITS, Arithmetic, Fixed, Floating
 from tuner.templates.resize.meaning.operator import Resize

@@ -9,7 +9,8 @@ from typing import ClassVar, Generic
 
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.grammar import Buffer, Kernel
-from tuner.backends.ir.sizes.symbols import Size, upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.runtime.device import Array, Device
 from tuner.backends.runtime.plan import Launch, Plan, Shape, Slot
 from tuner.templates.operators.tolerances import Bounds

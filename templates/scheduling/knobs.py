@@ -5,10 +5,11 @@ from typing import Any, Literal, get_args
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Buffer, Index
-from tuner.backends.ir.sizes.symbols import Size, either, is_at_least, least, upper_bound
+from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal, upper_bound
+from tuner.backends.ir.sizes.symbols import Size, least
 from tuner.backends.runtime.device import Device
 from tuner.templates.scheduling.algorithm import Algorithm
-from tuner.templates.scheduling.loops import power_above
+from tuner.templates.scheduling.loops import power_above, round_up
 from tuner.templates.scheduling.space import Pick
 
 Stores = Literal["plain", "prefetched", "aligned", "streaming"]
@@ -38,6 +39,15 @@ def pick_tasks(pick: Pick, device: Device, work: Size, pieces: Size, worthwhile:
     threshold = min(usual_work, 2 * _THREAD_COST_BYTES) if per_thread else max(2 * usual_work, 2 * _THREAD_COST_BYTES)
     shared = least(max(per_thread, 1) * device.threads, upper_bound(2, 8 * work // _THREAD_COST_BYTES))
     return either(is_at_least(work, threshold), upper_bound(1, least(shared, pieces)), 1)
+
+
+def evened_out(count: Size, most: Size, pieces: Size, threads: int, plenty: int) -> Size:
+    """A block count, rounded up to a multiple of the threads if `pieces` would load them unevenly.
+
+    With `plenty` of pieces for each thread, the load counts as even.
+    """
+    is_even = either(is_at_least(pieces, plenty * threads), 1, is_equal(pieces % threads, 0))
+    return either(is_even, count, least(most, round_up(count, threads)))
 
 
 def pick_stores(

@@ -7,16 +7,9 @@ import random
 import pytest
 
 from tuner import Dim
+from tuner.backends.ir.sizes.functions import broadcast_length, is_at_least, is_equal, upper_bound
 from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
-from tuner.backends.ir.sizes.symbols import (
-    broadcast_length,
-    decide,
-    greatest,
-    is_at_least,
-    is_equal,
-    least,
-    upper_bound,
-)
+from tuner.backends.ir.sizes.symbols import decide, greatest, least
 
 N, M, K = DIMS = Dim("n"), Dim("m", 1), Dim("k", 2, 50)
 FUNCTIONS = [

@@ -103,9 +103,9 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
             family, shapes = family_for(*key[: len(key) - len(inputs)], *kinds), [each.shape for each in inputs]
             family.note(shapes)
             entry = family.opened
-            if entry is None or entry.captures.changed() is not None or not entry.compiled._accepts(shapes):
+            is_stale = entry is not None and entry.captures.changed() is not None
+            if entry is None or is_stale or not entry.compiled._accepts(shapes):
                 build = functools.partial(_compile, function, arguments, named, options)
-                is_stale = entry is not None and entry.captures.changed() is not None
                 entry = build(())
                 if next(compilations) >= _MANY_COMPILATIONS:
                     if changed is None and family.is_due(is_stale):

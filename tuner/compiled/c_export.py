@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.standalone import Function, Reported, Status, build_standalone
-from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, is_nonnegative, substituted
+from tuner.backends.ir.sizes.functions import substituted
+from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, is_nonnegative
 from tuner.backends.runtime.linker import link
 from tuner.backends.runtime.plan import Plan, Shape
 from tuner.compiled.compiled import Compiled
@@ -190,7 +191,7 @@ def _shape_function(name: str, program: Program, plan: Plan) -> tuple[Function, 
         declaration = f"int64_t *{_result_name(program, position)}_shape"
         parameters.append(_Parameter(Reported([*most]), declaration, f"an array of {len(most)}"))
     counts = {count.dim for count in plan.counts}
-    checks = [check for check in program.checks if counts.isdisjoint(dict(check.origins))]
+    checks = [check for check in program.checks if not check.needs_any(counts)]
     return Function(name, Plan((), ()), [each.slot for each in parameters], checks, takes_threads=False), parameters
 
 

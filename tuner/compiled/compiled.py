@@ -104,15 +104,21 @@ class Compiled:
 
     def _accepts(self, shapes: Sequence[Shape]) -> bool:
         """Whether a call with these shapes passes the checks on its lengths."""
-        return self._has_fixed_lengths(shapes) and self._bound_to(shapes) is not None
+        return self._has_fixed_lengths(shapes) and self._checked_lengths(shapes) is not None
 
-    def _bound_to(self, shapes: Sequence[Shape], free: Given = ()) -> Callable[..., Any] | None:
-        """The program for arrays of these shapes, or None if they fail its checks. `free` has other lengths."""
+    def _checked_lengths(self, shapes: Sequence[Shape], free: Given = ()) -> Given | None:
+        """The lengths of a call with these shapes, or None if they fail its checks. `free` has other lengths."""
         try:
             given = self._program.lengths_of(shapes) + free
             if self._runner:
                 self._runner.bound(given)
         except ArgumentError:
+            return None
+        return given
+
+    def _bound_to(self, shapes: Sequence[Shape], free: Given) -> Callable[..., Any] | None:
+        """The program for arrays of these shapes, or None if they fail its checks."""
+        if (given := self._checked_lengths(shapes, free)) is None:
             return None
         direct = self._direct_for(given) if self._is_direct else None
 
@@ -240,20 +246,22 @@ class Compiled:
         program = self._program
         if program.returns_tuple and not (isinstance(out, tuple | list) and len(out) == len(program.results)):
             raise ArgumentTypeError(f"out must be a tuple of {len(program.results)} arrays, one for each result")
-        counted = {self._part.writes[n] for n, slot in enumerate(self._part.plan.outputs) if self._is_count(slot)}
         targets: dict[int, Any] = {}
         for given, (number, spec) in zip(out if program.returns_tuple else [out], program.results, strict=True):
-            if number in counted:
+            if number in self._counted:
                 raise ArgumentError("out cannot receive a result whose length depends on the data; leave it out")
             targets[number] = checked_out(given, spec, memory)
         if len(targets) > 1 and memory.any_shared([*targets.values()]):
             raise ArgumentError("two arrays of out overlap; give each result its own")
         return targets
 
-    def _is_count(self, slot: Slot) -> bool:
-        """Whether the slot holds the positions of an argwhere, which the launch after a count writes."""
-        steps = pairwise(self._part.plan.steps)
-        return any(isinstance(a, BindCount) and isinstance(b, Launch) and slot.name in b.slots for a, b in steps)
+    @cached_property
+    def _counted(self) -> set[int]:
+        """The values that hold the positions of an argwhere, which the launch after a count writes."""
+        plan, _, writes = self._part
+        launches = [b for a, b in pairwise(plan.steps) if isinstance(a, BindCount) and isinstance(b, Launch)]
+        written = {name for launch in launches for name in launch.slots}
+        return {number for number, slot in zip(writes, plan.outputs, strict=True) if slot.name in written}
 
 
 def _direct_call(stage: Bound, order: Sequence[int] | None) -> Callable[..., Any]:

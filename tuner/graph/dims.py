@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, dims_of, substituted
+from tuner.backends.ir.sizes.functions import substituted
+from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, dims_of
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.spec import Spec
 

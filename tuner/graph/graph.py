@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size, Symbolic, decide, dims_of, is_equal
+from tuner.backends.ir.sizes.functions import is_equal
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size, Symbolic, decide, dims_of
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.output_pool import aligned_empty
 from tuner.backends.runtime.plan import Check, Shape

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, either, greatest, is_at_least, is_equal, is_nonnegative, least, scaled
+from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal, scaled
+from tuner.backends.ir.sizes.symbols import Size, greatest, is_nonnegative, least
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentError
 from tuner.templates.operators.cast import Cast

@@ -54,17 +54,13 @@ class Tracer(Graph):
             raise ArgumentTypeError(f"{name} is None; pass a tensor, an array or a number")
         return value if is_python_number(value) else self.tensor(value, name)
 
-    def adopt(self, array: Array) -> Tensor:
-        """Adds a numeric array as a constant, without a copy. It must not change afterwards."""
-        return Tensor(self, self.nodes.constant(array), array.dtype)
-
     def add(
         self, op: Operator, operands: Sequence[Tensor], shape: Shape, dtype: np.dtype[Any], note: str = ""
     ) -> Tensor:
         return Tensor(self, self.node(op, operands, shape, dtype, note), dtype)
 
     def apply(self, label: str, build: Callable[..., Tensor], *given: Any) -> Tensor:
-        """Calls `build`, now or once all lengths are known. The nodes that it adds are shown under the label.
+        """Calls `build`. The nodes that it adds are shown under the label.
 
         The result shares no storage, even if `build` returns an operand or a view of one.
         """

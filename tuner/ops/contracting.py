@@ -28,8 +28,7 @@ def matmul(x: Any, y: Any) -> Any:
     >>> matmul([[1, 2], [3, 4]], [[1, 0], [1, 1]]).tolist()
     [[3, 2], [7, 4]]
     """
-    operands = {"x": as_operand(x, "x"), "y": as_operand(y, "y")}
-    return dispatch("matmul", products.matmul, operands)
+    return dispatch("matmul", products.matmul, {"x": as_operand(x, "x"), "y": as_operand(y, "y")})
 
 
 def conv(

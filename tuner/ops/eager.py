@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,17 @@ from tuner.templates.variants import Wish
 
 Operand: TypeAlias = Tensor | Array
 _NOTHING_FIXED = Fixed()
+
+
+class _Call(NamedTuple):
+    """An operator, with all that its program depends on."""
+
+    label: str
+    build: Callable[..., Tensor]
+    kinds: Kinds
+    settings: tuple[Hashable, ...]
+    where: Target
+    free: tuple[Any, ...] = ()  # the `Dim`s that only the settings have
 
 
 def as_operand(value: object, name: str) -> Operand:
@@ -105,16 +116,16 @@ def _compiled(
 ) -> Callable[..., Any]:
     """A shape with a record gets its own kernel. Others share one with open lengths, if the operator allows that."""
     shapes, device = [shape for _, shape, _ in kinds if not isinstance(shape, str)], backend_for(where).device
-    program = None
+    exact, program = _Call(label, build, kinds, closed(settings), where), None
     if not recorded.elements.isdisjoint(map(math.prod, shapes)):
-        program = _lowered(label, build, kinds, closed(settings), (), where)
+        program = _lowered(exact)
     if program is None or recorded.keys.isdisjoint(step.workload.at(Lengths()).key for step in program.steps):
         open_kinds, open_settings, free = opened(kinds, settings, fixed)
-        shared = _with_open_lengths(label, build, open_kinds, open_settings, tuple(dict(free)), where)
+        shared = _with_open_lengths(_Call(label, build, open_kinds, open_settings, where, tuple(dict(free))))
         if shared and (bound := shared._bound_to(shapes, free)):
             return bound
     # Tracing with the lengths themselves also gives the plainest message for a mistake.
-    program, kernels = program or _lowered(label, build, kinds, closed(settings), (), where), []
+    program, kernels = program or _lowered(exact), []
     with Lookup(location) as lookup:
         for step in program.steps:
             workload, choice = step.workload.at(Lengths()), Choice("default")
@@ -125,40 +136,26 @@ def _compiled(
 
 
 @lru_cache(maxsize=256)
-def _with_open_lengths(
-    label: str,
-    build: Callable[..., Tensor],
-    kinds: Kinds,
-    settings: tuple[Hashable, ...],
-    free: tuple[Any, ...],
-    where: Target,
-) -> Compiled | None:
+def _with_open_lengths(call: _Call) -> Compiled | None:
     try:
-        program = _lowered(label, build, kinds, settings, free, where)
+        program = _lowered(call)
     except (ArgumentError, ArgumentTypeError):
         return None
     wishes = [Wish(program.typical[0].lengths)]
-    kernels = [Kernel(step.workload, where, Choice("default"), wishes, lazy=True) for step in program.steps]
-    return Compiled(with_packed_weights(program, kernels), kernels, where)
+    kernels = [Kernel(step.workload, call.where, Choice("default"), wishes, lazy=True) for step in program.steps]
+    return Compiled(with_packed_weights(program, kernels), kernels, call.where)
 
 
-def _lowered(
-    label: str,
-    build: Callable[..., Tensor],
-    kinds: Kinds,
-    settings: tuple[Hashable, ...],
-    free: tuple[Any, ...],
-    where: Target,
-) -> Program:
-    specs = {name: Spec(shape, dtype) for name, shape, dtype in kinds if not isinstance(shape, str)}
+def _lowered(call: _Call) -> Program:
+    specs = {name: Spec(shape, dtype) for name, shape, dtype in call.kinds if not isinstance(shape, str)}
 
-    def call(*tensors: Tensor) -> Any:
-        operands = {name: number for name, _, number in kinds} | dict(zip(specs, tensors, strict=True))
-        return dispatch(label, build, operands, *settings)
+    def function(*tensors: Tensor) -> Any:
+        operands = {name: number for name, _, number in call.kinds} | dict(zip(specs, tensors, strict=True))
+        return dispatch(call.label, call.build, operands, *call.settings)
 
     # Folding would leave the work of an operator such as `arange` to NumPy.
-    graph = trace(call, list(specs.values()), list(specs), folds=False, free=free)
-    return lower_with(graph, backend_for(where).device, {"casts": "none"})
+    graph = trace(function, list(specs.values()), list(specs), folds=False, free=call.free)
+    return lower_with(graph, backend_for(call.where).device, {"casts": "none"})
 
 
 program_caches.add(_compiled)

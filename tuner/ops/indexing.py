@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import either
+from tuner.backends.ir.sizes.functions import either
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from tuner.graph.operations import views

@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, Symbolic, is_nonnegative, tracing_user, upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, is_nonnegative, tracing_user
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views
@@ -15,10 +16,11 @@ from tuner.graph.operations.arithmetic import promoted, ufunc
 from tuner.graph.spec import check_size, nested, number_as
 from tuner.graph.tensor import Tensor, Tracer, along
 from tuner.graph.tracing import tracing
+from tuner.ops.counting import positions
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.indexing import take
 from tuner.ops.opening import Fixed, Open, has_sizes
-from tuner.templates.operators.indexed import Gather, Iota
+from tuner.templates.operators.indexed import Gather
 from tuner.templates.operators.views import Slice
 
 PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
@@ -197,5 +199,5 @@ def _single(x: Tensor, axis: int, position: Size) -> Tensor:
 def _repeating_indices(x: Tensor, length: Size, before: Size, after: Size, mode: PadMode) -> Tensor:
     """Source indices for padding wider than the axis. They are computed, since a table could be larger than memory."""
     count, period = before + length + after, {"wrap": length, "symmetric": 2 * length}.get(mode, 2 * length - 2)
-    place: Tensor = (x.graph.add(Iota(count), [], (count,), np.dtype(np.int64)) - before) % upper_bound(period, 1)
+    place: Tensor = (positions(x.graph, count) - before) % upper_bound(period, 1)
     return place if mode == "wrap" else ufunc("minimum", place, period - (mode == "symmetric") - place)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, dims_of, greatest, is_at_least, is_nonnegative
+from tuner.backends.ir.sizes.functions import is_at_least
+from tuner.backends.ir.sizes.symbols import Size, dims_of, greatest, is_nonnegative
 from tuner.backends.runtime.plan import Shape
 from tuner.graph.operations import views
 from tuner.graph.operations.arguments import as_flag

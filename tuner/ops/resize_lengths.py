@@ -10,19 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import (
-    Size,
-    Symbolic,
-    content,
-    dims_of,
-    either,
-    exact_quotient,
-    greatest,
-    is_equal,
-    least,
-    same,
-    scaled,
-)
+from tuner.backends.ir.sizes.functions import either, in_lowest_terms, is_equal, scaled
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, dims_of, greatest, least, same
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Graph
@@ -152,13 +141,6 @@ def _scaled(length: Size, factor: Fraction | float, rounds: bool) -> Size:
     if isinstance(factor, Fraction):
         return length * factor.numerator // factor.denominator
     return scaled(length, factor, "round" if rounds else "floor")
-
-
-def in_lowest_terms(above: Size, below: Size) -> tuple[Any, Any]:
-    if below == 0:
-        return 1, 1
-    quotient = exact_quotient(above * content(below), below)
-    return Fraction(quotient, content(below)).as_integer_ratio() if isinstance(quotient, int) else (above, below)
 
 
 def _with_one_ratio(ratios: Sequence[Ratio], lengths: Sequence[Size], pick: Any) -> tuple[list[Ratio], list[Size]]:

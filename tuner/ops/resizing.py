@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, get_args
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import dims_of, upper_bound
+from tuner.backends.ir.sizes.functions import in_lowest_terms, upper_bound
+from tuner.backends.ir.sizes.symbols import dims_of
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Graph
@@ -20,7 +21,7 @@ from tuner.ops.counting import positions
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.image_modes import Treatment, resize_image, treatment_of
 from tuner.ops.opening import TYPICAL, Open, has_sizes
-from tuner.ops.resize_lengths import REAL, Request, in_lowest_terms
+from tuner.ops.resize_lengths import REAL, Request
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Where
 from tuner.templates.resize.meaning.operator import Resize

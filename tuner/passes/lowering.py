@@ -35,7 +35,7 @@ def lower(graph: Graph, device: Device, pick: Pick) -> Program:
     steps = fuse(nodes, stored, moved, several_results=pick("several_results", (False, True), True))
     needed, counted = {n for step in steps for n in step.reads}, {step.workload.count for step in steps}
     unused = graph.counts.keys() - counted
-    checks = tuple(check for check in graph.checks.values() if unused.isdisjoint(dict(check.origins)))
+    checks = tuple(check for check in graph.checks.values() if not check.needs_any(unused))
     return Program(
         arguments=tuple(spec for _, spec in graph.arguments.values()),
         names=tuple(name for name, _ in graph.arguments.values()),

@@ -400,7 +400,8 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return quotient
 
 
-def _atom(kind: Kind, *operands: Size) -> Size:
+def applied(kind: Kind, *operands: Size) -> Size:
+    """The function of these operands: an integer where their ranges fix it, else an `Atom`."""
     if all(isinstance(x, int) for x in operands):
         return FUNCTIONS[kind](*operands)
     low, high = (atom := Atom(kind, operands)).bounds
@@ -412,7 +413,7 @@ def _quotient(a: Size, b: Size) -> Size:
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
     if not isinstance(b, int):
-        return _atom("//", a, b)
+        return applied("//", a, b)
     if b < 0:
         return -a // -b
     # Whole multiples of the divisor leave the atom, and common factors cancel.
@@ -423,7 +424,7 @@ def _quotient(a: Size, b: Size) -> Size:
     inner = a - (constant := terms_of(a).get((), 0))
     if isinstance(inner, Atom) and inner.kind == "//" and isinstance(divisor := inner.operands[1], int):
         return whole + (inner.operands[0] + constant * divisor) // (divisor * b)
-    return whole + (a if b == 1 else _atom("//", a, b))
+    return whole + (a if b == 1 else applied("//", a, b))
 
 
 @lru_cache(maxsize=4096)
@@ -435,10 +436,10 @@ def _smaller(a: Size, b: Size) -> Size:
     # What the two have in common leaves the atom.
     above = polynomial({monomial: n for monomial, n in terms_of(gap).items() if n > 0})
     parts = (exact_quotient(x, content(gap)) for x in (above, above - gap))
-    return a - above + content(gap) * _atom("min", *_sorted(x for x in parts if x is not None))
+    return a - above + content(gap) * applied("min", *in_order(x for x in parts if x is not None))
 
 
-def _sorted(sizes: Iterable[Size]) -> list[Size]:
+def in_order(sizes: Iterable[Size]) -> list[Size]:
     return sorted(sizes, key=lambda x: (1, x) if isinstance(x, int) else (0, x.key))
 
 
@@ -452,77 +453,6 @@ def greatest(first: Size, *others: Size) -> Size:
     for other in others:
         first = first + other - least(first, other)
     return first
-
-
-def upper_bound(a: Size, b: Size) -> Any:
-    """`greatest` as one atom, which is compact but cancels nothing. It suits the counts in a schedule."""
-    if isinstance(a, int) and isinstance(b, int):
-        return max(a, b)
-    if is_nonnegative(a - b, 2) or is_nonnegative(b - a, 2):
-        return a if is_nonnegative(a - b, 2) else b
-    parts = (x.operands if isinstance(x, Atom) and x.kind == "max" else [x] for x in (a, b))
-    return _atom("max", *_sorted({x for part in parts for x in part}))
-
-
-def is_equal(a: Size, b: Size) -> Size:
-    """1 where the two are equal, and 0 elsewhere."""
-    if same(a, b) or decide(a - b) is False or decide(b - a) is False:
-        return int(same(a, b))
-    return _atom("==", *_sorted([a, b]))
-
-
-def is_at_least(a: Size, b: Size) -> Size:
-    """1 where `a >= b`, and 0 elsewhere."""
-    return is_equal(least(a, b), b) if (answer := decide(a - b)) is None else int(answer)
-
-
-def either(condition: Size, then: Size, otherwise: Size) -> Size:
-    """`then` where the condition is not 0."""
-    if isinstance(condition, int) or same(then, otherwise):
-        return otherwise if same(condition, 0) else then
-    return _atom("if", condition, then, otherwise)
-
-
-def broadcast_length(*lengths: Size) -> Size:
-    """The length that these broadcast to, provided that they do."""
-    parts = (x.operands if isinstance(x, Atom) and x.kind == "broadcast" else [x] for x in lengths)
-    members = _sorted({x for part in parts for x in part if not same(x, 1)})
-    if never_one := [x for x in members if same(is_equal(x, 1), 0)]:
-        return never_one[-1]
-    # min(n, 512) is 1 only where n is.
-    for x in members:
-        if isinstance(x, Atom) and x.kind == "min" and isinstance(x.operands[1], int) and x.operands[1] > 1:
-            members = [each for each in members if each is not x or x.operands[0] not in set(members)]
-    return _atom("broadcast", *members) if len(members) > 1 else members[0] if members else 1
-
-
-def scaled(length: Size, factor: float, rounding: Literal["floor", "floor32", "round"]) -> Size:
-    """`length * factor` in floats, rounded down, or to nearest with ties to even."""
-    above, below = factor.as_integer_ratio()
-    is_short = rounding == "floor" and above < 1 << 24 and not isinstance(length, int)
-    is_exact = is_short or (below == 1 and rounding != "floor32")
-    return length * above // below if is_exact else _atom(rounding, length, above, below)
-
-
-def substituted(size: Size, values: Mapping[Any, Size]) -> Size:
-    """The size, with these atoms replaced."""
-    known: dict[Size, Size] = dict(values)
-
-    def visit(x: Size) -> Size:
-        if isinstance(x, int) or (isinstance(x, Dim) and x not in known):
-            return x
-        if x not in known and isinstance(x, Atom):
-            operands: list[Any] = list(map(visit, x.operands))
-            rebuild: Any = {"min": least, "==": is_equal, "if": either, "broadcast": broadcast_length}.get(x.kind)
-            if x.kind == "//":
-                known[x] = 0 if same(operands[1], 0) else operands[0] // operands[1]
-            else:
-                known[x] = rebuild(*operands) if rebuild else _atom(x.kind, *operands)
-        elif x not in known:
-            known[x] = sum(math.prod(map(visit, monomial), start=n) for monomial, n in x.terms.items())
-        return known[x]
-
-    return visit(size)
 
 
 def decide(size: Size) -> bool | None:

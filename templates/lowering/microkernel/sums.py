@@ -7,17 +7,17 @@ from typing import Self
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, fma, select, zeros
-from tuner.backends.ir.grammar import Buffer, Expr, Index, Type, Var, unify
+from tuner.backends.ir.grammar import Buffer, Expr, Index, Operand, Type, Var, unify
 from tuner.templates.lowering.folds import combined
 from tuner.templates.operators.elementwise import bits_of
 
 
-def multiply_add(a: Expr, b: Expr, total: Expr, has_fma: bool) -> Expr:
+def multiply_add(a: Expr, b: Operand, total: Operand, has_fma: bool) -> Expr:
     """Returns a * b + total. Integers wrap."""
-    if total.type.kind == "f":
+    if a.type.kind == "f":
         return fma(a, b, total) if has_fma else a * b + total
-    x, y, z = map(bits_of, unify(a, b, total))
-    return bitcast(x * y + z, total.type)
+    x, y, z = map(bits_of, operands := unify(a, b, total))
+    return bitcast(x * y + z, operands[-1].type)
 
 
 @dataclass(frozen=True)

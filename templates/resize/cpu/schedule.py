@@ -6,7 +6,8 @@ import numpy as np
 
 from tuner.backends.ir.expressions import BLOCK_BYTES
 from tuner.backends.ir.grammar import type_of
-from tuner.backends.ir.sizes.symbols import Size, upper_bound
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.accessor import Accessor, Writer

@@ -25,8 +25,7 @@ class Tiling:
 
 class Tile(NamedTuple):
     firsts: Buffer  # the first input row of each band
-    span: Index  # the most rows that a band reads
-    capacity: int  # the rows allocated in local memory
+    span: int  # the most rows that a band reads
     length: Index  # of the input
 
 
@@ -80,7 +79,7 @@ def _through_tile(k: Builder, layout: Layout, tile: Tile) -> None:
     tiling, (across, down), (*earlier, (axis, last)) = layout.tiling, layout.tiling.group, layout.passes
     height, pitch, size = down * tiling.rows, across * tiling.lanes, layout.outer[axis]
     bands = [ceil_div(n, height) if number == axis else n for number, n in enumerate(layout.outer)]
-    local_tile = k.allocate("tile", earlier[-1][1].arithmetic.result, tile.capacity * pitch, "local")
+    local_tile = k.allocate("tile", earlier[-1][1].arithmetic.result, tile.span * pitch, "local")
     grid = round_up(ceil_div(layout.length, tiling.lanes), across), math.prod(bands) * down
     with k.grid(grid, tiling.group) as (item, item_y):
         band, local_row = unflatten(k, k.let(item_y // down), bands), k.let(item_y % down, "member")

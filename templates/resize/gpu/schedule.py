@@ -82,9 +82,6 @@ class GpuResize(BorderedResize[Knobs]):
     def _arithmetic(self, order: Sequence[int]) -> list[Arithmetic]:
         return [self.formats.arithmetic(False, d == order[0], d == order[-1]) for d in order]
 
-    def _tile_rows(self, dimension: int, height: int) -> int:
-        return self._bands(dimension, height)[1]
-
     def knobs(self, pick: Pick) -> Knobs:
         limits, host = self.device.groups, self.device.is_host
         assert limits
@@ -97,7 +94,7 @@ class GpuResize(BorderedResize[Knobs]):
         row, last = self.typical(self.dimensions[-2].size * self.channels), order[-1]
 
         def fits(columns: int, height: int) -> bool:
-            return self._tile_rows(last, height) * columns * temp_itemsize <= limits.local_bytes
+            return self._bands(last, height)[1] * columns * temp_itemsize <= limits.local_bytes
 
         # Fused, a work-item reads the product of the passes' taps. Separate passes go through memory, and a tile
         # keeps the rows that the last pass reads in local memory.
@@ -149,7 +146,7 @@ class GpuResize(BorderedResize[Knobs]):
         local_tile_bytes = 0
         if knobs.tiled:
             reads = self._tiled_cost(knobs.order, down * tiling.rows)
-            local_tile_bytes = 4 * self._tile_rows(knobs.order[-1], down * tiling.rows) * across * tiling.lanes
+            local_tile_bytes = 4 * self._bands(knobs.order[-1], down * tiling.rows)[1] * across * tiling.lanes
         return LoopFeatures(
             operations=reads / math.gcd(tiling.lanes, self.channels) + 8 * self.elements / tiling.lanes / tiling.rows,
             vector_bytes=tiling.lanes * self.output.type.itemsize,
@@ -164,7 +161,7 @@ class GpuResize(BorderedResize[Knobs]):
         last, height = knobs.order[-1], knobs.tiling.rows * knobs.tiling.group[1]
         firsts, span = self._bands(last, height)
         table = binder.table("firsts", firsts.astype(binder.index_type.dtype))
-        return Tile(table, span, self._tile_rows(last, height), self.taps(last).length)
+        return Tile(table, span, self.taps(last).length)
 
     def lower(self, knobs: Knobs) -> Plan:
         order, dimensions, channels = knobs.order, self.dimensions, self.channels

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import either, greatest, is_at_least, is_equal, least, upper_bound
+from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal, upper_bound
+from tuner.backends.ir.sizes.symbols import greatest, least
 from tuner.backends.runtime.device import Array
 from tuner.templates.resize.meaning.options import Coordinates, Options
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, Symbolic, dims_of, is_at_least, upper_bound
+from tuner.backends.ir.sizes.functions import is_at_least, upper_bound
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, dims_of
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.tolerances import finite_magnitudes, may_overflow, unbounded_where

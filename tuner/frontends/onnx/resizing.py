@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.backends.ir.sizes.symbols import scaled
+from tuner.backends.ir.sizes.functions import scaled
 from tuner.graph.operations.arguments import as_axes, as_sizes, known
 from tuner.graph.tensor import Tensor
 from tuner.ops.resize_lengths import ModelScale

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, Symbolic, broadcast_length, is_equal
+from tuner.backends.ir.sizes.functions import broadcast_length, is_equal
+from tuner.backends.ir.sizes.symbols import Size, Symbolic
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.graph import Graph, Value

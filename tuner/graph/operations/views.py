@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, either, greatest, is_at_least, is_equal, least
+from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, greatest, least
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError, OpenLengthError
 from tuner.graph.graph import V, Value
