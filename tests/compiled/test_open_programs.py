@@ -61,3 +61,11 @@ def test_a_c_function_takes_its_lengths_as_arguments(target, tmp_path):
     for (_, (*_, odd, small, found, count)), wanted in zip(calls, expected, strict=True):
         for pair in zip((odd, small, found[:count]), wanted, strict=True):
             assert_same_bits(*pair)
+
+
+def test_a_typical_length_that_no_call_can_have_leaves_the_estimates_positive():
+    def program(x):
+        return ops.broadcast_to(x[:1], (x.shape[0] - 500_000, 3)) * 2
+
+    compiled = tuner.compile(program, tuner.Spec((tuner.Dim("n", typical=10), 3), "float32"))
+    assert min(kernel.estimated_seconds for kernel in compiled.kernels) > 0

@@ -86,7 +86,8 @@ class Kernel:
         if self._choice.is_tunable:
             schedule = schedule_for(workload, self.backend.device)
             operations = schedule.configured(schedule.space.fit(self.config)).loop_features().operations
-        return round(1e-6 + (operations / 4e9 + int(workload.nbytes) / 4e10) / self.backend.device.threads, 9)
+        nbytes = abs(int(workload.nbytes))  # a typical length that fails the program's checks can make a size negative
+        return round(1e-6 + (operations / 4e9 + nbytes / 4e10) / self.backend.device.threads, 9)
 
     @cached_property
     def space(self) -> Space[Any]:
