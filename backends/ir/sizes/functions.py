@@ -24,8 +24,10 @@ def upper_bound(a: Size, b: Size) -> Any:
     """`greatest` as one atom, which is compact but cancels nothing. It suits the counts in a schedule."""
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)
-    if is_nonnegative(a - b, 2) or is_nonnegative(b - a, 2):
-        return a if is_nonnegative(a - b, 2) else b
+    if is_nonnegative(gap := a - b, 2):
+        return a
+    if is_nonnegative(-gap, 2):
+        return b
     parts = (x.operands if isinstance(x, Atom) and x.kind == "max" else [x] for x in (a, b))
     return applied("max", *in_order({x for part in parts for x in part}))
 
