@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from tuner.backends.runtime.device import Device
+from tuner.templates.compaction.as_length import AsLengthAlgorithm
 from tuner.templates.compaction.cpu import CpuCompaction
 from tuner.templates.compaction.gpu import GpuCompaction
-from tuner.templates.compaction.meaning import Positions
+from tuner.templates.compaction.meaning import AsLength, Positions
 from tuner.templates.contraction.cpu import CpuContraction
 from tuner.templates.contraction.gpu import GpuContraction
 from tuner.templates.contraction.meaning import Conv, Matmul
@@ -17,6 +18,7 @@ from tuner.templates.injective.family import Empty
 from tuner.templates.injective.fill import fill_kernel
 from tuner.templates.injective.gpu import GpuInjective
 from tuner.templates.injective.transpose import TiledTranspose
+from tuner.templates.operators.bits import Bitcast, Threefry
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.custom import CustomTemplate
 from tuner.templates.operators.elementwise import Where
@@ -34,13 +36,23 @@ from tuner.templates.resize.cpu.schedule import CpuResize
 from tuner.templates.resize.gpu.schedule import GpuResize
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.wide_pass import WidePass
-from tuner.templates.scan.meaning import Cumsum
+from tuner.templates.sampling.channels import ChannelSampling
+from tuner.templates.sampling.meaning import RoiAlign, Sample
+from tuner.templates.sampling.pixels import PixelSampling
+from tuner.templates.sampling.roi_align import RoiAlignAlgorithm
+from tuner.templates.scan.meaning import Cumprod, Cumsum
 from tuner.templates.scan.schedule import CumsumAlgorithm
 from tuner.templates.scatter.meaning import Scatter
 from tuner.templates.scatter.schedule import ScatterAlgorithm
 from tuner.templates.scheduling.algorithm import Algorithm, Strides
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.sizing import Sizing
+from tuner.templates.sort.bisection import Bisection
+from tuner.templates.sort.heap import HeapSelect
+from tuner.templates.sort.meaning import Argsort, SearchSorted, Suppress
+from tuner.templates.sort.merge import MergeSort
+from tuner.templates.sort.radix import RadixSort
+from tuner.templates.sort.suppression import Suppression
 
 # Each algorithm, with the anchors that it is for. One with no anchors is for workloads that have none.
 # Add new ones at the end: a workload's records are filed under the first that applies.
@@ -52,7 +64,7 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (partial(GpuResize, fill=fill_kernel), [Resize, WidePass]),
     (CpuCompaction, [Positions]),
     (GpuCompaction, [Positions]),
-    (CumsumAlgorithm, [Cumsum]),
+    (CumsumAlgorithm, [Cumsum, Cumprod]),
     (partial(ScatterAlgorithm, fill=fill_kernel), [Scatter]),
     (CpuContraction, [Matmul, Conv]),
     (GpuContraction, [Matmul, Conv]),
@@ -61,8 +73,17 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (Reduction, [Reduce, RowTotal, Normalise]),
     (CustomAlgorithm, [CustomTemplate]),
     (ShortRows, [RowTotal]),
+    (AsLengthAlgorithm, [AsLength]),
+    (MergeSort, [Argsort]),
+    (RadixSort, [Argsort]),
+    (HeapSelect, [Argsort]),
+    (Bisection, [SearchSorted]),
+    (Suppression, [Suppress]),
+    (PixelSampling, [Sample]),
+    (ChannelSampling, [Sample]),
+    (RoiAlignAlgorithm, [RoiAlign]),
 ]
-_INLINED = (Input, Cast, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Ufunc, Where)
+_INLINED = (Input, Bitcast, Threefry, Cast, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Ufunc, Where)
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}
 
 
@@ -71,7 +92,7 @@ def algorithms_for(
 ) -> list[Algorithm[Any]]:
     """Those that apply. For a workload with open lengths there may be none."""
     anchor = None if workload.anchor is None else type(workload.nodes[workload.anchor].op)
-    if 0 in workload.output.shape and anchor is not Positions:
+    if 0 in workload.output.shape and not workload.count:
         return [Empty(workload, device)]
     kinds = [kind for kind, anchors in ALGORITHMS if (anchor in anchors if anchor else not anchors)]
     algorithms, is_open = (kind(workload, device, sizing, strides) for kind in kinds), bool(workload.dims or strides)

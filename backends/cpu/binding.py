@@ -6,7 +6,7 @@ import os
 import re
 import string
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, repeat
 from pathlib import Path
@@ -19,11 +19,12 @@ from tuner.backends.cpu.jit import Library, cached_object
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
 from tuner.backends.runtime.output_pool import ALIGNMENT, Array, aligned_empty, workspace
-from tuner.backends.runtime.plan import Code, Plan, Shape
+from tuner.backends.runtime.plan import Block, Code, Copy, Launch, Plan, Shape, Step
 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
+_COPY, _BLOCK, _NO_FLAG = 1, 2, 2
 _BYTE = np.dtype(np.uint8)
 _KEEPS_GIL_BELOW = 32 << 10
 """A plan keeps the GIL if all its arrays have fewer bytes than this: releasing it would cost more than the work."""
@@ -121,8 +122,29 @@ class _Sized(NamedTuple):
     scratch: slice
 
 
-_Launch: TypeAlias = tuple[int, _Sized, list[int]]
-"""The position of its condition among the values, its kernel, and the place of each of its buffers."""
+# The steps of a plan, with each size as its position among those values, and each slot as its place.
+
+
+class _Launch(NamedTuple):
+    when: int
+    kernel: _Sized
+    slots: list[int]
+
+
+class _Copy(NamedTuple):
+    sizes: slice
+    source: int
+    target: int
+
+
+class _Block(NamedTuple):
+    most: int
+    flag: int | None
+    wanted: bool
+    steps: list["_Step"]
+
+
+_Step: TypeAlias = _Launch | _Copy | _Block
 
 
 class Binding:
@@ -140,21 +162,36 @@ class Binding:
         self._addresses = [table.ctypes.data for table in constants.values()]
         names = [*(slot.name for slot in (*slots, *plan.temporaries, *plan.tables)), *constants]
         places, kernels = {name: number for number, name in enumerate(names)}, dict[Code, _Sized]()
-        self._filling, self._running = list[_Launch](), list[_Launch]()
-        for launch, library in zip(plan.launches, libraries, strict=True):
-            _, buffers, arguments, scratch, ((tasks, _),) = launch.signature
-            if launch.kernel not in kernels:  # a network repeats its layers
-                numbers = sizes.places(each.size for each in arguments), sizes.places(nbytes for nbytes, _ in scratch)
-                kernels[launch.kernel] = _Sized(library["kernel"], len(buffers), sizes.place(tasks), *numbers)
-            own = sizes.place(launch.when), kernels[launch.kernel], [places[name] for name in launch.slots]
-            (self._filling if plan.fills_tables(launch) else self._running).append(own)
+        self._filling: list[_Step] = []
+        remaining, self._has_blocks = iter(libraries), any(isinstance(step, Block) for step in plan.steps)
+
+        def placed(steps: Iterable[Step]) -> Iterator[_Step]:
+            for step in steps:
+                if isinstance(step, Copy):
+                    yield _Copy(sizes.places(step[2:]), places[step.source], places[step.target])
+                elif isinstance(step, Block):
+                    flag = None if step.flag is None else places[step.flag]
+                    yield _Block(sizes.place(step.most), flag, step.wanted, list(placed(step.steps)))
+                else:
+                    assert isinstance(step, Launch)
+                    (_, buffers, arguments, scratch, ((tasks, _),)), library = step.signature, next(remaining)
+                    if step.kernel not in kernels:  # a network repeats its layers
+                        numbers = sizes.places(each.size for each in arguments), sizes.places(n for n, _ in scratch)
+                        kernels[step.kernel] = _Sized(library["kernel"], len(buffers), sizes.place(tasks), *numbers)
+                    own = _Launch(sizes.place(step.when), kernels[step.kernel], [places[name] for name in step.slots])
+                    if plan.fills_tables(step):
+                        self._filling.append(own)
+                    else:
+                        yield own
+
+        self._running = list(placed(plan.steps))
         self._kept, self._method = (constants, self._arrays, libraries), _method()
 
     def at(self, lengths: Lengths) -> Callable[..., bool]:
         """A built-in function that runs the plan; see `Executable.run`. The plan's tables are filled now."""
         values, count = self._sizes(lengths), len(self._arrays)
         offsets, workspace_bytes = lay_out(values[self._temporaries])
-        is_long = max(workspace_bytes, *values[self._array_bytes], 0) >= _KEEPS_GIL_BELOW
+        is_long = self._has_blocks or max(workspace_bytes, *values[self._array_bytes], 0) >= _KEEPS_GIL_BELOW
         arrays = [(values[shape], dtype) for shape, dtype in self._arrays]
         if is_pooled := workspace_bytes > _POOLS_WORKSPACE_FROM:
             arrays.append(((workspace_bytes,), _BYTE))
@@ -163,16 +200,16 @@ class Binding:
         first = 0 if tables is None else tables.ctypes.data
         addresses = [first + start for start in starts] + self._addresses
 
-        def function(launches: Sequence[_Launch], arrays: Sequence[tuple[Shape, Any]], scratch_at: int) -> Any:
+        def function(steps: Sequence[_Step], arrays: Sequence[tuple[Shape, Any]], scratch_at: int) -> Any:
             words: list[int] = []
             for position, (shape, dtype) in enumerate(arrays):
                 flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if position >= len(self._plan.inputs) else 0)
                 words += (id(dtype), flags, len(shape), *shape)
             zero = len(arrays) + 1
             places = [*zip(range(count), repeat(0)), *zip(repeat(count), offsets), *zip(repeat(zero), addresses)]
-            running = [(kernel, slots) for when, kernel, slots in launches if values[when] > 0]
-            scratch_bytes = self._add_launches(words, running, values, places, zero, scratch_at)
-            head = len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(running)
+            start = len(words)
+            scratch_bytes = self._add_steps(words, steps, values, places, zero, scratch_at)
+            head = len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(words) - start
             records = struct.pack(f"{len(head) + len(words)}q", *head, *words)
             return _new_function(self._method, (records, tables, self._kept), None)
 
@@ -181,10 +218,10 @@ class Binding:
         run: Callable[..., bool] = function(self._running, arrays, 0 if is_pooled else workspace_bytes)
         return (lambda *given: run(*given, workspace(workspace_bytes))) if is_pooled else run
 
-    def _add_launches(
+    def _add_steps(
         self,
         words: list[int],
-        launches: Sequence[tuple[_Sized, list[int]]],
+        steps: Sequence[_Step],
         values: Sequence[int],
         places: Sequence[tuple[int, int]],
         zero: int,
@@ -194,17 +231,30 @@ class Binding:
         written: dict[int, tuple[Shape, list[int]]] = {}
         scratch_bytes = 0
         head: Shape
-        for kernel, slots in launches:
-            if kernel.tasks not in written:
-                (starts, stride), tasks = lay_out(values[kernel.scratch]), values[kernel.tasks]
-                numbers, threads = [*values[kernel.arguments], *starts], min(self._threads, tasks)
-                scratch_bytes, tail = max(scratch_bytes, stride * threads), [zero] * (2 * len(numbers))
-                tail[1::2] = numbers
-                head = kernel.address, tasks, threads, scratch_at, stride, kernel.buffers + len(numbers)
-                written[kernel.tasks] = head, tail
-            head, tail = written[kernel.tasks]
-            words += head
-            for slot in slots:
-                words += places[slot]
-            words += tail
+        for step in steps:
+            if isinstance(step, _Launch):
+                when, kernel, slots = step
+                if values[when] <= 0:
+                    continue
+                if kernel.tasks not in written:
+                    (starts, stride), tasks = lay_out(values[kernel.scratch]), values[kernel.tasks]
+                    numbers, threads = [*values[kernel.arguments], *starts], min(self._threads, tasks)
+                    scratch_bytes, tail = max(scratch_bytes, stride * threads), [zero] * (2 * len(numbers))
+                    tail[1::2] = numbers
+                    head = kernel.address, tasks, threads, scratch_at, stride, kernel.buffers + len(numbers)
+                    written[kernel.tasks] = head, tail
+                head, tail = written[kernel.tasks]
+                words += head
+                for slot in slots:
+                    words += places[slot]
+                words += tail
+            elif isinstance(step, _Copy):
+                nbytes, source_step, target_step = values[step.sizes]
+                if nbytes > 0:
+                    words += (_COPY, nbytes, *places[step.source], source_step, *places[step.target], target_step)
+            else:
+                inner: list[int] = []
+                scratch_bytes = max(scratch_bytes, self._add_steps(inner, step.steps, values, places, zero, scratch_at))
+                test = (zero, 0, _NO_FLAG) if step.flag is None else (*places[step.flag], not step.wanted)
+                words += (_BLOCK, values[step.most], *test, len(inner), *inner)
         return scratch_bytes

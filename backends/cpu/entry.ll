@@ -1,9 +1,11 @@
 ; The function that Python calls to run a Plan. `binding.py` writes the plan as records of 64-bit words.
 
-%plan = type { i64, ptr, i64, i64, i64 }        ; arrays, ndarray's type, workspace bytes, releases the GIL, launches
+%plan = type { i64, ptr, i64, i64, i64 }        ; arrays, ndarray's type, workspace bytes, releases the GIL, words of steps
 %slot = type { ptr, i64, i64 }                  ; dtype, flags, rank; the extents follow
 %launch = type { ptr, i64, i64, i64, i64, i64 } ; kernel, tasks, threads, scratch offset and stride, arguments
 %argument = type { i64, i64 }                   ; index of a base address, and the offset to add to it
+%copy = type { i64, i64, %argument, i64, %argument, i64 } ; 1, bytes, then the source and the target, each with its step
+%block = type { i64, i64, %argument, i64, i64 } ; 2, most iterations, flag, its value to stop at or else 2, words of steps
 
 ; The start of NumPy's array object, which is part of its stable ABI.
 %ndarray = type { [$object_head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }
@@ -103,6 +105,88 @@ run:
   ret ptr %recipe.at
 }
 
+define internal ptr @address(%argument %recipe, ptr %bases, i64 %step, i64 %iteration) {
+  %which = extractvalue %argument %recipe, 0
+  %addend = extractvalue %argument %recipe, 1
+  %base.at = getelementptr ptr, ptr %bases, i64 %which
+  %base = load ptr, ptr %base.at
+  %moved = mul i64 %step, %iteration
+  %offset = add i64 %addend, %moved
+  %address = getelementptr i8, ptr %base, i64 %offset
+  ret ptr %address
+}
+
+define internal ptr @copy(ptr %record, ptr %bases, i64 %iteration) {
+  %copy = load %copy, ptr %record
+  %bytes = extractvalue %copy %copy, 1
+  %source = extractvalue %copy %copy, 2
+  %source.step = extractvalue %copy %copy, 3
+  %target = extractvalue %copy %copy, 4
+  %target.step = extractvalue %copy %copy, 5
+  %from = call ptr @address(%argument %source, ptr %bases, i64 %source.step, i64 %iteration)
+  %to = call ptr @address(%argument %target, ptr %bases, i64 %target.step, i64 %iteration)
+  call ptr @memcpy(ptr %to, ptr %from, i64 %bytes)
+  %following = getelementptr %copy, ptr %record, i64 1
+  ret ptr %following
+}
+
+define internal ptr @repeat(ptr %record, ptr %bases, ptr %workspace) {
+entry:
+  %block = load %block, ptr %record
+  %most = extractvalue %block %block, 1
+  %flag = extractvalue %block %block, 2
+  %stop = extractvalue %block %block, 3
+  %words = extractvalue %block %block, 4
+  %steps = getelementptr %block, ptr %record, i64 1
+  %flag.at = call ptr @address(%argument %flag, ptr %bases, i64 0, i64 0)
+  %has.flag = icmp ne i64 %stop, 2
+  br label %count
+count:
+  %iteration = phi i64 [ 0, %entry ], [ %next, %body ]
+  %more = icmp slt i64 %iteration, %most
+  br i1 %more, label %choose, label %done
+choose:
+  br i1 %has.flag, label %test, label %body
+test:
+  %byte = load i8, ptr %flag.at
+  %truth = icmp ne i8 %byte, 0
+  %value = zext i1 %truth to i64
+  %stops = icmp eq i64 %value, %stop
+  br i1 %stops, label %done, label %body
+body:
+  call void @run_steps(ptr %steps, i64 %words, ptr %bases, ptr %workspace, i64 %iteration)
+  %next = add i64 %iteration, 1
+  br label %count
+done:
+  %following = getelementptr i64, ptr %steps, i64 %words
+  ret ptr %following
+}
+
+; A step's first word tells its kind: a launch has its kernel's address there.
+define internal void @run_steps(ptr %first, i64 %words, ptr %bases, ptr %workspace, i64 %iteration) {
+entry:
+  %end = getelementptr i64, ptr %first, i64 %words
+  br label %next
+next:
+  %record = phi ptr [ %first, %entry ], [ %launched, %launch ], [ %copied, %copy ], [ %repeated, %block ]
+  %pending = icmp ult ptr %record, %end
+  br i1 %pending, label %step, label %done
+step:
+  %kind = load i64, ptr %record
+  switch i64 %kind, label %launch [ i64 1, label %copy  i64 2, label %block ]
+launch:
+  %launched = call ptr @launch(ptr %record, ptr %bases, ptr %workspace)
+  br label %next
+copy:
+  %copied = call ptr @copy(ptr %record, ptr %bases, i64 %iteration)
+  br label %next
+block:
+  %repeated = call ptr @repeat(ptr %record, ptr %bases, ptr %workspace)
+  br label %next
+done:
+  ret void
+}
+
 ; A METH_FASTCALL function. %self is a tuple of the plan's bytes and what they point to.
 define ptr @call_plan(ptr %self, ptr %arrays, i64 %given) {
 entry:
@@ -113,7 +197,7 @@ entry:
   %ndarray = extractvalue %plan %plan, 1
   %workspace.bytes = extractvalue %plan %plan, 2
   %is.long = extractvalue %plan %plan, 3
-  %launches = extractvalue %plan %plan, 4
+  %step.words = extractvalue %plan %plan, 4
   %slots = getelementptr %plan, ptr %words, i64 1
   ; The bases are each array's data, then the workspace, then zero.
   %base.count = add i64 %count, 2
@@ -156,16 +240,8 @@ unlock:
   %saved = call ptr @PyEval_SaveThread()
   br label %run
 run:
-  %state = phi ptr [ null, %start ], [ %saved, %unlock ], [ %state, %one ]
-  %done = phi i64 [ 0, %start ], [ 0, %unlock ], [ %done.now, %one ]
-  %record = phi ptr [ %slot, %start ], [ %slot, %unlock ], [ %following, %one ]
-  %pending = icmp ult i64 %done, %launches
-  br i1 %pending, label %one, label %finish
-one:
-  %following = call ptr @launch(ptr %record, ptr %bases, ptr %workspace)
-  %done.now = add i64 %done, 1
-  br label %run
-finish:
+  %state = phi ptr [ null, %start ], [ %saved, %unlock ]
+  call void @run_steps(ptr %slot, i64 %step.words, ptr %bases, ptr %workspace, i64 0)
   call void @free(ptr %workspace)
   br i1 %long, label %relock, label %succeed
 relock:
@@ -184,6 +260,7 @@ exhausted:
 
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
+declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBool_FromLong(i64)

@@ -5,7 +5,7 @@ so that any number of such files link into one program. Only the kernels use the
 a function checks the CPU before it runs them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import cache, partial
 from itertools import accumulate
@@ -19,10 +19,23 @@ from tuner.backends.cpu.host import MAX_THREADS, Cpu
 from tuner.backends.cpu.jit import build_linked
 from tuner.backends.cpu.native_sizes import NativeSizes
 from tuner.backends.cpu.translate import translate
-from tuner.backends.ir.grammar import BOOL, I32, I64
+from tuner.backends.ir.grammar import BOOL, I32, I64, U8
 from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size
 from tuner.backends.runtime.output_pool import ALIGNMENT
-from tuner.backends.runtime.plan import FAULT, BindCount, Check, Choose, Launch, Plan, Slot
+from tuner.backends.runtime.plan import (
+    FAULT,
+    BindCount,
+    Block,
+    Check,
+    Choose,
+    Copy,
+    Launch,
+    Native,
+    Nested,
+    Plan,
+    Slot,
+    launches_of,
+)
 
 
 class Status(IntEnum):
@@ -64,6 +77,19 @@ def build_standalone(functions: Sequence[Function], cpu: Cpu, threads: int) -> b
         for source, symbol in module.kernels.items()
     ]
     return build_linked([main, *kernels], baseline(cpu), [function.name for function in functions])
+
+
+_Job = tuple[Launch, Sequence[Value], Value, Value]
+"""A launch, with its sizes and scratch offsets, its tasks, and the bytes of scratch for each thread."""
+
+
+def _sizes_of(steps: Sequence[Native]) -> Iterator[Size]:
+    """The sizes in copies and blocks."""
+    for step in steps:
+        if isinstance(step, Copy):
+            yield from step[2:]
+        elif isinstance(step, Block):
+            yield from (step.most, *_sizes_of(step.steps))
 
 
 class _Module:
@@ -115,21 +141,21 @@ class _Entry:
             self.leave_if(size.compare("slt", size(dim), dim.min), Status.BAD_LENGTH)
             self.leave_if(size.compare("sgt", size(dim), MAX_LENGTH if dim.max is None else dim.max), Status.BAD_LENGTH)
 
-        launches, stage = list[Launch](), 0
+        steps, stage = list[Native](), 0
         for step in plan.steps:
             match step:
-                case Launch():
-                    launches.append(step)
+                case Launch() | Copy() | Block():
+                    steps.append(step)
                 case BindCount(dim, slot):
-                    self.stage(stage, launches)
+                    self.stage(stage, steps)
                     length = size(next(each for each in plan.temporaries if each.name == slot).shape[0] - 1)
                     last = out.named(f"getelementptr i64, ptr {self.places[slot]}, {length}")
-                    size.known[dim], launches, stage = out.value(I64, f"load i64, ptr {last}"), [], stage + 1
-                case Choose():
-                    raise AssertionError("its code does not exist yet")
+                    size.known[dim], steps, stage = out.value(I64, f"load i64, ptr {last}"), [], stage + 1
+                case Choose() | Nested():
+                    raise AssertionError("it needs the runner")
                 case _:
                     assert_never(step)
-        self.stage(stage, launches)
+        self.stage(stage, steps)
         for each, name in zip(parameters, self.names, strict=True):
             if isinstance(each, Reported):
                 for axis, extent in enumerate(each.sizes):
@@ -158,7 +184,7 @@ class _Entry:
         rounded = (self.size(-(-nbytes // ALIGNMENT) * ALIGNMENT) for nbytes in sizes)
         return list(accumulate(rounded, self.size.add, initial=constant(I64, 0)))
 
-    def stage(self, number: int, launches: Sequence[Launch]) -> None:
+    def stage(self, number: int, steps: Sequence[Native]) -> None:
         out, plan, size, zero = self.out, self.plan, self.size, constant(I64, 0)
         later = {count.dim for count in plan.counts[number:]}
         for check in self.function.checks:
@@ -167,11 +193,13 @@ class _Entry:
                 is_broken = size.compare("slt", size(check.margin), 0)
                 self.leave_if(size.overflowed, Status.BAD_LENGTH)
                 self.leave_if(is_broken, Status.INDEX_OUT_OF_RANGE if check.is_index else Status.BAD_LENGTH)
-        used = {name for launch in launches for name in launch.slots} - self.places.keys()
+        used = {name for step in steps for name in step.slots} - self.places.keys()
         own: list[Slot] = [slot for slot in (*plan.written, *plan.temporaries, *plan.tables) if slot.name in used]
         *offsets, scratch_at = self.lay_out(slot.nbytes for slot in own)
-        jobs, widest = [], zero
-        for launch in launches:
+        jobs, widest = list[_Job](), zero
+        for extent in _sizes_of(steps):  # a size that is first evaluated in a block would not be known after it
+            size(extent)
+        for launch in launches_of(steps):
             signature, runs = launch.signature, size.compare("sgt", size(launch.when), 0)
             *starts, stride = self.lay_out(nbytes for nbytes, _ in signature.scratch)
             numbers, tasks = [*(size(each.size) for each in signature.sizes), *starts], size(signature.grid[0][0])
@@ -187,8 +215,50 @@ class _Entry:
         if FAULT in own:
             out.do(f"store i64 0, ptr {self.places[FAULT.name]}")
         scratch = out.named(f"getelementptr i8, ptr {workspace}, {scratch_at}")
-        for job in jobs:
-            self.launch(*job, scratch)
+        self.run(steps, iter(jobs), scratch, zero)
+
+    def run(self, steps: Sequence[Native], jobs: Iterator[_Job], scratch: str, iteration: Value) -> None:
+        """`jobs` has one for each launch, in order."""
+        out, size = self.out, self.size
+        for step in steps:
+            match step:
+                case Launch():
+                    self.launch(*next(jobs), scratch)
+                case Copy(source, target, nbytes, source_step, target_step):
+                    to, origin = (
+                        out.named(f"getelementptr i8, ptr {self.places[name]}, {out.binary('mul', size(n), iteration)}")
+                        for name, n in ((target, target_step), (source, source_step))
+                    )
+                    out.declarations["declare ptr @memcpy(ptr, ptr, i64)"] = None
+                    out.named(f"call ptr @memcpy(ptr {to}, ptr {origin}, {size(nbytes)})")
+                case Block():
+                    self.repeat(step, jobs, scratch)
+                case _:
+                    assert_never(step)
+
+    def repeat(self, block: Block, jobs: Iterator[_Job], scratch: str) -> None:
+        out, size = self.out, self.size
+        start, count, test, body, again, done = map(out.fresh, ("start", "count", "test", "body", "again", "done"))
+        out.do(f"br label %{start}")
+        out.label(start)
+        out.do(f"br label %{count}")
+        out.label(count)
+        iteration = out.value(I64, f"phi i64 [ 0, %{start} ], [ %{again}.next, %{again} ]")
+        out.do(f"br {size.compare('slt', iteration, size(block.most))}, label %{test}, label %{done}")
+        out.label(test)
+        goes_on = constant(BOOL, 1)
+        if block.flag:
+            goes_on = size.compare(
+                "ne" if block.wanted else "eq", out.value(U8, f"load i8, ptr {self.places[block.flag]}"), 0
+            )
+        out.do(f"br {goes_on}, label %{body}, label %{done}")
+        out.label(body)
+        self.run(block.steps, jobs, scratch, iteration)
+        out.do(f"br label %{again}")
+        out.label(again)
+        out.do(f"%{again}.next = add {iteration}, 1")
+        out.do(f"br label %{count}")
+        out.label(done)
 
     def launch(self, launch: Launch, numbers: Sequence[Value], tasks: Value, stride: Value, scratch: str) -> None:
         out, module = self.out, self.module

@@ -1,9 +1,11 @@
 """An OpenCL device as a backend."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
@@ -18,7 +20,7 @@ from tuner.backends.opencl.translate import launch_shape
 from tuner.backends.runtime import inherited_driver
 from tuner.backends.runtime.device import Array, Loaded
 from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.plan import FAULT, Plan
+from tuner.backends.runtime.plan import FAULT, Block, Copy, Launch, Plan, Step
 from tuner.errors import ArgumentError
 
 
@@ -92,6 +94,18 @@ class _Prepared(NamedTuple):
     shape: tuple[tuple[int, ...], tuple[int, ...] | None]
 
 
+class _Block(NamedTuple):
+    """A `Block` at one set of lengths."""
+
+    steps: list["_Step"]
+    most: int
+    flag: str | None
+    wanted: bool
+
+
+_Step = _Prepared | Copy | _Block
+
+
 def _on_queue(queue: Queue, plan: Plan, trial: bool) -> tuple[list[Built], dict[str, cl.Buffer]]:
     """Returns the plan's kernels and constant buffers, created once for each queue."""
     if plan not in queue.loaded:
@@ -102,7 +116,7 @@ def _on_queue(queue: Queue, plan: Plan, trial: bool) -> tuple[list[Built], dict[
 
 
 class OpenClExecutable:
-    """A plan that runs on its last array's queue if that is a device array, and otherwise on the backend's queue.
+    """A plan that runs on the queue of its last device array, or without one on the backend's queue.
 
     `DeviceMemory` has already bound every device array to the call's queue.
     """
@@ -111,24 +125,22 @@ class OpenClExecutable:
         self._backend, self._plan, self._trial, self._lengths = backend, plan, trial, lengths
         self._slots = [slot.at(lengths) for slot in (*plan.inputs, *plan.written)]
         self._temporaries = [lengths[slot.nbytes] for slot in plan.temporaries]
-        self._running = [number for number, launch in enumerate(plan.launches) if lengths[launch.when] > 0]
+        self._has_work = any(not isinstance(step, Launch) or lengths[step.when] > 0 for step in plan.steps)
 
     def run(self, *arrays: Any) -> bool:
         plan, slots = self._plan, self._slots
         if len(arrays) != len(slots):
             return False
-        is_resident = bool(arrays) and isinstance(arrays[-1], DeviceArray)
-        if not all(
-            (is_resident and isinstance(a, DeviceArray)) or s.fits(a) for s, a in zip(slots, arrays, strict=True)
-        ):
+        resident: list[Any] = [array for array in arrays if isinstance(array, DeviceArray)]
+        if not all(isinstance(a, DeviceArray) or s.fits(a) for s, a in zip(slots, arrays, strict=True)):
             return False
-        if not self._running:
+        if not self._has_work:
             return True
-        queue = Queue.of(arrays[-1].queue) if is_resident else self._backend.queue
+        queue = Queue.of(resident[-1].queue) if resident else self._backend.queue
         with queue.driver:
             buffers = self._buffers(queue, arrays)
-            earlier = [event for array in arrays if isinstance(array, DeviceArray) for event in array.events]
-            done = self._launch(queue, buffers, earlier)[-1:]
+            earlier = [event for array in resident for event in array.events]
+            done = self._launch(queue, buffers, earlier, 1)
             for slot, array in zip(plan.written, arrays[len(plan.inputs) :], strict=True):
                 if isinstance(array, DeviceArray):
                     array.events[:] = done  # `add_event` would wait once there are a dozen
@@ -143,34 +155,47 @@ class OpenClExecutable:
 
         def seconds_per_run(runs: int) -> float:
             with queue.driver:
-                events = [event for _ in range(runs) for event in self._launch(queue, buffers, [])]
+                events = [event for _ in range(runs) for event in self._launch(queue, buffers, [], None)]
                 queue.commands.finish()
                 return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9 / runs)
 
         seconds_per_run(1)
         return seconds_per_run
 
-    def _loaded(self, queue: Queue) -> tuple[list[_Prepared], dict[str, cl.Buffer]]:
-        """Returns the plan's launches, constants and filled tables, created once for each queue."""
+    def _loaded(self, queue: Queue) -> tuple[list[_Step], dict[str, cl.Buffer]]:
+        """Returns the plan's steps, constants and filled tables, created once for each queue."""
         if self not in queue.loaded:
-            (kernels, constants), lengths, launches = (
-                _on_queue(queue, self._plan, self._trial),
-                self._lengths,
-                list[_Prepared](),
-            )
-            filling: list[_Prepared] = []
-            for number in self._running:
-                (built, takes_any_group), launch = kernels[number], self._plan.launches[number]
-                signature = launch.signature
+            (kernels, constants), filling = _on_queue(queue, self._plan, self._trial), list[_Step]()
+            steps = list(self._prepared(self._plan.steps, iter(kernels), filling))
+            constants = constants | {
+                slot.name: queue.allocate(self._lengths[slot.nbytes]) for slot in self._plan.tables
+            }
+            list(_enqueued(queue, filling, constants))
+            queue.loaded[self] = steps, constants
+        loaded: tuple[list[_Step], dict[str, cl.Buffer]] = queue.loaded[self]
+        return loaded
+
+    def _prepared(self, steps: Iterable[Step], kernels: Iterator[Built], filling: list[_Step]) -> Iterator[_Step]:
+        """`kernels` has one for each launch. Those that fill tables go to `filling`."""
+        lengths = self._lengths
+        for step in steps:
+            if isinstance(step, Block):
+                yield _Block(list(self._prepared(step.steps, kernels, filling)), lengths[step.most], *step[2:])
+            elif isinstance(step, Copy):
+                if lengths[step.nbytes] > 0:
+                    yield Copy(step.source, step.target, *lengths.of(step[2:]))
+            else:
+                assert isinstance(step, Launch)
+                (built, takes_any_group), signature = next(kernels), step.signature
+                if lengths[step.when] <= 0:
+                    continue
                 items, group = launch_shape(signature, [lengths[extent] for extent, _ in signature.grid])
                 typed = [each.type.dtype.type(lengths[each.size]) for each in signature.sizes]
-                prepared = _Prepared(built, launch.slots, typed, (items, None if takes_any_group else group))
-                (filling if self._plan.fills_tables(launch) else launches).append(prepared)
-            constants = constants | {slot.name: queue.allocate(lengths[slot.nbytes]) for slot in self._plan.tables}
-            _enqueue(queue, filling, constants, [])
-            queue.loaded[self] = launches, constants
-        loaded: tuple[list[_Prepared], dict[str, cl.Buffer]] = queue.loaded[self]
-        return loaded
+                prepared = _Prepared(built, step.slots, typed, (items, None if takes_any_group else group))
+                if self._plan.fills_tables(step):
+                    filling.append(prepared)
+                else:
+                    yield prepared
 
     def _buffers(self, queue: Queue, arrays: Sequence[Any]) -> dict[str, cl.Buffer]:
         plan, buffers = self._plan, {}
@@ -183,27 +208,48 @@ class OpenClExecutable:
                 buffers[slot.name] = queue.allocate(array.nbytes)
         return buffers
 
-    def _launch(self, queue: Queue, given: dict[str, cl.Buffer], earlier: list[cl.Event]) -> list[cl.Event]:
+    def _launch(
+        self, queue: Queue, given: dict[str, cl.Buffer], earlier: list[cl.Event], kept: int | None
+    ) -> list[cl.Event]:
+        """Returns the last `kept` events, or all of them."""
         temporaries = self._plan.temporaries
         with queue.launching:
-            launches, constants = self._loaded(queue)
+            steps, constants = self._loaded(queue)
             allocated = queue.temporaries(self._temporaries)
             buffers = (
                 constants | given | {slot.name: buffer for slot, buffer in zip(temporaries, allocated, strict=True)}
             )
-            return _enqueue(queue, launches, buffers, earlier)
+            queue.last = earlier + queue.last
+            return list(deque(_enqueued(queue, steps, buffers), kept))
 
 
-def _enqueue(
-    queue: Queue, launches: Sequence[_Prepared], buffers: dict[str, cl.Buffer], earlier: list[cl.Event]
-) -> list[cl.Event]:
-    """Each launch waits for the previous one, since a caller's queue may be out-of-order."""
-    awaited, events = earlier + queue.last, []
-    for kernel, slots, sizes, shape in launches:
-        kernel.set_args(*(buffers[name] for name in slots), *sizes)
-        awaited = queue.last = [cl.enqueue_nd_range_kernel(queue.commands, kernel, *shape, wait_for=awaited)]
-        events += awaited
-    return events
+def _enqueued(
+    queue: Queue, steps: Sequence[_Step], buffers: dict[str, cl.Buffer], iteration: int = 0
+) -> Iterator[cl.Event]:
+    """Each command waits for the previous one, since a caller's queue may be out-of-order.
+
+    OpenCL 1.2 has no loop on the device, so the host enqueues each iteration, and reads a block's flag before it.
+    """
+    commands = queue.commands
+    for step in steps:
+        if isinstance(step, _Block):
+            for number in range(step.most):
+                if step.flag:
+                    cl.enqueue_copy(commands, truth := np.zeros(1, bool), buffers[step.flag], wait_for=queue.last)
+                    if bool(truth[0]) != step.wanted:
+                        break
+                yield from _enqueued(queue, step.steps, buffers, number)
+            continue
+        if isinstance(step, Copy):
+            starts = iteration * step.source_step, iteration * step.target_step
+            span: Any = {"byte_count": step.nbytes, "src_offset": starts[0], "dst_offset": starts[1]}
+            ends = buffers[step.target], buffers[step.source]
+            event = cl.enqueue_copy(commands, *ends, **span, wait_for=queue.last)
+        else:
+            step.kernel.set_args(*(buffers[name] for name in step.slots), *step.sizes)
+            event = cl.enqueue_nd_range_kernel(commands, step.kernel, *step.shape, wait_for=queue.last)
+        queue.last = [event]
+        yield event
 
 
 @cache

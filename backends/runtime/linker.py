@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, assert_never
+from typing import Any, NamedTuple, assert_never
 
 from tuner.backends.ir.sizes.functions import either, upper_bound
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import BindCount, Choose, Launch, Plan, Slot, Step
+from tuner.backends.runtime.plan import BindCount, Block, Choose, Copy, Launch, Nested, Plan, Slot, Step
 
 
 class Part(NamedTuple):
@@ -61,7 +61,10 @@ def link(
     slots: dict[int, Slot] = {}
     blocks, steps, kept = _Blocks(Lengths(typical or {})), list[Step](), list[Slot]()
     tables: list[Slot] = []
-    unknown = {count.dim for part in parts for count in part.plan.counts}
+    unknown = {dim for part in parts for wait in part.plan.waits for dim in wait.dims}
+    # The runner hands whole arrays to a nested plan, and takes new ones from it, so those are not in shared blocks.
+    nested = (part for part in parts if any(isinstance(step, Nested) for step in part.plan.steps))
+    apart = {value for part in nested for value in (*part.reads, *part.writes)} - names.keys()
     for number, (plan, reads, writes) in enumerate(parts):
         own = {name: f"{name}.{number}" for name in (*plan.constants, *(count.slot for count in plan.counts))}
         own |= {slot.name: f"{slot.name}.{number}" for slot in plan.tables}
@@ -69,8 +72,11 @@ def link(
         # The runner reads a count from its temporary, which therefore keeps its shape and its dtype.
         kept += [slot._replace(name=own[slot.name]) for slot in plan.temporaries if slot.name in own]
         temporaries = {s.name: blocks.take(s.nbytes, unknown) for s in plan.temporaries if s.name not in own}
-        unknown = unknown - {count.dim for count in plan.counts}
+        unknown = unknown - {dim for wait in plan.waits for dim in wait.dims}
         for slot, value in zip(plan.outputs, writes, strict=True):
+            if value in apart:
+                names[value] = f"value{value}"
+                kept.append(slot._replace(name=names[value]))
             names[value] = names.get(value) or blocks.take(slot.nbytes, unknown)
         arrays = list(zip((*plan.inputs, *plan.outputs), (*reads, *writes), strict=True))
         slots |= {value: slot._replace(name=names[value]) for slot, value in arrays}
@@ -78,7 +84,8 @@ def link(
         renamed = {slot.name: names[value] for slot, value in arrays} | temporaries | own
         steps += [_renamed(step, renamed) for step in plan.steps]
         blocks.free += temporaries.values()
-        blocks.free += [names[value] for value in reads if last_read[value] == number and names[value] in blocks.sizes]
+        spent = (names[value] for value in dict.fromkeys(reads) if last_read[value] == number)
+        blocks.free += [name for name in spent if name in blocks.sizes]
     return Plan(
         inputs=tuple(slots[value] for value in inputs),
         outputs=tuple(slots[value] for value in outputs),
@@ -100,7 +107,7 @@ def extended(plan: Plan, other: Plan, names: Mapping[str, str], when: Size = 1) 
 
     return replace(
         plan,
-        steps=(*plan.steps, *(s._replace(when=either(when, s.when, 0)) if isinstance(s, Launch) else s for s in steps)),
+        steps=(*plan.steps, *(_only_where(when, step) for step in steps)),
         temporaries=(*plan.temporaries, *where_run(other.temporaries)),
         tables=(*plan.tables, *where_run(other.tables)),
         constants={**plan.constants, **{own[name]: table for name, table in other.constants.items()}},
@@ -118,13 +125,32 @@ def with_choices(plan: Plan, chosen: Sequence[Plan]) -> Plan:
     return result
 
 
-def _renamed(step: Step, names: Mapping[str, str]) -> Step:
+def _only_where(when: Size, step: Step) -> Any:
     match step:
-        case Launch(kernel, inner, when):
-            return Launch(kernel, {**names, **{name: names[slot] for name, slot in inner.items()}}, when)
+        case Launch():
+            return step._replace(when=either(when, step.when, 0))
+        case Copy():
+            return step._replace(nbytes=either(when, step.nbytes, 0))
+        case Block(steps, most):  # the launches that fill tables are taken out of it, so they need the condition too
+            return step._replace(steps=tuple(_only_where(when, each) for each in steps), most=either(when, most, 0))
+    return step
+
+
+def _renamed(step: Step, names: Mapping[str, str]) -> Any:
+    match step:
+        case Launch(kernel, _, when):
+            slots = (names.get(slot, slot) for slot in step.slots)  # the error buffer has one name everywhere
+            return Launch(kernel, dict(zip(step.signature.buffers, slots, strict=True)), when)
+        case Copy(source, target):
+            return step._replace(source=names[source], target=names[target])
+        case Block(steps, _, flag):
+            return step._replace(steps=tuple(_renamed(each, names) for each in steps), flag=flag and names[flag])
         case Choose(plan_for, inner):
             return Choose(plan_for, {name: names[slot] for name, slot in inner.items()})
         case BindCount():
             return step._replace(slot=names[step.slot])
+        case Nested(_, _, inputs, outputs):
+            renamed = tuple(slot._replace(name=names[slot.name]) for slot in outputs)
+            return step._replace(inputs=tuple(names[name] for name in inputs), outputs=renamed)
         case _:
             assert_never(step)

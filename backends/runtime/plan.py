@@ -1,7 +1,7 @@
 """What a template returns: kernels to launch, and the memory that they need, as data."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -72,12 +72,47 @@ class Launch(NamedTuple):
         return [self.renamed.get(name, name) for name in self.signature.buffers]
 
 
+class Copy(NamedTuple):
+    """Copies bytes. In iteration n of the innermost `Block`, each end starts n of its steps into its slot."""
+
+    source: str
+    target: str
+    nbytes: Size
+    source_step: Size = 0
+    target_step: Size = 0
+
+    @property
+    def slots(self) -> list[str]:
+        return [self.source, self.target]
+
+
+class Block(NamedTuple):
+    """Steps that a backend repeats `most` times. With a `flag`, a bool, it stops once that is not as `wanted`."""
+
+    steps: tuple["Native", ...]
+    most: Size
+    flag: str | None = None
+    wanted: bool = True
+
+    @property
+    def slots(self) -> list[str]:
+        return [*filter(None, [self.flag]), *(name for step in self.steps for name in step.slots)]
+
+
 class BindCount(NamedTuple):
     """Waits for the launches before it, and takes the last element of an int64 temporary as the length of `dim`."""
 
     dim: Dim
     slot: str
     most: Size
+
+    @property
+    def slots(self) -> list[str]:
+        return [self.slot]
+
+    @property
+    def dims(self) -> list[Dim]:
+        return [self.dim]
 
 
 class Choose(NamedTuple):
@@ -104,10 +139,75 @@ class Check(NamedTuple):
 
     def error(self, lengths: Lengths) -> ArgumentError:
         found = ", ".join(f"{dim} is {lengths[dim]}{origin}" for dim, origin in self.origins)
-        return (IndexRangeError if self.is_index else ArgumentError)(f"{self.message}. In this call {found}")
+        message = f"{self.message}. In this call {found}" if found else self.message
+        return (IndexRangeError if self.is_index else ArgumentError)(message)
 
 
-Step: TypeAlias = Launch | BindCount | Choose
+class Body(NamedTuple):
+    """A plan that runs inside another, and the checks on its lengths."""
+
+    plan: "Plan"
+    reads: tuple[int, ...]  # for each input of the plan, its position among the arguments
+    writes: tuple[int, ...]  # for each result, its position among the outputs of the plan
+    checks: tuple[Check, ...] = ()
+
+
+class Found(NamedTuple):
+    """A length that is known once a `Nested` step has run: that of an axis of one of its outputs."""
+
+    dim: Dim
+    output: int
+    axis: int
+
+
+class Repeat(NamedTuple):
+    """How a loop runs its body.
+
+    The loop's inputs are the initial states, the arrays that it scans, and others. The body takes the states, a row of
+    each scanned array, and the others. It returns the next states, then rows, which the loop stacks.
+    """
+
+    states: int
+    scanned: int
+    most: Size
+    tests: bool  # the first state is a bool, and the loop stops when that is false
+
+
+class Nested(NamedTuple):
+    """A loop or a branch that the runner runs, since its lengths are bound or checked each time that a body starts.
+
+    Without `repeat` it is a branch: its first input chooses the first body if it is true, and the second otherwise.
+    """
+
+    bodies: tuple[Body, ...]
+    repeat: Repeat | None
+    inputs: tuple[str, ...]
+    outputs: tuple[Slot, ...]
+    found: tuple[Found, ...] = ()
+
+    @property
+    def slots(self) -> list[str]:
+        return [*self.inputs, *(slot.name for slot in self.outputs)]
+
+    @property
+    def dims(self) -> list[Dim]:
+        return [each.dim for each in self.found]
+
+
+Native: TypeAlias = Launch | Copy | Block
+"""What a backend runs back to back."""
+Wait: TypeAlias = BindCount | Nested
+"""What the runner does between the stages of a plan."""
+Step: TypeAlias = Native | Wait | Choose
+
+
+def launches_of(steps: Iterable[Step]) -> Iterator[Launch]:
+    """In order, with those in blocks."""
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step
+        elif isinstance(step, Block):
+            yield from launches_of(step.steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +225,11 @@ class Plan:
 
     @cached_property
     def launches(self) -> tuple[Launch, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Launch))
+        return tuple(launches_of(self.steps))
+
+    @cached_property
+    def waits(self) -> tuple[Wait, ...]:
+        return tuple(step for step in self.steps if isinstance(step, BindCount | Nested))
 
     @cached_property
     def counts(self) -> tuple[BindCount, ...]:

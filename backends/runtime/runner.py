@@ -1,7 +1,7 @@
 """Runs a Plan, and allocates its outputs.
 
 A backend runs launches back to back, with no way to wait for a count. So a plan is cut into stages at each
-`BindCount`, and the runner holds the temporaries that one stage hands to a later one.
+`Wait`, and the runner holds the temporaries that one stage hands to a later one.
 """
 
 from collections import Counter
@@ -16,9 +16,9 @@ from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
 from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.runtime.device import Array, Backend, Executable, Loaded
 from tuner.backends.runtime.linker import with_choices
-from tuner.backends.runtime.memory import HOST, Memory
-from tuner.backends.runtime.plan import FAULT, BindCount, Check, Choose, Launch, Plan, Slot
-from tuner.errors import IndexRangeError
+from tuner.backends.runtime.memory import HOST, Memory, is_on_device
+from tuner.backends.runtime.plan import FAULT, BindCount, Check, Nested, Plan, Repeat, Slot, Step, Wait
+from tuner.errors import ArgumentError, IndexRangeError
 
 KEPT_SIZES = 64
 Given = tuple[tuple[Size, int], ...]
@@ -37,7 +37,8 @@ class Bound(NamedTuple):
 class _Stage(NamedTuple):
     plan: Plan
     bound: Callable[[Given], Bound]
-    then: BindCount | None
+    then: Wait | None
+    bodies: Sequence["Runner"]  # of a `Nested` step
 
 
 class Runner:
@@ -45,9 +46,12 @@ class Runner:
         """Each of the `checks` is made as soon as its lengths are known. A `trial` ignores out-of-range indices."""
         self.plan, self._trial, self._stages = plan, trial, list[_Stage]()
         for number, (part, then) in enumerate(_stages(plan)):
-            later = {count.dim for count in plan.counts[number:]}
+            later = {dim for wait in plan.waits[number:] for dim in wait.dims}
             ready = [check for check in checks if not check.needs_any(later)]
-            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(_Binder(backend, part, trial, ready)), then))
+            checks = [check for check in checks if check.needs_any(later)]
+            nested = then.bodies if isinstance(then, Nested) else ()
+            bodies = [Runner(backend, body.plan, trial, body.checks) for body in nested]
+            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(_Binder(backend, part, trial, ready)), then, bodies))
 
     def bound(self, given: Given = ()) -> Bound:
         """The first stage, which is the whole plan unless that waits for a count."""
@@ -81,13 +85,23 @@ class Runner:
         """Returns every array that outlives a stage, by name, and the stages."""
         arrays = {slot.name: array for slot, array in zip(self.plan.inputs, inputs, strict=True)}
         targets, stages = {self.plan.outputs[position].name: array for position, array in offered.items()}, []
-        for plan, bound, then in self._stages:
+        for plan, bound, then, bodies in self._stages:
             stages.append(bound(given))
-            own = {n: targets[slot.name] for n, slot in enumerate(plan.outputs) if slot.name in targets}
-            outputs = self._run_stage(stages[-1], [arrays[slot.name] for slot in plan.inputs], own, memory)
-            arrays.update(zip((slot.name for slot in plan.outputs), outputs, strict=True))
-            if then:
+            if plan.steps or plan.outputs:
+                own = {n: targets[slot.name] for n, slot in enumerate(plan.outputs) if slot.name in targets}
+                outputs = self._run_stage(stages[-1], [arrays[slot.name] for slot in plan.inputs], own, memory)
+                arrays.update(zip([slot.name for slot in plan.outputs], outputs, strict=True))
+            if isinstance(then, BindCount):
                 given += ((then.dim, int(memory.fetch(arrays[then.slot][-1:])[0])),)
+            elif then:
+                read = [arrays[name] if name in arrays else self.plan.constants[name] for name in then.inputs]
+                if then.repeat:
+                    outputs = _repeated(then, then.repeat, bodies[0], read, memory, given)
+                else:
+                    number = int(not memory.fetch(read[0]))
+                    outputs = _run_body(then, number, bodies[number], read[1:], memory, given)
+                arrays.update(zip([slot.name for slot in then.outputs], outputs, strict=True))
+                given += _found(then, outputs)
         return arrays, stages
 
     def _run_stage(self, stage: Bound, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> list[Any]:
@@ -103,6 +117,61 @@ class Runner:
         if not self._trial:
             raise_fault(faults)
         return outputs
+
+
+def _found(step: Nested, outputs: Sequence[Any]) -> Given:
+    """The lengths that these, the step's first outputs, give."""
+    return tuple([(dim, outputs[n].shape[axis]) for dim, n, axis in step.found if n < len(outputs)])
+
+
+def _copied(array: Any, memory: Memory) -> Any:
+    copy = (memory if is_on_device(array) else HOST).empty(array.shape, array.dtype.name)
+    memory.copy(copy, array)
+    return copy
+
+
+def _run_body(
+    step: Nested, number: int, runner: Runner, arguments: Sequence[Any], memory: Memory, given: Given
+) -> list[Any]:
+    """A body's results, each in an array of its own."""
+    _, reads, writes, _ = step.bodies[number]
+    outputs = runner([arguments[position] for position in reads], {}, memory, given)
+    return [_copied(outputs[n], memory) if n in writes[:place] else outputs[n] for place, n in enumerate(writes)]
+
+
+def _repeated(
+    step: Nested, repeat: Repeat, runner: Runner, inputs: Sequence[Any], memory: Memory, given: Given
+) -> list[Any]:
+    """Runs a loop, and returns its outputs."""
+    count, others, lengths = repeat.states, repeat.states + repeat.scanned, Lengths(given)
+    states, stacked = inputs[:count], list[list[Any]]()
+    while len(stacked) < lengths[repeat.most] and (not repeat.tests or memory.fetch(states[0])):
+        rows = (_row(array, len(stacked), memory) for array in inputs[count:others])
+        fitted = (memory.fitted(row, Slot("", row.shape, row.dtype.name)) for row in rows)
+        results = _run_body(step, 0, runner, [*states, *fitted, *inputs[others:]], memory, given + _found(step, states))
+        states = results[:count]
+        stacked.append(results[count:])
+    outputs = list(states) if stacked else [_copied(state, memory) for state in states]
+    for dim, n, axis in step.found:
+        lengths[dim] = outputs[n].shape[axis] if n < count else _stacked_length(stacked, n - count, axis)
+    for n, slot in enumerate(step.outputs[count:]):
+        outputs.append(memory.empty(lengths.of(slot.shape), slot.dtype))
+        for number, results in enumerate(stacked):
+            if results[n].shape != stacked[0][n].shape:
+                raise ArgumentError(
+                    f"a loop's result has shape {results[n].shape} in iteration {number}, and {stacked[0][n].shape} in "
+                    "the first, so it cannot be stacked; carry it as a state instead"
+                )
+            memory.copy(_row(outputs[-1], number, memory), results[n])
+    return outputs
+
+
+def _stacked_length(stacked: Sequence[Sequence[Any]], result: int, axis: int) -> int:
+    return stacked[0][result].shape[axis - 1] if axis and stacked else len(stacked)
+
+
+def _row(array: Any, number: int, memory: Memory) -> Any:
+    return memory.viewed(array[number : number + 1] if array.size else array, array.shape[1:], array.dtype)
 
 
 def new_faults(stage: Bound) -> list[Array]:
@@ -147,33 +216,38 @@ def _arguments(stage: Bound, arrays: Mapping[str, Any]) -> list[Any]:
     return [*inputs, *new_faults(stage), *outputs]
 
 
-def _stages(plan: Plan) -> Iterator[tuple[Plan, BindCount | None]]:
-    """Splits a plan into stages at each `BindCount`.
+def _stages(plan: Plan) -> Iterator[tuple[Plan, Wait | None]]:
+    """Splits a plan into stages at each `Wait`.
 
-    A slot that outlives a stage is an output of the first stage that uses it, and an input of later ones.
+    A slot that outlives a stage is an output of the first stage or `Nested` step that uses it, and an input of later
+    ones.
     """
-    if not plan.counts:
+    if not plan.waits:
         yield plan, None
         return
-    stages: list[list[Launch | Choose]] = [[]]
+    stages: list[list[Step]] = [[]]
     for step in plan.steps:
-        if isinstance(step, BindCount):
+        if isinstance(step, BindCount | Nested):
             stages.append([])
         else:
             stages[-1].append(step)
     used = [{name for step in stage for name in step.slots} for stage in stages]
-    uses = Counter([*(name for names in used for name in names), *(count.slot for count in plan.counts)])
+    uses = Counter(name for names in (*used, *(wait.slots * 2 for wait in plan.waits)) for name in names)
     used[-1] |= {slot.name for slot in plan.outputs if not uses[slot.name]}  # no kernel writes an empty one
     ready, waiting = list(plan.inputs), [*plan.outputs, *(slot for slot in plan.temporaries if uses[slot.name] > 1)]
-    for stage, names, then in zip(stages, used, [*plan.counts, None], strict=True):
+    for stage, names, then in zip(stages, used, [*plan.waits, None], strict=True):
+        made = {slot.name: slot for slot in then.outputs} if isinstance(then, Nested) else {}
+        needed = names.union(then.inputs) if isinstance(then, Nested) else names
+        outputs = tuple(slot for slot in waiting if slot.name in needed)
         part = replace(
             plan,
             inputs=tuple(slot for slot in ready if slot.name in names),
-            outputs=tuple(slot for slot in waiting if slot.name in names),
+            outputs=outputs,
             steps=tuple(stage),
             temporaries=tuple(slot for slot in plan.temporaries if slot.name in names and uses[slot.name] == 1),
             tables=tuple(slot for slot in plan.tables if slot.name in names),
             constants={name: table for name, table in plan.constants.items() if name in names},
         )
-        ready, waiting = [*ready, *part.outputs], [slot for slot in waiting if slot.name not in names]
+        ready = [*ready, *outputs, *made.values()]
+        waiting = [slot for slot in waiting if slot.name not in needed and slot.name not in made]
         yield part, then

@@ -13,16 +13,27 @@ from tuner.templates.operators.ufuncs import DEFINITIONS
 PATH = Path(__file__).parents[2] / "docs" / "reference.md"
 _SECTIONS = {
     "resizing": "Resizing",
+    "sampling": "Sampling",
     "selecting": "Selecting",
     "arithmetic": "Arithmetic",
+    "trigonometry": "Trigonometric and hyperbolic functions",
     "logic": "Comparison and logic",
     "transforming": "Dtypes and shapes",
     "joining": "Joining and repeating",
     "indexing": "Indices",
-    "counting": "Ranges, triangles and running sums",
+    "scattering": "Scatters",
+    "rearranging": "Rolls, windows, diagonals and sequences",
+    "sparse": "Sparse tensors",
+    "ordering": "Order",
+    "counting": "Ranges, triangles and running totals",
     "reducing": "Reductions",
     "contracting": "Products and convolutions",
+    "summation": "Einstein summation",
+    "fourier": "Fourier transforms",
     "pooling": "Pooling",
+    "recurrent": "Recurrent layers",
+    "control": "Branches and loops",
+    "random": "Random numbers",
 }
 _HEAD = """# Operator reference
 

@@ -24,3 +24,19 @@ class Positions(Operator):
     def reference(self, *operands: Array) -> Array:
         positions = np.argwhere(operands[0]).astype(np.int64)
         return positions.T if self.transposed else positions
+
+
+@dataclass(frozen=True)
+class AsLength(Operator):
+    """An empty array of (n, 0), for an int64 n. It makes a value into a length."""
+
+    is_anchor = True
+    copies_bits = True
+    finds_count = True
+
+    @property
+    def name(self) -> str:
+        return "as_length"
+
+    def reference(self, *operands: Array) -> Array:
+        return np.empty((max(int(operands[0]), 0), 0), np.int64)

@@ -1,7 +1,7 @@
 """The combining step of reductions. A state is the running value and, for argmax and argmin, its index."""
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import bitcast, maximum, minimum, select
+from tuner.backends.ir.expressions import bitcast, maximum, minimum, select, shuffle
 from tuner.backends.ir.grammar import Const, Expr, Type
 from tuner.templates.operators.elementwise import bits_of
 from tuner.templates.operators.identities import neutral
@@ -14,9 +14,11 @@ def identity_element(kind: str, of: Type) -> Expr:
 
 
 def combined(kind: str, a: Expr, b: Expr) -> Expr:
-    """Combines two values by sum, max or min. Integers wrap, and NaN propagates."""
+    """Combines two values by sum, prod, max or min. Integers wrap, and NaN propagates."""
     if kind == "sum":
         return a + b if a.type.kind == "f" else bitcast(bits_of(a) + bits_of(b), a.type)
+    if kind == "prod":
+        return a * b if a.type.kind == "f" else bitcast(bits_of(a) * bits_of(b), a.type)
     if a.type.kind == "f":
         return select(_beats(kind, a, b) | a.ne(a), a, b)
     result = (maximum if kind == "max" else minimum)(a, b)
@@ -34,6 +36,14 @@ def merged(k: Builder, kind: str, a: State, b: State, in_order: bool = False) ->
         better, equal = better | (y.ne(y) & x.eq(x)), equal | (x.ne(x) & y.ne(y))
     wins = k.let(better if in_order else better | (equal & (j < i)))
     return k.let(select(wins, y, x)), k.let(select(wins, j, i))
+
+
+def across_lanes(k: Builder, kind: str, state: State) -> State:
+    """Merges the lanes of a state, by a tree reduction."""
+    while half := state[0].type.lanes // 2:
+        low, high = (tuple(k.let(shuffle([x], range(n, n + half))) for x in state) for n in (0, half))
+        state = merged(k, kind, low, high)
+    return state
 
 
 def _beats(kind: str, a: Expr, b: Expr) -> Expr:

@@ -1,6 +1,6 @@
-"""exp, expm1, log, log1p, tanh, sigmoid, erf, the normal distribution and pow on vectors of f32 or f64.
+"""Exponentials, logarithms, hyperbolic functions, sigmoid, erf, the normal distribution and pow, in f32 or f64.
 
-They use only the four basic operations, each with its own rounding, so every lane on every device gets the same bits.
+They use only the basic operations, each with its own rounding, so every lane on every device gets the same bits.
 Only softmax's `scaled_exp` may fuse a multiplication with an addition.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import bitcast, convert, floor, select
+from tuner.backends.ir.expressions import bitcast, convert, floor, select, sqrt
 from tuner.backends.ir.grammar import I32, Const, Expr
 from tuner.backends.runtime.device import Array
 from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit, with_sign_of
@@ -120,6 +120,40 @@ def expm1(k: Builder, x: Expr) -> Expr:
 def tanh(k: Builder, x: Expr) -> Expr:
     growth = _expm1_from_parts(k, *_exp_parts(k, k.let(_at_most(k.let(magnitude(x)), 4 * _format(x).saturated) * 2.0)))
     return with_sign_of(magnitude(growth / (growth + 2.0)), x)
+
+
+def sinh(k: Builder, x: Expr) -> Expr:
+    p, first, second = _exp_parts(k, size := k.let(_at_most(k.let(magnitude(x)), _format(x).overflow + 1)))
+    growth = _expm1_from_parts(k, p, first, second)
+    near, far = (growth + growth / (growth + 1.0)) * 0.5, (p + 1.0) * first * (second * 0.5)
+    return with_sign_of(magnitude(select(size > 4 * _format(x).saturated, far, near)), x)
+
+
+def cosh(k: Builder, x: Expr) -> Expr:
+    p, first, second = _exp_parts(k, k.let(_at_most(k.let(magnitude(x)), _format(x).overflow + 1)))
+    half = k.let((p + 1.0) * first * (second * 0.5))
+    return half + 0.25 / half
+
+
+def _log_of_growth(k: Builder, x: Expr, growth: Expr) -> Expr:
+    """log(1 + growth), where that is log(2 * x) for a large x, whose square would overflow in `growth`."""
+    is_large = k.let(x > 2.0 ** (_format(x).fraction_bits + 4))
+    return log1p(k, k.let(select(is_large, x, growth))) + select(is_large, Const(x.type, math.log(2)), 0.0)
+
+
+def arcsinh(k: Builder, x: Expr) -> Expr:
+    size, square = k.let(magnitude(x)), k.let(x * x)
+    return with_sign_of(magnitude(_log_of_growth(k, size, size + square / (sqrt(square + 1.0) + 1.0))), x)
+
+
+def arccosh(k: Builder, x: Expr) -> Expr:
+    above = k.let(x - 1.0)
+    return select(x < 1.0, math.nan, _log_of_growth(k, x, above + sqrt(above * (x + 1.0))))
+
+
+def arctanh(k: Builder, x: Expr) -> Expr:
+    size = k.let(magnitude(x))
+    return with_sign_of(magnitude(log1p(k, k.let((size + size) / (1.0 - size))) * 0.5), x)
 
 
 def sigmoid(k: Builder, x: Expr) -> Expr:

@@ -8,7 +8,7 @@ import numpy as np
 
 def neutral(kind: str, dtype: np.dtype[Any]) -> float:
     """The value that changes no result."""
-    if kind == "sum":
-        return 0
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
     lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return lowest if kind.endswith("max") else highest

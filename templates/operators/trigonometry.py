@@ -1,8 +1,8 @@
-"""sin and cos on vectors of f32 or f64, accurate for arguments of any size.
+"""sin, cos, tan and their inverses on vectors of f32 or f64, accurate for arguments of any size.
 
-Each writes |x| as n * pi / 2 + r with |r| <= pi / 4, and evaluates a series in r. Small arguments are reduced by
-Cody and Waite's method, and large ones by Payne and Hanek's. The choice is made for each lane, and both use only basic
-operations, so every lane on every device gets the same bits.
+The first three write |x| as n * pi / 2 + r with |r| <= pi / 4, and evaluate a series in r. Small arguments are reduced
+by Cody and Waite's method, and large ones by Payne and Hanek's. The choice is made for each lane, and both use only
+basic operations, so every lane on every device gets the same bits.
 """
 
 import math
@@ -13,9 +13,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import bitcast, convert, count, select
+from tuner.backends.ir.expressions import bitcast, convert, count, select, sqrt
 from tuner.backends.ir.grammar import U32, U64, Const, Expr
-from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit
+from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit, with_sign_of
 from tuner.templates.operators.functions import polynomial
 
 _WORD = (1 << 32) - 1
@@ -30,11 +30,12 @@ class _Format(NamedTuple):
     words: int  # of 32 bits, in the fixed-point product for a large one
     sine_terms: int
     cosine_terms: int
+    arctan_terms: int
 
 
 # The float that is nearest to a multiple of pi / 2 leaves an r of 2^-30 in f32, and of 2^-61 in f64. There are enough
 # pieces and words for all digits of that r.
-_FORMATS = {32: _Format(23, 127, 12, 5, 3, 4, 4), 64: _Format(52, 1023, 20, 4, 6, 8, 7)}
+_FORMATS = {32: _Format(23, 127, 12, 5, 3, 4, 4, 8), 64: _Format(52, 1023, 20, 4, 6, 8, 7, 19)}
 
 
 def sin(k: Builder, x: Expr) -> Expr:
@@ -45,20 +46,61 @@ def cos(k: Builder, x: Expr) -> Expr:
     return _sine(k, k.let(magnitude(x)), 1)
 
 
+def tan(k: Builder, x: Expr) -> Expr:
+    n, sine, cosine = _reduced(k, size := k.let(magnitude(x)))
+    is_even = k.let((n & 1).eq(0))
+    value = select(is_even, sine, 0.0 - cosine) / select(is_even, cosine, sine)
+    return select(size < math.inf, bitcast(bits_of(value) ^ (bits_of(x) & sign_bit(x)), x.type), math.nan)
+
+
+def arctan2(k: Builder, y: Expr, x: Expr) -> Expr:
+    """By symmetry the ratio is at most 1, and by the addition formula then at most tan(pi / 8)."""
+    across, up = k.let(magnitude(x)), k.let(magnitude(y))
+    is_steep = k.let(up > across)
+    low, high = k.let(select(is_steep, across, up)), k.let(select(is_steep, up, across))
+    ratio = k.let(select(high.eq(0.0) & low.eq(0.0), 0.0, select(low.eq(high), 1.0, low / high)))
+    is_far = k.let(ratio > math.tan(math.pi / 8))
+    z = k.let(select(is_far, (ratio - 1.0) / (ratio + 1.0), ratio))
+    square, terms = k.let(z * z), range(_FORMATS[x.type.bits].arctan_terms)
+    near = k.let(z + z * square * polynomial(k, square, [(-1) ** (term + 1) / (2 * term + 3) for term in terms]))
+    angle = k.let(select(is_far, near + math.pi / 4, near))
+    angle = k.let(select(is_steep, math.pi / 2 - angle, angle))
+    return with_sign_of(magnitude(select((bits_of(x) & sign_bit(x)).ne(0), math.pi - angle, angle)), y)
+
+
+def arctan(k: Builder, x: Expr) -> Expr:
+    return arctan2(k, x, Const(x.type, 1.0))
+
+
+def arcsin(k: Builder, x: Expr) -> Expr:
+    return arctan2(k, x, k.let(sqrt((1.0 - x) * (x + 1.0))))
+
+
+def arccos(k: Builder, x: Expr) -> Expr:
+    return arctan2(k, k.let(sqrt((1.0 - x) * (x + 1.0))), x)
+
+
 def _sine(k: Builder, x: Expr, quadrants: int) -> Expr:
     """sin(x + quadrants * pi / 2), for an x that is not negative."""
+    n, sine, cosine = _reduced(k, x)
+    quadrant = k.let(n + quadrants)
+    value = select((quadrant & 1).eq(0), sine, cosine)
+    signed = bitcast(bits_of(value) ^ ((quadrant & 2) << x.type.bits - 2), x.type)
+    return k.let(select(x < math.inf, signed, math.nan))
+
+
+def _reduced(k: Builder, x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Returns n, sin(r) and cos(r), for an x that is not negative."""
     form = _FORMATS[x.type.bits]
     n, r = (k.variable(value, name) for value, name in zip(_reduce_small(k, x), ("quadrant", "angle"), strict=True))
     is_large = k.let(x > 1.5 * 2**form.quadrant_bits)
     with k.when(count(is_large) > 0 if x.type.lanes > 1 else is_large):
         for variable, value in zip((n, r), _reduce_large(k, x), strict=True):
             k.assign(variable, select(is_large, value, variable))
-    square, quadrant = k.let(r * r), k.let(n + quadrants)
+    square = k.let(r * r)
     odd = polynomial(k, square, [(-1) ** (term + 1) / math.factorial(2 * term + 3) for term in range(form.sine_terms)])
     even = polynomial(k, square, [(-1) ** term / math.factorial(2 * term + 4) for term in range(form.cosine_terms)])
-    value = select((quadrant & 1).eq(0), r + r * square * odd, 1.0 - (square * 0.5 - square * square * even))
-    signed = bitcast(bits_of(value) ^ ((quadrant & 2) << x.type.bits - 2), x.type)
-    return k.let(select(x < math.inf, signed, math.nan))
+    return n, k.let(r + r * square * odd), k.let(1.0 - (square * 0.5 - square * square * even))
 
 
 def _reduce_small(k: Builder, x: Expr) -> tuple[Expr, Expr]:

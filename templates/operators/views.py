@@ -43,7 +43,7 @@ class Transpose(View):
 
 @dataclass(frozen=True)
 class Slice(View):
-    """NumPy's basic indexing, and broadcasting."""
+    """NumPy's basic indexing, broadcasting, and sliding windows, in which two axes run along one of the operand."""
 
     sources: Sources
     starts: Shape = field(metadata=EXTENT)
@@ -59,7 +59,7 @@ class Slice(View):
         positions: Array
         for source, positions in zip(self.sources, np.indices(self.shape, sparse=True), strict=True):
             if source:
-                index[source[0]] += positions * source[1]
+                index[source[0]] = index[source[0]] + positions * source[1]
         return np.broadcast_to(operands[0][tuple(index)], self.shape)
 
 

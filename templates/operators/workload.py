@@ -45,6 +45,8 @@ class Operator:
     copies_bits: ClassVar[bool] = False
     finds_count: ClassVar[bool] = False
     """Whether one length of its result depends on the data."""
+    is_control: ClassVar[bool] = False
+    """Whether it is a loop, a branch or a result of one. Those have no reference, and are in no kernel."""
     weights: ClassVar[int | None] = None
     """The index of the operand that an algorithm may pack, if it is a constant."""
 

@@ -20,7 +20,7 @@ from tuner.templates.operators.tolerances import (
 )
 from tuner.templates.operators.workload import Epilogue, Operator
 
-Kind = Literal["sum", "max", "min", "argmax", "argmin"]
+Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
 
 _ROUNDINGS = 64
 """An upper bound on the roundings between an element and the sum, for any length and config."""
@@ -44,13 +44,26 @@ class Reduce(OverAxes):
 
     def reference(self, *operands: Array) -> Array:
         (x,) = operands
-        if self.kind == "sum":
-            return np.asarray(widened(x).sum(self.axes, keepdims=True), x.dtype)
+        if self.kind in ("sum", "prod"):
+            return np.asarray(getattr(widened(x), self.kind)(self.axes, keepdims=True)).astype(x.dtype)
         return np.asarray(getattr(x, self.kind)(self.axes[0] if "arg" in self.kind else self.axes, keepdims=True))
 
     def summation(self, shapes: Sequence[Shape]) -> Summation | None:
         terms = math.prod(shapes[0][axis] for axis in self.axes)
         return Summation(lambda x: x.sum(self.axes, keepdims=True), terms, _ROUNDINGS) if self.kind == "sum" else None
+
+    def bounds(self, *operands: Array) -> Bounds | None:
+        """A product has a rounding for each factor. Some order of its factors may overflow, or underflow."""
+        (x,) = operands
+        if self.kind != "prod" or x.dtype.kind != "f":
+            return super().bounds(x)
+        exact, limits = widened(x).prod(self.axes, keepdims=True), np.finfo(x.dtype)
+        largest = np.maximum(finite_magnitudes(x), 1).prod(self.axes, keepdims=True)
+        size, factors = abs(exact) + largest * float(limits.tiny / limits.eps), x.size // max(exact.size, 1)
+        zero_times_infinity = np.isinf(x).any(self.axes, keepdims=True) & (abs(x) < 1).any(self.axes, keepdims=True)
+        return unbounded_where(
+            may_overflow(largest, x.dtype) | zero_times_infinity, around(exact, size, factors, x.dtype)
+        )
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import convert, lane_values, minimum, select, shuffle
+from tuner.backends.ir.expressions import convert, lane_values, minimum, select
 from tuner.backends.ir.grammar import I32, I64, Const, Expr, Index, Type, Var, splat
 from tuner.backends.ir.sizes.symbols import Size, is_nonnegative
-from tuner.templates.lowering.folds import State, identity_element, merged
+from tuner.templates.lowering.folds import State, across_lanes, identity_element, merged
 from tuner.templates.operators.elementwise import magnitude
 
 _RUN = 4
@@ -182,10 +182,7 @@ class Sweep:
         k, team = self.k, self.vectors.team
         while len(states) > 1:
             states = [merged(k, kind, a, b) for a, b in zip(states[::2], states[1::2], strict=True)]
-        state = states[0]
-        while half := state[0].type.lanes // 2:
-            low, high = (tuple(k.let(shuffle([x], range(n, n + half))) for x in state) for n in (0, half))
-            state = merged(k, kind, low, high)
+        state = across_lanes(k, kind, states[0])
         if team == 1:
             return state
         shared = [k.allocate("shared", x.type, team, "local") for x in state]

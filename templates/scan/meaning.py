@@ -1,6 +1,7 @@
-"""What a running sum computes."""
+"""What running sums and products compute."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +14,12 @@ class Cumsum(Operator):
     axis: int
     is_anchor = True
     epilogue = Epilogue.SAME_ORDER
+    function: ClassVar[str] = "add"
 
     def reference(self, *operands: Array) -> Array:
-        return np.cumsum(operands[0], self.axis, operands[0].dtype)
+        return np.asarray(getattr(np, self.function).accumulate(operands[0], self.axis, operands[0].dtype))
+
+
+@dataclass(frozen=True)
+class Cumprod(Cumsum):
+    function = "multiply"

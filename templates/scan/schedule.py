@@ -1,10 +1,12 @@
-"""Running sums. Each item walks down the summed axis with a block of columns."""
+"""Running sums and products. Each item walks down the summed axis with a block of columns."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, minimum
@@ -46,10 +48,14 @@ class CumsumAlgorithm(Algorithm[Knobs]):
         return next(node for node in self.workload.nodes if node.op.is_anchor)
 
     @cached_property
+    def op(self) -> Cumsum:
+        assert isinstance(self.node.op, Cumsum)
+        return self.node.op
+
+    @cached_property
     def groups(self) -> list[range]:
         """The axes before the summed one, that one, and those after it."""
-        assert isinstance(self.node.op, Cumsum)
-        axis = self.node.op.axis
+        axis = self.op.axis
         return [range(axis), range(axis, axis + 1), range(axis + 1, len(self.node.shape))]
 
     @cached_property
@@ -81,6 +87,7 @@ class CumsumAlgorithm(Algorithm[Knobs]):
             Accessor.bind(inline(self.workload, self.node.operands[0], self.strides), self.groups),
             Writer.bind(output_map.after, self.outputs, self.groups),
             self.node.dtype,
+            Ufunc(self.op.function),
             self.extents[1],
             self.extents[0 if knobs.tile else 2],
             knobs,
@@ -89,15 +96,17 @@ class CumsumAlgorithm(Algorithm[Knobs]):
         return self.finish(binder, [kernel])
 
 
-def _additive_identity(of: Type) -> Expr:
-    """The identity of addition. For floats it is -0.0, which preserves the sign of either zero."""
-    return bitcast(Const(of.unsigned, (of.kind == "f") << of.bits - 1), of)
+def _identity(combine: Ufunc, of: Type) -> Expr:
+    """For a sum of floats it is -0.0, which preserves the sign of either zero."""
+    value = np.array(-0.0 if combine.function == "add" else 1).astype(of.dtype)
+    return bitcast(Const(of.unsigned, int(value.view(of.unsigned.dtype))), of)
 
 
 def _kernel(
     source: Accessor,
     result: Writer,
     dtype: str,
+    combine: Ufunc,
     length: Index,
     width: Index,
     knobs: Knobs,
@@ -109,10 +118,10 @@ def _kernel(
         left = k.let(column * knobs.block)
         used = lanes if knobs.block == lanes else k.let(minimum(width - left, knobs.block))
         with k.loop("x", 0, used, lanes) as x:
-            k.store(totals, x, _additive_identity(element.times(lanes)))
+            k.store(totals, x, _identity(combine, element.times(lanes)))
         with k.loop("step", 0, length) as step, k.loop("x", 0, used, lanes) as x:
             at = [plane, step, k.let(minimum(left + x, width - lanes))]
-            total = k.let(Ufunc("add").compute(k, dtype, k.load(totals, x, lanes), source.read(k, at, lanes)))
+            total = k.let(combine.compute(k, dtype, k.load(totals, x, lanes), source.read(k, at, lanes)))
             k.store(totals, x, total)
             result.write(k, at, total)
     return k.finish()
@@ -122,6 +131,7 @@ def _staged(
     source: Accessor,
     result: Writer,
     dtype: str,
+    combine: Ufunc,
     length: Index,
     planes: Index,
     knobs: Knobs,
@@ -142,7 +152,7 @@ def _staged(
                 yield [top + i // steps, start + i % steps, 0], k.let(i + i // steps + 1)
 
         with k.loop("row", local_id, rows, across * down) as row:
-            k.store(tile, row * (steps + 1), _additive_identity(element))
+            k.store(tile, row * (steps + 1), _identity(combine, element))
         with k.loop("start", 0, length, steps) as start:
             for at, offset in elements(start):
                 k.store(tile, offset, source.read(k, at))
@@ -151,7 +161,7 @@ def _staged(
                 first = k.let(row * (steps + 1))
                 total = k.variable(k.load(tile, first), "total")
                 with k.loop("step", first + 1, first + 1 + minimum(length - start, steps)) as step:
-                    k.assign(total, Ufunc("add").compute(k, dtype, total, k.load(tile, step)))
+                    k.assign(total, combine.compute(k, dtype, total, k.load(tile, step)))
                     k.store(tile, step, total)
                 k.store(tile, first, total)
             k.barrier()

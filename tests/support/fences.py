@@ -9,6 +9,7 @@ import numpy as np
 
 from tuner.backends.cpu.jit import Library, build_object
 from tuner.backends.cpu.translate import translate
+from tuner.backends.runtime.plan import Block
 from tuner.backends.targets import backend_for, resolve
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -26,6 +27,11 @@ def fenced(array, at_end):
     return copy
 
 
+def _unrolled(steps, lengths):
+    for step in steps:
+        yield from list(_unrolled(step.steps, lengths)) * lengths[step.most] if isinstance(step, Block) else [step]
+
+
 class Fenced:
     """Runs a CPU's plan twice: with a fence before each array, table, temporary and scratch buffer, then after."""
 
@@ -33,9 +39,9 @@ class Fenced:
         self.cpu = backend_for(resolve(target, 1)).cpu
 
     def load(self, plan, trial=False):
-        libraries = [
-            Library(build_object(translate(each.kernel, self.cpu), self.cpu), ["kernel"]) for each in plan.launches
-        ]
+        libraries = {
+            each: Library(build_object(translate(each, self.cpu), self.cpu), ["kernel"]) for each in plan.kernels
+        }
         return lambda lengths: SimpleNamespace(run=partial(self._run, plan, libraries, lengths))
 
     def _run(self, plan, libraries, lengths, *arrays):
@@ -45,7 +51,7 @@ class Fenced:
         } | dict(plan.constants)
         for at_end in (False, True):
             held = {name: fenced(array, at_end) for name, array in given.items()}
-            for launch, library in zip(plan.launches, libraries, strict=True):
+            for launch in _unrolled(plan.steps, lengths):
                 if lengths[launch.when] <= 0:
                     continue
                 sizes = lengths.of(nbytes for nbytes, _ in launch.signature.scratch)
@@ -57,7 +63,7 @@ class Fenced:
                 ]
                 words = np.array([*words, *(each.ctypes.data - base for each in scratch)], np.int64)
                 for task in range(lengths[launch.kernel.grid[0].extent]):
-                    _Kernel(library["kernel"])(words.ctypes.data, task, base)
+                    _Kernel(libraries[launch.kernel]["kernel"])(words.ctypes.data, task, base)
         for slot in plan.written:
             given[slot.name][...] = held[slot.name]
         return True

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, assert_never
 
 import msgspec
 import numpy as np
@@ -19,7 +19,20 @@ from tuner.backends.cpu.host import Cpu, refusal
 from tuner.backends.ir import grammar as ir
 from tuner.backends.runtime.device import Array, Backend
 from tuner.backends.runtime.linker import Part
-from tuner.backends.runtime.plan import BindCount, Check, Launch, Plan, Prebuilt, Slot
+from tuner.backends.runtime.plan import (
+    BindCount,
+    Block,
+    Body,
+    Check,
+    Copy,
+    Found,
+    Launch,
+    Nested,
+    Plan,
+    Prebuilt,
+    Repeat,
+    Slot,
+)
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled import format1, manifest
 from tuner.compiled.archive import unzipped
@@ -164,17 +177,38 @@ class _Archive:
         return LoadedKernel(k.name, k.description, k.config, k.origin, *times, tuple(k.notes), self.text(k.source))
 
     def plan(self, plan: manifest.Plan) -> Plan:
-        steps = tuple(
-            self.launch(step)
-            if isinstance(step, manifest.Launch)
-            else BindCount(self.size.dim(step.dim), step.slot, self.size(step.most))
-            for step in plan.steps
-        )
+        steps = tuple(map(self.step, plan.steps))
         constants = {name: self.array(member) for name, member in plan.constants.items()}
         inputs, outputs, temporaries, tables = map(
             self.slots, (plan.inputs, plan.outputs, plan.temporaries, plan.tables)
         )
         return Plan(inputs, outputs, steps, temporaries, constants, tables=tables)
+
+    def step(self, step: manifest.Step) -> Any:
+        match step:
+            case manifest.Launch():
+                return self.launch(step)
+            case manifest.Copy():
+                return Copy(step.source, step.target, *map(self.size, step.sizes))
+            case manifest.Block():
+                return Block(tuple(map(self.step, step.steps)), self.size(step.most), step.flag, step.wanted)
+            case manifest.BindCount():
+                return BindCount(self.size.dim(step.dim), step.slot, self.size(step.most))
+            case manifest.Nested(repeat=repeat):
+                return Nested(
+                    bodies=tuple(map(self.body, step.bodies)),
+                    repeat=Repeat(repeat.states, repeat.scanned, self.size(repeat.most), repeat.tests)
+                    if repeat
+                    else None,
+                    inputs=tuple(step.inputs),
+                    outputs=self.slots(step.outputs),
+                    found=tuple(Found(self.size.dim(dim), output, axis) for dim, output, axis in step.found),
+                )
+            case _:
+                assert_never(step)
+
+    def body(self, body: manifest.Body) -> Body:
+        return Body(self.plan(body.plan), tuple(body.reads), tuple(body.writes), tuple(map(self.check, body.checks)))
 
     def launch(self, launch: manifest.Launch) -> Launch:
         signature = ir.Signature(

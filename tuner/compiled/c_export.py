@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tuner.backends.cpu.backend import CpuBackend
 from tuner.backends.cpu.standalone import Function, Reported, Status, build_standalone
 from tuner.backends.ir.sizes.functions import substituted
-from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, is_nonnegative
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size, dims_of, is_nonnegative
 from tuner.backends.runtime.linker import link
 from tuner.backends.runtime.plan import Plan, Shape
 from tuner.compiled.compiled import Compiled
@@ -157,11 +157,16 @@ def _quoted(name: str) -> str:
 
 def _function(name: str, program: Program, kernels: Sequence[Kernel]) -> tuple[Function, list[_Parameter]]:
     """Links all kernels into one C function. A result that depends on a count needs room for the worst case."""
-    parts = parts_of(program, kernels)
+    parts = parts_of(program, kernels, program.order)
     arguments = [number for number in range(len(program.arguments)) if number not in program.pinned]
     read = [number for number in arguments if any(number in part.reads for part in parts)]
     written = list(dict(program.results))
     plan = link(parts, read, written, {**program.constants, **program.pinned}, program.typical[0].lengths)
+    if len(plan.waits) > len(plan.counts):
+        raise ArgumentError(
+            "a loop or a branch has lengths that are found or checked as it runs, which a C function cannot do; "
+            "fix the lengths, give the inputs that choose a branch as .npy files, or save the program instead"
+        )
     slots = dict(zip((*read, *written), (*plan.inputs, *plan.outputs), strict=True))
 
     parameters = []
@@ -215,7 +220,7 @@ def _counted_axes(shape: Shape, plan: Plan) -> dict[int, Size]:
         for dim, _, most in reversed(plan.counts):
             if dim in dims_of([length]):
                 growth = substituted(length, {dim: dim + 1}) - length
-                if not (is_nonnegative(growth) or is_nonnegative(-growth)):
+                if most == MAX_LENGTH or not (is_nonnegative(growth) or is_nonnegative(-growth)):
                     raise ArgumentError(
                         f"a result's length is {length}, whose greatest value is not known; save the program instead"
                     )

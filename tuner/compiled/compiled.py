@@ -45,7 +45,7 @@ class Compiled:
         self._runner = None if backend.refusal else Runner(backend, part.plan, checks=program.checks)
         self._is_direct = (
             backend.shares_host_memory
-            and not (backend.refusal or part.plan.counts or program.narrowed or program.pinned)
+            and not (backend.refusal or program.narrowed or program.pinned)
             and all(spec.dtype in NUMBERS for spec in (*program.arguments, *(spec for _, spec in program.results)))
         )
         self._by_shapes: dict[tuple[Shape, ...], Callable[..., Any]] = {}
@@ -57,7 +57,10 @@ class Compiled:
         assert self._runner
         program, (_, reads, writes) = self._program, self._part
         order = [writes.index(number) for number, _ in program.results] if program.returns_tuple else None
-        call = _direct_call(self._runner.bound(given), order)
+        if self._part.plan.waits:
+            call = _staged_call(self._runner, given, order)
+        else:
+            call = _direct_call(self._runner.bound(given), order)
         if tuple(reads) == tuple(range(len(program.arguments))):
             return call
         lengths = Lengths(given)
@@ -185,7 +188,7 @@ class Compiled:
             raise ArgumentTypeError(f"{len(arrays)} arrays were given; pass {len(program.arguments)}: {wanted}")
         program.check_images(arrays)
         given = [*arrays, *(out if isinstance(out, tuple | list) else [out])]
-        memory = self._backend.memory(given, bool(self._part.plan.counts))
+        memory = self._backend.memory(given, bool(self._part.plan.waits))
         with memory:
             return self._call_in(memory, arrays, out, free)
 
@@ -228,10 +231,10 @@ class Compiled:
         values = {**dict(enumerate(arguments)), **program.constants}
         stage = runner.bound(given)
         usable = {position: offered[n] for position, n in enumerate(writes) if n in offered}
-        if stage.checks_indices or plan.counts or any(x.shape != stage.outputs[n].shape for n, x in usable.items()):
+        if stage.checks_indices or plan.waits or any(x.shape != stage.outputs[n].shape for n, x in usable.items()):
             usable = {}
         outputs = None
-        if len(program.steps) == 1 and memory is HOST and any(map(is_crop, arguments)):
+        if len(program.steps) == 1 and not program.flows and memory is HOST and any(map(is_crop, arguments)):
             outputs = self.kernels[0].on_crops([values[n] for n in program.steps[0].reads], usable, given)
         if outputs is None:
             inputs = [
@@ -259,9 +262,14 @@ class Compiled:
     def _counted(self) -> set[int]:
         """The values that hold the positions of an argwhere, which the launch after a count writes."""
         plan, _, writes = self._part
-        launches = [b for a, b in pairwise(plan.steps) if isinstance(a, BindCount) and isinstance(b, Launch)]
-        written = {name for launch in launches for name in launch.slots}
-        return {number for number, slot in zip(writes, plan.outputs, strict=True) if slot.name in written}
+        pairs = [(a, b) for a, b in pairwise(plan.steps) if isinstance(a, BindCount) and isinstance(b, Launch)]
+        outputs = zip(writes, plan.outputs, strict=True)
+        return {
+            n
+            for n, slot in outputs
+            for count, launch in pairs
+            if count.slot in launch.slots and slot.name in launch.slots
+        }
 
 
 def _direct_call(stage: Bound, order: Sequence[int] | None) -> Callable[..., Any]:
@@ -279,6 +287,24 @@ def _direct_call(stage: Bound, order: Sequence[int] | None) -> Callable[..., Any
         if not run(*arrays, *faults, *results):
             return None
         raise_fault(faults)
+        return results[0] if order is None else tuple(map(results.__getitem__, order))
+
+    return call
+
+
+def _staged_call(runner: Runner, given: Given, order: Sequence[int] | None) -> Callable[..., Any]:
+    """As `_direct_call`, for a plan of several stages."""
+    runner.bound(given)  # raises if the lengths fail a check
+    slots = [slot.at(Lengths(given)) for slot in runner.plan.inputs]
+
+    def call(*arrays: Any) -> Any:
+        if (
+            len(arrays) != len(slots)
+            or not all(type(x) is np.ndarray for x in arrays)
+            or not all(map(Slot.fits, slots, arrays))
+        ):
+            return None
+        results = runner([x.view(slot.dtype) for slot, x in zip(slots, arrays, strict=True)], {}, HOST, given)
         return results[0] if order is None else tuple(map(results.__getitem__, order))
 
     return call

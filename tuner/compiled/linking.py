@@ -1,12 +1,14 @@
 """Links a program's kernels into one plan, so that a run is one native call."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from tuner.backends.runtime.control import control_plan
 from tuner.backends.runtime.linker import Part, link
+from tuner.backends.runtime.plan import Body
 from tuner.compiled.kernel import Kernel
-from tuner.passes.program import Program
+from tuner.passes.program import Flow, Program, Scope
 from tuner.templates.scheduling.algorithm import Packing
 
 
@@ -17,6 +19,7 @@ def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
     """
     constants, steps, packed = program.constants, [], dict[tuple[int, Packing], int]()
     readers = Counter(number for step in program.steps for number in step.reads)
+    readers.update(number for flow in program.flows for number, _ in flow.reads)
     first_unused = program.value_count
     for step, kernel in zip(program.steps, kernels, strict=True):
         reads = list(step.reads)
@@ -32,17 +35,34 @@ def with_packed_weights(program: Program, kernels: Sequence[Kernel]) -> Program:
     return replace(program, steps=tuple(steps))
 
 
-def parts_of(program: Program, kernels: Sequence[Kernel]) -> list[Part]:
-    """One part to link for each step."""
-    return [Part(kernel.plan, step.reads, step.writes) for step, kernel in zip(program.steps, kernels, strict=True)]
+def parts_of(program: Program, kernels: Sequence[Kernel], order: Sequence[int | Flow]) -> list[Part]:
+    """One part to link for each step, loop and branch."""
+
+    def part(each: int | Flow) -> Part:
+        if isinstance(each, int):
+            return Part(kernels[each].plan, program.steps[each].reads, program.steps[each].writes)
+        bodies = [_body(program, kernels, scope) for scope in each.bodies]
+        inputs, outputs = ([slot for _, slot in pairs] for pairs in (each.reads, each.writes))
+        plan = control_plan(bodies, each.repeat, inputs, outputs, each.found)
+        return Part(plan, [number for number, _ in each.reads], [number for number, _ in each.writes])
+
+    return list(map(part, order))
+
+
+def _body(program: Program, kernels: Sequence[Kernel], scope: Scope) -> Body:
+    plan, reads, writes = _joined(program, parts_of(program, kernels, scope.order), scope.arguments, scope.results)
+    return Body(plan, tuple(map(scope.arguments.index, reads)), tuple(map(writes.index, scope.results)), scope.checks)
+
+
+def _joined(program: Program, parts: Sequence[Part], arguments: Collection[int], results: Collection[int]) -> Part:
+    inputs = tuple(sorted({n for part in parts for n in part.reads if n in arguments}))
+    outputs = tuple(n for part in parts for n in part.writes if n in results)
+    if len(parts) == 1 and not program.flows and parts[0].reads == inputs:
+        return parts[0]
+    return Part(link(parts, inputs, outputs, program.constants, program.typical[0].lengths), inputs, outputs)
 
 
 def linked(program: Program, kernels: Sequence[Kernel]) -> Part:
     """The steps as one plan, which reads the arguments, and writes the results."""
-    parts = parts_of(program, kernels)
-    kept = dict(program.results)
-    inputs = tuple(sorted({n for part in parts for n in part.reads if n < len(program.arguments)}))
-    outputs = tuple(n for part in parts for n in part.writes if n in kept)
-    if len(parts) == 1 and parts[0].reads == inputs:
-        return parts[0]
-    return Part(link(parts, inputs, outputs, program.constants, program.typical[0].lengths), inputs, outputs)
+    parts = parts_of(program, kernels, program.order)
+    return _joined(program, parts, range(len(program.arguments)), dict(program.results))

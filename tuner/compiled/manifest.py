@@ -66,12 +66,50 @@ class BindCount(Struct, tag="count"):
     most: Size
 
 
+class Copy(Struct, tag="copy"):
+    source: str
+    target: str
+    sizes: tuple[Size, Size, Size]  # the bytes, the source's step and the target's
+
+
+class Block(Struct, tag="block"):
+    steps: "list[Launch | Copy | Block]"
+    most: Size
+    flag: str | None
+    wanted: bool
+
+
+class Body(Struct):
+    plan: "Plan"
+    reads: list[Count]
+    writes: list[Count]
+    checks: list[Check]
+
+
+class Repeat(Struct):
+    states: Count
+    scanned: Count
+    most: Size
+    tests: bool
+
+
+class Nested(Struct, tag="nested"):
+    bodies: Annotated[list[Body], Meta(min_length=1)]
+    repeat: Repeat | None
+    inputs: list[str]
+    outputs: list[Slot]
+    found: list[tuple[Size, Count, Count]]
+
+
+Step = Launch | Copy | Block | BindCount | Nested
+
+
 class Plan(Struct):
     inputs: list[Slot]
-    outputs: Annotated[list[Slot], Meta(min_length=1)]
+    outputs: list[Slot]
     temporaries: list[Slot]
     constants: dict[str, Member]
-    steps: list[Launch | BindCount]
+    steps: list[Step]
     tables: list[Slot] = field(default_factory=list)
 
 
@@ -117,7 +155,7 @@ class Manifest(Header):
     pinned: dict[Count, Member]
     plan: Plan
     reads: list[Count]  # the values that are the plan's inputs; the arguments are the first values
-    writes: list[Count]
+    writes: Annotated[list[Count], Meta(min_length=1)]
     kernels: list[Kernel]
     atoms: list[Dim | Function]
     checks: list[Check]

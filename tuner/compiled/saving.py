@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, assert_never
+from typing import IO, Any, assert_never
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ from tuner.backends.cpu.binding import runtime_object
 from tuner.backends.ir import grammar as ir
 from tuner.backends.runtime.device import Array, Backend
 from tuner.backends.runtime.linker import Part
-from tuner.backends.runtime.plan import BindCount, Check, Choose, Launch, Plan, Slot, Step
+from tuner.backends.runtime.plan import BindCount, Block, Body, Check, Choose, Copy, Launch, Nested, Plan, Slot, Step
 from tuner.compiled import manifest
 from tuner.compiled.kernel import Kernel
 from tuner.compiled.saved_sizes import SizeWriter
@@ -143,16 +143,35 @@ class _Archive:
             steps=list(map(self.step, plan.steps)),
         )
 
-    def step(self, step: Step) -> manifest.Launch | manifest.BindCount:
+    def step(self, step: Step) -> Any:
         match step:
             case Launch():
                 return self.launch(step)
             case BindCount(dim, slot, most):
                 return manifest.BindCount(self.size(dim), slot, self.size(most))
+            case Copy(source, target, nbytes, source_step, target_step):
+                return manifest.Copy(
+                    source, target, (self.size(nbytes), self.size(source_step), self.size(target_step))
+                )
+            case Block(steps, most, flag, wanted):
+                return manifest.Block(list(map(self.step, steps)), self.size(most), flag, wanted)
+            case Nested(bodies, repeat, inputs, outputs, found):
+                return manifest.Nested(
+                    bodies=list(map(self.body, bodies)),
+                    repeat=repeat
+                    and manifest.Repeat(repeat.states, repeat.scanned, self.size(repeat.most), repeat.tests),
+                    inputs=list(inputs),
+                    outputs=self.slots(outputs),
+                    found=[(self.size(dim), output, axis) for dim, output, axis in found],
+                )
             case Choose():
                 raise AssertionError("its code does not exist yet")
             case _:
                 assert_never(step)
+
+    def body(self, body: Body) -> manifest.Body:
+        checks = list(map(self.check, body.checks))
+        return manifest.Body(self.plan(body.plan), list(body.reads), list(body.writes), checks)
 
     def launch(self, launch: Launch) -> manifest.Launch:
         assert isinstance(launch.kernel, ir.Kernel)

@@ -22,7 +22,7 @@ def trace_inputs(program: Source, inputs: Sequence[Any], dims: Dims = None) -> G
         program = read_model(program)
     if isinstance(program, Model):
         program = program.taking(len(inputs))
-        graph = trace(program, program.bind(inputs), [each.name for each in program.inputs], pins=True, dims=dims)
+        graph = trace(program, program.bind(inputs), [each.name for each in program.inputs], pins="settings", dims=dims)
         graph.result_names = program.outputs
         return graph
     return trace(program, inputs, argument_names(program, len(inputs)), dims=dims)

@@ -32,8 +32,11 @@ class Held(NamedTuple):
 
 
 class Graph:
-    def __init__(self, folds: bool = True) -> None:
-        self.nodes = Nodes(folds)
+    def __init__(self, folds: bool = True, parent: "Graph | None" = None) -> None:
+        """The body of a loop or a branch has a `parent`, whose open lengths it shares."""
+        self.nodes, self.parent = Nodes(folds), parent
+        self.examples: dict[int, Array] = {}  # the values that a model's arguments were given
+        self.pins_lengths = False  # a length that depends on those is pinned, where it could be found in each call
         self.arguments: dict[int, tuple[str, Spec]] = {}  # by node: each one's name in messages, and its spec
         self.results: list[Held] = []
         self.result_names: tuple[str, ...] = ()  # only a model has them
@@ -44,8 +47,10 @@ class Graph:
         self.refused_modes: dict[int, frozenset[str]] = {}  # Pillow image modes that need another program
         self.number_examples: dict[int, Array] = {}  # the arguments that were Python numbers
         self.checks: dict[Size, Check] = {}  # of open lengths, by margin
-        self.origins: dict[Dim, str] = {}  # where each open length comes from, for messages
-        self.counts: dict[Dim, Size] = {}  # the lengths that depend on the data, each with its greatest value
+        self.size_limits: set[Size] = set()  # the margins that only keep a tensor below the greatest size
+        # Where each open length comes from, for messages; and the lengths that depend on the data, with typical values.
+        self.origins: dict[Dim, str] = parent.origins if parent else {}
+        self.counts: dict[Dim, Size] = parent.counts if parent else {}
         self._counted: dict[tuple[int, bool], Dim] = {}
         self.sizes: dict[int, Array] = {}  # the nodes whose elements are known as size expressions
         self.label = ""  # the label of the operator that is being built
@@ -54,9 +59,16 @@ class Graph:
         """Raises if the margin is negative. If that depends on open lengths, each call checks it instead."""
         if (holds := decide(margin)) is False:
             raise (IndexRangeError if is_index else ArgumentError)(message())
-        if holds is None and margin not in self.checks:
-            origins = tuple((dim, self.origins.get(dim, "")) for dim in dims_of([margin]))
-            self.checks[margin] = Check(margin, message(), origins, is_index)
+        if holds is None and not self.is_checked(margin):
+            self.check(margin, message(), is_index)
+
+    def check(self, margin: Size, message: str, is_index: bool = False) -> None:
+        """Has each call check that the margin is not negative."""
+        origins = tuple((dim, self.origins.get(dim, "")) for dim in dims_of([margin]))
+        self.checks[margin] = Check(margin, message, origins, is_index)
+
+    def is_checked(self, margin: Size) -> bool:
+        return margin in self.checks or bool(self.parent and self.parent.is_checked(margin))
 
     def common_length(self, lengths: Sequence[Size], message: Callable[[], str]) -> Size:
         """Requires that the lengths are equal, and returns the simplest of them."""
@@ -68,12 +80,17 @@ class Graph:
     def count_of(self, mask: "Value", transposed: bool) -> Dim:
         """The number of a mask's true elements, as a new `Dim`. The node that lists them binds it."""
         if (key := (mask.number, transposed)) not in self._counted:
-            taken = {dim.name for dim in self.origins}
-            name = next(name for n in itertools.count(1) if (name := f"count{n if n > 1 else ''}") not in taken)
-            most = math.prod(mask.shape)
-            count = self._counted[key] = Dim(name, max=most if isinstance(most, int) else None)
-            self.counts[count], self.origins[count] = most, f" (the true elements of a mask of shape {mask.shape})"
+            most, origin = math.prod(mask.shape), f"the true elements of a mask of shape {mask.shape}"
+            self._counted[key] = self.new_count("count", origin, (most + 1) // 2, most)
         return self._counted[key]
+
+    def new_count(self, stem: str, origin: str, typical: Size, most: Size | None = None) -> Dim:
+        """A new `Dim` for a length that depends on the data. The caller must add a node that finds it."""
+        taken = {dim.name for dim in self.origins}
+        name = next(name for n in itertools.count(1) if (name := f"{stem}{n if n > 1 else ''}") not in taken)
+        count = Dim(name, max=most if isinstance(most, int) else None)
+        self.counts[count], self.origins[count] = typical, f" ({origin})"
+        return count
 
     def length(self, size: Size, rank: int = 0) -> int:
         """Adds a size as an int64 tensor with `rank` axes of length 1."""
@@ -90,7 +107,8 @@ class Graph:
     ) -> int:
         check_size(shape, dtype)
         if not all(isinstance(n, int) for n in shape):
-            self.require(MAX_BYTES // dtype.itemsize - math.prod(shape), lambda: too_large(shape, dtype))
+            self.size_limits.add(room := MAX_BYTES // dtype.itemsize - math.prod(shape))
+            self.require(room, lambda: too_large(shape, dtype))
         if isinstance(op, Elementwise):
             operands = [x.stretched(shape) for x in operands]
         held = (shape, NUMBERS[dtype]) if dtype in NUMBERS else Spec(shape, dtype).storage_layout()
@@ -140,11 +158,17 @@ class Graph:
 
     def example(self, x: "Value") -> Any:
         """A scalar's value for the Python numbers that tracing was given, or None if it depends on any other input."""
-        sources = self.nodes.sources([x.number])
-        arguments = {n for n in sources if isinstance(self.nodes[n].op, Input)} - self.nodes.constants.keys()
-        if not arguments <= self.number_examples.keys() or any(self.nodes[n].sizes() for n in sources):
+        needed = self.arguments_of(x.number)
+        if needed is None or not needed <= self.number_examples.keys():
             return None
         return self.nodes.value(x.number, self.number_examples).item()
+
+    def arguments_of(self, number: int) -> set[int] | None:
+        """The arguments that a node can be evaluated from. None if it needs an open length, a loop or a branch."""
+        sources = {n: self.nodes[n] for n in self.nodes.sources([number])}
+        if any(node.op.is_control or node.sizes() for node in sources.values()):
+            return None
+        return {n for n, node in sources.items() if isinstance(node.op, Input)} - self.nodes.constants.keys()
 
 
 class Value:

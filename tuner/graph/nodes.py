@@ -100,7 +100,7 @@ class Nodes(list[Node]):
     ) -> int:
         node = Node(op, tuple(operands), shape, dtype, label, note)
         if (key := node[:4]) not in self._numbers or self._numbers[key] in self._released:
-            is_fixed = self.fixed.issuperset(operands) and not node.sizes()
+            is_fixed = self.fixed.issuperset(operands) and not (op.is_control or node.sizes())
             if is_fixed and self._worth_folding(node):
                 self._numbers[key] = self.constant(evaluate_node(node, [self.value(each) for each in operands]))
             else:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from tuner.templates.operators.indexed import Concatenate, Gather
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import View
 from tuner.templates.operators.workload import Operator
+from tuner.templates.reduction.meaning import Reduce
 
 MOST_ELEMENTS = 64
 DTYPES = ("bool", "int32", "int64", "float32", "float64")
@@ -87,6 +88,7 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "floor": operator.pos,
     "ceil": operator.pos,
 }
+_TOTALS: dict[str, Callable[..., Any]] = {"sum": operator.add, "prod": operator.mul, "min": least, "max": greatest}
 _ON_BOOLS: dict[str, Callable[..., Any]] = {
     "logical_not": lambda a: 1 - a,
     "bitwise_and": least,
@@ -116,6 +118,9 @@ def fold(op: Operator, operands: Sequence[Array], operand_dtype: str, dtype: str
             return Folded(
                 np.asarray(op.reference(operands[0], *(x.astype(np.int64) for x in operands[1:])), object), []
             )
+        if isinstance(op, Reduce) and dtype == "int64" and op.kind in _TOTALS and operands[0].size:
+            total = np.frompyfunc(_TOTALS[op.kind], 2, 1)
+            return Folded(reduce(lambda x, axis: total.reduce(x, axis, keepdims=True), op.axes, operands[0]), [])
         compute = _elementwise(op, operand_dtype, dtype, margins)
         given = np.broadcast_arrays(*operands)
         values = [compute(*each) for each in zip(*(x.flat for x in given), strict=True)]

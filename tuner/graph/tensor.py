@@ -13,18 +13,17 @@ from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Graph, Value
-from tuner.graph.operations import arithmetic, products, python_numbers, reductions, views, writes
-from tuner.graph.operations.arguments import as_axes, as_sizes
+from tuner.graph.operations import arithmetic, gathers, products, python_numbers, reductions, views, writes
+from tuner.graph.operations.arguments import as_axes
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested
-from tuner.templates.operators.workload import Input, Operator
+from tuner.templates.operators.workload import Operator
 
 
 class Tracer(Graph):
     """A graph that is being traced."""
 
-    def __init__(self, folds: bool = True) -> None:
-        super().__init__(folds)
-        self.examples: dict[int, Array] = {}  # arguments whose values a model may take shapes from
+    def __init__(self, folds: bool = True, parent: Graph | None = None) -> None:
+        super().__init__(folds, parent)
         self.overwritten: list[Array] = []  # arrays on the left of an in-place operator, with a tensor on the right
 
     def input(self, spec: Spec) -> Tensor:
@@ -60,14 +59,18 @@ class Tracer(Graph):
         return Tensor(self, self.node(op, operands, shape, dtype, note), dtype)
 
     def apply(self, label: str, build: Callable[..., Tensor], *given: Any) -> Tensor:
-        """Calls `build`. The nodes that it adds are shown under the label.
+        """Calls `build`, which may also return a tuple of tensors. The nodes that it adds are shown under the label.
 
         The result shares no storage, even if `build` returns an operand or a view of one.
         """
         outer, self.label = self.label, self.label or label
         try:
             with tracing_user(None):
-                return Tensor(self, *build(*given).held)
+                built: Any = build(*given)
+                built = (
+                    tuple(Tensor(self, *x.held) for x in built) if type(built) is tuple else Tensor(self, *built.held)
+                )
+                return built  # type: ignore[no-any-return]
         finally:
             self.label = outer
 
@@ -180,7 +183,7 @@ class Tensor(Value):
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same as `ops.reshape`."""
-        lengths = as_sizes(shape[0] if len(shape) == 1 else shape, "shape")
+        lengths = views.as_new_shape(shape[0] if len(shape) == 1 else shape, "shape", self.size)
         return self._view(self.graph.apply("reshape", views.reshape, self, lengths))
 
     def ravel(self) -> Tensor:
@@ -196,21 +199,26 @@ class Tensor(Value):
         )
 
     def __getitem__(self, key: object) -> Tensor:
-        parts = views.basic_key(key)
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(map(gathers.is_basic, parts)):
+            return self.graph.apply("take", gathers.advanced_index, self, list(map(self._as_index, parts)))
         result = self.graph.apply("slice", views.index, self, parts)
         if all(isinstance(part, slice) and (axis < 2 or views.is_whole(part)) for axis, part in enumerate(parts)):
             result.image = self.image
         return self._view(result) if result.ndim or any(part is Ellipsis for part in parts) else result
 
+    def _as_index(self, part: Any) -> Any:
+        if gathers.is_basic(part):
+            return part
+        return self.graph.tensor(
+            np.zeros(0, np.int64) if isinstance(part, list | tuple) and not part else part, "an index"
+        )
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        graph = self.graph
-        sources = graph.nodes.sources([self.number])
-        inputs = [n for n in sources if isinstance(graph.nodes[n].op, Input)]
-        needed = [number for number in inputs if number not in graph.nodes.constants]
-        is_open = any(graph.nodes[n].sizes() for n in sources)
-        if is_open or self.dtype not in NUMBERS or not graph.examples.keys() >= set(needed):
+        graph, needed = self.graph, self.graph.arguments_of(self.number)
+        if needed is None or self.dtype not in NUMBERS or not graph.examples.keys() >= needed:
             raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
-        graph.pinned |= {number: graph.examples[number].copy() for number in needed if number not in graph.pinned}
+        graph.pinned |= {number: graph.examples[number].copy() for number in sorted(needed - graph.pinned.keys())}
         return np.array(graph.nodes.value(self.number, graph.pinned), dtype)
 
     def __float__(self) -> float:
@@ -259,8 +267,8 @@ class Tensor(Value):
     __itruediv__, __ifloordiv__, __imod__, __ipow__ = map(_in_place, (__truediv__, __floordiv__, __mod__, __pow__))
     __ilshift__, __irshift__ = map(_in_place, (__lshift__, __rshift__))
     __iand__, __ior__, __ixor__ = map(_in_place, (__and__, __or__, __xor__))
-    min, max, argmin, argmax = map(_extreme, ("min", "max", "argmin", "argmax"))
-    sum, mean = _total("sum"), _total("mean")
+    min, max, argmin, argmax, any, all = map(_extreme, ("min", "max", "argmin", "argmax", "any", "all"))
+    sum, mean, prod = map(_total, ("sum", "mean", "prod"))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise ArgumentTypeError("a traced tensor's elements cannot be assigned to; use ops.where or ops.scatter_nd")

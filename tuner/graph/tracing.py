@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from tuner.graph.tensor import Tensor, Tracer
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
 """The graph that is being traced, for the operators that take no tensor."""
+
+
+Pins = Literal["nothing", "settings", "lengths"]
+"""Settings are such as axes and scales. With "lengths", shapes and the conditions of branches are pinned as well."""
 
 
 def argument_names(function: object, count: int) -> tuple[str, ...]:
@@ -39,17 +43,17 @@ def trace(
     names: Sequence[str],
     *,
     folds: bool = True,
-    pins: bool = False,
+    pins: Pins = "nothing",
     dims: Dims = None,
     free: Sequence[Dim] = (),
 ) -> Graph:
-    """`inputs` are specs, arrays or Python numbers. With `pins`, the function may use the values of those arrays.
+    """`inputs` are specs, arrays or Python numbers. `pins` says what may be taken from the values of those arrays.
 
     `free` are open lengths that no input has, and that the caller of the program will supply.
     """
     graph, inputs = Tracer(folds), with_dims(inputs, names, dims)
-    graph.origins = dict.fromkeys(free, "")
-    arguments = [_argument(graph, value, name, pins) for value, name in zip(inputs, names, strict=True)]
+    graph.origins, graph.pins_lengths = dict.fromkeys(free, ""), pins == "lengths"
+    arguments = [_argument(graph, value, name, pins != "nothing") for value, name in zip(inputs, names, strict=True)]
     returned = _call(graph, function, arguments)
     graph.returns_tuple, results = isinstance(returned, tuple | list), list[Tensor]()
     for value in returned if graph.returns_tuple else [returned]:

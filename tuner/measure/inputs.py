@@ -124,7 +124,7 @@ def whole_inputs(
 
 
 def needle_inputs(workload: Workload, others: Sequence[Array]) -> list[Array] | None:
-    """Inputs in which each result of a maximum or a minimum is decided by one element. None for another anchor.
+    """Inputs in which one element decides each result of a maximum, a minimum or a product. Else None.
 
     Random data repeats its extreme, or has it in the middle. Here the first result has it last, and the last first.
     """
@@ -149,7 +149,7 @@ def needle_inputs(workload: Workload, others: Sequence[Array]) -> list[Array] | 
                 needles.setdefault(source, np.zeros(shape, bool)).flat[places] = True
             elif isinstance(view, Elementwise) and shape == nodes[number].shape:
                 needles[source] = needles[number]
-    inputs, limits, is_max = list(others), index_limits(workload), op.kind.endswith("max")
+    inputs, limits, is_max = list(others), index_limits(workload), not op.kind.endswith("min")
     for n, x in enumerate(others):
         if n in needles and n not in limits:
             low, high = (
@@ -160,6 +160,8 @@ def needle_inputs(workload: Workload, others: Sequence[Array]) -> list[Array] | 
                 else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
             )
             hay = x if x.dtype.kind == "f" else x.clip(low + (not is_max), high - is_max).astype(x.dtype)
+            if op.kind == "prod" and x.dtype.kind != "b":  # a long product of random factors is 0
+                hay, high = np.where(x < 0, -1, 1).astype(x.dtype) if x.dtype.kind == "f" else x | 1, 3
             inputs[n] = np.where(needles[n], x.dtype.type(high if is_max else low), hay)
     return inputs
 

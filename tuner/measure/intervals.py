@@ -18,8 +18,9 @@ from tuner.templates.operators.workload import Node, Workload
 _MONOTONIC = {
     *("add", "subtract", "negative", "sign", "minimum", "maximum", "floor", "ceil", "rint", "less", "less_equal"),
     *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"),
+    *("arcsin", "arccos", "arctan", "sinh", "arcsinh", "arccosh", "arctanh"),
 }
-_MONOTONIC_BESIDE_ZERO = {"multiply", "divide", "floor_divide", "absolute", "power"}
+_MONOTONIC_BESIDE_ZERO = {"multiply", "divide", "floor_divide", "absolute", "power", "cosh", "arctan2"}
 """Monotonic in each float operand on either side of zero. A function in neither set is not assumed monotonic."""
 _WAVES = (Ufunc("sin"), Ufunc("cos"))
 

@@ -194,33 +194,6 @@ def log1p(x: Any) -> Any:
     return elementwise("log1p", x)
 
 
-def sin(x: Any) -> Any:
-    """The sine of an angle in radians, of any size.
-
-    >>> sin([0.0, 1e22]).round(4).tolist()
-    [0.0, -0.8522]
-    """
-    return elementwise("sin", x)
-
-
-def cos(x: Any) -> Any:
-    """The cosine of an angle in radians, of any size.
-
-    >>> cos([0.0, 1.0]).round(4).tolist()
-    [1.0, 0.5403]
-    """
-    return elementwise("cos", x)
-
-
-def tanh(x: Any) -> Any:
-    """The hyperbolic tangent.
-
-    >>> tanh([0.0, 1.0]).round(4).tolist()
-    [0.0, 0.7616]
-    """
-    return elementwise("tanh", x)
-
-
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`, without overflow.
 

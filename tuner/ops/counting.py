@@ -1,4 +1,4 @@
-"""Operators whose results depend on where an element is: ranges, triangles, one-hot vectors and running sums."""
+"""Operators whose results depend on where an element is: ranges, triangles, one-hot vectors and running totals."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,25 @@ from tuner.backends.ir.sizes.symbols import Size, Symbolic, greatest, is_nonnega
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views
-from tuner.graph.operations.arguments import as_axis, as_size, as_sizes, fixed_lengths, known, require_numbers
+from tuner.graph.operations.arguments import (
+    as_axis,
+    as_integers,
+    as_size,
+    as_sizes,
+    fixed_lengths,
+    known,
+    require_numbers,
+)
+from tuner.graph.operations.arithmetic import promoted, ufunc
 from tuner.graph.spec import as_array, as_dtype, check_size, is_python_number, number_as
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import tracing
-from tuner.ops.eager import as_operand, dispatch
+from tuner.ops.eager import as_operand, as_operand_or_number, dispatch
 from tuner.ops.indexing import as_indices
 from tuner.ops.opening import Open
 from tuner.ops.selecting import where
 from tuner.templates.operators.indexed import Iota
-from tuner.templates.scan.meaning import Cumsum
+from tuner.templates.scan.meaning import Cumprod, Cumsum
 
 _INT64 = np.dtype(np.int64)
 
@@ -32,6 +41,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     ([0, 1, 2, 3], [1.0, 0.75, 0.5, 0.25])
     """
     named = {"start": 0 if stop is None else start, "stop": start if stop is None else stop, "step": step}
+    if any(map(_is_data, named.values())):
+        operands = {name: as_operand_or_number(value, name) for name, value in named.items()}
+        return dispatch("arange", counted_range, operands, None if dtype is None else as_dtype(dtype))
     if any(isinstance(known(value, name), Symbolic) for name, value in named.items()):
         return _open_range(dtype, *(as_size(value, name) for name, value in named.items()))
     given = [as_array(known(value, name), name) for name, value in named.items()]
@@ -44,7 +56,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     check_size((length,), to)
     # As in NumPy, the first two elements set the step.
     ends = number_as([start, start + step * (length > 1)], to, "the range")
-    return dispatch("arange", _arange, {"start": _traced(ends)}, Open(length))
+    return dispatch("arange", _arange, {"start": traced(ends)}, Open(length))
 
 
 def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None) -> Any:
@@ -55,7 +67,7 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     """
     if dtype is not None and is_python_number(fill_value):
         fill_value = number_as(fill_value, as_dtype(dtype), "fill_value")
-    fill = _traced(as_operand(fill_value, "fill_value"))
+    fill = traced(as_operand(fill_value, "fill_value"))
     to = as_dtype(fill.dtype if dtype is None else dtype)
     return dispatch("full", _full, {"fill_value": fill}, Open(as_sizes(shape, "shape")), to)
 
@@ -82,7 +94,7 @@ def tril(x: Any, k: int = 0) -> Any:
     >>> tril([[1, 2], [3, 4]]).tolist()
     [[1, 0], [3, 4]]
     """
-    return dispatch("tril", _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), False)
+    return _dispatch_triangle("tril", x, k)
 
 
 def triu(x: Any, k: int = 0) -> Any:
@@ -91,7 +103,7 @@ def triu(x: Any, k: int = 0) -> Any:
     >>> triu([[1, 2], [3, 4]], k=1).tolist()
     [[0, 2], [0, 0]]
     """
-    return dispatch("triu", _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), True)
+    return _dispatch_triangle("triu", x, k)
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Any:
@@ -102,14 +114,27 @@ def cumsum(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> A
     >>> cumsum([[1, 2], [3, 4]], axis=0).tolist()
     [[1, 2], [4, 6]]
     """
+    return _accumulate("cumsum", x, axis, dtype)
+
+
+def cumprod(x: Any, axis: int | None = None, dtype: DTypeLike | None = None) -> Any:
+    """Running products, otherwise as `cumsum`.
+
+    >>> cumprod([1, 2, 3, 4]).tolist()
+    [1, 2, 6, 24]
+    """
+    return _accumulate("cumprod", x, axis, dtype)
+
+
+def _accumulate(name: str, x: Any, axis: int | None, dtype: DTypeLike | None) -> Any:
     x = as_operand(x, "x")
     to = as_dtype(
         {"b": _INT64, "i": _INT64, "u": np.dtype(np.uint64)}.get(x.dtype.kind, x.dtype) if dtype is None else dtype
     )
-    return dispatch("cumsum", _cumsum, {"x": x}, None if axis is None else as_axis(axis, x.ndim), to)
+    return dispatch(name, _accumulated, {"x": x}, None if axis is None else as_axis(axis, x.ndim), to, name)
 
 
-def _traced(value: Any) -> Any:
+def traced(value: Any) -> Any:
     """Inside a traced function, makes the value a constant of the graph, so that the result need not be stored."""
     graph = tracing.get()
     return graph.tensor(value, "the value") if graph else value
@@ -129,6 +154,29 @@ def _open_range(dtype: DTypeLike | None, start: Size, stop: Size, step: Size) ->
     return graph.apply(
         "arange", lambda: (positions(graph, greatest(-((start - stop) // step), 0)) * step + start).astype(to)
     )
+
+
+def _is_data(value: object) -> bool:
+    """Whether it is a tensor whose value is neither a constant nor a size."""
+    if not isinstance(value, Tensor) or value.constant is not None:
+        return False
+    return value.dtype.kind == "f" or any(isinstance(each, Tensor) for each in as_integers(value, "a number"))
+
+
+def counted_range(start: Any, stop: Any, step: Any, dtype: np.dtype[Any] | None) -> Tensor:
+    """A range whose length depends on the data. A step of 0 gives no elements."""
+    start, stop, step = promoted([start, stop, step])
+    if start.ndim or stop.ndim or step.ndim:
+        raise ArgumentError("arange was given a tensor that has axes; pass scalars")
+    if start.dtype.kind == "f":
+        first, last, by = (each.astype(np.promote_types(start.dtype, np.float32)) for each in (start, stop, step))
+        count = ufunc("ceil", (last - first) / by).astype(_INT64)
+    else:
+        first, last, by = (each.astype(_INT64) for each in (start, stop, step))
+        count = -((first - last) // by)
+    length = as_size(where((by != 0) & (count > 0), count, 0), "the length of a range")
+    result: Tensor = (positions(first.graph, length, first.dtype) * by + first).astype(dtype or start.dtype)
+    return result
 
 
 def _arange(ends: Tensor, length: Size) -> Tensor:
@@ -153,18 +201,30 @@ def _one_hot(indices: Tensor, values: Tensor, depth: Size, axis: int) -> Tensor:
     return result
 
 
-def _triangle(x: Tensor, k: Size, upper: bool) -> Tensor:
+def _dispatch_triangle(name: str, x: Any, k: Any) -> Any:
+    if _is_data(k):
+        return dispatch(name, _triangle, {"x": as_operand(x, "x"), "k": as_integers([k], "k")[0]}, name == "triu")
+    return dispatch(name, _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), name == "triu")
+
+
+def _triangle(x: Tensor, k: Any, upper: bool) -> Tensor:
     if not x.ndim:
         raise ArgumentError("x has no axes; pass a matrix, or a stack of them")
     rows, columns = (x.shape * 2)[-2:]
     counter = np.dtype(np.int32 if is_nonnegative((1 << 31) - 1 - rows - columns) else _INT64)
-    diagonal = positions(x.graph, rows, counter)[:, None] + least(greatest(k, -rows), columns)
+    if isinstance(k, Tensor):
+        shift: Any = ufunc("minimum", ufunc("maximum", k, -rows), columns).astype(counter)
+    else:
+        shift = least(greatest(k, -rows), columns)
+    diagonal = positions(x.graph, rows, counter)[:, None] + shift
     column = positions(x.graph, columns, counter)
     result: Tensor = where(column >= diagonal if upper else column <= diagonal, x, np.zeros((), x.dtype))
     return result
 
 
-def _cumsum(x: Tensor, axis: int | None, dtype: np.dtype[Any]) -> Tensor:
+def _accumulated(x: Tensor, axis: int | None, dtype: np.dtype[Any], name: str) -> Tensor:
     if axis is None:
         x, axis = x.ravel(), 0
-    return x.graph.add(Cumsum(axis), [x.astype(dtype)], x.shape, require_numbers(dtype, "x"))
+    return x.graph.add(
+        (Cumsum if name == "cumsum" else Cumprod)(axis), [x.astype(dtype)], x.shape, require_numbers(dtype, "x")
+    )

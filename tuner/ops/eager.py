@@ -36,7 +36,7 @@ class _Call(NamedTuple):
     """An operator, with all that its program depends on."""
 
     label: str
-    build: Callable[..., Tensor]
+    build: Callable[..., Any]
     kinds: Kinds
     settings: tuple[Hashable, ...]
     where: Target
@@ -57,7 +57,7 @@ def as_operand_or_number(value: object, name: str) -> Any:
 
 def dispatch(
     label: str,
-    build: Callable[..., Tensor],
+    build: Callable[..., Any],
     operands: Mapping[str, Any],
     *settings: Hashable,
     fixed: Fixed = _NOTHING_FIXED,
@@ -106,7 +106,7 @@ def environment() -> tuple[Target, Location, Recorded]:
 @lru_cache(maxsize=64)
 def _compiled(
     label: str,
-    build: Callable[..., Tensor],
+    build: Callable[..., Any],
     kinds: Kinds,
     settings: tuple[Hashable, ...],
     fixed: Fixed,
@@ -141,8 +141,8 @@ def _with_open_lengths(call: _Call) -> Compiled | None:
         program = _lowered(call)
     except (ArgumentError, ArgumentTypeError):
         return None
-    wishes = [Wish(program.typical[0].lengths)]
-    kernels = [Kernel(step.workload, call.where, Choice("default"), wishes, lazy=True) for step in program.steps]
+    wishes, lazy = [Wish(program.typical[0].lengths)], not program.flows  # a backend repeats only built kernels
+    kernels = [Kernel(step.workload, call.where, Choice("default"), wishes, lazy) for step in program.steps]
     return Compiled(with_packed_weights(program, kernels), kernels, call.where)
 
 

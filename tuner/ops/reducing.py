@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from tuner.errors import ArgumentError
 from tuner.graph.operations import reductions
-from tuner.graph.operations.arguments import as_axes, as_axis, broadcast, require_numbers
+from tuner.graph.operations.arguments import as_axes, as_axis, as_real, broadcast, require_numbers
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import as_operand, dispatch
 from tuner.templates.reduction.meaning import Normalise
@@ -32,6 +32,51 @@ def mean(x: Any, axis: Any = None, dtype: DTypeLike | None = None, keepdims: boo
     [2.0, 3.5]
     """
     return _reduce("mean", x, axis, dtype, keepdims)
+
+
+def prod(x: Any, axis: Any = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Any:
+    """Over an axis, several or all. Floats are multiplied in any order, with a rounding for each factor.
+
+    >>> prod([[1, 2], [3, 4]], axis=1).tolist()
+    [2, 12]
+    """
+    return _reduce("prod", x, axis, dtype, keepdims)
+
+
+def any(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """Whether any element is not zero.
+
+    >>> any([[0, 2], [0, 0]], axis=1).tolist()
+    [True, False]
+    """
+    return _reduce("any", x, axis, None, keepdims)
+
+
+def all(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """Whether no element is zero.
+
+    >>> all([[1, 2], [3, 0]], axis=1).tolist()
+    [True, False]
+    """
+    return _reduce("all", x, axis, None, keepdims)
+
+
+def var(x: Any, axis: Any = None, dtype: DTypeLike | None = None, ddof: float = 0, keepdims: bool = False) -> Any:
+    """The sum of the squared deviations from the mean, over their number less `ddof`.
+
+    >>> var([1, 2, 3, 6]).tolist()
+    3.5
+    """
+    return _deviation("var", x, axis, dtype, ddof, keepdims)
+
+
+def std(x: Any, axis: Any = None, dtype: DTypeLike | None = None, ddof: float = 0, keepdims: bool = False) -> Any:
+    """The square root of `var`.
+
+    >>> std([[1, 3, 5], [2, 2, 2]], axis=1, ddof=1).tolist()
+    [2.0, 0.0]
+    """
+    return _deviation("std", x, axis, dtype, ddof, keepdims)
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
@@ -107,6 +152,12 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, axis: int = -1, epsi
 def _reduce(kind: str, x: Any, axis: Any, dtype: DTypeLike | None, keepdims: bool) -> Any:
     x = as_operand(x, "x")
     return dispatch(kind, reductions.reduce, {"x": x}, *reductions.settings(kind, x.ndim, axis, dtype, keepdims))
+
+
+def _deviation(kind: str, x: Any, axis: Any, dtype: DTypeLike | None, ddof: float, keepdims: bool) -> Any:
+    x = as_operand(x, "x")
+    settings = reductions.settings(kind, x.ndim, axis, dtype, keepdims)
+    return dispatch(kind, reductions.deviation, {"x": x}, *settings, as_real(ddof, "ddof"))
 
 
 def _as_floats(x: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views
 from tuner.graph.operations.arguments import broadcast, require_numbers
 from tuner.graph.operations.arithmetic import promotion_note, settled
+from tuner.graph.operations.gathers import true_positions
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
-from tuner.templates.compaction.meaning import Positions
 from tuner.templates.operators.elementwise import Where
 
 
@@ -40,7 +40,7 @@ def argwhere(condition: Any) -> Any:
     >>> argwhere([[0, 1], [float("nan"), -0.0]]).tolist()
     [[0, 1], [1, 0]]
     """
-    return dispatch("argwhere", _positions, {"condition": as_operand(condition, "condition")}, False)
+    return dispatch("argwhere", true_positions, {"condition": as_operand(condition, "condition")}, False)
 
 
 def nonzero(condition: Any) -> Any:
@@ -49,7 +49,7 @@ def nonzero(condition: Any) -> Any:
     >>> nonzero([[0, 1, 1], [1, 0, 0]]).tolist()
     [[0, 0, 1], [1, 2, 0]]
     """
-    return dispatch("nonzero", _positions, {"condition": as_operand(condition, "condition")}, True)
+    return dispatch("nonzero", true_positions, {"condition": as_operand(condition, "condition")}, True)
 
 
 def _operands(condition: Any, x: Any, y: Any) -> dict[str, Operand]:
@@ -89,10 +89,3 @@ def _select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if 0 < condition.ndim < x.ndim:
         condition = condition[(..., *[None] * (x.ndim - 1))]
     return _where(condition, x, y)
-
-
-def _positions(condition: Tensor, transposed: bool) -> Tensor:
-    require_numbers(condition.dtype, "condition")
-    count = condition.graph.count_of(condition, transposed)
-    shape = (condition.ndim, count) if transposed else (count, condition.ndim)
-    return condition.graph.add(Positions(transposed), [condition], shape, np.dtype("int64"))

@@ -12,7 +12,7 @@ from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError
 from tuner.graph.nodes import MAX_NODES
 from tuner.graph.operations import arithmetic, views
-from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes, known, whole_number, whole_numbers
+from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes, whole_number, whole_numbers
 from tuner.graph.spec import as_dtype
 from tuner.graph.tensor import Tensor, along
 from tuner.ops.eager import as_operand, dispatch
@@ -46,7 +46,9 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Any:
     >>> reshape([1, 2, 3, 4, 5, 6], (2, -1)).tolist()
     [[1, 2, 3], [4, 5, 6]]
     """
-    return dispatch("reshape", views.reshape, {"x": as_operand(x, "x")}, Open(as_sizes(shape, "shape")))
+    return dispatch(
+        "reshape", views.reshape, {"x": (x := as_operand(x, "x"))}, Open(views.as_new_shape(shape, "shape", x.size))
+    )
 
 
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
@@ -96,9 +98,9 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     >>> [part.tolist() for part in split([1, 2, 3, 4, 5], [1, 3])]
     [[1], [2, 3], [4, 5]]
     """
-    x, cuts = as_operand(x, "x"), known(indices_or_sections, "indices_or_sections")
+    x, cuts = as_operand(x, "x"), indices_or_sections
     axis = as_axis(axis, x.ndim)
-    if np.iterable(cuts):
+    if cuts.ndim if isinstance(cuts, Tensor) else np.iterable(cuts):
         ends = pairwise([0, *as_sizes(cuts, "indices_or_sections"), None])
         return [
             dispatch("split", _part, {"x": x}, axis, Open(start), None if stop is None else Open(stop))

@@ -71,14 +71,15 @@ class _Fusion:
         self.live = nodes.sources(results)
         self.readers = nodes.readers(self.live)
         self.epilogues = self._epilogues()
-        self.unfused: set[int] = set()  # the nodes that must end a kernel
+        # The nodes that must end a kernel.
+        self.unfused = {each for number in self.live if nodes[number].op.is_control for each in nodes[number].operands}
 
     def groups(self) -> list[_Group]:
         nodes, groups = self.nodes, []
         uses: dict[int, dict[_Group, set[Path]]] = defaultdict(lambda: defaultdict(set))
         for number in reversed(self.live):
             node, used = nodes[number], uses.pop(number, {})
-            if isinstance(node.op, Input):
+            if isinstance(node.op, Input) or node.op.is_control:
                 continue
             if not (joined := self._groups_to_join(number, used)):
                 groups.append(_Group([number]))

@@ -22,10 +22,12 @@ _LEAST_CHANNELS = 8
 
 
 def channels_last(nodes: Nodes, results: Collection[int]) -> frozenset[int]:
-    """The nodes to store with their channels last. The caller sees the `results`, so they keep their layout."""
+    """The nodes to store with their channels last. The `results` and the operands of a loop keep their layout."""
     channels: dict[int, int] = {}  # for each node that comes from a convolution, the axis that its channels are on
     moved, outside = set[int](), set(results)
-    for number in nodes.sources(results):
+    live = nodes.sources(results)
+    outside.update(operand for number in live if nodes[number].op.is_control for operand in nodes[number].operands)
+    for number in live:
         axis, (op, _, shape, *_) = _channel_axis(nodes, number, channels), nodes[number]
         if axis is None or number in outside or estimate(shape[axis]) < _LEAST_CHANNELS or 0 in shape:
             continue

@@ -1,16 +1,16 @@
 """A program that has been lowered for a device: the workloads to run, in order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Dim, Size, Symbolic
 from tuner.backends.runtime.device import Array
-from tuner.backends.runtime.plan import Check, Shape
+from tuner.backends.runtime.plan import Check, Found, Repeat, Shape, Slot
 from tuner.backends.runtime.runner import Given
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.dims import describe_range
@@ -19,6 +19,31 @@ from tuner.passes.steps import Step
 from tuner.passes.typical import Typical
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.workload import Workload
+
+
+class Scope(NamedTuple):
+    """The body of a loop or a branch."""
+
+    order: tuple["int | Flow", ...]  # see `Program.order`
+    arguments: tuple[int, ...]
+    results: tuple[int, ...]
+    checks: tuple[Check, ...]
+
+
+class Flow(NamedTuple):
+    """A loop or a branch; see `Nested`. Each value that it reads or writes comes with its slot."""
+
+    bodies: tuple[Scope, ...]
+    repeat: Repeat | None
+    found: tuple[Found, ...]
+    reads: tuple[tuple[int, Slot], ...]
+    writes: tuple[tuple[int, Slot], ...]
+
+
+def _flows(order: Iterable[int | Flow]) -> Iterator[Flow]:
+    for each in order:
+        if isinstance(each, Flow):
+            yield from (each, *(inner for body in each.bodies for inner in _flows(body.order)))
 
 
 @dataclass(frozen=True)
@@ -37,11 +62,19 @@ class Program:
     typical: tuple[Typical, ...] = ()
     refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # Pillow image modes, by argument
     result_names: tuple[str, ...] = ()  # only a model has them
+    order: tuple[int | Flow, ...] = ()  # what runs: positions in `steps`, which holds those of bodies too, and flows
+
+    @cached_property
+    def flows(self) -> tuple[Flow, ...]:
+        """All loops and branches, at any depth."""
+        return tuple(_flows(self.order))
 
     @property
     def value_count(self) -> int:
         """One more than the highest value number."""
-        written = (number for step in self.steps for number in step.writes)
+        written = [number for step in self.steps for number in step.writes]
+        for flow in self.flows:
+            written += [*dict(flow.writes), *(number for body in flow.bodies for number in body.arguments)]
         return 1 + max(len(self.arguments), *self.constants, *written, *dict(self.results))
 
     def check_images(self, given: Sequence[object]) -> None:
@@ -103,6 +136,7 @@ class Program:
         # Lengths that no call can have get no variant, unless there are no others.
         for lengths, is_valid in [each for each in self.typical if each.is_valid] or self.typical[:1]:
             workload = step.workload.at(lengths)
+            is_valid &= min(lengths.of(step.margins), default=0) >= 0
             is_usable = not step.workload.dims or (is_valid and _has_work(workload))
             found.setdefault(workload, (lengths, workload if is_usable else None))
         return [found[workload] for workload in sorted(found, key=lambda each: -each.nbytes)]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.graph.nodes import Nodes
 from tuner.templates.operators.views import Transpose
 from tuner.templates.operators.workload import LAYOUT, Input, Node, Workload
@@ -13,6 +14,7 @@ class Step(NamedTuple):
     workload: Workload
     reads: tuple[int, ...]  # the values that are its inputs
     writes: tuple[int, ...]
+    margins: tuple[Size, ...] = ()  # where one is negative, no call reaches the step
 
 
 def step_of(nodes: Nodes, results: Sequence[int], members: Collection[int], moved: Collection[int]) -> Step:

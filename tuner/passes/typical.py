@@ -25,11 +25,12 @@ def typical_lengths(graph: Graph) -> tuple[Typical, ...]:
     """The n-th entry has each `Dim`'s n-th typical length, or its last. Those without any get one common length."""
     dims = [dim for dim in graph.origins if dim not in graph.counts]
     shapes = {node.shape: None for node in graph.nodes if dims_of(node.shape)} if graph.origins else {}
-    found = []
+    # A count's typical value is a guess, so a check on it rules out only the steps that depend on it.
+    found, margins = [], [check.margin for check in graph.checks.values() if not check.needs_any(graph.counts)]
     for number in range(max([1, *(len(dim.typicals) for dim in dims)])):
         given = {dim: dim.typicals[min(number, len(dim.typicals) - 1)] for dim in dims if dim.typicals}
         options = _candidates(graph, given, [dim for dim in dims if dim not in given])
-        valid = (lengths for lengths in options if all(lengths[margin] >= 0 for margin in graph.checks))
+        valid = (lengths for lengths in options if all(lengths[margin] >= 0 for margin in margins))
         chosen = None
         for chosen in itertools.islice(valid, 2 * len(_LONG) + len(_SHORT)):
             if all(math.prod(chosen.of(shape)) <= _MOST_ELEMENTS for shape in shapes):
@@ -53,8 +54,7 @@ def _within(dim: Dim, length: int) -> int:
 
 
 def _completed(graph: Graph, dims: dict[Dim, int]) -> Lengths:
-    """With half of each mask true."""
     lengths = Lengths(dims.items())
-    for count, most in graph.counts.items():
-        lengths[count] = (lengths[most] + 1) // 2
+    for count, typical in graph.counts.items():
+        lengths[count] = max(lengths[typical], 0)
     return lengths

@@ -23,7 +23,7 @@ from tuner.graph.graph import Graph
 from tuner.graph.spec import Spec
 from tuner.measure.inputs import index_limits, random_array
 from tuner.passes.lowering import lower_with
-from tuner.passes.program import Program
+from tuner.passes.program import Flow, Program
 from tuner.search.settings import checked_sampler, checked_seed, checked_trials
 from tuner.templates.evaluation import evaluate
 from tuner.templates.operators.workload import Workload
@@ -129,15 +129,17 @@ def _jobs(program: Program, inputs: Sequence[Any], name: str | None) -> list[Job
             f"there are no lengths to tune at; give each Dim a typical length that the program takes ({error})"
         )
     has_data = bool(program.constants) or not all(isinstance(value, Spec) for value in inputs)
-    # The data decides a count, so the steps that depend on one get random data of the typical size.
+    # The data decides a count, so the steps from the first that depends on one, or the first loop or branch, get random
+    # data of the typical size.
     counts = {step.workload.count for step in program.steps}
     with_data = next((n for n, step in enumerate(program.steps) if counts & {*step.workload.dims}), len(program.steps))
+    with_data = min([with_data, *(n for n, each in enumerate(program.order) if isinstance(each, Flow))])
     jobs, tunable = [], [{workload for _, workload in program.tunable(step)} for step in program.steps]
     for lengths, _ in program.typical:
         steps = tuple(step._replace(workload=step.workload.at(lengths)) for step in program.steps)
         specs = tuple(Spec(lengths.of(spec.shape), spec.dtype) for spec in program.arguments)
         values = _Values(replace(program, steps=steps[:with_data], arguments=specs), inputs)
-        for n, (workload, _, _) in enumerate(steps):
+        for n, (workload, *_) in enumerate(steps):
             if workload in tunable[n] and 0 not in workload.output.shape:
                 own = (partial(values.read_by, n), values.constants_of(n)) if has_data and n < with_data else (None, ())
                 jobs.append(Job(workload, name, *own))
@@ -165,7 +167,7 @@ class _Values:
         with self._lock:
             if step < self._done:
                 self._held, self._done = self._given(rng), 0
-            for number, (workload, reads, writes) in enumerate(steps[self._done : step], self._done):
+            for number, (workload, reads, writes, _) in enumerate(steps[self._done : step], self._done):
                 values = evaluate(workload, [self._held[value] for value in reads])
                 self._held |= {value: values[node] for value, node in zip(writes, workload.results, strict=True)}
                 self._held = {n: array for n, array in self._held.items() if self._last_read.get(n, 0) > number}
@@ -174,7 +176,7 @@ class _Values:
 
     def _given(self, rng: np.random.Generator) -> dict[int, Array]:
         program, limits = self._program, dict[int, int]()
-        for workload, reads, writes in reversed(program.steps):
+        for workload, reads, writes, _ in reversed(program.steps):
             for position, limit in index_limits(workload, [limits.get(value) for value in writes]).items():
                 limits[reads[position]] = min(limit, limits.get(reads[position], limit))
         values = dict(program.constants)

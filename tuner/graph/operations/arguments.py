@@ -1,8 +1,10 @@
 """Checks on operators' non-tensor arguments."""
 
+import math
 import operator
 from collections.abc import Callable, Collection
 from itertools import zip_longest
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from tuner.backends.ir.sizes.symbols import Size, Symbolic
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.graph.graph import Graph, Value
+from tuner.graph.lengths import as_length, elements_of
 from tuner.graph.spec import NUMBERS
 
 
@@ -46,24 +49,53 @@ def as_flag(value: object, name: str) -> bool:
     return bool(value)
 
 
+def as_real(value: object, name: str) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ArgumentTypeError(f"{name} is {value!r:.60}; pass a finite number")
+    return float(value)
+
+
+def at_least(lowest: int, value: object, name: str) -> int:
+    if (number := whole_number(value, name)) < lowest:
+        raise ArgumentError(f"{name} is {number}; pass {lowest} or more")
+    return number
+
+
 def require_one_of(value: object, name: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise not_one_of(name, value, choices)
 
 
 def as_sizes(values: Any, name: str) -> Shape:
-    """A tuple of integers and size expressions, from one number or a sequence of them."""
-    values = known(values, name)
-    listed = [known(each, name) for each in values] if np.iterable(values) else [values]
+    """A tuple of integers and size expressions, from one number or a sequence of them. A tensor holds lengths."""
+    return tuple(as_length(each, name) for each in as_integers(values, name))
+
+
+def as_integers(values: Any, name: str) -> list[Any]:
+    """As `as_sizes`, but an entry that depends on the data stays a scalar tensor, which may be negative."""
+    if isinstance(values, Value):
+        return elements_of(values, name)
+    listed = [_one_element(x, name) for x in (values if np.iterable(values) else [values])]
     try:
-        return tuple(n if isinstance(n, Symbolic) else operator.index(n) for n in listed)
+        return [n if isinstance(n, Symbolic | Value) else operator.index(n) for n in listed]
     except TypeError:
         raise ArgumentTypeError(f"{name} {values!r:.60} must be whole numbers, such as (2, 3)") from None
 
 
+def _one_element(value: Any, name: str) -> Any:
+    if not isinstance(value, Value):
+        return value
+    if value.ndim:
+        raise ArgumentTypeError(f"{name} has an entry of shape {value.shape}; pass whole numbers, such as (2, 3)")
+    return elements_of(value, name)[0]
+
+
 def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
     """As `as_sizes`, for numbers that must be known while tracing."""
-    return fixed_lengths(as_sizes(values, name), name)
+    values = known(values, name)
+    return fixed_lengths(
+        as_sizes([known(x, name) for x in values] if isinstance(values, list | tuple) else values, name), name
+    )
 
 
 def fixed_lengths(sizes: Shape, name: str) -> Shape:
@@ -73,8 +105,11 @@ def fixed_lengths(sizes: Shape, name: str) -> Shape:
     return sizes
 
 
-def as_size(value: Any, name: str) -> Size:
-    return size if isinstance(size := known(value, name), Symbolic) else whole_number(size, name)
+def as_size(value: Any, name: str, most: Size | None = None) -> Size:
+    """One length. If it depends on the data, each call checks that it is at most `most`."""
+    if isinstance(value, Value):
+        return as_length(_one_element(value, name), name, most)
+    return value if isinstance(value, Symbolic) else whole_number(value, name)
 
 
 def whole_number(value: Any, name: str) -> int:

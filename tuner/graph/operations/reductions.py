@@ -36,11 +36,16 @@ def reduce(x: V, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[Any] |
     over = tuple(range(x.ndim)) if axes is None else axes
     shape = tuple(1 if axis in over else n for axis, n in enumerate(x.shape) if keepdims or axis not in over)
     count, is_float = math.prod(x.shape[axis] for axis in over), require_numbers(x.dtype, "x").kind == "f"
-    if kind in ("sum", "mean"):
+    if kind in ("any", "all"):
+        truths = cast(x, bool)
+        found = extreme(truths, "max" if kind == "any" else "min", over) if count else x.literal(kind == "all")
+        return views.reshape(found, shape) if count else views.broadcast_to(found, shape)
+    if kind in ("sum", "mean", "prod"):
         wide = np.float64 if kind == "mean" else np.uint64 if x.dtype.kind == "u" else np.int64
         to = dtype or (x.dtype if is_float else np.dtype(wide))
         terms = cast(cast(x, to), np.int64) if to.kind == "b" else computable(cast(x, to))
-        total = _reduced(terms, "sum", over) if count else views.zeros(x, shape, terms.dtype)
+        empty = views.broadcast_to(x.literal(np.array(kind == "prod", terms.dtype)), shape) if not count else None
+        total = empty if empty is not None else _reduced(terms, "prod" if kind == "prod" else "sum", over)
         return views.reshape(cast(ufunc("divide", total, count) if kind == "mean" else total, to), shape)
     x.graph.require(
         count - 1, lambda: f"x of shape {x.shape} has no elements along axes {over}, so they have no {kind}"
@@ -50,6 +55,19 @@ def reduce(x: V, kind: Any, axes: tuple[int, ...] | None, dtype: np.dtype[Any] |
     return views.reshape(
         _reduced(computable(views.reshape(x, (-1,)) if axes is None else x), kind, axes or (0,)), shape
     )
+
+
+def deviation(
+    x: V, kind: str, axes: tuple[int, ...] | None, dtype: np.dtype[Any] | None, keepdims: bool, ddof: float
+) -> V:
+    """The variance or the standard deviation, in two passes."""
+    to = dtype or (x.dtype if require_numbers(x.dtype, "x").kind == "f" else np.dtype(np.float64))
+    wide = cast(x, np.result_type(to if to.kind == "f" else np.float64, np.float32))
+    centred = ufunc("subtract", wide, reduce(wide, "mean", axes, None, True))
+    squares = reduce(ufunc("multiply", centred, centred), "sum", axes, None, keepdims)
+    count = cast(x.literal(math.prod(n for axis, n in enumerate(x.shape) if axes is None or axis in axes)), wide.dtype)
+    variance = ufunc("divide", squares, ufunc("maximum", ufunc("subtract", count, ddof), 0))
+    return cast(ufunc("sqrt", variance) if kind == "std" else variance, to)
 
 
 def extreme(x: V, kind: Any, axes: tuple[int, ...]) -> V:

@@ -3,19 +3,18 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial
-from numbers import Integral
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal
-from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, greatest, least
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, greatest, least, same, tracing_user
 from tuner.backends.runtime.plan import Shape
-from tuner.errors import ArgumentError, ArgumentTypeError, IndexRangeError, OpenLengthError
+from tuner.errors import ArgumentError, IndexRangeError, OpenLengthError
 from tuner.graph.graph import V, Value
-from tuner.graph.operations.arguments import require_broadcast, require_numbers
-from tuner.graph.operations.arithmetic import promoted
+from tuner.graph.operations.arguments import as_integers, as_sizes, require_broadcast, require_numbers
+from tuner.graph.operations.arithmetic import promoted, ufunc
 from tuner.templates.operators.indexed import Concatenate
 from tuner.templates.operators.views import Reshape, Slice, Transpose, View
 
@@ -24,19 +23,6 @@ _MOST_PARTS = 16
 
 def view(x: V, op: View, shape: Shape) -> V:
     return x.derived(op, [x], shape, require_numbers(x.dtype, "x"))
-
-
-def basic_key(key: object) -> tuple[Any, ...]:
-    parts = key if isinstance(key, tuple) else (key,)
-    for part in parts:
-        if isinstance(part, bool) or not (
-            isinstance(part, slice | Integral | Symbolic) or part is None or part is Ellipsis
-        ):
-            raise ArgumentTypeError(
-                f"a traced tensor is indexed by integers, slices, ... and None, not {part!r:.60}; "
-                "for indices use ops.take, and for a mask ops.gather_nd(x, ops.argwhere(mask))"
-            )
-    return parts
 
 
 def is_whole(part: slice) -> bool:
@@ -112,6 +98,22 @@ def transpose(x: V, axes: tuple[int, ...] | None) -> V:
     if len(order) != x.ndim:
         raise ArgumentError(f"axes {axes} must name each of the {x.ndim} axes of x once")
     return x if order == tuple(range(x.ndim)) else view(x, Transpose(order), tuple(x.shape[axis] for axis in order))
+
+
+def as_new_shape(values: Any, name: str, size: Size) -> Shape:
+    """As `as_sizes`, for a shape of `size` elements. An entry that depends on the data may be -1 too."""
+    entries = as_integers(values, name)
+    unknown, known = ([each for each in entries if isinstance(each, Value) == wanted] for wanted in (True, False))
+    if unknown and not any(same(each, -1) for each in known):
+        with tracing_user(None):
+            others = reduce(partial(ufunc, "multiply"), unknown, -math.prod(known))
+            missing = ufunc("floor_divide", size, ufunc("maximum", others, 1))
+
+            def resolved(n: Value) -> Value:
+                return ufunc("add", n, ufunc("multiply", ufunc("equal", n, -1), ufunc("add", missing, 1)))
+
+            entries = [resolved(each) if isinstance(each, Value) else each for each in entries]
+    return as_sizes(entries, name)
 
 
 def reshape(x: V, shape: Shape) -> V:

@@ -1,0 +1,1 @@
+"""Operators that depend on the order of values: sorting, top-k, searching and non-maximum suppression."""
