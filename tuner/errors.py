@@ -70,3 +70,7 @@ def not_one_of(what: str, value: object, choices: Collection[str]) -> ArgumentEr
     close = difflib.get_close_matches(str(value).lower(), choices, n=1)
     guess = f" (did you mean {close[0]!r}?)" if close else ""
     return ArgumentError(f"{what} {value!r} is unknown{guess}; choose from {', '.join(choices)}")
+
+
+def first_cause(error: BaseException) -> BaseException:
+    return first_cause(error.__cause__) if error.__cause__ else error

@@ -24,11 +24,11 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 
 class _Prepared(BackendRep):
-    """Compiles for each new set of shapes, and for each new value of an input that sets a shape."""
+    """Compiles for each new set of shapes, and for each new value of an input that is pinned."""
 
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
-        self._model, self._options = read_onnx(model), options
-        self._outputs = namedtupledict("Outputs", [output.name for output in model.graph.output])
+        self._model, self._options = read_onnx(model, options.get("outputs")), options
+        self._outputs = namedtupledict("Outputs", self._model.outputs)
         self._compiled: list[tuple[list[str], Compiled]] = []  # each with the names of its inputs
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from tuner.database.choosing.lookup import Choice, Lookup
 from tuner.database.location import Database, locate
 from tuner.database.records import Task
 from tuner.errors import ArgumentError, NotTunedError
-from tuner.frontends.programs import Source, trace_inputs
+from tuner.frontends.programs import Outputs, Source, trace_inputs
 from tuner.graph.dims import Dims
 from tuner.passes.lowering import lower_with
 from tuner.templates.operators.workload import Workload
@@ -35,16 +35,18 @@ def compile(
     configs: Sequence[Config] | None = None,
     casts: str = "flood_fill",
     dims: Dims = None,
+    outputs: Outputs = None,
 ) -> Compiled:
     """Compiles a function over `ops`, or a model, for the shapes and dtypes of `inputs`. It never searches.
 
     Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
     the nearest record, else its default; with `strict=True` those last two are an error. `configs` forces one
     config for each kernel. A config that `db` records as wrong on this device is never used. `dims` maps the
-    name of an open length to its value, or to a `Dim` that describes it.
+    name of an open length to its value, or to a `Dim` that describes it. `outputs` names the results to
+    compute, which in a model may be any of its values.
     """
     where = resolve(target, threads)
-    lowered = lower_with(trace_inputs(program, inputs, dims), backend_for(where).device, {"casts": casts})
+    lowered = lower_with(trace_inputs(program, inputs, dims, outputs), backend_for(where).device, {"casts": casts})
     steps = lowered.steps
     if configs is not None and not (isinstance(configs, list | tuple) and len(configs) == len(steps)):
         raise ArgumentError(f"configs must be a list of {len(steps)}, one config for each kernel")

@@ -10,6 +10,7 @@ import numpy as np
 
 from tuner.api.structures import is_input, is_result, mapped
 from tuner.errors import ArgumentTypeError
+from tuner.frontends.model import ModelFunction
 from tuner.graph.tensor import Tensor
 
 _ARRAY = np.empty(0)
@@ -22,6 +23,7 @@ class FlatCall:
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
         self.inputs: list[Any] = []
         self.input_names: list[str] = []
+        self.calls_model = isinstance(function, ModelFunction)
         self.layout: Any = None  # set by tracing: the results' structure, with an empty array for each tensor
         self._function, own = function, inspect.signature(function, follow_wrapped=False)
         try:

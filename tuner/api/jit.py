@@ -20,6 +20,8 @@ from tuner.backends.runtime.plan import Shape
 from tuner.compiled.compiled import Compiled
 from tuner.database.caches import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
+from tuner.frontends.model import ModelFunction
+from tuner.frontends.programs import Source, is_model, read_model
 from tuner.graph.spec import Spec, as_any_array, image_mode
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
@@ -36,12 +38,15 @@ class _Entry(NamedTuple):
     others: object  # the arguments that are not inputs, kept alive so that their ids are not reused
 
 
-def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
-    """Compiles a function for each new signature, and keeps the latest 64.
+def jit(function: Source = None, **options: Any) -> Any:
+    """Compiles a function, or a model, for each new signature, and keeps the latest 64.
 
     Arrays, floats and NumPy scalars are inputs, and their shapes and dtypes are in the signature. So are the values
     of integers, bools, strings and None. The function is traced again when a value that it captures has changed.
     If it keeps recompiling, the axes that have varied are opened. Use it bare, or with the options of `compile`.
+
+    Called on traced tensors, it joins the program that is being traced. A model takes its inputs in order or by name.
+    The result's `.compile(*inputs)` gives the `Compiled` for those inputs.
 
     >>> import numpy as np, tuner
     >>> @tuner.jit(threads=1)
@@ -55,8 +60,11 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         raise not_one_of("the option", min(unknown), compile.__kwdefaults__ or {})
     if function is None:
         return functools.partial(jit, **options)
-    if not callable(function):
-        raise ArgumentTypeError(f"jit takes a function, not {function!r:.60}; give a model to tuner.compile")
+    if is_model(function):
+        function = ModelFunction(read_model(function, options.pop("outputs", None)))
+    if not callable(function) or options.get("outputs") is not None:
+        raise ArgumentTypeError(f"jit takes a function, or a model with or without outputs=, not {function!r:.60}")
+    has_pins = isinstance(function, ModelFunction)
 
     compilations, warnings_due = itertools.count(1), itertools.count()
     has_own_out = "out" in inspect.signature(function).parameters
@@ -98,13 +106,19 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         slot = slot_for(*key)
         entry = slot[0]
         changed = entry.captures.changed() if entry else None
+        if has_pins and entry and not entry.compiled._has_values(inputs):
+            changed = "an input that is pinned"
         if entry is None or changed is not None:
             kinds = (each if each is float else (len(each[0]), *each[1:]) for each in key[len(key) - len(inputs) :])
             family, shapes = family_for(*key[: len(key) - len(inputs)], *kinds), [each.shape for each in inputs]
             family.note(shapes)
             entry = family.opened
             is_stale = entry is not None and entry.captures.changed() is not None
-            if entry is None or is_stale or not entry.compiled._accepts(shapes):
+            if (
+                entry is None
+                or is_stale
+                or not (entry.compiled._accepts(shapes) and entry.compiled._has_values(inputs))
+            ):
                 build = functools.partial(_compile, function, arguments, named, options)
                 entry = build(())
                 if next(compilations) >= _MANY_COMPILATIONS:
@@ -118,6 +132,12 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Callable[
         results = iter(entry.compiled(*inputs, out=None if out is None else tuple(targets(out, entry.layout))))
         return mapped(entry.layout, is_result, lambda *_: next(results))
 
+    def compiled_for(*arguments: Any, **named: Any) -> Compiled:
+        if has_pins and not named:
+            return compile(function.model, *arguments, **options)
+        return _compile(function, arguments, named, options, ()).compiled
+
+    vars(call)["compile"] = compiled_for
     return call
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ from tuner.api.compiler import compile
 from tuner.backends.targets import resolve
 from tuner.cli import display
 from tuner.cli.outputs import check_output, refuse_log
-from tuner.cli.programs import files_read, for_each
+from tuner.cli.programs import Given, files_read, for_each
 from tuner.compiled.c_export import library_files, write_library
+from tuner.compiled.compiled import Compiled
 from tuner.errors import ArgumentError
+from tuner.frontends.programs import is_model, read_model
 
 
 def check(what: str, folder: Path | None, saved: Path | None, target: str | None, db: str | None) -> None:
@@ -29,10 +32,15 @@ def build(
     what: str, words: Sequence[str], dims: Sequence[str], folder: Path | None, saved: Path | None, **options: Any
 ) -> dict[str, Any]:
     """`options` are those of `compile`. Returns what `--json` prints."""
+
+    def compiled_from(given: Given) -> tuple[str, Compiled]:
+        program = given.program
+        if folder and is_model(program):  # a C caller allocates the results, so their shapes cannot depend on values
+            program = replace(read_model(program), pins_lengths=True)
+        return given.name, compile(program, *given.inputs, dims=given.dims, **options)
+
     with files_read() as inputs:
-        programs = for_each(
-            what, words, dims, lambda x: (x.name, compile(x.program, *x.inputs, dims=x.dims, **options))
-        )
+        programs = for_each(what, words, dims, compiled_from)
     name = Path(what).stem if what.lower().endswith(".toml") else programs[0][0]
     files = [*(library_files(folder, name) if folder else ()), *([saved] if saved else ())]
     for file in files:

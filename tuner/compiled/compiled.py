@@ -174,10 +174,13 @@ class Compiled:
         return members_of(self._program, self.kernels, self._part, self._backend)
 
     def _takes(self, arrays: Sequence[Array]) -> bool:
-        """Whether it was compiled for these arrays' shapes, and for the values of the arrays that set a shape."""
-        program = self._program
-        same_shapes = [array.shape for array in arrays] == [spec.shape for spec in program.arguments]
-        return same_shapes and all(np.array_equal(arrays[number], value) for number, value in program.pinned.items())
+        """Whether it was compiled for these arrays' shapes, and for the values of those that are pinned."""
+        return [x.shape for x in arrays] == [spec.shape for spec in self._program.arguments] and self._has_values(
+            arrays
+        )
+
+    def _has_values(self, arrays: Sequence[Array]) -> bool:
+        return all(np.array_equal(arrays[number], value) for number, value in self._program.pinned.items())
 
     def _call_checked(self, arrays: Sequence[Any], out: Any, free: Given = ()) -> Any:
         program = self._program

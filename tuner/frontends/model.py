@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Dim, tracing_user
+from tuner.backends.ir.sizes.symbols import Dim, Symbolic, tracing_user
 from tuner.backends.runtime.memory import is_on_device
 from tuner.compiled.arguments import checked_argument
-from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
-from tuner.graph.spec import Spec, as_array, is_python_number
-from tuner.graph.tensor import Tensor
+from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError, not_one_of
+from tuner.graph.spec import Spec, as_array, is_python_number, nested
+from tuner.graph.tensor import Tensor, Tracer
+from tuner.graph.tracing import tracing
 
 MAX_MODEL_NODES = 100_000
 """Most of a model's nodes are constants and shape arithmetic, which leave no operation in the program."""
@@ -42,6 +43,7 @@ class Model:
     declared: tuple[Declared, ...]
     build: Build
     outputs: tuple[str, ...]
+    pins_lengths: bool = False  # see `Pins`
 
     @property
     def inputs(self) -> tuple[Declared, ...]:
@@ -63,6 +65,32 @@ class Model:
         with tracing_user(None):
             results = self.build(dict(zip(names, tensors, strict=True)))
         return results[0] if len(self.outputs) == 1 else tuple(results)
+
+    def fitted(self, graph: Tracer, given: Sequence[Any]) -> list[Tensor]:
+        """The inputs as tensors of a graph. Open lengths are checked against the declared ones at the call."""
+        tensors, symbols = [], dict[str, Any]()
+        for value, declared in zip(given, self.inputs, strict=True):
+            if is_python_number(value) or (isinstance(value, list | tuple) and not nested(value, Tensor | Symbolic)):
+                value = checked_argument(value, Spec(np.shape(value), declared.dtype), declared.name)
+            x = graph.tensor(value, declared.name)
+            x = x.astype(declared.dtype) if x.was_number and np.can_cast(x.dtype, declared.dtype, "same_kind") else x
+            message = f"{x.spec} was given, but {self.source} takes {declared}"
+            if x.dtype != declared.dtype:
+                raise ArgumentTypeError(f"{message}; cast it")
+            wanted = x.shape if declared.shape is None else declared.shape
+            graph.require(-abs(len(wanted) - x.ndim), message.__str__)
+            pairs = (
+                (symbols.setdefault(n, m) if isinstance(n, str) else m if n is None else n, m)
+                for n, m in zip(wanted, x.shape, strict=True)
+            )
+            tensors.append(
+                Tensor(
+                    graph,
+                    x.with_shape(tuple(graph.common_length(pair, message.__str__) for pair in pairs)).number,
+                    x.dtype,
+                )
+            )
+        return tensors
 
     def bind(self, given: Sequence[Any]) -> list[Any]:
         """A spec or an array for each input, checked against what the model declares."""
@@ -99,6 +127,38 @@ class Model:
                     )
             bound.append(value)
         return bound
+
+
+class ModelFunction:
+    """A model as `jit` calls it: with its inputs in order or by name, while a graph is traced."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.__name__ = model, model.source
+
+    def __call__(self, /, *given: Any, **named: Any) -> Any:
+        graph, model = tracing.get(), self.model.taking(len(given)).overriding(named)
+        assert graph
+        later = [each.name for each in model.inputs[len(given) :]]
+        if len(given) > len(model.inputs) or sorted(later) != sorted(named):
+            counted, listed = (
+                " and ".join([f"{len(given)} inputs", *map(repr, named)]),
+                ", ".join(map(str, model.inputs)),
+            )
+            raise ArgumentTypeError(f"{counted} were given, but {model.source} takes {len(model.inputs)}: {listed}")
+        with tracing_user(None):
+            return model(*model.fitted(graph, [*given, *(named[name] for name in later)]))
+
+
+def chosen_outputs(wanted: Any, outputs: Sequence[str], others: Collection[str] = ()) -> list[str]:
+    """Checks the option `outputs`. It may name the program's own `outputs`, and `others`."""
+    if not isinstance(wanted, list | tuple) or not all(isinstance(name, str) for name in wanted):
+        raise ArgumentTypeError(f"outputs is {wanted!r:.60}; pass a list of names, such as {list(outputs[:1])}")
+    if not wanted or len(set(wanted)) < len(wanted):
+        raise ArgumentError(f"outputs is {wanted!r:.60}; name at least one, and each once")
+    for name in wanted:
+        if name not in outputs and name not in others:
+            raise not_one_of("the output", name, outputs)
+    return list(wanted)
 
 
 def refuse_huge(source: str, nodes: int) -> None:

@@ -5,30 +5,56 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tuner.errors import ModelError, TunerError
-from tuner.frontends.model import Model
+from tuner.errors import ModelError, OpenLengthError, TunerError, first_cause
+from tuner.frontends.model import Model, chosen_outputs
+from tuner.graph.control import RankError
 from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
+from tuner.graph.spec import Spec
 from tuner.graph.tracing import argument_names, trace
 
 Source: TypeAlias = Any
 """A function over `ops`, the path of an `.onnx` or a `.pb` file, or an `onnx.ModelProto`."""
 
+Outputs: TypeAlias = Sequence[str] | None
+"""The option `outputs`: the names of the results to keep."""
+
 MODEL_SUFFIXES = (".onnx", ".pb")
 
 
-def trace_inputs(program: Source, inputs: Sequence[Any], dims: Dims = None) -> Graph:
-    if isinstance(program, str | os.PathLike) or type(program).__name__ == "ModelProto":
-        program = read_model(program)
-    if isinstance(program, Model):
-        program = program.taking(len(inputs))
-        graph = trace(program, program.bind(inputs), [each.name for each in program.inputs], pins="settings", dims=dims)
-        graph.result_names = program.outputs
+def is_model(program: object) -> bool:
+    return isinstance(program, str | os.PathLike | Model) or type(program).__name__ == "ModelProto"
+
+
+def trace_inputs(program: Source, inputs: Sequence[Any], dims: Dims = None, outputs: Outputs = None) -> Graph:
+    if not is_model(program):
+        names = argument_names(program, len(inputs))
+        calls_model = getattr(program, "calls_model", False)
+        graph = _trace_model(program, inputs, names, dims) if calls_model else trace(program, inputs, names, dims=dims)
+        if outputs is not None:
+            results = {f"output {number}": result for number, result in enumerate(graph.results)}
+            graph.result_names = tuple(chosen_outputs(outputs, list(results)))
+            graph.results, graph.returns_tuple = [results[name] for name in outputs], len(outputs) > 1
         return graph
-    return trace(program, inputs, argument_names(program, len(inputs)), dims=dims)
+    model = (program if isinstance(program, Model) else read_model(program, outputs)).taking(len(inputs))
+    graph = _trace_model(model, model.bind(inputs), [each.name for each in model.inputs], dims, model.pins_lengths)
+    graph.result_names = model.outputs
+    return graph
 
 
-def read_model(source: Source) -> Model:
+def _trace_model(
+    model: Any, given: Sequence[Any], names: Sequence[str], dims: Dims, pins_lengths: bool = False
+) -> Graph:
+    try:
+        return trace(model, given, names, pins="lengths" if pins_lengths else "settings", dims=dims)
+    except ModelError as error:
+        # An operator may need the value of a length, or one rank from both branches. The given arrays can settle that.
+        if not isinstance(first_cause(error), OpenLengthError | RankError) or all(isinstance(x, Spec) for x in given):
+            raise
+        return trace(model, given, names, pins="lengths", dims=dims)
+
+
+def read_model(source: Source, outputs: Outputs = None) -> Model:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.suffix.lower() not in MODEL_SUFFIXES:
         raise ModelError(f"cannot tell what {path} is; give an ONNX model (.onnx) or a frozen TensorFlow graph (.pb)")
@@ -37,8 +63,8 @@ def read_model(source: Source) -> Model:
         if path and extra == "tensorflow":
             from tuner.frontends.tensorflow.reader import read_graph
 
-            return read_graph(path)
+            return read_graph(path, outputs)
         from tuner.frontends.onnx.reader import read_onnx
     except ImportError as error:
         raise TunerError(f"{error}; to read this model, install the extra: pip install '.[{extra}]'") from None
-    return read_onnx(path or source)
+    return read_onnx(path or source, outputs)

@@ -10,7 +10,7 @@ from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal, sub
 from tuner.backends.ir.sizes.lengths import estimate
 from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, greatest, least, tracing_user
 from tuner.backends.runtime.plan import Found, Repeat, Shape
-from tuner.errors import ArgumentError, ArgumentTypeError, TunerError
+from tuner.errors import ArgumentError, ArgumentTypeError, TunerError, first_cause
 from tuner.graph.graph import Graph, Value
 from tuner.graph.lengths import as_length, elements_of
 from tuner.graph.operations import views
@@ -53,6 +53,10 @@ class Result(Operator):
 
 class RankError(ArgumentError):
     """The branches give results of different ranks."""
+
+    def __init__(self, message: str, first_is_lower: bool = False) -> None:
+        super().__init__(message)
+        self.first_is_lower = first_is_lower
 
 
 class _Body(NamedTuple):
@@ -155,8 +159,8 @@ def branch(condition: Tensor, then: Function, otherwise: Function, captured: Seq
     specs, found = [], []
     for position, (a, b) in enumerate(zip(bodies[0].results, bodies[1].results, strict=True)):
         if a.dtype != b.dtype or a.ndim != b.ndim:
-            error = ArgumentTypeError if a.dtype != b.dtype else RankError
-            raise error(f"the branches return {a.spec} and {b.spec}; give them one dtype and one number of axes")
+            message = f"the branches return {a.spec} and {b.spec}; give them one dtype and one number of axes"
+            raise ArgumentTypeError(message) if a.dtype != b.dtype else RankError(message, a.ndim < b.ndim)
         shape: list[Size] = []
         for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)):
             if outside.issuperset(dims_of([m, n])) and (_are_equal(graph, m, n) or not isinstance(truth, Value)):
@@ -177,10 +181,8 @@ def _both_branches(graph: Tracer, functions: Sequence[Function], captured: Seque
         try:
             attempts.append(_traced(graph, function, [], captured))
         except TunerError as error:
-            cause: Any = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            if not isinstance(cause, ArgumentError) or (attempts and not isinstance(attempts[0], _Body)):
+            is_misfit = isinstance(cause := first_cause(error), ArgumentError) and not isinstance(cause, RankError)
+            if not is_misfit or (attempts and not isinstance(attempts[0], _Body)):
                 raise
             attempts.append(error)
     working = next(each for each in attempts if isinstance(each, _Body))

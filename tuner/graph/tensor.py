@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -67,10 +67,10 @@ class Tracer(Graph):
         try:
             with tracing_user(None):
                 built: Any = build(*given)
-                built = (
-                    tuple(Tensor(self, *x.held) for x in built) if type(built) is tuple else Tensor(self, *built.held)
-                )
-                return built  # type: ignore[no-any-return]
+            own: Any = (
+                tuple(Tensor(self, *x.held) for x in built) if type(built) is tuple else Tensor(self, *built.held)
+            )
+            return cast(Tensor, own)
         finally:
             self.label = outer
 

@@ -41,7 +41,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     ([0, 1, 2, 3], [1.0, 0.75, 0.5, 0.25])
     """
     named = {"start": 0 if stop is None else start, "stop": start if stop is None else stop, "step": step}
-    if any(map(_is_data, named.values())):
+    if any(map(is_data, named.values())):
         operands = {name: as_operand_or_number(value, name) for name, value in named.items()}
         return dispatch("arange", counted_range, operands, None if dtype is None else as_dtype(dtype))
     if any(isinstance(known(value, name), Symbolic) for name, value in named.items()):
@@ -156,9 +156,12 @@ def _open_range(dtype: DTypeLike | None, start: Size, stop: Size, step: Size) ->
     )
 
 
-def _is_data(value: object) -> bool:
-    """Whether it is a tensor whose value is neither a constant nor a size."""
+def is_data(value: object) -> bool:
+    """Whether it is a tensor whose value is not a constant, a size, or to be pinned."""
     if not isinstance(value, Tensor) or value.constant is not None:
+        return False
+    needed = value.graph.arguments_of(value.number)
+    if value.graph.pins_lengths and needed is not None and needed <= value.graph.examples.keys():
         return False
     return value.dtype.kind == "f" or any(isinstance(each, Tensor) for each in as_integers(value, "a number"))
 
@@ -202,7 +205,7 @@ def _one_hot(indices: Tensor, values: Tensor, depth: Size, axis: int) -> Tensor:
 
 
 def _dispatch_triangle(name: str, x: Any, k: Any) -> Any:
-    if _is_data(k):
+    if is_data(k):
         return dispatch(name, _triangle, {"x": as_operand(x, "x"), "k": as_integers([k], "k")[0]}, name == "triu")
     return dispatch(name, _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), name == "triu")
 

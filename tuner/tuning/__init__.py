@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from tuner.database.location import Database
-from tuner.frontends.programs import Source
+from tuner.frontends.programs import Outputs, Source
 from tuner.graph.dims import Dims
 from tuner.measure.device_lock import OutOfTime, turn
 from tuner.tuning.jobs import Budget, Result, Traced
@@ -26,16 +26,17 @@ def tune(
     seed: int | None = None,
     sampler: str = "model",
     dims: Dims = None,
+    outputs: Outputs = None,
 ) -> Result:
     """Searches for the fastest config of each kernel, and records every measurement in `db`.
 
     `trials` and `seconds` are for the whole program, and the search stops when either runs out; with neither,
     it has 20 seconds for each kernel. Arrays among `inputs` are the data that is timed, and a `Spec` gets random
     data. `sampler` may also be one of the baselines, "random" and "tpe". Open lengths are tuned at their typical
-    values, and `dims` is as in `compile`.
+    values, and `dims` and `outputs` are as in `compile`.
     """
     budget = Budget(trials, seconds, seed, sampler)
-    traced = Traced.of(program, inputs, dims=dims)
+    traced = Traced.of(program, inputs, dims=dims, outputs=outputs)
     with open_run(target, threads, db, budget) as run:
         return run.tune([traced])
 

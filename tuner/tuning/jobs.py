@@ -17,7 +17,7 @@ from tuner.backends.runtime.device import Array, Device
 from tuner.backends.runtime.memory import is_on_device
 from tuner.compiled.arguments import checked_argument
 from tuner.errors import ArgumentError
-from tuner.frontends.programs import Source, trace_inputs
+from tuner.frontends.programs import Outputs, Source, trace_inputs
 from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
 from tuner.graph.spec import Spec
@@ -86,7 +86,9 @@ class Traced:
     name: str | None
 
     @classmethod
-    def of(cls, program: Source, inputs: Sequence[Any], name: str | None = None, dims: Dims = None) -> Self:
+    def of(
+        cls, program: Source, inputs: Sequence[Any], name: str | None = None, dims: Dims = None, outputs: Outputs = None
+    ) -> Self:
         """Traces as `compile` does, and also as `jit` does if that would pass the function an integer, flag or tuple.
 
         A function may suit only one of the two, so it is an error only if neither can trace it.
@@ -99,7 +101,7 @@ class Traced:
                 source = FlatCall(program, inputs, {}) if as_jit else program
                 given = source.inputs if as_jit else inputs
                 given = [value.get() if is_on_device(value) else value for value in given]
-                graphs.append((trace_inputs(source, given, dims), given))
+                graphs.append((trace_inputs(source, given, dims, outputs), given))
             except Exception as error:  # the user's code may raise anything
                 errors.append(error)
         if not graphs:

@@ -1,31 +1,29 @@
-"""Reads an ONNX model, and walks its nodes."""
+"""Reads an ONNX model, and checks that it is supported."""
 
-import inspect
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from tuner.errors import ModelError
-from tuner.frontends.model import Declared, Model, blaming, refuse_unsupported
+from tuner.frontends.model import Declared, Model, blaming, chosen_outputs, refuse_unsupported
+from tuner.frontends.onnx.definitions import operators_used, schema_of
 from tuner.frontends.onnx.external_data import load_external_data
-from tuner.frontends.onnx.nodes import LAST_OPSET, Node, Value, nodes_of
+from tuner.frontends.onnx.nodes import LAST_OPSET, Inliner, Node, Value, everywhere, needed_for
 from tuner.frontends.onnx.operators import OPERATORS
-from tuner.frontends.onnx.tensors import Stored, array_of, dtype_of
+from tuner.frontends.onnx.random import Stream
+from tuner.frontends.onnx.tensors import Stored, dtype_of
+from tuner.frontends.onnx.walk import Walk
 from tuner.graph.tensor import Tensor
-from tuner.graph.tracing import tracing
 
 FIRST_OPSET = 9
 
 
-def read_onnx(given: Path | onnx.ModelProto) -> Model:
+def read_onnx(given: Path | onnx.ModelProto, outputs: Sequence[str] | None = None) -> Model:
+    """`outputs` names the values to return, which need not be the model's own. Only what they need is read."""
     source = str(given) if isinstance(given, Path) else "the model"
     try:
         model = onnx.load(given, "protobuf", load_external_data=False) if isinstance(given, Path) else given
@@ -34,19 +32,17 @@ def read_onnx(given: Path | onnx.ModelProto) -> Model:
     graph = model.graph
     if not graph.output:
         raise ModelError(f"{source} has no outputs; is it an ONNX model, and is it whole?")
-    nodes = nodes_of(source, model)
-    refuse_unsupported(source, (node.operator for node in nodes if node.operator not in OPERATORS))
-    for operator, opset in {(node.operator, node.opset) for node in nodes}:
-        # An older opset is accepted if its operators have only gained dtypes since, which holds from opset 7 on.
-        if not 0 < opset <= LAST_OPSET or (opset < 7 and _has_changed(operator, opset)):
-            raise ModelError(
-                f"{source} has opset {opset or None}; "
-                f"convert it to one from {FIRST_OPSET} to {LAST_OPSET} (onnx.version_converter)"
-            )
-    stored: dict[Value, Stored] = {Value(tensor.name): tensor for tensor in graph.initializer}
-    stored |= {Value(tensor.values.name): tensor for tensor in graph.sparse_initializer}
+    inliner, names = Inliner(source, model), [output.name for output in graph.output]
+    nodes, stored = inliner.nodes, inliner.stored
+    if outputs is not None:
+        others = [*(each.name for each in graph.input), *(each.name for each in graph.initializer)]
+        names = chosen_outputs(
+            outputs, names, {*others, *(name for node in graph.node for name in node.output if name)}
+        )
+        nodes = needed_for(nodes, map(Value, names))
+    _check_operators(source, list(everywhere(nodes)))
     if isinstance(given, Path):
-        for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(stored, nodes)):
+        for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(stored, everywhere(nodes))):
             with blaming(source, f"tensor {tensor.name!r}"):
                 load_external_data(tensor, given)
     inputs = []
@@ -54,11 +50,35 @@ def read_onnx(given: Path | onnx.ModelProto) -> Model:
         has_default = Value(value.name) in stored
         with suppress(*[ModelError] * has_default):  # an input of an unsupported type keeps its default
             inputs.append(_declared(source, value)._replace(has_default=has_default))
-    build = _Build(source, nodes, stored, tuple(Value(output.name) for output in graph.output))
-    return Model(source, tuple(inputs), build, tuple(output.name for output in graph.output))
+    return Model(source, tuple(inputs), partial(_build, Walk(inliner, source, Stream()), nodes, names), tuple(names))
 
 
-def _tensors(stored: Mapping[Value, Stored], nodes: Sequence[Node]) -> Iterator[onnx.TensorProto]:
+def _check_operators(source: str, nodes: Sequence[Node]) -> None:
+    def is_supported(node: Node) -> bool:
+        schema = node.operator in OPERATORS or schema_of(node.domain, node.op_type, node.opset)
+        return schema is True or bool(schema and OPERATORS.keys() >= set(operators_used(schema)))
+
+    refuse_unsupported(source, (node.operator for node in nodes if not is_supported(node)))
+    for operator, opset in {(node.operator, node.opset) for node in nodes if not node.domain}:
+        # An older opset is accepted if its operators have only gained dtypes since, which holds from opset 7 on.
+        if not 0 < opset <= LAST_OPSET or (opset < 7 and _has_changed(operator, opset)):
+            raise ModelError(
+                f"{source} has opset {opset or None}; "
+                f"convert it to one from {FIRST_OPSET} to {LAST_OPSET} (onnx.version_converter)"
+            )
+
+
+def _build(walk: Walk, nodes: Sequence[Node], names: Sequence[str], inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    results = walk.run(nodes, {Value(name): x for name, x in inputs.items()}, list(map(Value, names)))
+    for name, result in zip(names, results, strict=True):
+        if not isinstance(result, Tensor):
+            raise ModelError(
+                f"{walk.place}, output {name!r}: it is a sequence or an optional; choose tensors with outputs="
+            )
+    return results
+
+
+def _tensors(stored: Mapping[Value, Stored], nodes: Iterable[Node]) -> Iterator[onnx.TensorProto]:
     attributes = (each for node in nodes for each in node.attributes.values())
     for tensor in (*stored.values(), *(tensor for each in attributes for tensor in (each.t, each.sparse_tensor))):
         yield from (tensor.values, tensor.indices) if isinstance(tensor, onnx.SparseTensorProto) else (tensor,)
@@ -79,56 +99,3 @@ def _declared(source: str, value: onnx.ValueInfoProto) -> Declared:
         lengths = (n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param for n in kind.shape.dim)
         shape = tuple(None if n in ("", "?", "-1", "None") else n for n in lengths)  # exporters' placeholders
         return Declared(value.name, shape if kind.HasField("shape") else None, dtype_of(kind.elem_type))
-
-
-@cache
-def _parameters(convert: Callable[..., Any]) -> Mapping[str, Any]:
-    return inspect.signature(convert).parameters
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else array_of(value) if isinstance(value, Stored) else value
-
-
-def _converted(node: Node, inputs: Sequence[Tensor | None]) -> list[Any]:
-    convert, keywords = OPERATORS[node.operator], {name: _attribute(each) for name, each in node.attributes.items()}
-    outputs = max((count for count, value in enumerate(node.outputs, 1) if value), default=1)
-    context = {"opset": node.opset, "outputs": outputs}
-    keywords |= {name: each for name, each in context.items() if name in _parameters(convert)}
-    with np.errstate(all="ignore"):
-        results = convert(*inputs, **keywords)
-    return results if isinstance(results, list) else [results]
-
-
-@dataclass(frozen=True)
-class _Build:
-    source: str
-    nodes: Sequence[Node]
-    stored: Mapping[Value, Stored]
-    outputs: tuple[Value, ...]
-
-    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        graph = tracing.get()
-        assert graph
-        values = {Value(name): tensor for name, tensor in inputs.items()}
-        unread = Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
-
-        def read(value: Value) -> Tensor:
-            if value not in values:
-                if value not in self.stored:
-                    raise ModelError(f"{value.name!r} is not an input, an initializer or a node's output")
-                values[value] = graph.tensor(array_of(self.stored[value]))
-            return values[value]
-
-        for node in self.nodes:
-            with blaming(self.source, str(node)):
-                results = _converted(node, [read(value) if value else None for value in node.inputs])
-                for position, value in enumerate(node.outputs):
-                    if value:
-                        values[value] = graph.tensor(results[position])
-            unread.subtract(node.inputs)
-            for spent in (value for value in node.inputs if value and not unread[value]):
-                values.pop(spent, None)  # a constant that has been folded into another is then freed
-        with blaming(self.source, "its outputs"):
-            return [read(output) for output in self.outputs]

@@ -1,16 +1,20 @@
-"""ONNX's reductions. See `operators.py` for the form of each."""
+"""ONNX's reductions, norms and running totals. See `operators.py` for the form of each."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tuner import ops
-from tuner.frontends.arithmetic import widened
+from tuner.frontends.arithmetic import rounded_once, widened
+from tuner.frontends.onnx.tensors import scalar
 from tuner.graph.operations import reductions
 from tuner.graph.operations.arguments import as_axis, whole_numbers
-from tuner.graph.tensor import Tensor
+from tuner.graph.tensor import Tensor, along
+from tuner.ops.pooling import pool_of
+from tuner.ops.windows import Sliding
 from tuner.templates.operators.identities import neutral
 
 
@@ -84,7 +88,47 @@ def _position(function: Callable[..., Any]) -> Callable[..., Any]:
     return convert
 
 
+def _running(function: Callable[..., Any], start: int) -> Callable[..., Any]:
+    @rounded_once
+    def convert(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Any:
+        axis = as_axis(scalar(axis, "axis"), x.ndim)
+        x = ops.flip(x, axis) if reverse else x
+        if exclusive:
+            x = along(ops.pad(x, [(int(a == axis), 0) for a in range(x.ndim)], constant_values=start), axis, slice(-1))
+        total = function(x, axis, x.dtype)
+        return ops.flip(total, axis) if reverse else total
+
+    return convert
+
+
+def _lp_norm(x: Tensor, p: float, total: Callable[[Tensor], Any]) -> Any:
+    return total(abs(x)) if p == 1 else total(abs(x) ** p) ** (1 / p)
+
+
+@rounded_once
+def _lp_normalise(x: Tensor, axis: int = -1, p: int = 2) -> Any:
+    norm = _lp_norm(x, p, partial(_sum, axes=axis))
+    return ops.where(norm == 0, 0, x / norm)
+
+
+@rounded_once
+def _lp_pool(x: Tensor, kernel_shape: Any, p: int = 2, **window: Any) -> Any:
+    def total(powers: Tensor) -> Any:
+        steps = window.get("strides"), window.get("dilations"), window.get("pads"), window.get("auto_pad", "NOTSET")
+        op = pool_of("sum", x, tuple(kernel_shape), Sliding.of(x.ndim - 2, *steps), bool(window.get("ceil_mode")))
+        padding: Any = {"strides": op.strides, "dilations": op.dilations, "pads": op.pads, "count_include_pad": True}
+        return ops.average_pool(powers, kernel_shape, **padding) * math.prod(kernel_shape)
+
+    return _lp_norm(x, p, total)
+
+
 REDUCTIONS: dict[str, Any] = {
+    "CumProd": _running(ops.cumprod, 1),
+    "CumSum": _running(ops.cumsum, 0),
+    "GlobalLpPool": rounded_once(lambda x, p=2: _lp_norm(x, p, partial(_sum, axes=range(2, x.ndim)))),
+    "LpNormalization": _lp_normalise,
+    "LpPool": _lp_pool,
+    "ReduceProd": _reduction(lambda x, axes: x.prod(axes, keepdims=True)),
     "ArgMax": _position(ops.argmax),
     "ArgMin": _position(ops.argmin),
     "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),

@@ -7,6 +7,7 @@ import onnx
 
 from tuner.backends.runtime.device import Array
 from tuner.errors import ModelError
+from tuner.graph.operations.arguments import known
 from tuner.graph.spec import NUMBERS, check_size
 
 Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
@@ -40,3 +41,8 @@ def _dense(tensor: onnx.SparseTensorProto) -> Array:
         positions = np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), shape if indices.ndim == 2 else (dense.size,))
         dense.reshape(-1)[positions] = values
     return dense
+
+
+def scalar(value: Any, name: str) -> Any:
+    """A number that must be known while tracing. Exporters also write it as a list of one."""
+    return np.asarray(known(value, name)).reshape(())[()]

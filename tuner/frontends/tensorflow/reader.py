@@ -2,7 +2,7 @@
 
 import graphlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,13 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import graph_pb2
 
 from tuner.errors import ModelError
-from tuner.frontends.model import Declared, Model, blaming, refuse_huge, refuse_unsupported
+from tuner.frontends.model import Declared, Model, blaming, chosen_outputs, refuse_huge, refuse_unsupported
 from tuner.frontends.tensorflow.operators import OPERATORS, dtype_of
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
 
 
-def read_graph(path: Path) -> Model:
+def read_graph(path: Path, chosen: Sequence[str] | None = None) -> Model:
     try:
         data = path.read_bytes()
         nodes = graph_pb2.GraphDef.FromString(data).node
@@ -30,7 +30,10 @@ def read_graph(path: Path) -> Model:
     outputs = tuple(node.name for node in nodes if node.name not in read and node.op != "NoOp")
     if not outputs or not all(node.op for node in nodes):
         raise ModelError(f"{path} has no outputs; is it a frozen TensorFlow graph, and is it whole?")
-    refuse_unsupported(str(path), (node.op for node in nodes if node.op not in (*OPERATORS, "Placeholder", "NoOp")))
+    if chosen is not None:
+        outputs = tuple(chosen_outputs(chosen, outputs, {node.name for node in nodes if node.op != "NoOp"}))
+    needed = _needed(nodes, outputs).values()
+    refuse_unsupported(str(path), (node.op for node in needed if node.op not in (*OPERATORS, "Placeholder", "NoOp")))
     inputs = tuple(_declared(str(path), node) for node in nodes if node.op == "Placeholder")
     build = _Build(str(path), data, outputs)
     return Model(str(path), inputs, build, outputs)
@@ -38,6 +41,16 @@ def read_graph(path: Path) -> Model:
 
 def _producer(name: str) -> str:
     return name.removeprefix("^").removesuffix(":0")
+
+
+def _needed(nodes: Any, outputs: Sequence[str]) -> dict[str, Any]:
+    """The nodes that the outputs depend on, by name."""
+    by_name, found, waiting = {node.name: node for node in nodes}, dict[str, Any](), list(outputs)
+    while waiting:
+        if (name := waiting.pop()) in by_name and name not in found:
+            found[name] = by_name[name]
+            waiting += map(_producer, by_name[name].input)
+    return {name: node for name, node in by_name.items() if name in found}
 
 
 def _declared(source: str, node: Any) -> Declared:
@@ -56,7 +69,7 @@ class _Build:
     outputs: tuple[str, ...]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        graph, nodes = tracing.get(), {node.name: node for node in graph_pb2.GraphDef.FromString(self.data).node}
+        graph, nodes = tracing.get(), _needed(graph_pb2.GraphDef.FromString(self.data).node, self.outputs)
         assert graph
         values = dict(inputs)
         # A name that starts with a caret is a control dependency, which carries no value.

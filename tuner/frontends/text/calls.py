@@ -16,7 +16,15 @@ from tuner.errors import ArgumentError, not_one_of
 from tuner.graph.spec import NUMBERS, Spec
 
 _SHORT_KINDS = {"f": "float", "fp": "float", "i": "int", "u": "uint"}
-_TENSORS = ("condition", "x", "y", "indices", "updates", "arrays", "w", "scale", "bias")
+_TENSORS = {
+    *("condition", "x", "y", "indices", "updates", "arrays", "w", "scale", "bias", "a", "v", "r", "b"),
+    *("grid", "theta", "rois", "batch_indices", "matrix", "boxes", "scores", "segment_ids", "lengths", "signal"),
+}
+_OWN_TENSORS = {
+    "bincount": ["weights"], "stft": ["window"], "reverse_sequence": ["sequence_lens"],
+    **{op: ["values"] for op in ("put_along_axis", "fill_diagonal", "sparse_to_dense", "sparse_fill_empty_rows")},
+}  # fmt: skip
+"""The parameters that are tensors in one operator, and settings in another."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,10 @@ class Call:
     def __post_init__(self) -> None:
         if self.op not in ops.__all__:
             raise not_one_of("the operator", self.op, ops.__all__)
+        if getattr(ops, self.op).__module__ == ops.cond.__module__:
+            raise ArgumentError(f"{self.op} takes a function; call it in one of your own, and pass FILE.py:FUNCTION")
         parameters = inspect.signature(getattr(ops, self.op)).parameters
-        tensors = [name for name in parameters if name in _TENSORS]
-        keywords = [name for name in parameters if name not in tensors]
+        tensors, keywords = self._tensors, [name for name in parameters if name not in (*self._tensors, "attributes")]
         least = sum(parameters[name].default is inspect.Parameter.empty for name in tensors)
         if not least <= len(self.inputs) <= len(tensors) and not (tensors == ["arrays"] and self.inputs):
             counts = f"{least} to " * (least < len(tensors)) + str(len(tensors))
@@ -42,7 +51,7 @@ class Call:
                 f"not {len(self.inputs)}; write each as DTYPE:SHAPE, such as float32:1x3x224x224"
             )
         for name in self.arguments:
-            if name not in keywords:
+            if name not in keywords and "attributes" not in parameters:
                 if not keywords:
                     raise ArgumentError(f"{self.op} takes no arguments besides its inputs; remove {name!r}")
                 raise not_one_of(f"the {self.op} argument", name, keywords)
@@ -55,7 +64,18 @@ class Call:
         if isinstance(dtype := arguments.get("dtype"), str):
             arguments["dtype"] = parse_dtype(dtype)
         function = getattr(ops, self.op)
-        return function(*([tensors] if "arrays" in inspect.signature(function).parameters else tensors), **arguments)
+        if self._tensors != ["arrays"]:
+            return function(**dict(zip(self._tensors, tensors, strict=False)), **arguments)
+        if inspect.signature(function).parameters["arrays"].kind != inspect.Parameter.VAR_POSITIONAL:
+            return function(tensors, **arguments)
+        first = [arguments.pop("subscripts")] if "subscripts" in arguments else []
+        return function(*(",".join(map(str, x)) if isinstance(x, list) else x for x in first), *tensors, **arguments)
+
+    @property
+    def _tensors(self) -> list[str]:
+        names = inspect.signature(getattr(ops, self.op)).parameters
+        is_random = self.op.startswith("random")
+        return [name for name in names if (name in _TENSORS and not is_random) or name in _OWN_TENSORS.get(self.op, ())]
 
 
 def parse_dtype(text: str) -> str:
