@@ -192,7 +192,7 @@ def test_a_method_is_compiled_for_each_instance():
         (lambda: tuner.jit(lambda x: x)(X, y=1), "unexpected keyword argument 'y'"),
         (lambda: tuner.jit(lambda x: None)(X), "returned None"),
         (lambda: tuner.jit(lambda x: [x, object()])(X), r"the result\[1\] is <object"),
-        (lambda: tuner.jit("model.onnx"), "give a model to tuner.compile"),
+        (lambda: tuner.jit(3), "jit takes a function, or a model"),
     ],
 )
 def test_mistakes(call, message):

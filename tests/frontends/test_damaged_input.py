@@ -151,8 +151,14 @@ ODD += [[1, [2]], {}, object(), 1j, "int8", noise((3, 2)), noise((2,), "int8"), 
 def test_operator_arguments(name):
     function, rng = getattr(ops, name), random.Random(name)
     first, *others = inspect.signature(function).parameters.values()
+    others = [p for p in others if p.kind != p.VAR_POSITIONAL]
     for _ in range(40 * EFFORT):
         given = {p.name: rng.choice(ODD) for p in others if p.default is p.empty or rng.random() < 1.5 / len(others)}
+        given |= (
+            {rng.choice(["direction", "layout", "activations", "activation_alpha", "clip"]): given.pop("attributes")}
+            if "attributes" in given
+            else {}
+        )
         x = rng.choice([noise((1, 2, 3, 3)), noise((3, 2), "int8"), noise((), "bool"), noise((0, 2))])
         odd = rng.choice(ODD) if rng.random() < 0.2 and first.name not in ("x", "condition", "arrays") else None
 

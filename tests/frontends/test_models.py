@@ -90,7 +90,7 @@ def test_each_versions_form(opset, node, expected):
     np.testing.assert_allclose(tuner.compile(proto)([[0, 1, 2, 3]]).ravel(), expected, 1e-6)
 
 
-def test_an_input_that_sets_a_shape_is_pinned():
+def test_an_input_that_is_a_setting_is_pinned():
     proto, x = model("g (float[2] x, float[1] scales) => (float[] y) { y = Resize(x, , scales) }"), noise([2])
     compiled = tuner.compile(proto, x, [2])
     assert compiled(x, [2]).shape == (4,)
@@ -113,8 +113,12 @@ def test_nonzero_feeds_other_nodes():
 
 
 def test_one_error_lists_every_unsupported_operator():
-    proto = model("g (float[2] x) => (float[] y) { a = Det(x) \n b = mine.Relu(a) \n c = Det(b) \n y = TopK(c, c) }")
-    with pytest.raises(tuner.TunerError, match=r"'Det' \(2 nodes\), 'TopK' \(1 node\), 'mine.Relu' \(1 node\)$"):
+    proto = model(
+        "g (float[2] x) => (float[] y) { a = Det(x) \n b = mine.Relu(a) \n c = Det(b) \n y = ImageDecoder(c) }"
+    )
+    with pytest.raises(
+        tuner.TunerError, match=r"'Det' \(2 nodes\), 'ImageDecoder' \(1 node\), 'mine.Relu' \(1 node\)$"
+    ):
         tuner.compile(proto)
     assert not onnx_backend.is_compatible(proto)
 

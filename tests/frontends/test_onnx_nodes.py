@@ -13,36 +13,39 @@ from onnx.backend.test.runner import Runner
 
 import tuner
 from tuner import onnx_backend
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import FUSED, OPERATORS, RANDOM, SEQUENCES
 from tuner.graph.spec import NUMBERS
 
 TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in NUMBERS}
 SHARDS = 16
 WHOLE = ("Resize", "Upsample", "Where", "NonZero")
 LEFT_OUT = re.compile(
-    "test_training_dropout"  # draws random numbers
-    "|small_log_probability.*_expanded"  # the expansion underflows, so ONNX's reference fails these too
-    "|test_attention_4d_causal_fp16_expanded"  # expects float16 sums in NumPy's order, and ours are 2 ulp from them
+    "test_training_dropout|test_bernoulli"  # these expect NumPy's random numbers
+    "|test_scan_sum$"  # the Scan of opset 8
+    # The tolerances of the others are beyond their graphs' arithmetic; docs/models.md has the details.
+    "|small_log_probability.*_expanded|test_attention_4d_causal_fp16_expanded|test_dft_inverse"
 )
-NEEDS_FIXED = re.compile(
-    "the shape of w|: pads .* is not known|MaxPool's indices|depends on an input, which has no value"
-)
-"""Why a model may refuse open lengths: weights and windows are fixed, and an input that sets a shape must be given."""
+NEEDS_FIXED = re.compile("is not known while tracing|depends on an input, which has no value")
+"""Why a model may refuse open lengths: weights, windows and ranks are fixed, and a setting must be given."""
 
 
 def applies(case):
     graph = case.model.graph
     types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
     types += [each.i for node in graph.node for each in node.attribute if each.name == "to"]
-    imported = all(node.op_type in OPERATORS and not node.domain for node in graph.node)
-    return imported and TYPES.issuperset(types) and not LEFT_OUT.search(case.name)
+    return TYPES.issuperset(types) and not LEFT_OUT.search(case.name) and onnx_backend.is_compatible(case.model)
 
 
 @pytest.fixture(scope="session")
-def cases():
+def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return load_model_tests(kind="node")
+
+
+@pytest.fixture(scope="session")
+def cases(all_cases):
+    return sorted(filter(applies, all_cases), key=lambda case: case.name)
 
 
 def as_arrays(values):
@@ -51,7 +54,6 @@ def as_arrays(values):
 
 def chosen(cases, target):
     """OpenCL builds slowly. It gets each operator's first case and a third of the rest; TUNER_TEST_EFFORT adds all."""
-    cases = sorted(filter(applies, cases), key=lambda case: case.name)
     if target != "opencl":
         return cases
     cases = [case for case in cases if "_expanded" not in case.name]  # other operators spelt out in ours
@@ -103,6 +105,10 @@ def test_node_cases_with_open_lengths(cases, shard):
 
 
 @pytest.mark.slow
-def test_the_cases_cover_every_operator(cases):
-    assert {node.op_type for case in chosen(cases, "opencl") for node in case.model.graph.node} == OPERATORS.keys()
-    assert all(applies(case) for case in cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True])
+def test_the_cases_cover_every_operator(cases, all_cases):
+    covered = {node.op_type for case in chosen(cases, "opencl") for node in case.model.graph.node}
+    assert covered >= OPERATORS.keys() - {*SEQUENCES, *RANDOM, *FUSED}  # those have tests of their own
+    assert all(
+        applies(case) for case in all_cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True]
+    )
+    assert len(cases) >= 1870

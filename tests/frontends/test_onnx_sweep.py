@@ -6,6 +6,7 @@ ONNX Runtime gets float32 in place of float16, so that our float16 answers must 
 import os
 import zlib
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import onnx
@@ -15,10 +16,11 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from one_node import one_node, run_node
 from support import DTYPES, FLOATS
-from tuner.frontends.onnx.operators import OPERATORS
+from tuner.frontends.onnx.operators import CONTROL, FUSED, OPERATORS, RANDOM, SEQUENCES
 
 EFFORT = int(os.environ.get("TUNER_TEST_EFFORT", 1))
-LAST_OPSET = 24
+LAST_OPSET = 26
+ONLY_IN_NODE_TESTS = ("BitCast", "Expm1", "Log1p", "MelWeightMatrix")
 TYPE_NAMES = {"float32": "tensor(float)", "float64": "tensor(double)"}
 onnxruntime.set_default_logger_severity(4)
 
@@ -150,6 +152,65 @@ def splitting(d):
     return d.moved([x], {"axis": 1, "outputs": 3} | parts, split=lengths)
 
 
+def scattering_elements(d):
+    operands, options = scattering(d)
+    repeated = options.get("reduction", "none") != "none"
+    return [operands[0], np.array([[1, -3], [-1, -3 if repeated else 0]]), d.data([2, 2])], options | d.some(axis=1)
+
+
+def recurrent(d, gates):
+    direction = d.pick("forward", "reverse", "bidirectional")
+    count, (steps, batch), hidden = 1 + (direction == "bidirectional"), d.shape(2), d.pick(3, 17)
+    state = [count, batch, hidden]
+    weights = [d.data([count, gates * hidden, n], -0.4, 0.4) for n in (5, hidden)]
+    optional = [
+        d.data([count, 2 * gates * hidden], -1, 1),
+        d.rng.integers(0, steps + 1, batch, "int32"),
+        d.data(state, -1, 1),
+    ]
+    optional += [d.data(state, -1, 1), d.data([count, 3 * hidden], -1, 1)] * (gates == 4)
+    names = [d.pick("Tanh", "Sigmoid", "Softsign", "HardSigmoid") for _ in range(count * max(gates - 1, 1))]
+    options = d.some(clip=0.7, input_forget=1, linear_before_reset=1, activations=names)
+    options |= {"activation_alpha": [0.3] * 6, "activation_beta": [0.4] * 6} if "activations" in options else {}
+    options |= {"direction": direction, "hidden_size": hidden, "outputs": 2 + (gates == 4)}
+    return [
+        d.data([steps, batch, 5]),
+        *(d.pick(w, (w,)) for w in weights),
+        *(d.pick(None, x) for x in optional),
+    ], options
+
+
+def grid_sampling(d):
+    rank, prefix = d.pick(2, 3) if d.opset >= 20 else 2, "" if d.opset >= 20 else "bi"
+    mode = d.pick("nearest", f"{prefix}linear", f"{prefix}cubic" if rank == 2 else "nearest")
+    options = d.some(align_corners=1, padding_mode=d.pick("border", "reflection")) | {"mode": mode}
+    grid = (
+        d.rng.uniform(-2, 2, [2, *d.shape(rank), rank])
+        .astype("float16")
+        .astype(d.stored if d.stored in FLOATS else "float32")
+    )
+    return [d.data([2, d.pick(3, 9), *d.shape(rank, 2)]), grid], options
+
+
+def region_pooling(d):
+    options = d.some(sampling_ratio=2, spatial_scale=0.5, coordinate_transformation_mode="output_half_pixel")
+    options |= d.some(output_height=3, output_width=6) | (d.some(mode="max") if "sampling_ratio" not in options else {})
+    corners = np.sort(d.data([4, 2, 2], 0, 11), 1).reshape(4, 4)
+    return [d.data([2, d.pick(3, 17), 9, 8]), corners, d.rng.integers(0, 2, 4)], options
+
+
+def suppression(d):
+    settings = [np.int64(d.pick(0, 2, 99)), np.float32(d.pick(0, 0.3)), np.float32(d.pick(0, 0.5))][: d.pick(1, 3, 3)]
+    scores = (d.rng.permutation(240).reshape(2, 3, 40) / 240).astype("float32")
+    return [d.data([2, 40, 4], 0), scores, *(d.pick(x, (x,)) for x in settings)], d.some(center_point_box=1)
+
+
+def fourier(d):
+    x, options = d.data([2, d.pick(6, 8, 600), 5, d.pick(1, 2)], -0.2, 0.2), d.some(inverse=1)
+    options |= d.some(onesided=1) if x.shape[-1] == 1 and not options else {}
+    return [x, d.pick(None, (np.int64(7),))] + [(np.int64(1),)] * (d.opset >= 20), options
+
+
 def by_channel(d, *lows):
     return [d.data([2, 4, 3, 5]), *(d.pick(v := d.data([4], low), (v,)) for low in lows)]
 
@@ -164,6 +225,56 @@ CASES = {
         "Cos Neg NonZero Not Relu Round Selu Sigmoid Sign Sin Size Softplus Softsign Swish Tanh ThresholdedRelu",
         lambda d: ([d.data(d.shape(low=0))], d.floats()),
     ),
+    **each("Asinh Atan Cosh Sinh", lambda d: ([d.data()], {})),
+    **each("Acos Asin Atanh Tan", lambda d: ([d.data(low=-0.9, high=0.9)], {})),
+    **each("Scatter ScatterElements", scattering_elements),
+    **each("CumProd CumSum", lambda d: ([x := d.data(), (np.int32(d.axis(x)),)], d.some(exclusive=1, reverse=1))),
+    **{name: partial(recurrent, gates=gates) for name, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))},
+    "Acosh": lambda d: ([d.data(low=1)], {}),
+    "AffineGrid": lambda d: ([d.data([2, n := d.pick(2, 3), n + 1]), [2, 1, *d.shape(n, 2)]], d.some(align_corners=1)),
+    "Col2Im": lambda d: ([d.data([2, 12, 12]), [5, 6], [2, 3]], {"strides": [2, 1], "pads": [1, 0, 0, 0]}),
+    "DeformConv": lambda d: (
+        [
+            d.data([2, 4, 5, 6]),
+            d.data([6, 2, 2, 3]),
+            d.data([2, 24, 4, 2], -2, 2),
+            d.data([6]),
+            d.pick(None, d.data([2, 12, 4, 2])),
+        ],
+        {"group": 2, "offset_group": 2, "strides": [1, 2]},
+    ),
+    "DFT": fourier,
+    "Einsum": lambda d: (
+        [d.data([2, 3, 4]), d.data([4, 3])],
+        {"equation": d.pick("bij,jk", "...ij,ji->...", "aij,kl->lia")},
+    ),
+    "EyeLike": lambda d: ([d.data(d.shape(2))], d.some(k=d.ints(-3, 3), dtype=onnx.TensorProto.INT32)),
+    "GlobalLpPool": lambda d: ([d.data(d.shape(4))], d.some(p=d.pick(1, 3))),
+    "GridSample": grid_sampling,
+    "LpNormalization": lambda d: ([x := d.data()], d.some(axis=d.axis(x), p=1)),
+    "LpPool": lambda d: ((case := pooling(d))[0], case[1] | d.some(p=d.pick(1, 3))),
+    "MaxUnpool": lambda d: (
+        [d.data([1, 2, 3]), d.rng.permutation(12)[:6].reshape(1, 2, 3)],
+        {"kernel_shape": [2], "strides": [2]},
+    ),
+    "NonMaxSuppression": suppression,
+    "ReverseSequence": lambda d: (
+        [d.data([4, 4, 2]), d.rng.integers(1, 5, 4)],
+        d.pick({}, {"batch_axis": 0, "time_axis": 1}),
+    ),
+    "RoiAlign": region_pooling,
+    "STFT": lambda d: (
+        [d.data([2, 40, 1], -1, 1), (np.int64(d.ints(1, 9)),), d.data([16], 0, 1), (np.int64(16),)],
+        d.some(onesided=0),
+    ),
+    "TensorScatter": lambda d: (
+        [d.data([2, 3, 6, 4]), d.data([2, 3, 2, 4]), np.array([4, 1])],
+        d.some(mode="circular"),
+    ),
+    "TopK": lambda d: d.moved(
+        [x := d.data(d.shape(low=3))], d.some(axis=d.axis(x), largest=0) | {"outputs": 2}, k=[2] if d.opset > 9 else 2
+    ),
+    "Unique": lambda d: ([x := d.data(low=0, high=2).round()], d.some(axis=d.axis(x), sorted=0) | {"outputs": 4}),
     **each("Log Reciprocal Sqrt", lambda d: ([d.data(low=0.1)], {})),
     **each(
         "Add And BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual Less LessOrEqual Mul Or PRelu Sub Xor",
@@ -172,10 +283,10 @@ CASES = {
         ),
     ),
     **each("Max Mean Min Sum", lambda d: ([x := d.data(), *(d.like(x) for _ in range(d.ints(0, 3)))], {})),
-    **each("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare", reduction),
+    **each("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare", reduction),
     **each("ReduceLogSum ReduceLogSumExp", lambda d: reduction(d, low=1)),
     **each("ArgMax ArgMin", lambda d: ([x := d.data()], d.some(axis=d.axis(x), keepdims=0, select_last_index=1))),
-    **each("Flatten LogSoftmax Softmax", lambda d: ([x := d.data(d.shape(3))], d.some(axis=d.axis(x)))),
+    **each("Flatten Hardmax LogSoftmax Softmax", lambda d: ([x := d.data(d.shape(3))], d.some(axis=d.axis(x)))),
     **each("GlobalAveragePool GlobalMaxPool", lambda d: ([d.data(d.shape(d.ints(3, 5)))], {})),
     **each("Conv ConvTranspose", convolution),
     **each("Resize Upsample", resizing),
@@ -197,7 +308,6 @@ CASES = {
     "Concat": lambda d: ([d.data([2, d.ints(0, 3), 3]) for _ in range(3)], {"axis": 1}),
     "Constant": lambda d: ([], {"value": onnx.numpy_helper.from_array(d.data())}),
     "ConstantOfShape": lambda d: ([d.shape(low=0)], d.some(value=onnx.numpy_helper.from_array(np.int32([7])))),
-    "CumSum": lambda d: ([x := d.data(), (np.int32(d.axis(x)),)], d.some(exclusive=1, reverse=1)),
     "Div": lambda d: ([x := d.data(low=-50, high=50), d.like(x, low=1)], {}),
     "Expand": lambda d: ([d.data([3, 1]), d.pick([2, 1, 4], [1], [3, 0])], {}),
     "Gather": lambda d: ([x := d.data(d.shape(low=2)), d.rng.integers(-2, 2, [2, 3])], d.some(axis=d.axis(x))),
@@ -257,7 +367,9 @@ def runtimes_answer(operator, seed, dtype):
 
 
 def test_every_operator_is_swept():
-    assert CASES.keys() == OPERATORS.keys()
+    """Those with graphs, sequences or random numbers, and the fused ones, have tests of their own."""
+    others = {*CONTROL, *SEQUENCES, *RANDOM, *FUSED, *ONLY_IN_NODE_TESTS}
+    assert CASES.keys() == OPERATORS.keys() - others
 
 
 @pytest.mark.sweep(3)

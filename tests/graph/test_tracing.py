@@ -128,7 +128,7 @@ def test_a_long_chain_is_cut_into_kernels():
         (lambda x: x if x else -x, "use ops.where"),
         (lambda x: np.sort(x), "use tuner.ops"),
         (lambda x: x.__setitem__(0, 1), "cannot be assigned to"),
-        (lambda x: x[[0, 1]], "integers, slices"),
+        (lambda x: x[[0.5, 1]], "must be integers or a mask"),
         (lambda x: x[9], "index 9 is out of range for an axis of length 4"),
         (lambda x: x & x, "does not take float32"),
         (lambda x: None, "return a tensor"),

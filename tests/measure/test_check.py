@@ -62,7 +62,7 @@ def test_a_function_with_a_domain_is_tuned(db, program):
 
 def test_constants_are_kept():
     traced = lowered(lambda x: ops.log(x @ BANK + 1e-6), [x := abs(noise((9, 96)))])
-    ((workload, reads, _),), rng = traced.steps, np.random.default_rng(0)
+    ((workload, reads, *_),), rng = traced.steps, np.random.default_rng(0)
     given = [traced.constants.get(number, x) for number in reads]
     checks = checks_for(schedule_for(workload, backend_for(resolve(None, 1)).device), given, rng, [1, 2])
     given, drawn = (check.inputs for check in checks["contraction"][:2])

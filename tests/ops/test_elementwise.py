@@ -101,7 +101,11 @@ def long_normal_cdf(x):
 
 
 EXACT = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
+    **{
+        name: getattr(np, name)
+        for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
+    **{name: getattr(np, name) for name in ("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh")},
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": long_erf,
 }
@@ -128,6 +132,13 @@ def test_approximations_keep_their_stated_bounds(dtype, target):
     program = tuner.compile(lambda x: [getattr(ops, name)(x) for name in EXACT], x, target=target)
     for (name, exact), actual in zip(EXACT.items(), program(x), strict=True):
         assert_within_its_bound(name, actual, exact(x.astype(np.longdouble)))
+
+    pairs = [
+        np.concatenate([each.ravel(), np.roll(x, n)])
+        for n, each in enumerate(np.meshgrid(corners(dtype), corners(dtype)))
+    ]
+    angles = tuner.compile(ops.arctan2, *pairs, target=target)(*pairs)
+    assert_within_its_bound("arctan2", angles, np.arctan2(*(each.astype(np.longdouble) for each in pairs)))
 
     base = noise([40_000], dtype) * 0.7 + 1.3
     exponent = (noise([40_000], dtype, 1) * 0.99 * np.log(np.finfo(dtype).max) / np.log(base)).astype(dtype)

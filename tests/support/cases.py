@@ -103,7 +103,7 @@ def draw_move(seed):
         lambda x: ops.pad(x, widths, mode),
         lambda x: ops.concatenate([x, ops.flip(x, axis)], axis),
         lambda x: ops.take(x, picks, 0),
-        lambda x: ops.cumsum(x, axis),
+        lambda x: (ops.cumsum if seed % 2 else ops.cumprod)(x, axis),
         lambda x: ops.scatter_nd(x, picks, noise((len(picks), *x.shape[1:]), x.dtype)),
         lambda x: getattr(ops, name)(x, noise(x.shape[axis:], x.dtype)),
         function,
@@ -111,7 +111,65 @@ def draw_move(seed):
     return one_of(rng, programs), [x]
 
 
+def with_ties(rng, shape, dtype, seed):
+    """Few distinct values, or any bits, or a ramp, on which a heap does its most work."""
+    ramp = np.arange(np.prod(shape)).reshape(shape) % 2000
+    few = any_bits([5], dtype, seed)[rng.integers(0, 5, shape)]
+    return one_of(rng, [few, any_bits(shape, dtype, seed), noise(shape, dtype, seed), ramp.astype(dtype)])
+
+
+def draw_order(seed):
+    rng = np.random.default_rng(seed)
+    shape, dtype = one_of(rng, [draw_shape(rng, most=9000), (one_of(rng, SHORT), 1500)]), one_of(rng, DTYPES)
+    x, axis, flag = with_ties(rng, shape, dtype, seed), int(rng.integers(-len(shape), 0)), bool(rng.integers(2))
+    k, side = int(rng.integers(1, one_of(rng, [min(5, shape[axis]), shape[axis]]) + 1)), one_of(rng, ["left", "right"])
+    boxes, scores = noise((2, shape[-1], 4), seed=seed).round(1), noise((2, 3, shape[-1]), seed=seed).round(1)
+    threshold = one_of(rng, [None, 0.3])
+    return one_of(
+        rng,
+        [
+            *[(lambda x: ops.argsort(x, axis, descending=flag), [x])] * 2,
+            *[(lambda x: ops.top_k(x, k, axis, flag)[1], [x])] * 2,
+            (lambda a, v: ops.searchsorted(a, v, side), [np.sort(with_ties(rng, [k], dtype, seed)), x]),
+            (lambda b, s: ops.non_max_suppression(b, s, k, 0.25, threshold, flag), [boxes, scores]),
+        ],
+    )
+
+
+def draw_sampling(seed):
+    rng = np.random.default_rng(seed)
+    rank, mode = one_of(rng, [1, 2, 2, 2, 3]), one_of(rng, ["nearest", "linear", "linear", "cubic"])
+    batch, channels, dtype = one_of(rng, [1, 2]), one_of(rng, [1, 2, 3, 4, 5, 16, 19, 40]), one_of(rng, INTERPOLATED)
+    lengths, results = ([one_of(rng, SHORT + [17, 37] * 3 * (rank < 3)) for _ in range(rank)] for _ in range(2))
+    x, flag = noise((batch, channels, *lengths), dtype, seed), bool(rng.integers(2))
+    grid = noise((batch, *results, rank), seed=seed) * one_of(rng, [0.7, 1.1, 4])
+    grid.flat[rng.integers(0, grid.size, 2)] = one_of(rng, [np.nan, np.inf, -1e30, 0])
+    padding, order = (
+        one_of(rng, ["zeros", "border", "reflection"]),
+        one_of(rng, [None, (0, *range(2, 2 + rank), 1), range(2 + rank)]),
+    )
+    photo = noise((one_of(rng, [5, 40]), one_of(rng, [3, 33, 70]), one_of(rng, [1, 2, 3, 3, 4, 9])), dtype, seed)
+    matrix, size = (
+        np.eye(3) + noise((3, 3), seed=seed) * [[0.4, 0.4, 9]] * [[1], [1], [0.002]],
+        (one_of(rng, [7, 50, 64]), 21),
+    )
+    border = one_of(rng, ["constant", "constant", "replicate", "reflect", "reflect_101", "wrap"])
+    maps, rois = noise((2, channels, 13, one_of(rng, [1, 17])), seed=seed), noise((5, 4), seed=seed) * 12 + [5, 5, 9, 9]
+    pooling = {"sampling_ratio": one_of(rng, [0, 1, 2]), "mode": one_of(rng, ["avg", "max"])}
+    return one_of(
+        rng,
+        [
+            *[(lambda x, g: ops.transpose(ops.grid_sample(x, g, mode, padding, flag), order), [x, grid])] * 2,
+            (lambda x: ops.warp_affine(x, matrix[:2], size, mode, border, 7), [photo]),
+            (lambda x, m: ops.warp_perspective(x, m, size, mode, border, 7, True), [photo, matrix]),
+            (lambda x, r: ops.roi_align(x, r, [0, 1, 1, -1, 0], results[0] % 9 + 1, 5, **pooling), [maps, rois]),
+        ],
+    )
+
+
 DRAWS = {
+    "order": draw_order,
+    "sampling": draw_sampling,
     "resize": draw_resize,
     "where": draw_where,
     "positions": draw_positions,

@@ -73,6 +73,16 @@ FAMILIES = {
     "short rows": (lambda x: x / ops.sqrt((x * x).sum(-1, keepdims=True)), [noise((37, 3))]),
     "two results": (lambda x: (y := x.T * 3, (y > 0).astype("uint8")), [noise((37, 41))]),
     "half matmul": (lambda a: a @ noise((21, 35), "float16"), [noise((13, 21), "float16")]),
+    "prod": (lambda x: x.prod(1), [noise((3, 301)) / 8 + 1]),
+    "argsort": (ops.argsort, [noise((3, 301)).round(1)]),
+    "top_k": (lambda x: ops.top_k(x, 5)[1], [noise((3, 301), "int8")]),
+    "searchsorted": (ops.searchsorted, [np.sort(noise((41,))), noise((3, 21), seed=1)]),
+    "grid_sample": (ops.grid_sample, [noise((1, 19, 7, 9)), noise((1, 5, 11, 2), seed=1)]),
+    "warp": (lambda x: ops.warp_affine(x, [[0.9, 0.2, 1], [-0.2, 0.9, 3]], (37, 19)), [noise((23, 61, 3), "uint8")]),
+    "roi_align": (
+        lambda x, r: ops.roi_align(x, r, [0, 0], 3, 7),
+        [noise((1, 19, 9, 8)), noise((2, 4)) + np.array([2, 2, 7, 7])],
+    ),
     "scatter": (ops.scatter_nd, [noise((9, 37)), _PICKS.reshape(6, 1), noise((6, 37), seed=1)]),
 }
 

@@ -72,6 +72,17 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def opened_and_saved(program, inputs, target, folder, fixed=()):
+    """The program with every axis open, saved and loaded. Equal lengths share a `Dim`, but for those in `fixed`."""
+    specs = [tuner.Spec([n if n in fixed else f"n{n}" for n in x.shape], x.dtype) for x in inputs]
+    tuner.compile(program, *specs, target=target).save(folder / "saved")
+    return tuner.load(folder / "saved")
+
+
 def forbid_compiling(monkeypatch):
     for module in (cpu_backend, opencl_programs):
         monkeypatch.setattr(module, "translate", lambda *_: pytest.fail("a kernel was built"))

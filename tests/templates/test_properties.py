@@ -19,6 +19,8 @@ from tuner.backends.targets import backend_for, resolve
 # Hypothesis favours its simplest values, so the examples are built from a seed that it draws.
 SEEDS = st.integers(0, 2**32)
 COUNTS = {
+    "order": 48,
+    "sampling": 48,
     "resize": 160,
     "where": 48,
     "positions": 24,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tuner.backends.ir.sizes.symbols import Size, Symbolic, greatest, is_nonnegative, least
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, dims_of, greatest, is_nonnegative, least
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views
@@ -41,11 +41,12 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     ([0, 1, 2, 3], [1.0, 0.75, 0.5, 0.25])
     """
     named = {"start": 0 if stop is None else start, "stop": start if stop is None else stop, "step": step}
-    if any(map(is_data, named.values())):
+    if any(map(_is_open, named.values())):
+        is_whole = all(_kind(value) in "biu" for value in named.values())
+        if is_whole and not any(map(_is_data, named.values())) and isinstance(step := as_size(step, "step"), int):
+            return _open_range(dtype, as_size(named["start"], "start"), as_size(named["stop"], "stop"), step)
         operands = {name: as_operand_or_number(value, name) for name, value in named.items()}
-        return dispatch("arange", counted_range, operands, None if dtype is None else as_dtype(dtype))
-    if any(isinstance(known(value, name), Symbolic) for name, value in named.items()):
-        return _open_range(dtype, *(as_size(value, name) for name, value in named.items()))
+        return dispatch("arange", _counted_range, operands, None if dtype is None else as_dtype(dtype))
     given = [as_array(known(value, name), name) for name, value in named.items()]
     if any(n.ndim or n.dtype.kind not in "biuf" or not np.isfinite(n) for n in given) or not given[2]:
         raise ArgumentError(f"arange was given {named}; pass finite numbers, and a step that is not 0")
@@ -144,8 +145,8 @@ def positions(graph: Tracer, length: Size, dtype: np.dtype[Any] = _INT64) -> Ten
     return graph.add(Iota(length), [], (length,), _INT64).astype(dtype)
 
 
-def _open_range(dtype: DTypeLike | None, start: Size, stop: Size, step: Size) -> Tensor:
-    graph, (step,) = tracing.get(), fixed_lengths((step,), "step")
+def _open_range(dtype: DTypeLike | None, start: Size, stop: Size, step: int) -> Tensor:
+    graph = tracing.get()
     if graph is None or not step:
         raise ArgumentError(
             f"arange was given {start}, {stop} and {step}; pass a step that is not 0, in a traced function"
@@ -156,7 +157,18 @@ def _open_range(dtype: DTypeLike | None, start: Size, stop: Size, step: Size) ->
     )
 
 
-def is_data(value: object) -> bool:
+def _kind(value: object) -> str:
+    return "i" if isinstance(value, Symbolic) else as_operand(value, "a number").dtype.kind
+
+
+def _is_open(value: object) -> bool:
+    """Whether a number's value is known only in a call."""
+    if isinstance(value, Tensor) and not _is_data(value):
+        return value.dtype.kind != "f" and bool(dims_of(as_integers(value, "a number")))
+    return isinstance(value, Tensor | Symbolic)
+
+
+def _is_data(value: object) -> bool:
     """Whether it is a tensor whose value is not a constant, a size, or to be pinned."""
     if not isinstance(value, Tensor) or value.constant is not None:
         return False
@@ -166,7 +178,7 @@ def is_data(value: object) -> bool:
     return value.dtype.kind == "f" or any(isinstance(each, Tensor) for each in as_integers(value, "a number"))
 
 
-def counted_range(start: Any, stop: Any, step: Any, dtype: np.dtype[Any] | None) -> Tensor:
+def _counted_range(start: Any, stop: Any, step: Any, dtype: np.dtype[Any] | None) -> Tensor:
     """A range whose length depends on the data. A step of 0 gives no elements."""
     start, stop, step = promoted([start, stop, step])
     if start.ndim or stop.ndim or step.ndim:
@@ -205,7 +217,7 @@ def _one_hot(indices: Tensor, values: Tensor, depth: Size, axis: int) -> Tensor:
 
 
 def _dispatch_triangle(name: str, x: Any, k: Any) -> Any:
-    if is_data(k):
+    if _is_data(k):
         return dispatch(name, _triangle, {"x": as_operand(x, "x"), "k": as_integers([k], "k")[0]}, name == "triu")
     return dispatch(name, _triangle, {"x": as_operand(x, "x")}, Open(as_size(k, "k")), name == "triu")
 

@@ -124,7 +124,7 @@ def _layer(
     /,
     direction: str = "forward",
     layout: int = 0,
-    activations: Sequence[str] | None = None,
+    activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
@@ -133,6 +133,13 @@ def _layer(
 ) -> Any:
     if others:
         raise ArgumentTypeError(f"{kind} has no attribute {min(others)!r}; see help(ops.rnn) for those that it has")
+    for name, listed in (
+        ("activations", activations),
+        ("activation_alpha", activation_alpha),
+        ("activation_beta", activation_beta),
+    ):
+        if not isinstance(listed, list | tuple):
+            raise ArgumentTypeError(f"{name} is {listed!r:.60}; pass a list")
     require_one_of(direction, "direction", _DIRECTIONS)
     operands = {
         name: as_indices(x) if name == "sequence_lens" else as_operand(x, name)

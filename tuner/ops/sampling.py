@@ -9,7 +9,15 @@ import numpy as np
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError
 from tuner.graph.operations import views
-from tuner.graph.operations.arguments import as_flag, as_real, as_sizes, at_least, require_numbers, require_one_of
+from tuner.graph.operations.arguments import (
+    as_flag,
+    as_real,
+    as_sizes,
+    at_least,
+    require_broadcast,
+    require_numbers,
+    require_one_of,
+)
 from tuner.graph.operations.arithmetic import ufunc
 from tuner.graph.operations.gathers import check_range
 from tuner.graph.tensor import Tensor
@@ -273,6 +281,9 @@ def _warp(
     rows = [[each.astype(real) for each in row] for row in (rows if is_inverse else _inverted(rows))]
     across, down, *depth = _mapped(rows, [positions(graph, length, real) for length in size])
     coordinates = [each / depth[0] if depth else each for each in (down, across)]
+    misfit = partial("border_value has shape {}; pass one number, or one for each channel".format, fill.shape)
+    graph.require(1 - fill.ndim, misfit)
+    require_broadcast(graph, fill.size, images.shape[3], misfit)
     # Like OpenCV, it rounds and saturates the border's value.
     fill = ufunc("rint", fill.astype(real)) if x.dtype.kind != "f" and fill.dtype != x.dtype else fill
     y = sampled(images.transpose(0, 3, 1, 2), fill.astype(x.dtype), coordinates, mode, border).transpose(0, 2, 3, 1)

@@ -159,10 +159,12 @@ def _segment_sum(x: Tensor, ids: Tensor, count: Size | None) -> Tensor:
     x.graph.require(count, lambda: f"num_segments is {count}; pass 0 or more")
     terms = x.astype(np.float32) if x.dtype == np.float16 else x
     zeros = views.zeros(x, (count, *x.shape[ids.ndim :]), terms.dtype)
-    # A dropped row adds 0 to a spare segment, which there is only if there is no other.
+    # A dropped row adds 0 to the first segment. If there is none, it gets a spare one, which no other row can reach.
     kept = where(views.expand_dims(ids >= 0, range(ids.ndim, x.ndim)), terms, np.zeros((), terms.dtype))
     spare = views.zeros(x, (is_equal(count, 0), *zeros.shape[1:]), terms.dtype)
-    return scattered(views.joined([zeros, spare], 0), [where(ids >= 0, ids, 0)], kept, "add")[:count].astype(x.dtype)
+    return scattered(
+        views.joined([zeros, spare], 0), [where(ids >= 0, ids.astype(np.int64) + spare.shape[0], 0)], kept, "add"
+    )[:count].astype(x.dtype)
 
 
 def _bincount(x: Tensor, weights: Any, least: Size) -> Tensor:

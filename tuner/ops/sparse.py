@@ -9,7 +9,7 @@ from tuner.backends.ir.sizes.functions import is_equal
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError
 from tuner.graph.operations import views
-from tuner.graph.operations.arguments import as_sizes
+from tuner.graph.operations.arguments import as_sizes, require_numbers
 from tuner.graph.operations.gathers import true_positions
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor
@@ -56,7 +56,7 @@ def sparse_reshape(indices: Any, shape: Any, new_shape: Any) -> Any:
 def _operands(indices: Any, values: Any, default: Any) -> dict[str, Operand]:
     values = as_operand(values, "values")
     if is_python_number(default):
-        default = number_as(default, np.result_type(values.dtype, default), "default_value")
+        default = number_as(default, np.result_type(require_numbers(values.dtype, "values"), default), "default_value")
     return {"indices": as_indices(indices), "values": values, "default_value": as_operand(default, "default_value")}
 
 

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.backends.ir.sizes.functions import either
-from tuner.backends.ir.sizes.symbols import Symbolic, greatest
+from tuner.backends.ir.sizes.symbols import greatest
 from tuner.errors import ModelError
 from tuner.frontends.onnx.tensors import dtype_of, scalar
-from tuner.graph.operations import views
 from tuner.graph.operations.arguments import (
     as_axes,
     as_integers,
@@ -21,10 +19,9 @@ from tuner.graph.operations.arguments import (
     whole_numbers,
 )
 from tuner.graph.tensor import Tensor
-from tuner.ops.counting import counted_range, is_data
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.ufuncs import Ufunc
-from tuner.templates.operators.views import Slice, View
+from tuner.templates.operators.views import View
 
 
 def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Any:
@@ -47,48 +44,17 @@ def _split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_out
 def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
     starts, ends, key = as_integers(starts, "starts"), as_integers(ends, "ends"), [slice(None)] * x.ndim
     steps = [1] * len(starts) if steps is None else whole_numbers(steps, "steps")
-    for axis, *part in zip(
-        as_axes(range(len(starts)) if axes is None else axes, x.ndim), starts, ends, steps, strict=True
-    ):
-        if any(isinstance(end, Tensor) for end in part):
-            x = x.graph.apply("slice", _slice_by_data, x, axis, *part)
+    chosen = as_axes(range(len(starts)) if axes is None else axes, x.ndim)
+    for axis, start, end, step in zip(chosen, starts, ends, steps, strict=True):
+        # In a loop, x[i : i + 1] is taken as one element, which must then exist. So the loop need not stop to count.
+        if x.graph.parent and step == 1 and isinstance(start, Tensor) and _is_successor(end, start):
+            x = ops.take(x, start[None], axis)
+        elif step < 0:  # a start before the first element is clamped to it, unlike in Python
+            lowest: Any = ops.maximum if isinstance(start, Tensor) else greatest
+            key[axis] = slice(lowest(start, -x.shape[axis]), end, step)
         else:
-            key[axis] = slice(*part)
-    return x.graph.apply("slice", _clamped_slice, x, tuple(key))
-
-
-def _clamped_slice(x: Tensor, key: tuple[slice, ...]) -> Tensor:
-    """Slices as ONNX does: a start before the first element is clamped to it, even backwards, unlike in Python."""
-    pairs = zip(key, x.shape, strict=True)
-    starts = (greatest(part.start, -length) if (part.step or 1) < 0 else part.start for part, length in pairs)
-    return x[tuple(slice(start, part.stop, part.step) for start, part in zip(starts, key, strict=True))]
-
-
-def _slice_by_data(x: Tensor, axis: int, start: Any, end: Any, step: int) -> Any:
-    """Finds the first position and the count in each call.
-
-    In a loop, `x[i : i + 1]` is taken as one element, which is then an error if it is missing. Its length is fixed, so
-    the loop need not stop to find it.
-    """
-    graph, length = x.graph, x.shape[axis]
-    if graph.parent and step == 1 and isinstance(start, Tensor) and _is_successor(end, start):
-        return ops.take(x, start[None], axis)
-    if not step:
-        raise ModelError("it has a step of 0")
-    first, last = (
-        ops.where(each < 0, each + length, each) for each in (graph.tensor(n).astype(np.int64) for n in (start, end))
-    )
-    first = ops.maximum(ops.minimum(first, length - (step < 0)), 0)
-    last = ops.maximum(ops.minimum(last, length - (step < 0)), -(step < 0))
-    count = as_size(ops.minimum(ops.maximum(-((first - last) // step), 0), length), "the length of a slice", length)
-    starts = [as_size(first, "the start of a slice", length) if each == axis else 0 for each in range(x.ndim)]
-    for margin in (length - 1 - (reached := starts[axis] + (count - 1) * step), reached):
-        graph.require(either(count, margin, 0), lambda: "a slice leaves its axis")  # only typical lengths can fail this
-    shape, sources = (
-        (*x.shape[:axis], count, *x.shape[axis + 1 :]),
-        ((a, step if a == axis else 1) for a in range(x.ndim)),
-    )
-    return views.view(x, Slice(tuple(sources), tuple(starts), shape), shape)
+            key[axis] = slice(start, end, step)
+    return x[tuple(key)]
 
 
 def _is_successor(x: Any, of: Tensor) -> bool:
@@ -147,20 +113,12 @@ def _as_whole(x: Tensor) -> Tensor:
 
 def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Any:
     given = [_as_whole(each).reshape(()) for each in (start, limit, delta)]
-    is_fractional = any(each.constant is not None and each.constant % 1 for each in given)
-    if (
-        any(map(is_data, given))
-        or given[2].number in start.graph.sizes
-        or (is_fractional and any(each.constant is None for each in given))
-    ):
-        return start.graph.apply(
-            "arange", counted_range, *(each.reshape(()) for each in (start, limit, delta)), start.dtype
-        )
+    if any(each.constant is None for each in given):
+        whole = [x if x.constant is None or x.constant % 1 else x.astype(np.int64) for x in given]
+        is_whole = all(x.dtype.kind != "f" for x in whole)
+        return ops.arange(*(whole if is_whole else (x.reshape(()) for x in (start, limit, delta))), dtype=start.dtype)
     first, end, step = (scalar(each, "the range") for each in given)
     working = np.promote_types(dtype_of(stash_type), np.float32) if start.dtype == np.float16 else start.dtype
-    if any(isinstance(each, Symbolic) for each in (first, end, step)):
-        first, end, step = (each if isinstance(each, Symbolic) else int(each) for each in (first, end, step))
-        return ops.arange(first, end, step, start.dtype)
     if working.kind == "f":
         count = math.ceil((float(end) - float(first)) / float(step))
     else:

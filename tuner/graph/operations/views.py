@@ -1,7 +1,6 @@
 """Adds the nodes that only choose and reorder elements: indexing, reshaping, broadcasting and joining."""
 
 import math
-import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,8 +12,9 @@ from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, greatest
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, IndexRangeError, OpenLengthError
 from tuner.graph.graph import V, Value
+from tuner.graph.lengths import as_length
 from tuner.graph.operations.arguments import as_integers, as_sizes, require_broadcast, require_numbers
-from tuner.graph.operations.arithmetic import promoted, ufunc
+from tuner.graph.operations.arithmetic import cast, promoted, ufunc
 from tuner.templates.operators.indexed import Concatenate
 from tuner.templates.operators.views import Reshape, Slice, Transpose, View
 
@@ -52,7 +52,7 @@ def index(x: V, key: Sequence[Any]) -> V:
         if not isinstance(part, slice):
             starts.append(_position(x, part if isinstance(part, Symbolic) else int(part), length))
             continue
-        start, count, step = _sliced(part, length)
+        start, count, step = _sliced(x, part, length)
         starts.append(start)
         sources.append((axis, step))
         lengths.append(count)
@@ -67,17 +67,19 @@ def _position(x: Value, index: Size, length: Size) -> Size:
     return either(is_at_least(index, 0), index, index + length)
 
 
-def _sliced(part: slice, length: Size) -> tuple[Size, Size, int]:
+def _sliced(x: Value, part: slice, length: Size) -> tuple[Size, Size, int]:
     """The first position, the number of positions, and the step."""
     try:
-        start, stop = (
-            n if n is None or isinstance(n, Symbolic) else operator.index(n) for n in (part.start, part.stop)
-        )
+        start, stop = (n if n is None else as_integers([n], "a slice's end")[0] for n in (part.start, part.stop))
         step = range(0, 0, 1 if part.step is None else part.step).step
     except OpenLengthError:
         raise
     except (TypeError, ValueError):
         raise ArgumentError(f"the slice {part!r:.60} needs whole numbers, and a step that is not 0") from None
+    if isinstance(start, Value) or isinstance(stop, Value):
+        return _sliced_by_data(
+            x, start, stop, step if abs(step) <= MAX_LENGTH else MAX_LENGTH * (step // abs(step)), length
+        )
     if isinstance(length, int) and not (isinstance(start, Symbolic) or isinstance(stop, Symbolic)):
         chosen = range(length)[part]
         return max(chosen.start, 0), len(chosen), chosen.step if abs(chosen.step) <= max(length, 1) else 1
@@ -91,6 +93,27 @@ def _sliced(part: slice, length: Size) -> tuple[Size, Size, int]:
     first, last = (clamped(start, low), clamped(stop, high)) if step > 0 else (clamped(start, high), clamped(stop, low))
     span = greatest(last - first if step > 0 else first - last, 0)
     return (first, least(span, 1), 1) if abs(step) > MAX_LENGTH else (first, -(-span // abs(step)), step)
+
+
+def _sliced_by_data(x: Value, start: Any, stop: Any, step: int, length: Size) -> tuple[Size, Size, int]:
+    """Each call finds the first position and the count."""
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(end: Any, default: Size) -> Value:
+        if not isinstance(end, Value):
+            end = x.literal(default if end is None else least(greatest(end, -length - 1), length))
+        wrapped = ufunc("add", end, ufunc("multiply", cast(ufunc("less", end, 0), np.int64), length))
+        return ufunc("maximum", ufunc("minimum", wrapped, high), low)
+
+    first, last = clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else -length - 1)
+    span = ufunc("maximum", ufunc("negative", ufunc("floor_divide", ufunc("subtract", first, last), step)), 0)
+    count, begin = (
+        as_length(span, "the length of a slice", length),
+        as_length(ufunc("maximum", first, 0), "the start of a slice", length),
+    )
+    for margin in (length - 1 - (reached := begin + (count - 1) * step), reached):
+        x.graph.require(either(count, margin, 0), lambda: "a slice leaves its axis")  # only typical lengths can fail it
+    return begin, count, step
 
 
 def transpose(x: V, axes: tuple[int, ...] | None) -> V:
