@@ -16,7 +16,8 @@ NATIVE = {
     "a counted loop that slices": (
         f"""g (float[n, 3] x) => (float[] total, float[] rows) {NUMBERS} {{
             shape = Shape <end = 1> (x)  n = Squeeze(shape)  start = Constant <value = float[1, 3] {{0, 0, 0}}> ()
-            total, rows = Loop(n, yes, start) <body = step (int64 i, bool going, float[] sum) => (bool more, float[] next, float[] row) {{
+            total, rows = Loop(n, yes, start)
+            <body = step (int64 i, bool going, float[] sum) => (bool more, float[] next, float[] row) {{
                 more = Identity(going)  j = Add(i, one)  from = Unsqueeze(i, first)  to = Unsqueeze(j, first)
                 row = Slice(x, from, to, first)  scaled = Mul(sum, half)  next = Add(scaled, row)
             }}>
@@ -26,11 +27,15 @@ NATIVE = {
     ),
     "nested loops with a branch": (
         f"""g (float[n, 3] x, int64 times) => (float[] y) {NUMBERS} {{
-            y = Loop(times, yes, x) <body = outer (int64 i, bool a, float[] p) => (bool b, float[] q) {{
+            y = Loop(times, yes, x)
+            <body = outer (int64 i, bool a, float[] p) => (bool b, float[] q) {{
                 b = Identity(a)
-                q = Loop(i, yes, p) <body = inner (int64 j, bool c, float[] r) => (bool d, float[] s) {{
+                q = Loop(i, yes, p)
+                <body = inner (int64 j, bool c, float[] r) => (bool d, float[] s) {{
                     top = ReduceMax <keepdims = 0> (r)  is_high = Greater(top, half)  d = Less(j, times)
-                    s = If(is_high) <then_branch = t () => (float[] u) {{ u = Mul(r, half) }}, else_branch = e () => (float[] u) {{ u = Add(r, x) }}>
+                    s = If(is_high) <
+                        then_branch = t () => (float[] u) {{ u = Mul(r, half) }},
+                        else_branch = e () => (float[] u) {{ u = Add(r, x) }}>
                 }}>
             }}>
         }}""",
@@ -52,7 +57,8 @@ NATIVE = {
     "sequences of known length": (
         f"""g (float[n, 3] x) => (float[] y, float[] z, int64 count) {NUMBERS} {{
             columns = SplitToSequence <axis = 1> (x)  longer = SequenceInsert(columns, x, one)  fewer = SequenceErase(longer)
-            doubled = SequenceMap(fewer, half) <body = each (float[] a, float b) => (float[] c) {{ c = Div(a, b) }}>
+            doubled = SequenceMap(fewer, half)
+            <body = each (float[] a, float b) => (float[] c) {{ c = Div(a, b) }}>
             y = ConcatFromSequence <axis = -1> (doubled)  count = SequenceLength(doubled)
             pair = SequenceConstruct(x, y)  maybe = Optional(pair)  again = OptionalGetElement(maybe)
             has = OptionalHasElement(maybe)  place = Cast <to = 7> (has)  z = SequenceAt(again, place)
@@ -63,7 +69,8 @@ NATIVE = {
     "a sequence that a loop appends to": (
         f"""g (float[n, 3] x) => (float[] y) {NUMBERS} {{
             rows = SplitToSequence <keepdims = 0> (x)  count = SequenceLength(rows)  empty = SequenceEmpty()
-            all = Loop(count, yes, empty) <body = step (int64 i, bool going, seq(float[]) old) => (bool more, seq(float[]) new) {{
+            all = Loop(count, yes, empty)
+            <body = step (int64 i, bool going, seq(float[]) old) => (bool more, seq(float[]) new) {{
                 more = Identity(going)  row = SequenceAt(rows, i)  less = Neg(row)
                 both = SequenceInsert(old, row)  new = SequenceInsert(both, less)
             }}>
@@ -76,7 +83,8 @@ NATIVE = {
 STAGED = {
     "a loop that stops early": (
         f"""g (float[3] x, int64 most, bool go) => (float[] y, float[] rows) {NUMBERS} {{
-            y, rows = Loop(most, go, x) <body = step (int64 i, bool going, float[3] p) => (bool more, float[3] q, float[3] row) {{
+            y, rows = Loop(most, go, x)
+            <body = step (int64 i, bool going, float[3] p) => (bool more, float[3] q, float[3] row) {{
                 q = Mul(p, half)  row = Neg(p)  top = ReduceMax <keepdims = 0> (q)  more = Greater(top, half)
             }}>
         }}""",
@@ -87,7 +95,8 @@ STAGED = {
     "a sequence that a loop reads": (
         f"""g (float[3] x, int64 count) => (float[] y) {NUMBERS} {{
             start = SequenceConstruct(x, x)
-            all = Loop(count, yes, start) <body = step (int64 i, bool going, seq(float[]) old) => (bool more, seq(float[]) new) {{
+            all = Loop(count, yes, start)
+            <body = step (int64 i, bool going, seq(float[]) old) => (bool more, seq(float[]) new) {{
                 more = Identity(going)  j = Add(i, one)  a = SequenceAt(old, i)  b = SequenceAt(old, j)  c = Add(a, b)
                 new = SequenceInsert(old, c)
             }}>
@@ -99,7 +108,7 @@ STAGED = {
     "branches of other lengths, with counts": (
         f"""g (float[n, 3] x, bool flag) => (float[] y) {NUMBERS} {{
             kept = If(flag) <
-                then_branch = t () => (float[] u) {{ high = Greater(x, half)  at = NonZero(high)  u = Cast <to = 1> (at) }},
+                then_branch = t () => (float[] u) {{ a = Greater(x, half)  b = NonZero(a)  u = Cast <to = 1> (b) }},
                 else_branch = e () => (float[] u) <float[2] own = {{3, 4}}> {{ u = Unsqueeze(own, first) }}>
             y = Add(kept, half)
         }}""",
@@ -109,9 +118,11 @@ STAGED = {
     ),
     "shapes from values": (
         """g (float[n, 3] x, int64[2] shape, int64[1] k, int64[4] pads, int64[2] ends, int64[2] split)
-            => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f, float[] h) <int64[1] back = {-2}, int64[1] zero = {0}> {
+            => (float[] a, float[] b, float[] c, float[] d, float[] e, float[] f, float[] h)
+            <int64[1] back = {-2}, int64[1] zero = {0}> {
             a = Reshape(x, shape)  b, places = TopK(x, k)  c = Pad(x, pads)  start, end = Split <num_outputs = 2> (ends)
-            d = Slice(x, start, end, zero, back)  e, rest = Split <axis = 1> (x, split)  f = Tile(x, split)  h = ConstantOfShape(split)
+            d = Slice(x, start, end, zero, back)  e, rest = Split <axis = 1> (x, split)
+            f = Tile(x, split)  h = ConstantOfShape(split)
         }""",
         [X, [-1, 5], [2], [1, -1, 0, 2], [-1, 0], [1, 2]],
         [X[:4], [0, 3], [3], [-2, 0, 3, -1], [-9, -99], [3, 0]],
@@ -121,6 +132,11 @@ STAGED = {
         [np.stack([X, -X])[None], [1, 2, 9, 7]],
         [np.stack([X, -X])[None], [1, 2, 2, 40]],
         [np.stack([X, -X])[None], [1, 2, 5, 3]],
+    ),
+    "sizes that resize the channels": (
+        """g (float[1, 5, 3] x, int64[3] sizes) => (float[] y) { y = Resize(x, , , sizes) }""",
+        [X[None], [1, 5, 7]],
+        [X[None], [2, 3, 4]],
     ),
     "ranges, and a root of a length": (
         """g (float[n] x, float limit, int64 depth) => (float[] y, float[] steps, float[] hot)
@@ -174,7 +190,9 @@ def test_a_length_that_an_operator_needs_is_pinned():
 
 SQUEEZE = f"""g (float[3, n] x) => (float[] y) {NUMBERS} {{
     length = Shape <start = 1> (x)  is_one = Equal(length, one)
-    y = If(is_one) <then_branch = t () => (float[] u) {{ u = Squeeze(x, second) }}, else_branch = e () => (float[] u) {{ u = Neg(x) }}>
+    y = If(is_one) <
+        then_branch = t () => (float[] u) {{ u = Squeeze(x, second) }},
+        else_branch = e () => (float[] u) {{ u = Neg(x) }}>
 }}"""
 
 

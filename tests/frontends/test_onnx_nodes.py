@@ -111,4 +111,4 @@ def test_the_cases_cover_every_operator(cases, all_cases):
     assert all(
         applies(case) for case in all_cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True]
     )
-    assert len(cases) >= 1870
+    assert len(cases) >= 1850

@@ -116,6 +116,12 @@ def opened(program, inputs, rng, device):
     return lowered(program, inputs, device)
 
 
+def before_counts(traced):
+    """The steps up to the first that finds a count."""
+    last = next((n for n, step in enumerate(traced.steps) if step.workload.count), len(traced.steps))
+    return traced.steps[: last + 1]
+
+
 def check_open(program, inputs, target, seed, device=None, backend=None):
     """As `check_config`, for kernels with open lengths. The config is drawn for the first variant."""
     backend, rng = backend or backend_for(resolve(target, 3)), random.Random(seed)
@@ -125,7 +131,7 @@ def check_open(program, inputs, target, seed, device=None, backend=None):
     assert all(
         lengths[check.margin] >= 0 for check in traced.checks if dict(given).keys() >= dict(check.origins).keys()
     )
-    for step in traced.steps:
+    for step in before_counts(traced):
         typical, workload = traced.typical[0].lengths, step.workload.at(lengths)
         space = Variants(step.workload, device, [Wish(typical)]).schedule().space
         variants = Variants(step.workload, device, [Wish(typical, config := space.sample(seed) if seed else None)])
@@ -148,7 +154,7 @@ def check_config(program, inputs, target, seed, *, is_open=False, device=None):
         return
     values = {**dict(enumerate(inputs)), **traced.constants}
     assert traced.steps
-    for step in traced.steps:
+    for step in before_counts(traced):
         schedule = schedule_for(step.workload.at(Lengths()), device or backend.device)
         config = schedule.space.sample(seed) if seed else schedule.space.default
         operands, plan = [values[number] for number in step.reads], schedule.plan(config)

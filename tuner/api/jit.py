@@ -203,7 +203,10 @@ def _holds_tensor(value: object) -> bool:
 
 def _inlined(function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any], out: Any) -> Any:
     """Inlines a call that is made inside another traced function into that function's program."""
-    arguments, named = mapped((arguments, named), is_input, lambda x, _: np.asarray(x) if isinstance(x, list) else x)
+    if not isinstance(function, ModelFunction):  # a model gives a list the dtype that it declares
+        arguments, named = mapped(
+            (arguments, named), is_input, lambda x, _: np.asarray(x) if isinstance(x, list) else x
+        )
     returned = function(*arguments, **named)
     if out is None:
         return returned

@@ -14,9 +14,9 @@ from tuner.backends.ir.sizes.functions import either, in_lowest_terms, is_equal,
 from tuner.backends.ir.sizes.symbols import Size, Symbolic, dims_of, greatest, least, same
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
-from tuner.graph.graph import Graph
-from tuner.graph.operations.arguments import as_axes, fixed_lengths, known
-from tuner.graph.spec import as_array, check_size
+from tuner.graph.graph import Graph, Value
+from tuner.graph.operations.arguments import as_axes, as_sizes, fixed_lengths, known
+from tuner.graph.spec import as_array, check_size, nested
 from tuner.templates.resize.meaning.coordinates import OpenAxis, simplest_fraction
 from tuner.templates.resize.meaning.operator import Ratio, Resize
 from tuner.templates.resize.meaning.options import Options
@@ -59,6 +59,8 @@ class Request:
 
         ratios, factors = [], []
         if sizes is not None:
+            if any(x.dtype.kind in "iu" for x in nested(sizes, Value)):
+                sizes = as_sizes(sizes, "sizes")
             sizes = _numbers(sizes, "sizes", len(chosen), advice)
             # An empty axis, such as a batch of none, may be named as long as it stays empty.
             numbers = [(n, shape[a]) for n, a in zip(sizes, chosen, strict=True) if not isinstance(n, Symbolic)]

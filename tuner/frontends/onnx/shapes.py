@@ -115,8 +115,8 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
     given = [_as_whole(each).reshape(()) for each in (start, limit, delta)]
     if any(each.constant is None for each in given):
         whole = [x if x.constant is None or x.constant % 1 else x.astype(np.int64) for x in given]
-        is_whole = all(x.dtype.kind != "f" for x in whole)
-        return ops.arange(*(whole if is_whole else (x.reshape(()) for x in (start, limit, delta))), dtype=start.dtype)
+        ends = whole if all(x.dtype.kind != "f" for x in whole) else [x.reshape(()) for x in (start, limit, delta)]
+        return ops.arange(ends[0], ends[1], ends[2], start.dtype)
     first, end, step = (scalar(each, "the range") for each in given)
     working = np.promote_types(dtype_of(stash_type), np.float32) if start.dtype == np.float16 else start.dtype
     if working.kind == "f":

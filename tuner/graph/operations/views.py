@@ -102,7 +102,7 @@ def _sliced_by_data(x: Value, start: Any, stop: Any, step: int, length: Size) ->
     def clamped(end: Any, default: Size) -> Value:
         if not isinstance(end, Value):
             end = x.literal(default if end is None else least(greatest(end, -length - 1), length))
-        wrapped = ufunc("add", end, ufunc("multiply", cast(ufunc("less", end, 0), np.int64), length))
+        wrapped: Value = ufunc("add", end, ufunc("multiply", cast(ufunc("less", end, 0), np.int64), length))
         return ufunc("maximum", ufunc("minimum", wrapped, high), low)
 
     first, last = clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else -length - 1)
