@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,9 +12,8 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import peers
 from networks import NETWORKS
-from timing import burst, log, table
+from timing import log, race, table
 
 import tuner
 from tuner import ops
@@ -74,11 +72,6 @@ def ours(program: Any, inputs: list[np.ndarray], seconds: float, settings: Mappi
     tuned = tuner.compile(program, *inputs, **settings)
     default = tuner.compile(program, *inputs, configs=[k.space.default for k in tuned.kernels], **settings)
     return {"Tuned": lambda: tuned(*inputs), "Default": lambda: default(*inputs)}
-
-
-def race(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    times = [[burst(peers.Path(run)) for run in runs.values()] for _ in range(rounds)]
-    return dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
 def costs(path: Path, inputs: list[np.ndarray], settings: Mapping[str, Any]) -> list[str]:

@@ -4,9 +4,6 @@ As a script, it checks that ONNX Runtime generates the same greedy tokens from e
 """
 
 import argparse
-import contextlib
-import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +12,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from networks import FOLDER, TEXT
+from networks import TEXT, cached
 
 Feed = Mapping[str, np.ndarray]
 Run = Callable[[Feed], Feed]
 
 _PRETRAINED = {"gpt2": "distilbert/distilgpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-_OPSET = 18
 
 
 @dataclass(frozen=True)
@@ -29,19 +25,15 @@ class Decoder:
     architecture: str
     dynamo: bool
     tiny: bool  # two seeded layers of width 64, whose tokens are bytes
+    opset: int = 18
 
     @property
     def name(self) -> str:
-        return f"{'tiny-' * self.tiny}{self.architecture}-{'dynamo' if self.dynamo else 'torchscript'}"
+        exporter = "torchscript" if not self.dynamo else "dynamo" if self.opset == 18 else f"opset{self.opset}"
+        return f"{'tiny-' * self.tiny}{self.architecture}-{exporter}"
 
     def path(self) -> Path:
-        if not (path := FOLDER / "decoders" / self.name / "model.onnx").exists():
-            FOLDER.joinpath("decoders").mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=FOLDER) as folder, contextlib.redirect_stdout(sys.stderr):
-                (staged := Path(folder, self.name)).mkdir()  # an interrupted export must not look cached
-                _export(self.module(), staged / path.name, self.dynamo)
-                staged.rename(path.parent)
-        return path
+        return cached(f"decoders/{self.name}", lambda path: _export(self.module(), path, self.dynamo, self.opset))
 
     def module(self) -> Any:
         import torch
@@ -78,7 +70,7 @@ DECODERS = {
 }
 
 
-def _export(model: Any, path: Path, dynamo: bool) -> None:
+def _export(model: Any, path: Path, dynamo: bool, opset: int) -> None:
     """The inputs and outputs are named as Optimum names them."""
     import torch
     from transformers import DynamicCache
@@ -114,7 +106,7 @@ def _export(model: Any, path: Path, dynamo: bool) -> None:
     axes = {"dynamic_shapes": (new, total, new, [*cached.values()])} if dynamo else {"dynamic_axes": inputs | outputs}
     names = {"input_names": [*inputs], "output_names": [*outputs]}
     with torch.no_grad():
-        torch.onnx.export(WithCache().eval(), example, path, dynamo=dynamo, opset_version=_OPSET, **names, **axes)
+        torch.onnx.export(WithCache().eval(), example, path, dynamo=dynamo, opset_version=opset, **names, **axes)
 
 
 def empty_cache(path: Path) -> Feed:

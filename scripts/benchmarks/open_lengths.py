@@ -21,10 +21,9 @@ from unittest import mock
 
 import numpy as np
 from benchmark import make_inputs
-from benchmark_models import race
 from decoders import DECODERS, Feed, Run, empty_cache, generate, on_onnxruntime
 from networks import TEXT, minilm_path, text_recogniser_path
-from timing import log, settle, table
+from timing import log, race, settle, table
 
 import tuner
 from tuner.backends.targets import backend_for, resolve

@@ -3,6 +3,8 @@
 import statistics
 import sys
 import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from peers import Path
 
@@ -39,6 +41,12 @@ def burst(path: Path) -> float:
         samples.append((time.perf_counter() - before) / batch)
     del result
     return statistics.median(samples)
+
+
+def race(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """The median time of each contender, over rounds in which they take turns."""
+    times = [[burst(Path(run)) for run in runs.values()] for _ in range(rounds)]
+    return dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
 def log(text: str) -> None:

@@ -56,7 +56,8 @@ NATIVE = {
     ),
     "sequences of known length": (
         f"""g (float[n, 3] x) => (float[] y, float[] z, int64 count) {NUMBERS} {{
-            columns = SplitToSequence <axis = 1> (x)  longer = SequenceInsert(columns, x, one)  fewer = SequenceErase(longer)
+            columns = SplitToSequence <axis = 1> (x)  longer = SequenceInsert(columns, x, one)
+            fewer = SequenceErase(longer)
             doubled = SequenceMap(fewer, half)
             <body = each (float[] a, float b) => (float[] c) {{ c = Div(a, b) }}>
             y = ConcatFromSequence <axis = -1> (doubled)  count = SequenceLength(doubled)
@@ -180,7 +181,9 @@ def test_tuning_with_guessed_lengths(name, db):
 
 def test_a_length_that_an_operator_needs_is_pinned():
     model = parsed(
-        """g (float[1, 1, 6] x, float[6] flat, int64[3] shape) => (float[] y) { w = Reshape(flat, shape)  y = Conv(x, w) }"""
+        """g (float[1, 1, 6] x, float[6] flat, int64[3] shape) => (float[] y) {
+            w = Reshape(flat, shape)  y = Conv(x, w)
+        }"""
     )
     inputs = noise((1, 1, 6)), noise((6,))
     compiled = beside_runtime(model, [*inputs, [2, 1, 3]], compiled=tuner.compile(model, *inputs, [2, 1, 3]))

@@ -1,0 +1,74 @@
+"""Compiles each model of the zoo with its named dimensions open, and compares it with ONNX Runtime on the CPU."""
+
+import argparse
+import sys
+import time
+from functools import partial
+
+import numpy as np
+from decoders import Feed, on_onnxruntime
+from timing import log, race, table
+from zoo_models import MODELS, WITH_TINY_VERSIONS, Model
+
+import tuner
+from tuner.backends.targets import backend_for, resolve
+from tuner.compiled.explanation import format_seconds
+
+
+def error_of(found: Feed, expected: Feed) -> float:
+    """The largest difference, as a share of its result's range. Integers, shapes and dtypes must be equal."""
+    errors = []
+    for name, wanted in expected.items():
+        own = found[name]
+        if (own.shape, own.dtype) != (wanted.shape, wanted.dtype):
+            errors.append(np.inf)
+        elif wanted.dtype.kind != "f":
+            errors.append(0 if np.array_equal(own, wanted) else np.inf)
+        else:
+            errors.append(np.abs(own - wanted).max() / (np.ptp(wanted) or np.abs(wanted).max()))
+    return float(np.max(errors))
+
+
+def compared(model: Model, options: argparse.Namespace) -> tuple[bool, list[str]]:
+    where, start = resolve(options.target, options.threads), time.perf_counter()
+    compiled = tuner.compile(model.path, target=where.name, threads=where.threads)
+    compiled.run(model.feeds[0])
+    seconds, peer = time.perf_counter() - start, on_onnxruntime(model.path, where.threads)
+    error = np.max([error_of(compiled.run(feed), peer(feed)) for feed in model.feeds])
+    cells = [f"{error:.0e}", f"{seconds:.1f} s", str(len(compiled.kernels))]
+    if options.rounds:
+        runs = {"own": partial(compiled.run, model.feeds[0]), "peer": partial(peer, model.feeds[0])}
+        own, other = race(runs, options.rounds).values()
+        cells += [format_seconds(own), format_seconds(other), f"{other / own:.2f}"]
+    return bool(error <= model.tolerance), cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MODELS, metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--tiny", action="store_true", help="small versions of some, which need no download")
+    parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 only compares the results")
+    parser.add_argument("--target")
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+    models = {name: partial(each, True) for name, each in WITH_TINY_VERSIONS.items()} if options.tiny else MODELS
+    if missing := set(options.only or ()) - set(models):
+        parser.error(f"there is no tiny version of {', '.join(sorted(missing))}")
+    head = ["Model", "Agrees", "Error", "Compile", "Kernels"]
+    head += ["Default", "ONNX Runtime", "Default against it"] * bool(options.rounds)
+    lines = []
+    for name in options.only or models:
+        try:
+            agrees, cells = compared(models[name](), options)
+            lines.append([name, "yes" if agrees else "no", *cells])
+        except tuner.TunerError as error:
+            log(f"{name}: {error}")
+            lines.append([name, "refused", *["-"] * (len(head) - 2)])
+        log("  ".join(lines[-1]))
+    print(f"{backend_for(resolve(options.target, options.threads)).device}\n")
+    table(head, lines)
+    sys.exit(any(line[1] != "yes" for line in lines))
+
+
+if __name__ == "__main__":
+    main()
