@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from timing import log, race, table
 from zoo_models import MODELS, WITH_TINY_VERSIONS, Model
 
 import tuner
-from tuner.backends.targets import backend_for, resolve
+from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.explanation import format_seconds
 
 
@@ -29,18 +30,39 @@ def error_of(found: Feed, expected: Feed) -> float:
     return float(np.max(errors))
 
 
-def compared(model: Model, options: argparse.Namespace) -> tuple[bool, list[str]]:
-    where, start = resolve(options.target, options.threads), time.perf_counter()
+def compared(model: Model, where: Target, rounds: int) -> list[str]:
+    start = time.perf_counter()
     compiled = tuner.compile(model.path, target=where.name, threads=where.threads)
     compiled.run(model.feeds[0])
     seconds, peer = time.perf_counter() - start, on_onnxruntime(model.path, where.threads)
     error = np.max([error_of(compiled.run(feed), peer(feed)) for feed in model.feeds])
-    cells = [f"{error:.0e}", f"{seconds:.1f} s", str(len(compiled.kernels))]
-    if options.rounds:
+    cells = [
+        "yes" if error <= model.tolerance else "no",
+        f"{error:.0e}",
+        f"{seconds:.1f} s",
+        str(len(compiled.kernels)),
+    ]
+    if rounds:
         runs = {"own": partial(compiled.run, model.feeds[0]), "peer": partial(peer, model.feeds[0])}
-        own, other = race(runs, options.rounds).values()
+        own, other = race(runs, rounds).values()
         cells += [format_seconds(own), format_seconds(other), f"{other / own:.2f}"]
-    return bool(error <= model.tolerance), cells
+    return cells
+
+
+def print_table(models: Mapping[str, Callable[[], Model]], where: Target, rounds: int) -> bool:
+    """Returns whether every model agrees."""
+    head, lines = ["Model", "Agrees", "Error", "Compile", "Kernels"], []
+    head += ["Default", "ONNX Runtime", "Default against it"] * bool(rounds)
+    for name, model in models.items():
+        try:
+            lines.append([name, *compared(model(), where, rounds)])
+        except tuner.TunerError as error:
+            log(f"{name}: {error}")
+            lines.append([name, "refused", *["-"] * (len(head) - 2)])
+        log("  ".join(lines[-1]))
+    print(f"{backend_for(where).device}\n")
+    table(head, lines)
+    return all(line[1] == "yes" for line in lines)
 
 
 def main() -> None:
@@ -48,26 +70,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MODELS, metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--tiny", action="store_true", help="small versions of some, which need no download")
     parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 only compares the results")
-    parser.add_argument("--target")
+    parser.add_argument("--target", nargs="+", default=[None], help="each gets a table")
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     models = {name: partial(each, True) for name, each in WITH_TINY_VERSIONS.items()} if options.tiny else MODELS
     if missing := set(options.only or ()) - set(models):
         parser.error(f"there is no tiny version of {', '.join(sorted(missing))}")
-    head = ["Model", "Agrees", "Error", "Compile", "Kernels"]
-    head += ["Default", "ONNX Runtime", "Default against it"] * bool(options.rounds)
-    lines = []
-    for name in options.only or models:
-        try:
-            agrees, cells = compared(models[name](), options)
-            lines.append([name, "yes" if agrees else "no", *cells])
-        except tuner.TunerError as error:
-            log(f"{name}: {error}")
-            lines.append([name, "refused", *["-"] * (len(head) - 2)])
-        log("  ".join(lines[-1]))
-    print(f"{backend_for(resolve(options.target, options.threads)).device}\n")
-    table(head, lines)
-    sys.exit(any(line[1] != "yes" for line in lines))
+    chosen = {name: models[name] for name in options.only or models}
+    agreed = [print_table(chosen, resolve(target, options.threads), options.rounds) for target in options.target]
+    sys.exit(not all(agreed))
 
 
 if __name__ == "__main__":

@@ -184,7 +184,7 @@ def _whisper(part: str, tiny: bool) -> Model:
     def build() -> torch.nn.Module:
         return _Results(getattr(transformers.WhisperModel(config), part), [*feeds[0]], ["last_hidden_state"])
 
-    return _exported(f"{'tiny-' * tiny}whisper-{part}", build, feeds, axes)
+    return _exported(f"{'tiny-' * tiny}whisper-{part}", build, feeds, axes, dynamo=part == "decoder")
 
 
 def _t5(tiny: bool) -> Model:

@@ -81,7 +81,7 @@ FAMILIES = {
     "warp": (lambda x: ops.warp_affine(x, [[0.9, 0.2, 1], [-0.2, 0.9, 3]], (37, 19)), [noise((23, 61, 3), "uint8")]),
     "roi_align": (
         lambda x, r: ops.roi_align(x, r, [0, 0], 3, 7),
-        [noise((1, 19, 9, 8)), noise((2, 4)) + np.array([2, 2, 7, 7])],
+        [noise((1, 19, 9, 8)), noise((2, 4)) + np.float32([2, 2, 7, 7])],
     ),
     "scatter": (ops.scatter_nd, [noise((9, 37)), _PICKS.reshape(6, 1), noise((6, 37), seed=1)]),
 }
