@@ -93,7 +93,7 @@ def algorithms_for(
     """Those that apply. For a workload with open lengths there may be none."""
     anchor = None if workload.anchor is None else type(workload.nodes[workload.anchor].op)
     if 0 in workload.output.shape and not workload.count:
-        return [Empty(workload, device)]
+        return [Empty(workload, device, sizing)]
     kinds = [kind for kind, anchors in ALGORITHMS if (anchor in anchors if anchor else not anchors)]
     algorithms, is_open = (kind(workload, device, sizing, strides) for kind in kinds), bool(workload.dims or strides)
     return [each for each in algorithms if (not is_open or each.takes_open_lengths) and each.applies()]

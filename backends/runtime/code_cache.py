@@ -3,11 +3,12 @@
 It holds machine code, so it uses only folders and entries that no other user owns or can write.
 """
 
+import fcntl
 import hashlib
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -43,9 +44,22 @@ def cached(recipe: str, build: Callable[[], bytes]) -> bytes:
         return build()
     path = shard / (key + _SUFFIX)
     if (code := _read(path, key)) is None:
-        code = build()
-        _write(path, _checksum(key, code) + code)
+        with _alone(shard / f".tuner-{key}"):
+            if (code := _read(path, key)) is None:
+                code = build()
+                _write(path, _checksum(key, code) + code)
     return code
+
+
+@contextmanager
+def _alone(lock: Path) -> Iterator[None]:
+    """Keeps other processes from building the same entry. PoCL gives one of two such builds a damaged binary."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            file = held.enter_context(open(lock, "ab", opener=_open_entry))
+            held.callback(lock.unlink, missing_ok=True)
+            fcntl.lockf(file, fcntl.LOCK_EX)  # unlike flock's, a forked child does not inherit this lock
+        yield
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -88,7 +102,7 @@ def _read(path: Path, key: str) -> bytes | None:
 
 def _open_entry(path: str, flags: int) -> int:
     """Opens a file without following a symlink or blocking on a FIFO."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
 def _write(path: Path, content: bytes) -> None:

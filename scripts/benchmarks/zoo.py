@@ -16,7 +16,7 @@ from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.explanation import format_seconds
 
 
-def error_of(found: Feed, expected: Feed) -> float:
+def error_of(found: Feed, expected: Feed, unordered_axis: int | None) -> float:
     """The largest difference, as a share of its result's range. Integers, shapes and dtypes must be equal."""
     errors = []
     for name, wanted in expected.items():
@@ -26,6 +26,8 @@ def error_of(found: Feed, expected: Feed) -> float:
         elif wanted.dtype.kind != "f":
             errors.append(0 if np.array_equal(own, wanted) else np.inf)
         else:
+            if unordered_axis is not None:
+                own, wanted = np.sort(own, unordered_axis), np.sort(wanted, unordered_axis)
             errors.append(np.abs(own - wanted).max() / (np.ptp(wanted) or np.abs(wanted).max()))
     return float(np.max(errors))
 
@@ -35,7 +37,7 @@ def compared(model: Model, where: Target, rounds: int) -> list[str]:
     compiled = tuner.compile(model.path, target=where.name, threads=where.threads)
     compiled.run(model.feeds[0])
     seconds, peer = time.perf_counter() - start, on_onnxruntime(model.path, where.threads)
-    error = np.max([error_of(compiled.run(feed), peer(feed)) for feed in model.feeds])
+    error = np.max([error_of(compiled.run(feed), peer(feed), model.unordered_axis) for feed in model.feeds])
     cells = [
         "yes" if error <= model.tolerance else "no",
         f"{error:.0e}",

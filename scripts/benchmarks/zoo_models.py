@@ -23,6 +23,7 @@ class Model(NamedTuple):
     path: Path
     feeds: Sequence[Feed]  # the first is timed, and any others have other lengths
     tolerance: float = 1e-3  # as a share of each result's range
+    unordered_axis: int | None = None  # is ordered by scores, which may tie to within rounding
 
 
 class _Results(torch.nn.Module):
@@ -140,7 +141,7 @@ def _rt_detr(tiny: bool) -> Model:
         settings |= {"encoder_hidden_dim": 32, "decoder_in_channels": [32, 32], "num_feature_levels": 2, **_TINY_LAYERS}
     config = transformers.RTDetrConfig(backbone_config=backbone, num_labels=20, initializer_range=0.05, **settings)
     name, side = ("tiny-rt-detr", 32) if tiny else ("rt-detr", 640)
-    return _vision(name, "RTDetrForObjectDetection", config, side, "logits", "pred_boxes")
+    return _vision(name, "RTDetrForObjectDetection", config, side, "logits", "pred_boxes")._replace(unordered_axis=1)
 
 
 def _swin(tiny: bool) -> Model:

@@ -60,4 +60,4 @@ class Empty(Algorithm[None]):
         return None
 
     def lower(self, knobs: None) -> Plan:
-        return self.finish(self.binder(), ())
+        return self.finish(Binder(self.sizing), ())

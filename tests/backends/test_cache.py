@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,3 +90,21 @@ def test_it_is_optional(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TUNER_CACHE", str(tmp_path / "file" / "cache"))
     assert cache.cached("recipe", lambda: b"code") == b"code"
+
+
+def test_processes_that_want_the_same_entry_build_it_once(tmp_path):
+    code = f"""
+import time
+from tuner.backends.runtime.code_cache import cached
+def build():
+    with open({str(tmp_path / "builds")!r}, "a") as log:
+        log.write("x")
+    time.sleep(2)
+    return b"code"
+assert cached("shared", build) == b"code"
+"""
+    environment = {**os.environ, "TUNER_CACHE": str(tmp_path / "cache")}
+    children = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(3)]
+    assert [child.wait() for child in children] == [0] * 3
+    assert (tmp_path / "builds").read_text() == "x"
+    assert len([path for path in (tmp_path / "cache").rglob("*") if path.is_file()]) == 1
