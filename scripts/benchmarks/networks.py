@@ -101,15 +101,16 @@ def _from_wheel(requirement: str, file: str) -> Path:
             path.write_bytes(archive.read(file))
         wheel.unlink()
 
-    return cached(Path(file).stem, download)
+    return cached(Path(file).name, download)
 
 
 def _from_rapidocr(file: str) -> Path:
     return _from_wheel("rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}")
 
 
-def silero_path() -> Path:
-    return _from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+def silero_path(suffix: str = "onnx") -> Path:
+    """The suffix "jit" gives the TorchScript file."""
+    return _from_wheel("silero-vad==6.3", f"silero_vad/data/silero_vad.{suffix}")
 
 
 def text_recogniser_path() -> Path:

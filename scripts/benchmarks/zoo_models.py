@@ -82,7 +82,7 @@ def _tokens(batch: int, length: int) -> np.ndarray:
     return np.resize(np.frombuffer(TEXT.encode(), "uint8"), (batch, length)).astype("int64")
 
 
-def _sound(batch: int, length: int) -> np.ndarray:
+def sound(batch: int, length: int) -> np.ndarray:
     """A buzz whose pitch rises, over noise."""
     time = np.arange(batch * length).reshape(batch, length) / 16000
     buzz = sum(np.sin(2 * np.pi * n * (120 + 40 * time) * time) / n for n in range(1, 20))
@@ -200,7 +200,7 @@ def _t5(tiny: bool) -> Model:
 
 
 def _wav2vec2() -> Model:
-    feeds = [{"input_values": _sound(1, length)} for length in (32000, 7001)]
+    feeds = [{"input_values": sound(1, length)} for length in (32000, 7001)]
     return _transformer(
         "wav2vec2", "Wav2Vec2ForCTC", transformers.Wav2Vec2Config(), feeds, {"input_values": {1: "samples"}}
     )
@@ -216,7 +216,7 @@ def _silero(tiny: bool) -> Model:
     feeds, rng = [], np.random.default_rng(0)
     for batch, length, rate in ((1, 576, 16000), (3, 288, 8000), (1, 576, 16000)):
         state = rng.uniform(-0.5, 0.5, (2, batch, 16 if tiny else 128)).astype("float32")
-        feeds.append({"input": _sound(batch, length), "state": state, "sr": np.array(rate)})
+        feeds.append({"input": sound(batch, length), "state": state, "sr": np.array(rate)})
     if not tiny:
         return Model(silero_path(), feeds)
     axes = {"input": {0: "batch", 1: "samples"}, "state": {1: "batch"}}

@@ -133,7 +133,9 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
         least_rows = min(height, max(1, tiles // counts[0] - 1) * rows)
     # Each task packs its own operands, so use few tasks where more would only repeat the packing.
     repeats = (stages_right and typical(counts[1] * outer) < 2 * device.threads) or (stages_left and right_is_larger)
-    work, pieces = output_bytes * (2 + product.steps // 8), outer * counts[0] * counts[1]
+    # With fewer than 8 rows, reading the right operand takes longer than the multiplications.
+    work = outer * upper_bound(product.rows, 8) * product.columns * itemsize * (2 + product.steps // 8)
+    pieces = outer * counts[0] * counts[1]
     tasks = pick_tasks(pick, device, work, pieces, device.threads if repeats else None)
     return Knobs(
         product=product,
