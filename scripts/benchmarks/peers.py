@@ -208,7 +208,7 @@ def openvino_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_mode
             request.set_tensor(name, openvino.Tensor(array, shared_memory=array.ndim > 0))
         yield Path(
             lambda r=request, f=feed: r.infer(share_outputs=True),
-            lambda _, r=request, back=back: back(r.get_output_tensor().data),
+            lambda _, r=request, back=back: back(r.get_output_tensor(0).data),
         )
 
 

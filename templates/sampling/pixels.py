@@ -12,7 +12,7 @@ from functools import cached_property, partial
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, concatenate, convert, count, minimum, select, shuffle
-from tuner.backends.ir.grammar import U32, Expr, Index, Type, splat
+from tuner.backends.ir.grammar import U32, Buffer, Expr, Index, splat
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.sampling.family import PointsAlgorithm, Taps, all_of
@@ -22,6 +22,8 @@ from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_above, repeat, unflatten, vectors
 from tuner.templates.scheduling.space import Pick
 
+_TILE_SIDE = 64
+_TILE_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 128)
 _MOST_INTERLEAVED = 4
 _MOST_SPANS = 4
 """With more rows of taps than this, as in three dimensions, loading them whole takes too much code."""
@@ -81,11 +83,10 @@ class PixelSampling(PointsAlgorithm[Knobs]):
         rows, usual, native = math.prod(outer), self.typical(columns), device.vector_bytes // self.real.itemsize
         lanes = pick("lanes", (1, 4, 8, 16), 1 if device.groups else native, lambda n: n <= usual)
         spans = pick("load_spans", (False, True), True, lambda s: not s or bool(self._pitch and not device.groups))
-        # A rotated row crosses many rows of the image, which the next rows of a tile find in the cache.
-        width = lanes * pick(
-            "tile_vectors", (1, 4, 16, 64, 1024), 16 if device.is_host else 1, lambda n: n == 1 or n * lanes < 4 * usual
-        )
-        height = pick("tile_rows", (1, 4, 16, 64), 16 if device.is_host else 1, lambda n: n <= self.typical(rows))
+        # A rotated row crosses many rows of the image, which the next rows of a square tile find in the cache.
+        side = _TILE_SIDE if device.is_host else 1
+        vectors = pick("tile_vectors", _TILE_LENGTHS, side // lanes, lambda n: n == 1 or n * lanes < 2 * usual)
+        width, height = lanes * vectors, pick("tile_rows", _TILE_LENGTHS, side, lambda n: n <= self.typical(rows))
         split = pick(
             "block_channels", (0, 1, 4, 16), 4, lambda n: n == 0 or (not self._is_few and n < self.typical(channels))
         )
@@ -107,21 +108,28 @@ class PixelSampling(PointsAlgorithm[Knobs]):
         binder, (batches, channels, *outer, columns), lanes = self.binder(), self.node.shape, knobs.lanes
         binder.need(columns, lanes)
         rows, groups = math.prod(outer), [[0], range(1, len(outer) + 1), [len(outer) + 1]]
-        offsets = self.offset_type(binder, math.prod(self.operands[0].shape[1:])) if knobs.spans else binder.index_type
+        of = self.offset_type(binder, math.prod(self.operands[0].shape[1:])) if knobs.spans else binder.index_type
         k, split = Builder(self.workload.symbol, binder.index_type), knobs.channels
+        offsets = k.allocate("offsets", of, knobs.spans * (knobs.width + lanes))
         with knobs.grid.items(k) as (item, column):
             extents = [batches, ceil_div(channels, split) if split else 1, ceil_div(rows, knobs.height)]
             batch, block, band = unflatten(k, item, extents)
             own = (k.let(block * split), k.let(minimum(block * split + split, channels))) if split else (0, channels)
             top, left = k.let(band * knobs.height), k.let(column * knobs.width)
+            right = k.let(minimum(left + knobs.width, columns))
             with k.loop("row", top, minimum(top + knobs.height, rows)) as row:
-                for x in vectors(k, left, k.let(minimum(left + knobs.width, columns)), lanes):
+                # After this loop, each lane's offset is a scalar load. Extracting it from a register costs more.
+                for x in vectors(k, left, right, lanes) if knobs.spans else ():
+                    self._keep_offsets(k, self.taps(k, groups, [batch, row, x], lanes), offsets, x - left + lanes)
+                for x in vectors(k, left, right, lanes):
                     taps = self.taps(k, groups, [batch, row, x], lanes)
-                    for pixels in self._cases(k, knobs, taps, batch, offsets):
+                    for pixels in self._cases(k, knobs, taps, batch, (offsets, k.let(x - left + lanes))):
                         self._write(k, pixels, [batch, row, x], own, lanes)
         return self.finish(binder, [k.finish()])
 
-    def _cases(self, k: Builder, knobs: Knobs, taps: Sequence[Taps], batch: Index, offsets: Type) -> Iterator[Pixels]:
+    def _cases(
+        self, k: Builder, knobs: Knobs, taps: Sequence[Taps], batch: Index, offsets: tuple[Buffer, Expr]
+    ) -> Iterator[Pixels]:
         """Yields in each branch how pixels are read there."""
         if not knobs.spans:
             yield self._gathered(k, taps, batch)
@@ -161,19 +169,21 @@ class PixelSampling(PointsAlgorithm[Knobs]):
 
         return lambda channel: self._sum(k, taps, partial(pixel, channel))
 
-    def _from_spans(self, k: Builder, taps: Sequence[Taps], batch: Index, of: Type) -> Pixels:
+    def _keep_offsets(self, k: Builder, taps: Sequence[Taps], offsets: Buffer, at: Expr) -> None:
+        """Stores where in a channel each lane's first tap is."""
+        assert self._image.plain
+        terms = [convert(each.first, offsets.type) * self._image.plain.stride(2 + n) for n, each in enumerate(taps)]
+        k.store(offsets, at, sum(terms[1:], terms[0]))
+
+    def _from_spans(self, k: Builder, taps: Sequence[Taps], batch: Index, held: tuple[Buffer, Expr]) -> Pixels:
         plain, pitch, lanes = self._image.plain, self._pitch, taps[0].first.type.lanes
         assert plain
         buffer, strides = plain.buffer, [plain.stride(axis) for axis in range(2, len(plain.axes))]
         assert buffer
-        # Scalar loads from memory cost less than taking each lane out of a register.
-        held = k.allocate("offsets", of, lanes)
-        terms = [convert(each.first, of) * stride for each, stride in zip(taps, strides, strict=True)]
-        k.store(held, 0, sum(terms[1:], terms[0]))
 
         def load(channel: Index) -> dict[tuple[int, ...], Callable[[int], Expr]]:
             start, found = k.let(plain.position([batch, channel, *[0] * len(taps)])), {}
-            offsets = [k.let(start + k.load_index(held, lane)) for lane in range(lanes)]
+            offsets = [k.let(start + k.load_index(held[0], held[1] + lane)) for lane in range(lanes)]
             for row in itertools.product(range(self.count), repeat=len(taps) - 1):
                 shift = sum(tap * stride for tap, stride in zip(row, strides, strict=False))
                 found[row] = _columns(k, [k.load(buffer, offset + shift, self._span(pitch)) for offset in offsets])
