@@ -40,6 +40,9 @@ _HEAD = """# Operator reference
 Everything in `tuner.ops`. [Operators](operators.md) has what they share, and the details of resize.
 `scripts/upkeep/write_reference.py` generates this page from the docstrings, whose examples the tests run.
 """
+_DEFINED = """Any operator that ONNX defines as a function of these is imported too. Among them are Attention, RotaryEmbedding,
+CenterCropPad, the window functions and the losses.
+"""
 
 
 def entry(function: object) -> str:
@@ -63,8 +66,11 @@ def page() -> str:
     for module, members in itertools.groupby(ordered, lambda each: each.__module__):
         parts += [f"## {order[module]}\n", *map(entry, members)]
     parts.append("## Imported operators\n")
-    for name, imported in (("ONNX", onnx.OPERATORS), ("TensorFlow", tensorflow.OPERATORS)):
+    fused = [name.removeprefix("com.microsoft.") for name in onnx.FUSED]
+    lists = {"ONNX": onnx.OPERATORS.keys() - onnx.FUSED, "ONNX Runtime's fused operators": fused}
+    for name, imported in (lists | {"TensorFlow": tensorflow.OPERATORS}).items():
         parts.append(textwrap.fill(f"**{name}:** {', '.join(sorted(imported))}.", 120) + "\n")
+    parts.append(_DEFINED)
     return "\n".join(parts)
 
 
