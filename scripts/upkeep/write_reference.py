@@ -40,8 +40,8 @@ _HEAD = """# Operator reference
 Everything in `tuner.ops`. [Operators](operators.md) has what they share, and the details of resize.
 `scripts/upkeep/write_reference.py` generates this page from the docstrings, whose examples the tests run.
 """
-_DEFINED = """Any operator that ONNX defines as a function of these is imported too. Among them are Attention, RotaryEmbedding,
-CenterCropPad, the window functions and the losses.
+_DEFINED = """Any operator that ONNX defines as a function of these is imported too. Among them are Attention,
+RotaryEmbedding, CenterCropPad, the window functions and the losses.
 """
 
 

@@ -153,7 +153,6 @@ def test_the_kernels_of_a_body_are_tuned(db):
     [
         (lambda x: ops.cond(x, abs, abs, x), "pass one element"),
         (lambda x: ops.cond(x[0] > 0, abs, ops.sum, x), "one number of axes"),
-        (lambda x: ops.cond(x[0] > 0, lambda: x, lambda: x), "pass it as an argument"),
         (lambda x: ops.loop(lambda i, x: (True, x), [x]), "never ends"),
         (lambda x: ops.loop(lambda i, x: (True, x > 0), [x], trip_count=2), "keep its dtype"),
         (lambda x: ops.loop(lambda i, x: (True, x[:i]), [], x, trip_count=2), "cannot be stacked"),
@@ -165,3 +164,37 @@ def test_the_kernels_of_a_body_are_tuned(db):
 def test_mistakes(program, message):
     with pytest.raises(tuner.TunerError, match=message):
         tuner.jit(program)(noise((3,)))
+
+
+def test_a_body_reads_tensors_from_outside(target):
+    def program(flag, x, i, rate):
+        def step(level, row):
+            return level + rate * ops.cond(flag, lambda: x[i] + row, lambda: x[0] * 2)
+
+        return ops.scan(step, [x[1]], [x])[0]
+
+    x = np.float32([[1, 2], [3, 4]])
+    compiled = tuner.compile(program, np.True_, tuner.Spec(("n", 2), "float32"), np.int64(0), 0.5, target=target)
+    assert_same_bits(compiled(True, x, 1, 0.5), np.float32([8, 11]))
+    assert_same_bits(compiled(False, x, 99, 2.0), np.float32([11, 20]))  # x[99] is not computed
+
+
+def test_a_number_from_outside_must_fit_beside_a_narrow_tensor():
+    compiled = tuner.compile(lambda x, n: ops.scan(lambda total, _: total + n, [x], [x])[0], np.uint8([1, 2]), 3)
+    assert_same_bits(compiled(np.uint8([1, 2]), 4), np.uint8([9, 10]))
+    with pytest.raises(tuner.TunerError, match="300"):
+        compiled(np.uint8([1, 2]), 300)
+
+
+def test_a_body_cannot_change_a_tensor_from_outside():
+    def program(x):
+        totals = [x + 1]
+
+        def step(row):
+            totals[0] += row
+            return row
+
+        return ops.scan(step, [], [x])
+
+    with pytest.raises(tuner.TunerError, match="from outside in place"):
+        tuner.compile(program, noise((3, 2)))

@@ -23,7 +23,6 @@ from tuner.templates.operators.workload import Operator
 Function = Callable[..., Sequence[Any]]
 
 _ENDLESS = (1 << 63) - 1
-_FOLDED_ELEMENTS = 1 << 16
 _ROOM_BYTES = 16 << 20
 """A loop that may stop early gets this much room for its rows at a time."""
 _MOST_ROWS = 1024
@@ -65,26 +64,17 @@ class _Body(NamedTuple):
     results: list[Tensor]
 
 
-def _is_inlined(x: Tensor) -> bool:
-    """Whether a body gets a tensor from outside as a constant of its own, and not as an argument."""
-    nodes = x.graph.nodes
-    return x.number in nodes.constants or (x.number in nodes.fixed and x.size <= _FOLDED_ELEMENTS)
-
-
-def _traced(outer: Tracer, function: Function, specs: Sequence[Spec], captured: Sequence[Tensor]) -> _Body:
-    """The function takes a tensor for each spec, and then the captured ones."""
+def _traced(outer: Tracer, function: Function, specs: Sequence[Spec], sibling: Graph | None = None) -> _Body:
+    """The function takes a tensor for each spec. The body's first captures are those of its `sibling`."""
     graph = Tracer(outer.nodes.folds, outer)
     graph.label, arguments = outer.label, list(map(graph.input, specs))
-    passed = {x.number: graph.input(x.spec) for x in _passed(captured)}
-    graph.sizes |= {x.number: outer.sizes[number] for number, x in passed.items() if number in outer.sizes}
-    given = [
-        +passed[x.number]
-        if x.number in passed
-        else Tensor(graph, graph.nodes.constant(outer.nodes.value(x.number)), x.dtype)
-        for x in captured
-    ]
-    results = _call_in(graph, function, [*arguments, *given])
-    for x in (*arguments, *given, *results):
+    _capture_like(graph, sibling)
+    outer.inner = graph
+    try:
+        results = _call_in(graph, function, arguments)
+    finally:
+        outer.inner = None
+    for x in (*arguments, *graph.captured.values(), *results):
         require_numbers(x.dtype, "a tensor in a loop or a branch")
     return _Body(graph, arguments, results)
 
@@ -93,13 +83,20 @@ def _call_in(graph: Tracer, function: Function, arguments: Sequence[Tensor]) -> 
     outer = tracing.set(graph)
     try:
         with tracing_user(None):
-            return [graph.tensor(x, "a result") for x in function(*(+x for x in arguments))]
+            return [+graph.tensor(x, "a result") for x in function(*(+x for x in arguments))]
     finally:
         tracing.reset(outer)
 
 
-def _passed(captured: Sequence[Tensor]) -> list[Tensor]:
-    return list({x.number: x for x in captured if not _is_inlined(x)}.values())
+def _passed(body: Graph) -> dict[int, Value]:
+    """The captures that are arguments of the body, and not constants."""
+    return {number: x for number, x in body.captured.items() if x.number not in body.nodes.constants}
+
+
+def _capture_like(body: Graph, sibling: Graph | None) -> None:
+    """The two bodies of a branch take the same arguments, in the same order."""
+    for number, x in _passed(sibling).items() if sibling else ():
+        body.capture(number, x.dtype)
 
 
 def _added(
@@ -123,7 +120,8 @@ def _added(
         tuple(found),
         tuple(d for d in dims_of(sizes) if d in outside),
     )
-    control = Tensor(graph, graph.nodes.add(op, [x.number for x in operands], (), "bool"), np.dtype(bool))
+    numbers = [*(x.number for x in operands), *_passed(bodies[0].graph)]
+    control = Tensor(graph, graph.nodes.add(op, numbers, (), "bool"), np.dtype(bool))
     return [graph.add(Result(position), [control], spec.shape, spec.dtype) for position, spec in enumerate(specs)]
 
 
@@ -148,12 +146,12 @@ def truth_of(x: Tensor, name: str) -> Any:
     return elements_of(x.reshape(()).astype(bool), name)[0]
 
 
-def branch(condition: Tensor, then: Function, otherwise: Function, captured: Sequence[Tensor]) -> list[Tensor]:
-    """The results of one of two functions of the captured tensors. The other does not run, and so cannot fail."""
+def branch(condition: Tensor, then: Function, otherwise: Function) -> list[Tensor]:
+    """The results of one of two functions. The other does not run, and so cannot fail."""
     graph, truth = condition.graph, truth_of(condition, "the condition")
     if isinstance(truth, int):
-        return _call_in(graph, then if truth else otherwise, captured)
-    outside, bodies = set(graph.origins), _both_branches(graph, (then, otherwise), captured)
+        return _call_in(graph, then if truth else otherwise, [])
+    outside, bodies = set(graph.origins), _both_branches(graph, (then, otherwise))
     if len(bodies[0].results) != len(bodies[1].results):
         raise ArgumentError(f"the branches return {len(bodies[0].results)} and {len(bodies[1].results)} results")
     specs, found = [], []
@@ -171,25 +169,28 @@ def branch(condition: Tensor, then: Function, otherwise: Function, captured: Seq
         specs.append(Spec(shape, a.dtype))
     for body in bodies:
         _hoist(body.graph, body.graph.size_limits, outside, 1)
-    return _added(bodies, None, [condition.reshape(()).astype(bool), *_passed(captured)], specs, found, outside)
+    return _added(bodies, None, [condition.reshape(()).astype(bool)], specs, found, outside)
 
 
-def _both_branches(graph: Tracer, functions: Sequence[Function], captured: Sequence[Tensor]) -> list[_Body]:
+def _both_branches(graph: Tracer, functions: Sequence[Function]) -> list[_Body]:
     """A branch whose shapes do not fit is an error only in a call that takes it."""
     outside, attempts = set(graph.origins), list[Any]()
     for function in functions:
         try:
-            attempts.append(_traced(graph, function, [], captured))
+            sibling = next((each.graph for each in attempts if isinstance(each, _Body)), None)
+            attempts.append(_traced(graph, function, [], sibling))
         except TunerError as error:
             is_misfit = isinstance(cause := first_cause(error), ArgumentError) and not isinstance(cause, RankError)
             if not is_misfit or (attempts and not isinstance(attempts[0], _Body)):
                 raise
             attempts.append(error)
-    working = next(each for each in attempts if isinstance(each, _Body))
+    *earlier, working = (each for each in attempts if isinstance(each, _Body))
+    for body in earlier:
+        _capture_like(body.graph, working.graph)
     inside = dict.fromkeys(graph.origins.keys() - outside, 0)
 
     def failing(error: TunerError) -> _Body:
-        body = _traced(graph, lambda *_: [], [], captured)
+        body = _traced(graph, list, [], working.graph)
         body.graph.check(-1, f"the call takes a branch that cannot run: {error}")
         for x in working.results:
             zero = body.graph.tensor(np.zeros((), x.dtype))
@@ -203,7 +204,6 @@ def repeated(
     step: Function,
     states: Sequence[Tensor],
     scanned: Sequence[Tensor],
-    captured: Sequence[Tensor],
     most: Size,
     tests: bool = False,
     has_room: bool = True,
@@ -212,8 +212,8 @@ def repeated(
 
     With `has_room`, each stack has `most` rows, and those that a loop which stops early leaves unwritten hold anything.
     """
-    graph = (*states, *scanned, *captured)[0].graph
-    outside, (body, found) = set(graph.origins), _settled(step, states, scanned, captured)
+    graph = (*states, *scanned)[0].graph
+    outside, (body, found) = set(graph.origins), _settled(step, states, scanned)
     specs, rows = [x.spec for x in body.arguments[: len(states)]], body.results[len(states) :]
     height: Size = most
     if rows and not has_room:
@@ -228,18 +228,16 @@ def repeated(
         specs.append(Spec([height, *shape], x.dtype))
     _hoist(body.graph, body.graph.checks, outside, is_at_least(most, 1))
     repeat = Repeat(len(states), len(scanned), most, tests)
-    return _added([body], repeat, [*states, *scanned, *_passed(captured)], specs, found, outside)
+    return _added([body], repeat, [*states, *scanned], specs, found, outside)
 
 
-def _settled(
-    step: Function, states: Sequence[Tensor], scanned: Sequence[Tensor], captured: Sequence[Tensor]
-) -> tuple[_Body, list[Found]]:
+def _settled(step: Function, states: Sequence[Tensor], scanned: Sequence[Tensor]) -> tuple[_Body, list[Found]]:
     """Traces the body until each length of a state is either kept by it, or is a `Dim` of its own."""
-    graph, shapes = (*states, *scanned, *captured)[0].graph, [list(x.shape) for x in states]
+    graph, shapes = (*states, *scanned)[0].graph, [list(x.shape) for x in states]
     found: dict[tuple[int, int], Dim] = {}
     while True:
         specs = [Spec(shape, x.dtype) for shape, x in zip(shapes, states, strict=True)]
-        body, before = _traced(graph, step, specs + [Spec(x.shape[1:], x.dtype) for x in scanned], captured), len(found)
+        body, before = _traced(graph, step, specs + [Spec(x.shape[1:], x.dtype) for x in scanned]), len(found)
         if len(body.results) < len(states):
             raise ArgumentError(f"the body returns {len(body.results)} results, fewer than its {len(states)} states")
         for position, (x, spec) in enumerate(zip(body.results, specs, strict=False)):
@@ -263,13 +261,12 @@ def loop(
     trips: Tensor | None,
     going: Tensor | None,
     states: Sequence[Tensor],
-    captured: Sequence[Tensor],
     graph: Tracer,
 ) -> list[Tensor]:
     """ONNX's Loop. It returns the last states, and then the stacked rows.
 
-    `step` takes the iteration's number, the states and the captured tensors. It returns whether to go on, the next
-    states, and rows. With `trips` and without `going`, what it says of going on is ignored.
+    `step` takes the iteration's number and the states. It returns whether to go on, the next states, and rows.
+    With `trips` and without `going`, what it says of going on is ignored.
     """
     count, zero = len(states), graph.tensor(np.int64(0))
     limit = None if trips is None else elements_of(trips.reshape(()), "the trip count")[0]
@@ -282,7 +279,7 @@ def loop(
             number.graph.tensor(True if going is None and trips is not None else goes_on, "the condition"),
         ]
 
-    outside, (probe, varying) = set(graph.origins), _settled(counted, [zero, *states], [], captured)
+    outside, (probe, varying) = set(graph.origins), _settled(counted, [zero, *states], [])
     *rows, goes_on = probe.results[1 + count :]
     starts, continues = (1 if going is None else truth_of(going, "the condition")), truth_of(goes_on, "the condition")
     if all(isinstance(each, int) and each for each in (starts, continues)):
@@ -290,42 +287,38 @@ def loop(
             raise ArgumentError("the loop never ends; give it a trip count, or a condition that can become false")
         if rows or not isinstance(limit, Tensor):
             most = as_length(limit * (limit > 0), "the trip count") if isinstance(limit, Tensor) else greatest(limit, 0)
-            return repeated(lambda *given: counted(*given)[:-1], [zero, *states], [], captured, most)[1:]
+            return repeated(lambda *given: counted(*given)[:-1], [zero, *states], [], most)[1:]
 
     def tested(_: Tensor, number: Tensor, *given: Tensor) -> list[Any]:
-        following, *results, goes_on = counted(number, *given[:-1])
-        return [goes_on.reshape(()).astype(bool) & (following < given[-1]), following, *results]
+        following, *results, goes_on = counted(number, *given)
+        return [goes_on.reshape(()).astype(bool) & (following < end), following, *results]
 
     end = graph.tensor(np.int64(_ENDLESS) if limit is None else limit).astype(np.int64)
     first = [(graph.tensor(starts) != 0) & (end > 0), zero, *states]
     if not rows or varying or not outside.issuperset(dims_of(n for x in rows for n in x.shape)):
-        return repeated(tested, first, [], [*captured, end], _ENDLESS, tests=True, has_room=False)[2:]
+        return repeated(tested, first, [], _ENDLESS, tests=True, has_room=False)[2:]
     room = max(1, min(_MOST_ROWS, _ROOM_BYTES // max(1, sum(estimate(x.size) * x.dtype.itemsize for x in rows))))
-    return _in_batches(tested, first, [*captured, end], limit if isinstance(limit, int) else _ENDLESS, room)
+    return _in_batches(tested, first, limit if isinstance(limit, int) else _ENDLESS, room)
 
 
-def _in_batches(
-    step: Function, states: Sequence[Tensor], captured: Sequence[Tensor], limit: int, room: int
-) -> list[Tensor]:
+def _in_batches(step: Function, states: Sequence[Tensor], limit: int, room: int) -> list[Tensor]:
     """A loop that may stop early, and has rows. The backend runs `room` iterations at a time, as often as needed."""
     count = len(states)
 
     def batch(*given: Tensor) -> list[Tensor]:
-        return repeated(step, given[:count], [], given[count:], max(0, min(limit, room)), tests=True)
+        return repeated(step, given, [], max(0, min(limit, room)), tests=True)
 
     if limit <= room:
-        results = batch(*states, *captured)
+        results = batch(*states)
         stacks = results[count:]
     else:
-        results = repeated(batch, states, [], captured, _ENDLESS, tests=True, has_room=False)
+        results = repeated(batch, states, [], _ENDLESS, tests=True, has_room=False)
         stacks = [x.reshape(x.shape[0] * room, *x.shape[2:]) for x in results[count:]]
     iterations = as_length(results[1], "a loop's iterations", max(limit, 0) if limit <= room else None)
     return [*results[2:count], *(x[:iterations] for x in stacks)]
 
 
-def scan(
-    step: Function, states: Sequence[Tensor], scanned: Sequence[Tensor], captured: Sequence[Tensor]
-) -> list[Tensor]:
+def scan(step: Function, states: Sequence[Tensor], scanned: Sequence[Tensor]) -> list[Tensor]:
     """A loop over the first axis of the scanned tensors, whose states keep their shapes."""
     if not scanned or not all(x.ndim for x in scanned):
         raise ArgumentError("there is no axis to scan; pass at least one tensor to scan, each with an axis")
@@ -342,4 +335,4 @@ def scan(
                 state.graph.common_length(pair, message.__str__)
         return results
 
-    return repeated(keeping, states, [x.with_shape((length, *x.shape[1:])) for x in scanned], captured, length)
+    return repeated(keeping, states, [x.with_shape((length, *x.shape[1:])) for x in scanned], length)

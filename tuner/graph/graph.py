@@ -22,6 +22,9 @@ from tuner.templates.operators.indexed import Length
 from tuner.templates.operators.views import Slice
 from tuner.templates.operators.workload import Input, Operator
 
+_FOLDED = 1 << 16
+"""A body gets a view of a constant as a constant of its own, up to so many elements."""
+
 
 class Held(NamedTuple):
     """A value, without its graph."""
@@ -35,6 +38,8 @@ class Graph:
     def __init__(self, folds: bool = True, parent: "Graph | None" = None) -> None:
         """The body of a loop or a branch has a `parent`, whose open lengths it shares."""
         self.nodes, self.parent = Nodes(folds), parent
+        self.inner: Graph | None = None  # the body that is being traced now
+        self.captured: dict[int, Value] = {}  # in a body: what stands for the parent's nodes, by their numbers
         self.examples: dict[int, Array] = {}  # the values that a model's arguments were given
         self.pins_lengths = False  # a length that depends on those is pinned, where it could be found in each call
         self.arguments: dict[int, tuple[str, Spec]] = {}  # by node: each one's name in messages, and its spec
@@ -69,6 +74,21 @@ class Graph:
 
     def is_checked(self, margin: Size) -> bool:
         return margin in self.checks or bool(self.parent and self.parent.is_checked(margin))
+
+    def capture(self, number: int, dtype: np.dtype[Any]) -> int:
+        """The node that stands for one of the parent's. A constant is a constant here too."""
+        outer = self.parent
+        assert outer
+        if number not in self.captured:
+            node = outer.nodes[number]
+            if number in outer.nodes.constants or (number in outer.nodes.fixed and math.prod(node.shape) <= _FOLDED):
+                own = self.nodes.constant(outer.nodes.value(number))
+            else:
+                own = self.nodes.argument(node.shape, node.dtype)
+            if number in outer.sizes:
+                self.sizes[own] = outer.sizes[number]
+            self.captured[number] = Value(self, own, dtype)
+        return self.captured[number]._number
 
     def common_length(self, lengths: Sequence[Size], message: Callable[[], str]) -> Size:
         """Requires that the lengths are equal, and returns the simplest of them."""
@@ -172,10 +192,13 @@ class Graph:
 
 
 class Value:
-    """A node of a graph, with the dtype that the user sees. It has no operators; `Tensor` adds those."""
+    """A node of a graph, with the dtype that the user sees. It has no operators; `Tensor` adds those.
+
+    While the body of a loop or a branch is traced, a value from outside counts as a value of that body.
+    """
 
     def __init__(self, graph: Graph, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
-        self.graph = graph
+        self._graph = graph
         self._number, self._lease = number, graph.nodes.lease(number)
         self.dtype = dtype
         self.was_number = was_number  # an input that was a Python number, or arithmetic on such
@@ -183,9 +206,27 @@ class Value:
         self.ndim = len(self.shape)
 
     @property
+    def graph(self) -> Graph:
+        graph = self._graph
+        while graph.inner:
+            graph = graph.inner
+        return graph
+
+    @property
     def number(self) -> int:
-        """The number of the node that holds the value."""
-        return self._number
+        """The number of the node of `graph` that holds the value."""
+        graph, number = self._graph, self._number
+        while inner := graph.inner:
+            graph, number = inner, inner.capture(number, self.dtype)
+        return number
+
+    @property
+    def origin(self) -> tuple[Graph, int]:
+        """The graph that computes the value, and its node there. A body may only have captured it."""
+        graph, number = self._graph, self._number
+        while graph.parent and (outer := [n for n, x in graph.captured.items() if x._number == number]):
+            graph, number = graph.parent, outer[0]
+        return graph, number
 
     @property
     def spec(self) -> Spec:

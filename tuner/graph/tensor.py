@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -117,7 +117,10 @@ class Tensor(Value):
     __array_priority__ = 1000  # so that another library's `array + tensor` comes here
     __array_ufunc__ = writes.UfuncHook()
 
-    graph: Tracer
+    if TYPE_CHECKING:
+
+        @property
+        def graph(self) -> Tracer: ...
 
     def __init__(self, graph: Tracer, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         super().__init__(graph, number, dtype, was_number)
@@ -132,10 +135,12 @@ class Tensor(Value):
                 f"a tensor of {self.spec} is used after an in-place operator changed a view of it, or what it is a "
                 "view of; a traced function cannot write through views, so write y = y + z, or take a .copy() first"
             )
-        return self._number
+        return super().number
 
     def overwrite(self, value: Tensor) -> Tensor:
         """Replaces the tensor's value in place with one of the same shape and dtype, so that every alias sees it."""
+        if self._graph.inner:
+            raise ArgumentError("a body cannot change a tensor from outside in place; return the new value instead")
         self._number, self.is_scalar = value.number, False
         self._lease, self._writes = value._lease, self.storage.writes + 1
         self.storage.writes = self._writes
@@ -215,11 +220,12 @@ class Tensor(Value):
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        graph, needed = self.graph, self.graph.arguments_of(self.number)
+        graph, own = (+self).origin
+        needed = graph.arguments_of(own)
         if needed is None or self.dtype not in NUMBERS or not graph.examples.keys() >= needed:
             raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
         graph.pinned |= {number: graph.examples[number].copy() for number in sorted(needed - graph.pinned.keys())}
-        return np.array(graph.nodes.value(self.number, graph.pinned), dtype)
+        return np.array(graph.nodes.value(own, graph.pinned), dtype)
 
     def __float__(self) -> float:
         return float(self.__array__())
@@ -228,7 +234,7 @@ class Tensor(Value):
         return int(self.__array__())
 
     def __bool__(self) -> NoReturn:
-        raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where")
+        raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where or ops.cond")
 
     def __len__(self) -> int:
         if not self.ndim:

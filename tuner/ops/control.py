@@ -25,10 +25,10 @@ def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any]
     >>> cond(False, lambda x: x + 1, lambda x: x[:2] * 10, [1, 2, 3]).tolist()
     [10, 20]
     """
-    bodies = _Body(then), _Body(otherwise)
 
     def build(flag: Tensor, *given: Tensor) -> Any:
-        results = control.branch(flag, *bodies, given)
+        bodies = _Body(then, given), _Body(otherwise, given)
+        results = control.branch(flag, *bodies)
         return tuple(results) if any(body.returns_several for body in bodies) else results[0]
 
     return _dispatch("cond", build, [condition, *operands])
@@ -45,7 +45,7 @@ def scan(body: Callable[..., Any], states: Sequence[Any], xs: Sequence[Any], *op
     first, second = len(_listed(states, "states")), len(states) + len(_listed(xs, "xs"))
 
     def build(*given: Tensor) -> Any:
-        return tuple(control.scan(_Body(body), given[:first], given[first:second], given[second:]))
+        return tuple(control.scan(_Body(body, given[second:]), given[:first], given[first:second]))
 
     return _dispatch("scan", build, [*states, *xs, *operands])
 
@@ -65,7 +65,7 @@ def loop(
 
     def build(going: Tensor, *given: Tensor) -> Any:
         trips, given = (None, given) if trip_count is None else (given[-1], given[:-1])
-        return tuple(control.loop(_Body(body), trips, going, given[:count], given[count:], going.graph))
+        return tuple(control.loop(_Body(body, given[count:]), trips, going, given[:count], going.graph))
 
     return _dispatch("loop", build, [condition, *states, *operands, *([] if trip_count is None else [trip_count])])
 
@@ -73,17 +73,17 @@ def loop(
 class _Body:
     """A user's function, which is traced as theirs and not as a part of an operator."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Tensor]) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"a body is {function!r:.60}; pass a function over tuner.ops")
-        self._function, self.returns_several = function, False
+        self._function, self._operands, self.returns_several = function, operands, False
 
     def __call__(self, *tensors: Tensor) -> Sequence[Any]:
         graph = tracing.get()
         assert graph
         outer, graph.label = graph.label, ""
         with tracing_user(graph):
-            returned = self._function(*tensors)
+            returned = self._function(*tensors, *(+x for x in self._operands))
         graph.label, self.returns_several = outer, isinstance(returned, tuple | list)
         return returned if self.returns_several else [returned]
 

@@ -185,7 +185,7 @@ def _unique(x: Tensor, wanted: tuple[bool, ...], axis: int | None, equal_nan: bo
         rows = x.transpose(axis, *others).reshape(x.shape[axis], math.prod(x.shape[each] for each in others))
         # Stable sorts by one column after another, from the last, give the order of the rows.
         start = [positions(x.graph, x.shape[axis])]
-        (order,) = control.scan(lambda so_far, column: [so_far[argsort(column[so_far])]], start, [rows.T[::-1]], [])
+        (order,) = control.scan(lambda so_far, column: [so_far[argsort(column[so_far])]], start, [rows.T[::-1]])
     steps, ordered = positions(x.graph, order.size), rows[order]
     before = ordered[ufunc("maximum", steps - 1, 0)]
     differs = (ordered != before) & ((ordered == ordered) | (before == before) | (not equal_nan))

@@ -242,8 +242,8 @@ def _direction(named: Mapping[str, Tensor], settings: _Settings, number: int) ->
         scanned.append((positions(lengths.graph, named["x"].shape[0])[::step, None] < lengths)[..., None])
 
     def body(*given: Tensor) -> list[Tensor]:
-        before, (row, *mask), rest = given[: len(states)], given[len(states) : -len(weights)], given[-len(weights) :]
-        after = cell(activations, row, *before, *rest)
+        before, (row, *mask) = given[: len(states)], given[len(states) :]
+        after = cell(activations, row, *before, *weights)
         if not mask:
             return [*after, after[0]]
         return [
@@ -251,7 +251,7 @@ def _direction(named: Mapping[str, Tensor], settings: _Settings, number: int) ->
             where(mask[0], after[0], 0),
         ]
 
-    *last, y = control.scan(body, states, scanned, weights)
+    *last, y = control.scan(body, states, scanned)
     # ONNX leaves the last state of an empty sequence open, and ONNX Runtime gives 0.
     return [*(x if lengths is None else where(lengths[:, None] > 0, x, 0) for x in last), y[::step]]
 

@@ -19,29 +19,24 @@ from tuner.graph.tracing import tracing
 class Closure(NamedTuple):
     """An attribute that is a graph."""
 
-    call: Callable[[Sequence[Any], Sequence[Tensor], Tensor | None], list[Any]]
-    """Takes the graph's inputs, the tensors that stand for the captured ones, and in a loop the iteration's number."""
-    captured: Sequence[Tensor]
+    call: Callable[[Sequence[Any], Tensor | None], list[Any]]
+    """Takes the graph's inputs, and in a loop the iteration's number."""
     inputs: int
     outputs: int
 
 
 def _if(condition: Tensor, then_branch: Closure, else_branch: Closure) -> list[Any]:
-    count, forms = len(then_branch.captured), list[list[Any]]()
+    forms = list[list[Any]]()
 
-    def flat(closure: Closure, own: slice) -> Callable[..., list[Tensor]]:
-        def call(*captured: Tensor) -> list[Tensor]:
-            forms.append(closure.call([], captured[own], None))
-            if len({tuple(map(_form, each)) for each in forms}) > 1:
-                forms.pop()
-                raise ModelError("its branches give sequences of different lengths, or an optional that may be empty")
-            return flattened(forms[-1])
+    def flat(closure: Closure) -> list[Tensor]:
+        forms.append(closure.call([], None))
+        if len({tuple(map(_form, each)) for each in forms}) > 1:
+            forms.pop()
+            raise ModelError("its branches give sequences of different lengths, or an optional that may be empty")
+        return flattened(forms[-1])
 
-        return call
-
-    branches = flat(then_branch, slice(count)), flat(else_branch, slice(count, None))
     try:
-        results = control.branch(condition, *branches, [*then_branch.captured, *else_branch.captured])
+        results = control.branch(condition, lambda: flat(then_branch), lambda: flat(else_branch))
     except control.RankError as error:
         if not isinstance(truth := control.truth_of(condition, "the condition"), Symbolic) or not forms:
             raise
@@ -70,8 +65,7 @@ def _assumed(condition: Tensor, truth: Symbolic, first_is_lower: bool, then: Clo
         "compile with dims that fix these lengths, or give them typical values"
     )
     condition.graph.require(truth - 1 if is_first else -truth, message.__str__)
-    chosen = then if is_first else otherwise
-    return chosen.call([], chosen.captured, None)
+    return (then if is_first else otherwise).call([], None)
 
 
 def _loop(trips: Tensor | None = None, going: Tensor | None = None, *states: Any, body: Closure) -> list[Any]:
@@ -104,10 +98,10 @@ def _carrying(
         return TensorSequence((x,)) if isinstance(states[n], TensorSequence) else x
 
     def step(iteration: Tensor, *given: Tensor) -> list[Any]:
-        inputs = {n: as_given(n, x) for n, x in zip(carried, given, strict=False)}
+        inputs = {n: as_given(n, x) for n, x in zip(carried, given, strict=True)}
         inputs |= {n: TensorSequence((), marker) for n, marker in markers.items()}
         first = [iteration, iteration.graph.tensor(True)]
-        goes_on, *results = body.call([*first, *(inputs[n] for n in sorted(inputs))], given[len(carried) :], iteration)
+        goes_on, *results = body.call([*first, *(inputs[n] for n in sorted(inputs))], iteration)
         for n, marker in markers.items():
             if results[n].follows is not marker:
                 raise CarriedSequenceError(marker)
@@ -115,7 +109,7 @@ def _carrying(
         rows = [ops.concatenate(results[n].own) for n in markers if appended[n]]
         return [goes_on, *(as_tensor(results[n]) for n in carried), *rows, *results[len(states) :]]
 
-    results = iter(control.loop(step, trips, going, [as_tensor(states[n]) for n in carried], body.captured, graph))
+    results = iter(control.loop(step, trips, going, [as_tensor(states[n]) for n in carried], graph))
     last = {n: as_given(n, next(results)) for n in carried}
     for n in markers:
         runs = [(x := next(results)).reshape(x.shape[0] * x.shape[1], *x.shape[2:])] if appended[n] else []
@@ -142,9 +136,9 @@ def _scan(
         scanned.append(x[::-1] if scan_input_directions and scan_input_directions[n] else x)
 
     def step(iteration: Tensor, *tensors: Tensor) -> list[Any]:
-        return [iteration + 1, *body.call(tensors[: len(given)], tensors[len(given) :], iteration)]
+        return [iteration + 1, *body.call(tensors, iteration)]
 
-    results = control.scan(step, [scanned[0].graph.tensor(np.int64(0)), *given[:count]], scanned, body.captured)[1:]
+    results = control.scan(step, [scanned[0].graph.tensor(np.int64(0)), *given[:count]], scanned)[1:]
     for n, x in enumerate(results[count:]):
         x = x[::-1] if scan_output_directions and scan_output_directions[n] else x
         axis = as_axis(scan_output_axes[n], x.ndim) if scan_output_axes else 0

@@ -56,8 +56,8 @@ def resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *,
     # A kernel that may resize every axis is several times slower, so it runs only in a call that needs it.
     usual = tuple(x.shape[axis] if axis in kept else n for axis, n in enumerate(lengths))
     holds = x.graph.tensor(math.prod(is_equal(lengths[axis], x.shape[axis]) for axis in kept))
-    bodies = (lambda x, own=own: [_resized(x, own, scales, **settings).with_shape(lengths)] for own in (usual, lengths))
-    return control.branch(holds, next(bodies), next(bodies), [x])
+    bodies = (lambda own=own: [_resized(x, own, scales, **settings).with_shape(lengths)] for own in (usual, lengths))
+    return control.branch(holds, next(bodies), next(bodies))
 
 
 def _likely_kept(x: Tensor, lengths: Shape) -> list[int]:

@@ -133,7 +133,7 @@ def _concatenate(sequence: TensorSequence, axis: int, new_axis: int = 0) -> Any:
 def _map(*given: Any, body: Any) -> list[TensorSequence]:
     count = len(given[0].elements())
     columns: Sequence[Any] = [each.elements() if isinstance(each, TensorSequence) else [each] * count for each in given]
-    rows = [body.call(row, body.captured, None) for row in zip(*columns, strict=True)]
+    rows = [body.call(row, None) for row in zip(*columns, strict=True)]
     return [TensorSequence.of(row[n] for row in rows) for n in range(body.outputs)]
 
 

@@ -18,7 +18,7 @@ from tuner.frontends.onnx.definitions import definition_of, half_outputs, schema
 from tuner.frontends.onnx.nodes import Inliner, Node, Subgraph, Value
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.frontends.onnx.random import Stream
-from tuner.frontends.onnx.sequences import TensorSequence, flattened, rebuilt
+from tuner.frontends.onnx.sequences import TensorSequence
 from tuner.frontends.onnx.tensors import Stored, array_of
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
@@ -97,8 +97,7 @@ class Walk:
 
     def _closure(self, name: str, graph: Subgraph, values: Mapping[Value, Any], stream: Stream) -> Closure:
         free = {value: values[value] for value in graph.free if value in values}
-        captured = [*flattened(free.values()), *stream.tensors]
-        return Closure(partial(self._call, name, graph, free, stream), captured, len(graph.inputs), len(graph.outputs))
+        return Closure(partial(self._call, name, graph, free, stream), len(graph.inputs), len(graph.outputs))
 
     def _call(
         self,
@@ -107,12 +106,8 @@ class Walk:
         free: Mapping[Value, Any],
         stream: Stream,
         inputs: Sequence[Any],
-        captured: Sequence[Tensor],
         iteration: Tensor | None,
     ) -> list[Any]:
-        remaining = iter(captured)
-        given = dict(zip(free, rebuilt(free.values(), remaining), strict=True)) | dict(
-            zip(graph.inputs, inputs, strict=True)
-        )
-        stream = stream._replace(tensors=(*remaining, *([] if iteration is None else [iteration])))
+        given = {**free, **dict(zip(graph.inputs, inputs, strict=True))}
+        stream = stream._replace(tensors=(*stream.tensors, *([] if iteration is None else [iteration])))
         return replace(self, place=f"in its {name}", stream=stream).run(graph.nodes, given, graph.outputs)

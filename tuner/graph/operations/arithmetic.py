@@ -34,9 +34,10 @@ def settled(operands: Sequence[Any], integers_too: bool = True) -> list[Any]:
         if beside is None or is_python_number(x) or not x.was_number:
             return x
         # Each call can check that an input fits a narrower integer, but not that a computed value does.
-        op, narrows = x.graph.nodes[x.number].op, integers_too and beside.kind in "iu" and x.dtype.kind == "i"
+        graph, number = x.origin
+        op, narrows = graph.nodes[number].op, integers_too and beside.kind in "iu" and x.dtype.kind == "i"
         if narrows and isinstance(op, Input):
-            x.graph.narrowed.append((x.number, beside))
+            graph.narrowed.append((number, beside))
             return cast(x, beside)
         if narrows and isinstance(op, Length):
             _require_fit(x.graph, op.size, beside)
