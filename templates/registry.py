@@ -5,6 +5,9 @@ from functools import partial
 from typing import Any
 
 from tuner.backends.runtime.device import Device
+from tuner.templates.attention.meaning import Attention
+from tuner.templates.attention.rows import AttentionRows
+from tuner.templates.attention.tiles import AttentionTiles
 from tuner.templates.compaction.as_length import AsLengthAlgorithm
 from tuner.templates.compaction.cpu import CpuCompaction
 from tuner.templates.compaction.gpu import GpuCompaction
@@ -12,6 +15,7 @@ from tuner.templates.compaction.meaning import AsLength, Positions
 from tuner.templates.contraction.cpu import CpuContraction
 from tuner.templates.contraction.gpu import GpuContraction
 from tuner.templates.contraction.meaning import Conv, Matmul
+from tuner.templates.contraction.winograd.schedule import Winograd2, Winograd4, Winograd6
 from tuner.templates.custom.schedule import CustomAlgorithm
 from tuner.templates.injective.cpu import CpuInjective
 from tuner.templates.injective.family import Empty
@@ -82,6 +86,11 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (PixelSampling, [Sample]),
     (ChannelSampling, [Sample]),
     (RoiAlignAlgorithm, [RoiAlign]),
+    (AttentionTiles, [Attention]),
+    (AttentionRows, [Attention]),
+    (Winograd2, [Conv]),
+    (Winograd4, [Conv]),
+    (Winograd6, [Conv]),
 ]
 _INLINED = (Input, Bitcast, Threefry, Cast, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Ufunc, Where)
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}

@@ -1,4 +1,4 @@
-"""Times sampling, top-k and recurrent networks on the CPU, beside each library whose answer agrees."""
+"""Times sampling, top-k, recurrent networks and attention on the CPU, beside each library whose answer agrees."""
 
 import argparse
 import io
@@ -102,6 +102,18 @@ def _silero() -> Case:
     return Case(silero_path(), inputs, peers)
 
 
+def _attention(heads: int, tokens: int, is_causal: bool) -> Case:
+    def attention(q: Any, k: Any, v: Any) -> Any:
+        scores, places = q @ k.transpose(0, 1, 3, 2) * 0.125, ops.arange(tokens)
+        return ops.softmax(ops.where(places <= places[:, None], scores, -np.inf) if is_causal else scores) @ v
+
+    inputs = list(_noise(3, 1, heads, tokens, 64))
+    fused = partial(
+        torch.nn.functional.scaled_dot_product_attention, *map(torch.from_numpy, inputs), is_causal=is_causal
+    )
+    return Case(attention, inputs, {"PyTorch": _runs(fused)})
+
+
 CASES: dict[str, Callable[[], Case]] = {
     "grid-sample-flow": partial(_grid_sample, True),
     "grid-sample-random": partial(_grid_sample, False),
@@ -114,6 +126,9 @@ CASES: dict[str, Callable[[], Case]] = {
     "lstm-200x1x64": partial(_lstm, 200, 1, 64),
     "lstm-50x16x256": partial(_lstm, 50, 16, 256),
     "silero-vad": _silero,
+    "attention-6x1500": partial(_attention, 6, 1500, False),
+    "attention-6x1500-causal": partial(_attention, 6, 1500, True),
+    "attention-12x197": partial(_attention, 12, 197, False),
 }
 
 

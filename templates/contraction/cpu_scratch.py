@@ -61,11 +61,14 @@ class EpilogueBuffer:
     def keep(self, row: Index, column: Index, value: Expr) -> None:
         self.k.store(self.buffer, row * self.pitch + column, value)
 
-    def write(self, batch: Index, group: Index, rows: Span, columns: Span, least_rows: int) -> None:
+    def write(
+        self, batch: Index, group: Index, rows: Span, columns: Span, least_rows: int, first_row: Index = 0
+    ) -> None:
+        """The buffer holds the `rows` from its `first_row` on."""
         k, result, first = self.k, self.product.result, group * self.product.columns
 
         def load(row: Index, column: Index, lanes: int) -> Expr:
-            return k.load(self.buffer, (row - rows[0]) * self.pitch + (column - columns[0]), lanes)
+            return k.load(self.buffer, (row - rows[0] + first_row) * self.pitch + (column - columns[0]), lanes)
 
         if not result.is_contiguous(-2):
             lanes = self.lanes if result.is_contiguous(-1) else 1

@@ -93,9 +93,25 @@ def exp(k: Builder, x: Expr) -> Expr:
 
 def scaled_exp(k: Builder, x: Expr, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
     """exp(x) times a fixed power of two that keeps it normal, for x up to 0. Softmax's division cancels that factor."""
+    form = _format(x)
+    return _normal_exp(k, k.let(select(x < form.underflow, form.underflow, x)), form.fraction_bits + 6, multiply_add)
+
+
+def least_exponent(x: Expr) -> float:
+    """Just above the least number of this type whose exp is normal."""
+    return math.ceil((1 - _format(x).bias) * math.log(2))
+
+
+def flushed_exp(k: Builder, x: Expr, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
+    """exp(x) for x up to 0, and 0 below `least_exponent`."""
+    x = k.let(x)
+    return select(x < least_exponent(x), 0.0, _normal_exp(k, x, 0, multiply_add))
+
+
+def _normal_exp(k: Builder, x: Expr, scale: int, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
+    """exp(x) * 2 ** scale, where that is a normal number."""
     form, (high, low) = _format(x), _ln2(x)
-    x = k.let(select(x < form.underflow, form.underflow, x))
-    shifter = 1.5 * 2.0**form.fraction_bits + form.bias + form.fraction_bits + 6
+    shifter = 1.5 * 2.0**form.fraction_bits + form.bias + scale
     shifted = k.let(multiply_add(x, 1 / math.log(2), shifter))
     n = k.let(shifted - shifter)
     r = k.let(multiply_add(n, -low, multiply_add(n, -high, x)))

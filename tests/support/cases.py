@@ -167,7 +167,44 @@ def draw_sampling(seed):
     )
 
 
+def draw_attention(seed):
+    rng = np.random.default_rng(seed)
+    batch, dtype = one_of(rng, [(), (3,), (2, 2)]), one_of(rng, ["float32"] * 4 + ["float16", "float64"])
+    rows, length = one_of(rng, [8, 9, 17, 49, 70, 150]), one_of(rng, [2, 3, 16, 21, 97, 200])
+    depth, width = one_of(rng, [1, 5, 16, 24, 64]), one_of(rng, [2, 7, 16, 40, 144])
+    shapes = (*batch, rows, depth), (*batch, length, depth), (*batch, length, width)
+    q, k, v = (noise(shape, dtype, seed + n) * 3 for n, shape in enumerate(shapes))
+    mask_shape = one_of(rng, [(rows, length), (*batch, 1, length), (*batch, rows, length), (rows, 1)])
+    keeps, hidden = rng.random(mask_shape) < one_of(rng, [0.02, 0.7]), one_of(rng, [-np.inf, np.finfo(dtype).min, -1e4])
+    bias = np.where(keeps, noise(mask_shape, dtype), hidden).astype(dtype)
+    spoilt = one_of(rng, [q, k, v, bias])
+    spoilt.flat[rng.integers(spoilt.size)] = one_of(rng, [0, 0, 0, np.nan, np.inf, -np.inf, 1e4])
+    adjust = one_of(
+        rng,
+        [
+            lambda s, *_: s,
+            lambda s, bias, _: s / 3 + bias,
+            lambda s, bias, _: bias - 2 * ops.tanh(s),
+            lambda s, _, keeps: ops.where(keeps, s * 0.3, hidden),
+            lambda s, *_: ops.where(ops.arange(s.shape[-1]) > ops.arange(s.shape[-2])[:, None], hidden, s),
+        ],
+    )
+    # Each operand, and the result, may be stored transposed.
+    is_guarded, *swaps = (bool(each) for each in rng.random(6) < 0.3)
+
+    def swapped(x, is_swapped=True):
+        return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) if is_swapped else x
+
+    def program(*given):
+        q, k, v, bias = map(swapped, given[:4], swaps)
+        weights = ops.softmax(adjust(q @ swapped(k), bias, given[4]), -1)
+        return swapped((ops.where(ops.isnan(weights), 0, weights) if is_guarded else weights) @ v, swaps[4])
+
+    return program, [*map(np.ascontiguousarray, map(swapped, (q, k, v, bias), swaps)), keeps]
+
+
 DRAWS = {
+    "attention": draw_attention,
     "order": draw_order,
     "sampling": draw_sampling,
     "resize": draw_resize,

@@ -77,6 +77,10 @@ FAMILIES = {
     "argsort": (ops.argsort, [noise((3, 301)).round(1)]),
     "top_k": (lambda x: ops.top_k(x, 5)[1], [noise((3, 301), "int8")]),
     "searchsorted": (ops.searchsorted, [np.sort(noise((41,))), noise((3, 21), seed=1)]),
+    "attention": (
+        lambda q, k, v, mask: ops.softmax(q @ k.transpose(0, 2, 1) * 0.5 + mask) @ v,
+        [noise((2, 37, 12)), noise((2, 45, 12), seed=1), noise((2, 45, 20), seed=2), noise((37, 45), seed=3)],
+    ),
     "grid_sample": (ops.grid_sample, [noise((1, 19, 7, 9)), noise((1, 5, 11, 2), seed=1)]),
     "warp": (lambda x: ops.warp_affine(x, [[0.9, 0.2, 1], [-0.2, 0.9, 3]], (37, 19)), [noise((23, 61, 3), "uint8")]),
     "roi_align": (

@@ -7,7 +7,7 @@ import numpy as np
 from support import noise
 from tuner import ops
 
-KINDS = ("matmul", "conv", "pool", "reduction")
+KINDS = ("matmul", "conv", "conv_3x3", "pool", "reduction")
 LENGTHS = [1, 2, 3, 5, 7, 8, 16, 17, 24, 33, 48, 70]
 
 
@@ -35,6 +35,14 @@ def draw_conv(rng):
     depth, outputs = rng.choice(LENGTHS), rng.choice(LENGTHS)
     shapes = [[rng.randint(1, 2), depth * group, *lengths], [outputs * group, depth, *kernel]]
     return lambda x, w: ops.conv(x, w, group=group, **options), shapes, _dtype(rng)
+
+
+def draw_conv_3x3(rng):
+    depth, outputs = (rng.choice([8, 9, 16, 24, 37, 64, 80]) for _ in range(2))
+    height, width = (rng.choice([3, 4, 7, 14, 17, 30]) for _ in range(2))
+    pads = rng.choice([1, 1, 0, [rng.randint(0, 2) for _ in range(4)]])
+    shapes = [[rng.randint(1, 2), depth, height, width], [outputs, depth, 3, 3]]
+    return lambda x, w: ops.conv(x, w, pads=pads), shapes, rng.choice(["float32"] * 4 + ["float16"])
 
 
 def draw_pool(rng):

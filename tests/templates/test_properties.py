@@ -19,6 +19,7 @@ from tuner.backends.targets import backend_for, resolve
 # Hypothesis favours its simplest values, so the examples are built from a seed that it draws.
 SEEDS = st.integers(0, 2**32)
 COUNTS = {
+    "attention": 48,
     "order": 48,
     "sampling": 48,
     "resize": 160,
@@ -27,6 +28,7 @@ COUNTS = {
     "move": 60,
     "matmul": 48,
     "conv": 48,
+    "conv_3x3": 48,
     "pool": 48,
     "reduction": 60,
 }

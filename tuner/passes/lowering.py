@@ -14,6 +14,7 @@ from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import fuse
 from tuner.passes.layouts import channels_last
 from tuner.passes.program import Flow, Program, Scope
+from tuner.passes.rewrites.attention import attention
 from tuner.passes.rewrites.resize_reduction import resize_into_reduction
 from tuner.passes.rewrites.rewriter import Rule, rewrite
 from tuner.passes.rewrites.row_totals import row_total
@@ -24,7 +25,11 @@ from tuner.templates.operators.workload import Input
 from tuner.templates.scheduling.space import Config, Pick
 
 CASTS = ("flood_fill", "none")
-_RULES: dict[str, Rule] = {"resize_into_reduction": resize_into_reduction, "row_totals": row_total}
+_RULES: dict[str, Rule] = {
+    "resize_into_reduction": resize_into_reduction,
+    "row_totals": row_total,
+    "attention": attention,
+}
 
 
 def lower(graph: Graph, device: Device, pick: Pick) -> Program:

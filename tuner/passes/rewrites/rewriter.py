@@ -23,10 +23,13 @@ class Context:
         """The nodes that would be stored with their channels last."""
         return channels_last(self.nodes, self._results)
 
+    def readers_of(self, number: int) -> list[int] | None:
+        """The node's readers in order, or None if it is a result."""
+        return None if number in self._results else self._readers[number]
+
     def only_reader(self, number: int) -> int | None:
         """The node's one reader, or None if it has several or is a result."""
-        readers = self._readers[number]
-        return readers[0] if len(readers) == 1 and number not in self._results else None
+        return readers[0] if (readers := self.readers_of(number)) and len(readers) == 1 else None
 
 
 class Replacement(NamedTuple):

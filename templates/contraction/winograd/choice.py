@@ -1,0 +1,27 @@
+"""Estimates whether a 3x3 layer is faster by Winograd's transforms, and with which tile."""
+
+from tuner.backends.runtime.device import Device
+from tuner.templates.scheduling.loops import ceil_div
+
+_TILES = (2, 4)
+"""Tiles of 6 have several times the error, so only tuning chooses them."""
+_TRANSFORM_CYCLES = 3.5
+"""For each point of a vector of channels, on the way in or out."""
+_BYTES_PER_CYCLE = 4
+"""What a core reads from memory. In a model the weights come from there."""
+_LEAST_GAIN = 1.15
+
+
+def best_tile(device: Device, batch: int, depth: int, columns: int, height: int, width: int) -> int | None:
+    """None if a direct convolution is about as fast."""
+    lanes = device.vector_bytes // 4
+
+    def cycles(points: int, tiles: int, transformed: int) -> float:
+        arithmetic = points * tiles * (depth * ceil_div(columns, lanes) / 2 + _TRANSFORM_CYCLES * transformed)
+        reading = 4 * points * depth * columns / _BYTES_PER_CYCLE
+        return max(arithmetic, reading) + min(arithmetic, reading) / 4
+
+    vectors = ceil_div(depth, lanes) + ceil_div(columns, lanes)
+    costs: dict[int | None, float] = {None: cycles(9, batch * height * width, 0) / _LEAST_GAIN}
+    costs |= {n: cycles((n + 2) ** 2, batch * ceil_div(height, n) * ceil_div(width, n), vectors) for n in _TILES}
+    return None if device.groups else min(costs, key=costs.__getitem__)
