@@ -160,7 +160,7 @@ def _repeated(
             if results[n].shape != stacked[0][n].shape:
                 raise ArgumentError(
                     f"a loop's result has shape {results[n].shape} in iteration {number}, and {stacked[0][n].shape} in "
-                    "the first, so it cannot be stacked; carry it as a state instead"
+                    "the first, so it cannot be stacked. Results of varying shapes must be joined in a state"
                 )
             memory.copy(_row(outputs[-1], number, memory), results[n])
     return outputs

@@ -241,4 +241,6 @@ class _Inliner:
                 parts.append(self.visit(operand, place if at.coordinates else Position(place.flat), part))
                 self.cuts |= {(loop, span.start) for loop, span in enumerate(part) if span.start != box[loop].start}
             start += length
+        if not parts:  # an open length can only be 0, so nothing is read
+            return self.visit(filled[0], at, box)
         return parts[0] if len(parts) == 1 else Choice(coordinate, tuple(ends), tuple(parts), node.dtype)

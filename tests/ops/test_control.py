@@ -198,3 +198,24 @@ def test_a_body_cannot_change_a_tensor_from_outside():
 
     with pytest.raises(tuner.TunerError, match="from outside in place"):
         tuner.compile(program, noise((3, 2)))
+
+
+def test_python_floats_take_the_dtype_of_what_they_meet():
+    x = np.float32([1, 2, 4])
+    assert_same_bits(ops.scan(lambda total, row: total * 0.5 + row, [0.0], [x])[0], np.float32(5.25))
+    assert_same_bits(ops.loop(lambda i, total, x: (i < 1, total + x[i]), [0.5], x)[0], np.float32(3.5))
+    assert_same_bits(tuner.jit(lambda x: ops.cond(x[0] > 1, x.sum, lambda: 0))(x), np.float32(0))
+
+
+def test_operators_with_lengths_from_the_data_run_beside_records(db, monkeypatch):
+    monkeypatch.setenv("TUNER_DB", str(db))
+    tuner.tune(lambda x: x * 2, np.int64([1, 3, 1]), trials=1)
+    assert ops.bincount([1, 3, 1]).tolist() == [0, 2, 0, 1]
+    assert [x.tolist() for x in ops.unique([1, 3, 1], return_counts=True)] == [[1, 3], [2, 1]]
+    assert [x.tolist() for x in ops.loop(lambda i, x: (x * 3 < 50, x * 3, x), [2])] == [54, [2, 6, 18]]
+
+
+def test_fixed_empty_inputs_have_empty_results():
+    counted = tuner.compile(lambda x: ops.unique(x, return_counts=True), empty := np.zeros(0, "float32"))
+    assert [x.shape for x in counted(empty)] == [(0,), (0,)]
+    assert ops.bincount([], minlength=2).tolist() == [0, 0]

@@ -6,6 +6,7 @@ import pytest
 import tuner
 from support import assert_same_bits
 from tuner import ops
+from tuner.ops import eager
 
 X = np.array([1.0, 2.0, 3.0])
 MASKED = np.ma.array(X, mask=[False, True, False])
@@ -74,3 +75,20 @@ def test_neither_is_written_to():
         with pytest.raises(tuner.TunerError, match=r"^out"):
             compiled(X, out=out)
     assert not memory.any()
+
+
+def test_a_repeated_call_goes_straight_to_its_program(monkeypatch):
+    x, y = np.float32([[0, 4], [8, 12]]), np.float32([[4, 0], [2, 2]])
+    sizes = [4]
+    assert ops.resize(x, sizes, axes=[1], mode="linear")[0].tolist() == [0, 1, 3, 4]
+    with monkeypatch.context() as patch:
+        patch.setattr(eager, "environment", lambda: pytest.fail("the arguments were checked again"))
+        assert ops.resize(y, sizes, axes=[1], mode="linear")[0].tolist() == [4, 3, 1, 0]
+        assert ops.resize(x.T, sizes, axes=[1], mode="linear")[0].tolist() == [0, 2, 6, 8]
+    sizes[0] = 1
+    assert ops.resize(x, sizes, axes=[1], mode="linear").tolist() == [[2], [10]]
+    with pytest.raises(tuner.TunerError, match="sizes"):
+        ops.resize(x, [True], axes=[1], mode="linear")
+    monkeypatch.setenv("TUNER_THREADS", "none")
+    with pytest.raises(tuner.TunerError, match="TUNER_THREADS"):
+        ops.resize(x, sizes, axes=[1], mode="linear")

@@ -165,7 +165,8 @@ def _function(name: str, program: Program, kernels: Sequence[Kernel]) -> tuple[F
     if len(plan.waits) > len(plan.counts):
         raise ArgumentError(
             "a loop or a branch has lengths that are found or checked as it runs, which a C function cannot do; "
-            "fix the lengths, give the inputs that choose a branch as .npy files, or save the program instead"
+            "fix the lengths, give a loop that stacks rows a trip count up to 1,024, give the inputs that choose a "
+            "branch as .npy files, or save the program instead"
         )
     slots = dict(zip((*read, *written), (*plan.inputs, *plan.outputs), strict=True))
 

@@ -15,7 +15,7 @@ from tuner.graph.graph import Graph, Value
 from tuner.graph.lengths import as_length, elements_of
 from tuner.graph.operations import views
 from tuner.graph.operations.arguments import require_numbers
-from tuner.graph.spec import Spec
+from tuner.graph.spec import Spec, is_python_number
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import tracing
 from tuner.templates.operators.workload import Operator
@@ -83,9 +83,22 @@ def _call_in(graph: Tracer, function: Function, arguments: Sequence[Tensor]) -> 
     outer = tracing.set(graph)
     try:
         with tracing_user(None):
-            return [+graph.tensor(x, "a result") for x in function(*(+x for x in arguments))]
+            return [_result(graph, x) for x in function(*(+x for x in arguments))]
     finally:
         tracing.reset(outer)
+
+
+def _result(graph: Tracer, value: Any) -> Tensor:
+    result = +graph.tensor(value, "a result")
+    result.was_number |= is_python_number(value)
+    return result
+
+
+def _like(number: Tensor, other: Tensor) -> Tensor:
+    """What was a Python number, in the dtype of a float tensor that takes its place."""
+    return (
+        number.astype(other.dtype) if number.was_number and not other.was_number and other.dtype.kind == "f" else number
+    )
 
 
 def _passed(body: Graph) -> dict[int, Value]:
@@ -155,6 +168,8 @@ def branch(condition: Tensor, then: Function, otherwise: Function) -> list[Tenso
     if len(bodies[0].results) != len(bodies[1].results):
         raise ArgumentError(f"the branches return {len(bodies[0].results)} and {len(bodies[1].results)} results")
     specs, found = [], []
+    for body, other in (bodies, bodies[::-1]):
+        body.results[:] = map(_like, body.results, other.results)
     for position, (a, b) in enumerate(zip(bodies[0].results, bodies[1].results, strict=True)):
         if a.dtype != b.dtype or a.ndim != b.ndim:
             message = f"the branches return {a.spec} and {b.spec}; give them one dtype and one number of axes"
@@ -256,6 +271,22 @@ def _settled(step: Function, states: Sequence[Tensor], scanned: Sequence[Tensor]
     return body, [Found(dim, *place) for place, dim in found.items()]
 
 
+def _typed(step: Function, before: Sequence[Tensor], states: Sequence[Tensor], rows: Sequence[Spec]) -> list[Tensor]:
+    """A state that starts as a Python float gets the dtype that the body gives it."""
+    given = [*before, *states]
+    if not any(numbers := [x.was_number and x.dtype.kind == "f" for x in given]):
+        return list(states)
+
+    def with_numbers(*arguments: Tensor) -> Sequence[Any]:
+        for x, was_number in zip(arguments, numbers, strict=False):
+            x.was_number = was_number
+        return step(*arguments)
+
+    results = _traced(states[0].graph, with_numbers, [*(x.spec for x in given), *rows]).results
+    typed = [_like(x, result) if x.dtype.kind == "f" else x for x, result in zip(states, results, strict=False)]
+    return [*typed, *states[len(typed) :]]
+
+
 def loop(
     step: Function,
     trips: Tensor | None,
@@ -269,10 +300,13 @@ def loop(
     With `trips` and without `going`, what it says of going on is ignored.
     """
     count, zero = len(states), graph.tensor(np.int64(0))
+    states = _typed(lambda *given: step(*given)[1:], [zero], states, [])
     limit = None if trips is None else elements_of(trips.reshape(()), "the trip count")[0]
 
     def counted(number: Tensor, *given: Tensor) -> list[Any]:
-        goes_on, *results = step(number, *given)
+        if not (returned := step(number, *given)):
+            raise ArgumentError("the body returns nothing; return whether to go on, and then the next states")
+        goes_on, *results = returned
         return [
             number + 1,
             *results,
@@ -323,6 +357,7 @@ def scan(step: Function, states: Sequence[Tensor], scanned: Sequence[Tensor]) ->
     if not scanned or not all(x.ndim for x in scanned):
         raise ArgumentError("there is no axis to scan; pass at least one tensor to scan, each with an axis")
     shapes: list[Shape] = [x.shape for x in scanned]
+    states = _typed(step, [], states, [Spec(x.shape[1:], x.dtype) for x in scanned])
     length = scanned[0].graph.common_length(
         [shape[0] for shape in shapes], lambda: f"the scanned tensors have shapes {shapes}; give them one length"
     )

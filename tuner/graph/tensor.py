@@ -223,7 +223,10 @@ class Tensor(Value):
         graph, own = (+self).origin
         needed = graph.arguments_of(own)
         if needed is None or self.dtype not in NUMBERS or not graph.examples.keys() >= needed:
-            raise ArgumentTypeError("a traced tensor has no values yet; inside a traced function use tuner.ops")
+            raise ArgumentTypeError(
+                "a traced tensor has no values yet; inside a traced function use tuner.ops, such as ops.take(array, x) "
+                "for array[x], and call a model through tuner.jit(model)"
+            )
         graph.pinned |= {number: graph.examples[number].copy() for number in sorted(needed - graph.pinned.keys())}
         return np.array(graph.nodes.value(own, graph.pinned), dtype)
 

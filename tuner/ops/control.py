@@ -1,8 +1,4 @@
-"""Branches and loops that run inside the program.
-
-A body is traced apart from its caller. So it takes every traced tensor that it needs as an argument, while arrays and
-sizes may come from its closure.
-"""
+"""Branches and loops that run inside the program."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -96,5 +92,12 @@ def _listed(values: Sequence[Any], name: str) -> Sequence[Any]:
 
 def _dispatch(name: str, build: Callable[..., Any], given: Sequence[Any]) -> Any:
     """On arrays each call is traced anew, since `build` is new, and so sees what its bodies capture at that time."""
-    operands = {f"operand {number}": traced(as_operand(x, f"operand {number}")) for number, x in enumerate(given)}
-    return dispatch(name, build, operands, fixed=Fixed(tuple(operands)))
+    operands = {f"operand {n}": traced(as_operand(x, f"operand {n}")) for n, x in enumerate(given)}
+
+    def build_with_numbers(*tensors: Tensor) -> Any:
+        own = [+x for x in tensors]
+        for x, value in zip(own, given, strict=True):
+            x.was_number |= type(value) is float  # it takes the dtype of what it meets
+        return build(*own)
+
+    return dispatch(name, build_with_numbers, operands, fixed=Fixed(tuple(operands)))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.ir.sizes.symbols import Symbolic, tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.backends.targets import Target, backend_for, resolve
@@ -23,8 +22,10 @@ from tuner.graph.spec import Spec, as_array, is_python_number, nested
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import trace, tracing
 from tuner.ops.opening import Fixed, Kinds, closed, has_sizes, opened
+from tuner.ops.repeats import Ran, ran
 from tuner.passes.lowering import lower_with
 from tuner.passes.program import Program
+from tuner.templates.operators.workload import Workload
 from tuner.templates.registry import schedule_for
 from tuner.templates.variants import Wish
 
@@ -79,7 +80,10 @@ def dispatch(
     )
     arrays = [x for x in operands.values() if isinstance(x, np.ndarray)]
     if not graph:
-        return _compiled(label, build, kinds, settings, fixed, *environment())(*arrays)
+        result = (program := _compiled(label, build, kinds, settings, fixed, *environment()))(*arrays)
+        if (programs := ran.get()) is not None:
+            programs.append(Ran(program, arrays, result))
+        return result
     with tracing_user(None):
         return _compiled(label, build, kinds, settings, fixed, *environment())(*arrays)
 
@@ -119,7 +123,7 @@ def _compiled(
     exact, program = _Call(label, build, kinds, closed(settings), where), None
     if not recorded.elements.isdisjoint(map(math.prod, shapes)):
         program = _lowered(exact)
-    if program is None or recorded.keys.isdisjoint(step.workload.at(Lengths()).key for step in program.steps):
+    if program is None or recorded.keys.isdisjoint(each.key for each in _typical_workloads(program)):
         open_kinds, open_settings, free = opened(kinds, settings, fixed)
         shared = _with_open_lengths(_Call(label, build, open_kinds, open_settings, where, tuple(dict(free))))
         if shared and (bound := shared._bound_to(shapes, free)):
@@ -127,12 +131,17 @@ def _compiled(
     # Tracing with the lengths themselves also gives the plainest message for a mistake.
     program, kernels = program or _lowered(exact), []
     with Lookup(location) as lookup:
-        for step in program.steps:
-            workload, choice = step.workload.at(Lengths()), Choice("default")
+        for step, workload in zip(program.steps, _typical_workloads(program), strict=True):
+            choice = Choice("default")
             if workload.key in recorded.keys:
                 choice = lookup.choose(schedule_for(workload, device), exact=True)
-            kernels.append(Kernel(step.workload, where, choice))
+            kernels.append(Kernel(step.workload, where, choice, [Wish(program.typical[0].lengths, choice.config)]))
     return Compiled(with_packed_weights(program, kernels), kernels, where)
+
+
+def _typical_workloads(program: Program) -> list[Workload]:
+    """Even on arrays of fixed shapes, a kernel's lengths may depend on the data."""
+    return [step.workload.at(program.typical[0].lengths) for step in program.steps]
 
 
 @lru_cache(maxsize=256)

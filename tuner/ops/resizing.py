@@ -21,6 +21,7 @@ from tuner.ops.counting import positions
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.image_modes import Treatment, resize_image, treatment_of
 from tuner.ops.opening import TYPICAL, Open, has_sizes
+from tuner.ops.repeats import repeatable
 from tuner.ops.resize_lengths import REAL, Request
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Where
@@ -63,6 +64,7 @@ def _with_presets(function: Callable[P, Any]) -> Callable[P, Any]:
     return call
 
 
+@repeatable(1)
 @_with_presets
 def resize(
     x: Any,

@@ -73,9 +73,8 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     >>> bincount([1, 3, 1]).tolist(), bincount([1, 1], [0.5, 2], minlength=3).tolist()
     ([0, 2, 0, 1], [0.0, 2.5, 0.0])
     """
-    x = as_operand(x, "x")
     operands = {
-        "x": x if x.dtype == bool else as_indices(x),
+        "x": flags if (flags := as_operand(x, "x")).dtype == bool else as_indices(x),
         "weights": 1 if weights is None else as_operand(weights, "weights"),
     }
     return dispatch("bincount", _bincount, operands, Open(as_size(minlength, "minlength")))

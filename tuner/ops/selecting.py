@@ -12,9 +12,11 @@ from tuner.graph.operations.gathers import true_positions
 from tuner.graph.spec import is_python_number, number_as
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
+from tuner.ops.repeats import repeatable
 from tuner.templates.operators.elementwise import Where
 
 
+@repeatable(3)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     """`x` where `condition` is not zero, else `y`, with NumPy's broadcasting and type promotion.
 
@@ -25,6 +27,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     return dispatch("where", _where, _operands(condition, x, y))
 
 
+@repeatable(3)
 def select(condition: Any, x: Any, y: Any) -> Any:
     """TensorFlow's Select: `x` and `y` have one shape, and a 1-D condition picks along axis 0.
 

@@ -12,7 +12,7 @@ from tuner import ops
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import rounded_once, widened
 from tuner.frontends.onnx.tensors import dtype_of
-from tuner.graph.operations.arguments import as_axis, fixed_lengths
+from tuner.graph.operations.arguments import as_axis
 from tuner.graph.tensor import Tensor
 from tuner.ops.pooling import pool_of
 from tuner.ops.windows import Sliding
@@ -51,18 +51,21 @@ def _pooled_positions(
     x: Tensor, y: Tensor, by_columns: int, kernel_shape: Any, ceil_mode: int = 0, auto_pad: str = "NOTSET", **steps: Any
 ) -> Any:
     """MaxPool's indices: the flat position in x of the first occurrence of each maximum."""
-    lengths, rank = fixed_lengths(x.shape[2:], "for MaxPool's indices, the image"), x.ndim - 2
+    lengths, rank = x.shape[2:], x.ndim - 2
     sliding = Sliding.of(rank, steps.get("strides"), steps.get("dilations"), steps.get("pads"), auto_pad)
     op = pool_of("max", x, tuple(kernel_shape), sliding, bool(ceil_mode))
-    plane = np.arange(math.prod(lengths)).reshape(lengths, order="F" if by_columns else "C")
-    places = np.stack([seen for _, seen in op.seen(plane[None, None], -1)])
+    pitches = [math.prod(lengths[:axis] if by_columns else lengths[axis + 1 :]) for axis in range(rank)]
     padded = ops.pad(x, [(0, 0), (0, 0), *zip(op.pads[:rank], op.pads[rank:], strict=True)])
     found: Any = np.int64(-1)
-    for tap, place in reversed(list(zip(itertools.product(*map(range, op.kernel)), places, strict=True))):
-        axes = zip(tap, op.dilations, op.strides, y.shape[2:], strict=True)
-        seen = padded[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))]
-        found = ops.where(((seen == y) | (seen != seen)) & (place >= 0), place, found)
-    return found + (ops.arange(math.prod(x.shape[:2])) * plane.size).reshape(*x.shape[:2], *[1] * rank)
+    for tap in reversed(list(itertools.product(*map(range, op.kernel)))):
+        axes = list(zip(tap, op.dilations, op.strides, y.shape[2:], strict=True))
+        seen = padded[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))].with_shape(y.shape)
+        is_largest, place = (seen == y) | (seen != seen), 0
+        for axis, (t, d, s, n) in enumerate(axes):
+            at = (ops.arange(n) * s + (t * d - op.pads[axis])).reshape(n, *[1] * (rank - 1 - axis))
+            is_largest, place = is_largest & (at >= 0) & (at < lengths[axis]), at * pitches[axis] + place
+        found = ops.where(is_largest, place, found)
+    return found + (ops.arange(math.prod(x.shape[:2])) * math.prod(lengths)).reshape(*x.shape[:2], *[1] * rank)
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:

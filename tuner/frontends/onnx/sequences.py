@@ -108,7 +108,8 @@ def _length(sequence: TensorSequence) -> Tensor:
 
 def _split(x: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: int = 1) -> TensorSequence:
     axis = as_axis(axis, x.ndim)
-    if split is None:
+    # ONNX ignores `keepdims` beside a `split`, but PyTorch's unbind and ONNX Runtime honour it beside a split of 1.
+    if split is None or (not split.ndim and as_size(split, "split") == 1):
         run = x.transpose(axis, *(each for each in range(x.ndim) if each != axis))
         return TensorSequence((ops.expand_dims(run, axis + 1) if keepdims else run,))
     if split.ndim:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.backends.ir.sizes.symbols import greatest
+from tuner.backends.ir.sizes.symbols import dims_of, greatest
 from tuner.errors import ModelError
 from tuner.frontends.onnx.tensors import dtype_of, scalar
 from tuner.graph.operations.arguments import (
@@ -41,7 +41,13 @@ def _split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_out
     return ops.split(x, list(accumulate(as_sizes(split, "split")))[:-1], axis)
 
 
+_UNEQUAL_BOUNDS = "a Slice needs as many starts as ends and axes"
+
+
 def _slice(x: Tensor, starts: Any = None, ends: Any = None, axes: Any = None, steps: Any = None) -> Any:
+    if isinstance(starts, Tensor) and dims_of(lengths := (starts.size, ends.size)):
+        count = x.graph.common_length((*lengths, *([] if axes is None else [axes.size])), lambda: _UNEQUAL_BOUNDS)
+        starts, ends = (each.ravel().with_shape((count,)) for each in (starts, ends))
     starts, ends, key = as_integers(starts, "starts"), as_integers(ends, "ends"), [slice(None)] * x.ndim
     steps = [1] * len(starts) if steps is None else whole_numbers(steps, "steps")
     chosen = as_axes(range(len(starts)) if axes is None else axes, x.ndim)
