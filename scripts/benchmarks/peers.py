@@ -197,13 +197,18 @@ def onnxruntime_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_m
         yield Path(lambda s=session, b=binding, f=feed: s.run_with_iobinding(b), lambda _, y=out, back=back: back(y))
 
 
+def openvino_settings(threads: int) -> dict[str, Any]:
+    return {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+
+
 def openvino_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_models) -> Iterator[Path]:
     import openvino
 
     core = openvino.Core()
-    settings = {"INFERENCE_NUM_THREADS": row.threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     for model, feed, back in models(row):
-        request = core.compile_model(core.read_model(model, b""), "CPU", settings).create_infer_request()
+        request = core.compile_model(
+            core.read_model(model, b""), "CPU", openvino_settings(row.threads)
+        ).create_infer_request()
         for name, array in feed.items():
             request.set_tensor(name, openvino.Tensor(array, shared_memory=array.ndim > 0))
         yield Path(

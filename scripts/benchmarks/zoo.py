@@ -1,13 +1,15 @@
 """Compiles each model of the zoo with its named dimensions open, and compares it with ONNX Runtime on the CPU."""
 
 import argparse
+import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
-from decoders import Feed, on_onnxruntime
+from decoders import Feed, Run, on_onnxruntime
+from peers import openvino_settings
 from timing import log, race, table
 from zoo_models import MODELS, WITH_TINY_VERSIONS, Model
 
@@ -32,6 +34,24 @@ def error_of(found: Feed, expected: Feed, unordered_axis: int | None) -> float:
     return float(np.max(errors))
 
 
+def on_openvino(model: Model, expected: Feed, threads: int) -> dict[str, Run]:
+    """In float32, and specialised on the timed shapes. It is left out if it refuses the model, or disagrees."""
+    import openvino
+
+    core, feed = openvino.Core(), model.feeds[0]
+    try:
+        network = core.read_model(model.path)
+        network.reshape({name: x.shape for name, x in feed.items()})
+        request = core.compile_model(network, "CPU", openvino_settings(threads)).create_infer_request()
+        run = partial(request.infer, share_inputs=True, share_outputs=True)
+        if error_of(run(feed), expected, model.unordered_axis) <= model.tolerance:
+            return {"OpenVINO": run}
+        log("  OpenVINO computes something else")
+    except Exception as error:
+        log(f"  OpenVINO: {' '.join(str(error).split())[:120]}")
+    return {}
+
+
 def compared(model: Model, where: Target, rounds: int) -> list[str]:
     start = time.perf_counter()
     compiled = tuner.compile(model.path, target=where.name, threads=where.threads)
@@ -45,16 +65,16 @@ def compared(model: Model, where: Target, rounds: int) -> list[str]:
         str(len(compiled.kernels)),
     ]
     if rounds:
-        runs = {"own": partial(compiled.run, model.feeds[0]), "peer": partial(peer, model.feeds[0])}
-        own, other = race(runs, rounds).values()
-        cells += [format_seconds(own), format_seconds(other), f"{other / own:.2f}"]
+        runs = {"own": compiled.run, "ONNX Runtime": peer, **on_openvino(model, peer(model.feeds[0]), where.threads)}
+        own, *others = race({name: partial(run, model.feeds[0]) for name, run in runs.items()}, rounds).values()
+        cells += [*map(format_seconds, (own, *others, None)[:3]), f"{min(others) / own:.2f}"]
     return cells
 
 
 def print_table(models: Mapping[str, Callable[[], Model]], where: Target, rounds: int) -> bool:
     """Returns whether every model agrees."""
     head, lines = ["Model", "Agrees", "Error", "Compile", "Kernels"], []
-    head += ["Default", "ONNX Runtime", "Default against it"] * bool(rounds)
+    head += ["Default", "ONNX Runtime", "OpenVINO", "Default against the faster"] * bool(rounds)
     for name, model in models.items():
         try:
             lines.append([name, *compared(model(), where, rounds)])
@@ -63,7 +83,13 @@ def print_table(models: Mapping[str, Callable[[], Model]], where: Target, rounds
             lines.append([name, "refused", *["-"] * (len(head) - 2)])
         log("  ".join(lines[-1]))
     print(f"{backend_for(where).device}\n")
-    table(head, lines)
+    ratios = [float(line[-1]) for line in lines if rounds and line[1] == "yes"]
+    mean = (
+        [["**Geometric mean**", *[""] * (len(head) - 2), f"**{statistics.geometric_mean(ratios):.2f}**"]]
+        if ratios
+        else []
+    )
+    table(head, lines + mean)
     return all(line[1] == "yes" for line in lines)
 
 

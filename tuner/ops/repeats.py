@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from tuner.backends.cpu.host import default_threads
 from tuner.database.caches import program_caches, record_caches
 from tuner.graph.tracing import tracing
 
@@ -39,10 +38,10 @@ def _slot(*signature: object) -> list[Callable[..., Any]]:
 
 
 def _settings() -> tuple[object, ...]:
-    """All that the default target and database depend on."""
+    """The variables that choose the default target and database."""
     db = _getenv(b"TUNER_DB")
     place = (_getenv(b"XDG_DATA_HOME"), _getenv(b"HOME")) if not db else db if db[:1] == b"/" else (db, os.getcwd())
-    return _getenv(b"TUNER_TARGET"), (_getenv(b"TUNER_THREADS") or b"").strip() or default_threads(), place
+    return _getenv(b"TUNER_TARGET"), _getenv(b"TUNER_THREADS"), place
 
 
 def repeatable(count: int) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
@@ -77,3 +76,4 @@ def repeatable(count: int) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
 
 record_caches.add(_slot)
 program_caches.add(_slot)
+os.register_at_fork(after_in_child=_slot.cache_clear)  # a worker process may have another default thread count
