@@ -36,7 +36,9 @@ from tuner.templates.pooling.meaning import Pool
 from tuner.templates.reduction.meaning import Normalise, Reduce, RowTotal
 from tuner.templates.reduction.schedule import Reduction
 from tuner.templates.reduction.short_rows import ShortRows
+from tuner.templates.resize.cpu.planes import SmallPlanes
 from tuner.templates.resize.cpu.schedule import CpuResize
+from tuner.templates.resize.cpu.whole_ratio import WholeRatio
 from tuner.templates.resize.gpu.schedule import GpuResize
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.wide_pass import WidePass
@@ -91,6 +93,8 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (Winograd2, [Conv]),
     (Winograd4, [Conv]),
     (Winograd6, [Conv]),
+    (partial(WholeRatio, fill=fill_kernel), [Resize]),
+    (SmallPlanes, [Resize]),
 ]
 _INLINED = (Input, Bitcast, Threefry, Cast, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Ufunc, Where)
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}

@@ -64,26 +64,29 @@ def _once(path: Path) -> float:
     return time.perf_counter() - start
 
 
-def timed(case: Case, rounds: int) -> tuple[str, list[float]]:
-    """The fastest library, then its time, the compiled program's, and that of `ops.resize`."""
-    x, resize = (
-        random_array(case.spec.shape, case.spec.dtype, np.random.default_rng(0)),
-        partial(ops.resize, **case.arguments),
-    )
-    (kernel,) = tuner.compile(resize, x).kernels
+class Timed(NamedTuple):
+    case: Case
+    own: tuple[float, float]  # compiled, and through `ops.resize`
+    peers: tuple[tuple[float, str], ...]  # the fastest on the same arrays, and then in any layout
+
+    def ratio(self, own: int, peer: int) -> float:
+        return self.peers[peer][0] / self.own[own]
+
+
+def timed(case: Case, rounds: int) -> Timed:
+    x = random_array(case.spec.shape, case.spec.dtype, np.random.default_rng(0))
+    (kernel,) = tuner.compile(resize := partial(ops.resize, **case.arguments), x).kernels
     compiled = tuner.compile(resize, x, configs=[kernel.space.default])
-    op, tolerance = (
-        kernel.workload.nodes[-1].op,
-        0 if case.arguments["mode"] == "nearest" else 1e-3 if x.dtype.kind == "f" else 2,
-    )
-    row = Row("resize", [x], compiled(x), op, resolve(None, None).threads, tolerance, {})
+    tolerance = 0 if case.arguments["mode"] == "nearest" else 1e-3 if x.dtype.kind == "f" else 2
+    row = Row("resize", [x], compiled(x), kernel.workload.nodes[-1].op, resolve(None, None).threads, tolerance, {})
     paths = [(name, path) for name, peer in LIBRARIES.items() for path in agreeing_paths(name, peer(row), row)]
-    paths = sorted(paths, key=lambda each: min(_once(each[1]) for _ in range(3)))[:3]
-    runs = [Path(lambda: compiled(x)), Path(lambda: ops.resize(x, **case.arguments)), *(path for _, path in paths)]
+    paths.sort(key=lambda each: min(_once(each[1]) for _ in range(3)))
+    paths = [each for flag in (False, True) for each in [each for each in paths if each[1].is_rearranged == flag][:2]]
+    runs = [Path(lambda: compiled(x)), Path(lambda: resize(x)), *(path for _, path in paths)]
     samples = [[burst(path) for path in runs] for _ in range(rounds)]
     own, eager, *others = map(statistics.median, zip(*samples, strict=True))
-    seconds, name = min(zip(others, (name for name, _ in paths), strict=True))
-    return name, [seconds, own, eager]
+    found = [(seconds, name, path.is_rearranged) for seconds, (name, path) in zip(others, paths, strict=True)]
+    return Timed(case, (own, eager), (min(each for each in found if not each[2])[:2], min(found)[:2]))
 
 
 def call_overhead(rounds: int) -> float:
@@ -101,22 +104,26 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options, results = parser.parse_args(), []
     for _, case in zip(range(options.cases), cases(options.seed), strict=False):
-        name, (seconds, *own) = timed(case, options.rounds)
-        results.append((case, name, seconds, *(seconds / each for each in own)))
-        log(f"{case}: {name} {format_seconds(seconds)}, {results[-1][3]:.2f} and {results[-1][4]:.2f}")
+        results.append(each := timed(case, options.rounds))
+        log(
+            f"{case}: {each.peers[0][1]} {each.ratio(0, 0):.2f} {each.ratio(1, 0):.2f}, {each.peers[1][1]} {each.ratio(0, 1):.2f}"
+        )
     print(f"{backend_for(resolve(None, None)).device}\n")
     lines = []
-    for title, column in (("Compiled, with default configs", 3), ("`ops.resize`", 4)):
-        ratios = [each[column] for each in results]
-        figures = statistics.geometric_mean(ratios), statistics.median(ratios), min(ratios)
-        lines.append([title, *(f"{each:.2f}" for each in figures), str(sum(each < 0.95 for each in ratios))])
-    table(
-        [f"{len(results)} resizes, against the fastest library", "Geometric mean", "Median", "Worst", "Below 0.95"],
-        lines,
-    )
-    worst = sorted(results, key=lambda each: each[3])[:5]
-    lines = [[str(case), name, format_seconds(s), f"{a:.2f}", f"{b:.2f}"] for case, name, s, a, b in worst]
-    table(["The worst five", "Fastest library", "Its time", "Compiled against it", "`ops.resize` against it"], lines)
+    for peer, layout in enumerate(("on the same arrays", "in its best layout")):
+        for own, title in enumerate(("Compiled", "`ops.resize`")):
+            ratios = [each.ratio(own, peer) for each in results]
+            figures = (f"{n:.2f}" for n in (statistics.geometric_mean(ratios), statistics.median(ratios), min(ratios)))
+            lines.append(
+                [f"{title}, against the fastest library {layout}", *figures, str(sum(n < 0.95 for n in ratios))]
+            )
+    table([f"{len(results)} resizes", "Geometric mean", "Median", "Worst", "Below 0.95"], lines)
+    worst = sorted(results, key=lambda each: each.ratio(0, 0))[:5]
+    lines = [
+        [str(each.case), each.peers[0][1], format_seconds(each.peers[0][0]), f"{each.ratio(0, 0):.2f}"]
+        for each in worst
+    ]
+    table(["The worst on the same arrays", "Fastest library", "Its time", "Compiled against it"], lines)
     print(f"A repeated `ops.resize` adds {format_seconds(call_overhead(options.rounds))} to a compiled call.")
 
 

@@ -25,6 +25,7 @@ class Path(NamedTuple):
     run: Callable[[], Any]
     answer: Callable[[Any], np.ndarray] = np.asarray  # turns what `run` returns into the row's layout
     finish: Callable[[], Any] | None = None  # waits for a device, where `run` only enqueues
+    is_rearranged: bool = False  # it is given the data in another layout, and leaves its result in that
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Row:
     threads: int
     tolerance: float  # for a peer's answer
     arguments: Mapping[str, Any]
+
+    def is_laid_out_as(self, x: np.ndarray) -> bool:
+        """Whether a peer's input has the row's elements in the row's order."""
+        return np.array_equal(x.ravel("K"), self.arrays[0].ravel())
 
     def channels_first(self) -> tuple[np.ndarray, Callable[[Any], np.ndarray]]:
         """The input as (batch, channels, resized axes...), and the way back for a result."""
@@ -99,9 +104,9 @@ def torch_paths(row: Row, device: str = "cpu") -> Iterator[Path]:
     corners = [] if op.mode == "nearest" else [op.coordinate_transformation_mode == "align_corners"]
     images, back = row.channels_first()
     for x in (np.ascontiguousarray(images), np.moveaxis(channels_last(images), -1, 1)):
-        x = torch.from_numpy(x).to(device)
+        is_rearranged, x = not row.is_laid_out_as(x), torch.from_numpy(x).to(device)
         out = function(x, op.sizes, *corners)
-        yield Path(lambda x=x, out=out: function(x, op.sizes, *corners, out=out), back)
+        yield Path(lambda x=x, out=out: function(x, op.sizes, *corners, out=out), back, None, is_rearranged)
 
 
 def opencv_paths(row: Row) -> Iterator[Path]:
@@ -131,7 +136,7 @@ def opencv_paths(row: Row) -> Iterator[Path]:
                 cv2.resize(source, op.sizes[::-1], target, interpolation=how)
             return out
 
-        yield Path(run, restore)
+        yield Path(run, restore, None, not row.is_laid_out_as(batch))
 
 
 def pillow_paths(row: Row) -> Iterator[Path]:
@@ -143,10 +148,12 @@ def pillow_paths(row: Row) -> Iterator[Path]:
     how = Image.Resampling[names.get(op.mode, op.mode.upper())]
     images, back = row.channels_first()
     colour = images.dtype == np.uint8 and images.shape[1] == 3
-    held = [Image.fromarray(x) for x in (channels_last(images) if colour else images.reshape(-1, *images.shape[2:]))]
+    given = channels_last(images) if colour else np.ascontiguousarray(images).reshape(-1, *images.shape[2:])
+    held = [Image.fromarray(x) for x in given]
     yield Path(
         lambda: [image.resize(op.sizes[::-1], how) for image in held],
         lambda results: back(np.moveaxis(np.stack(results), -1, 1) if colour else np.stack(results)),
+        is_rearranged=not row.is_laid_out_as(given),
     )
 
 
@@ -194,7 +201,12 @@ def onnxruntime_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_m
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         binding.bind_output("y", "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
-        yield Path(lambda s=session, b=binding, f=feed: s.run_with_iobinding(b), lambda _, y=out, back=back: back(y))
+        yield Path(
+            lambda s=session, b=binding, f=feed: s.run_with_iobinding(b),
+            lambda _, y=out, back=back: back(y),
+            None,
+            not row.is_laid_out_as(next(iter(feed.values()))),
+        )
 
 
 def openvino_settings(threads: int) -> dict[str, Any]:
@@ -214,6 +226,7 @@ def openvino_paths(row: Row, models: Callable[[Row], Iterator[Any]] = _onnx_mode
         yield Path(
             lambda r=request, f=feed: r.infer(share_outputs=True),
             lambda _, r=request, back=back: back(r.get_output_tensor(0).data),
+            is_rearranged=not row.is_laid_out_as(next(iter(feed.values()))),
         )
 
 

@@ -167,6 +167,28 @@ def draw_sampling(seed):
     )
 
 
+def draw_everyday_resize(seed):
+    """A photo that shrinks by a whole number, or many small planes."""
+    rng = np.random.default_rng(seed)
+    options = {"mode": one_of(rng, ["nearest", "linear", "linear", "cubic", "area"])}
+    options |= {"like": one_of(rng, [None, None, "opencv", "torch"])}
+    if rng.random() < 0.5:
+        ratios = one_of(rng, [(2, 2), (2, 2), (4, 4), (3, 3), (1, 2), (3, 4)])
+        lengths = [
+            n * ratio + one_of(rng, [0, 0, 0, 1]) for n, ratio in zip((9, one_of(rng, [64, 75])), ratios, strict=True)
+        ]
+        shape, dtype = (*lengths, one_of(rng, [1, 2, 3, 3, 4])), one_of(rng, ["uint8", "float32"])
+        options |= {"axes": (0, 1), "scales": [1 / ratio for ratio in ratios]}
+    else:
+        lengths, sizes = ([one_of(rng, [2, 5, 7, 13, 14, 20, 37, 80]) for _ in range(2)] for _ in range(2))
+        shape, dtype = (one_of(rng, [1, 2]), one_of(rng, [9, 20]), *lengths), "float32"
+        options |= {"axes": (2, 3), "sizes": sizes}
+    x, is_scaled = noise(shape, dtype, seed), rng.random() < 0.3
+    if dtype == "float32":
+        x.flat[rng.integers(0, x.size, 3)] = one_of(rng, [0, np.nan, np.inf])
+    return lambda x: ops.resize(x, **options).astype("float32") * 2 if is_scaled else ops.resize(x, **options), [x]
+
+
 def draw_attention(seed):
     rng = np.random.default_rng(seed)
     batch, dtype = one_of(rng, [(), (3,), (2, 2)]), one_of(rng, ["float32"] * 4 + ["float16", "float64"])
@@ -208,6 +230,7 @@ DRAWS = {
     "order": draw_order,
     "sampling": draw_sampling,
     "resize": draw_resize,
+    "everyday_resize": draw_everyday_resize,
     "where": draw_where,
     "positions": draw_positions,
     "move": draw_move,

@@ -23,6 +23,7 @@ COUNTS = {
     "order": 48,
     "sampling": 48,
     "resize": 160,
+    "everyday_resize": 60,
     "where": 48,
     "positions": 24,
     "move": 60,

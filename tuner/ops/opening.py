@@ -34,6 +34,7 @@ class Fixed(NamedTuple):
 
     operands: tuple[str, ...] = ()  # all of their lengths
     below: int = 2  # any shorter length; 0 and 1 decide what is empty and what broadcasts
+    typical: int = TYPICAL  # the length that the last two open axes are expected to have
 
 
 def closed(settings: Any) -> Any:
@@ -62,7 +63,9 @@ def opened(kinds: Kinds, settings: tuple[Hashable, ...], fixed: Fixed) -> tuple[
         ]
         for number, key in enumerate(reversed(axes)):
             if key not in dims:
-                typical = 8 if number > 1 else TYPICAL**2 * 2 if len(axes) == 1 and len(arrays[0][1]) == 1 else TYPICAL
+                typical = (
+                    8 if number > 1 else TYPICAL**2 * 2 if len(axes) == 1 and len(arrays[0][1]) == 1 else fixed.typical
+                )
                 grows = 128 if is_large and number == len(axes) - 1 else 1
                 dims[key] = _dim(len(dims), fixed.below, typical * grows)
         shapes[name] = tuple(dims[key] if key in axes else key[1] for key in enumerate(shape, -len(shape)))
@@ -73,7 +76,7 @@ def opened(kinds: Kinds, settings: tuple[Hashable, ...], fixed: Fixed) -> tuple[
             along = None if value.axis is None else shapes[arrays[0][0]][value.axis]
             return setting(
                 value.value,
-                value.typical * max(along.typicals[0] // TYPICAL, 1) if isinstance(along, Dim) else value.typical,
+                value.typical * along.typicals[0] // TYPICAL if isinstance(along, Dim) else value.typical,
             )
         if type(value) is tuple:
             return tuple(setting(each, typical) for each in value)

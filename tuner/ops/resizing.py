@@ -1,6 +1,7 @@
 """`resize`: checks its arguments, and adds its nodes."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,11 +21,12 @@ from tuner.graph.tracing import tracing
 from tuner.ops.counting import positions
 from tuner.ops.eager import as_operand, dispatch
 from tuner.ops.image_modes import Treatment, resize_image, treatment_of
-from tuner.ops.opening import TYPICAL, Open, has_sizes
+from tuner.ops.opening import TYPICAL, Fixed, Open, has_sizes
 from tuner.ops.repeats import repeatable
 from tuner.ops.resize_lengths import REAL, Request
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Where
+from tuner.templates.resize.cpu.planes import LEAST_PLANES, WIDEST
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.options import Coordinates, Library, Mode, NearestMode, Options, preset
 from tuner.templates.resize.open_taps import OpenTaps
@@ -132,16 +134,25 @@ def resize(
     )
     request = Request.of(x.shape, sizes, scales, axes, roi, keep_aspect_ratio_policy, options)
     planned: Any = request
+    fixed = Fixed()
     if graph := tracing.get() if has_sizes(request.sizes) else None:
         x = graph.tensor(x, "x")
     if not isinstance(x, Tensor):
-        planned = _opened(request.operator(x.shape, dtype, _NO_OPEN_LENGTHS), x.shape)
+        planned = _opened(op := request.operator(x.shape, dtype, _NO_OPEN_LENGTHS), x.shape)
+        fixed = Fixed(typical=_typical_side(op, x.shape))
     if not crops:
-        return dispatch("resize", _resize, {"x": x}, planned, treatment)
+        return dispatch("resize", _resize, {"x": x}, planned, treatment, fixed=fixed)
     with np.errstate(all="ignore"):
         number = np.array(float(extrapolation_value))
         fill = Cast(NUMBERS[dtype]).reference(np.rint(number) if dtype.kind in "iu" else number)
     return dispatch("resize", _crop, {"x": x, "extrapolation_value": np.asarray(fill)}, planned, treatment)
+
+
+def _typical_side(op: Resize, shape: Shape) -> int:
+    """Feature maps get a kernel of their own, for short rows."""
+    if op.axes != (len(shape) - 2, len(shape) - 1) or op.sizes[1] > WIDEST or math.prod(shape[:-2]) < LEAST_PLANES:
+        return TYPICAL
+    return WIDEST // _MOST_RATIO if op.sizes[1] > shape[-1] else WIDEST // 2
 
 
 def _opened(op: Resize, shape: Shape) -> tuple[Resize, tuple[Any, ...]]:
