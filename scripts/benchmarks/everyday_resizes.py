@@ -105,9 +105,7 @@ def main() -> None:
     options, results = parser.parse_args(), []
     for _, case in zip(range(options.cases), cases(options.seed), strict=False):
         results.append(each := timed(case, options.rounds))
-        log(
-            f"{case}: {each.peers[0][1]} {each.ratio(0, 0):.2f} {each.ratio(1, 0):.2f}, {each.peers[1][1]} {each.ratio(0, 1):.2f}"
-        )
+        log(f"{case}: {each.peers[0][1]} {each.ratio(0, 0):.2f}, {each.ratio(1, 0):.2f}, {each.ratio(0, 1):.2f}")
     print(f"{backend_for(resolve(None, None)).device}\n")
     lines = []
     for peer, layout in enumerate(("on the same arrays", "in its best layout")):

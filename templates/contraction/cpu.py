@@ -12,6 +12,8 @@ There is no tail loop: the last tile and the last vector are shifted back to ove
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
@@ -27,7 +29,7 @@ from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.microkernel.cpu import multiply, step_cycles
 from tuner.templates.lowering.microkernel.sums import Sums
 from tuner.templates.lowering.padded_tile import PaddedTile, Staging
-from tuner.templates.lowering.windows import contributes
+from tuner.templates.lowering.windows import nearest_pixel
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import Span, ceil_div, flatten, power_below, repeat, share, unflatten
 from tuner.templates.scheduling.space import Pick
@@ -216,9 +218,14 @@ def _accumulate(sums: Sums, knobs: Knobs, padded: PaddedTile, panels: Buffer, bl
             if upcoming:
                 k.prefetch(upcoming[0], upcoming[1] + (tap * product.depth + channel) * panel_width(product.columns))
 
-        if window.skips_padding:
-            pixels = (unflatten(k, tile.top + row, window.results) for row in range(knobs.rows))
-            loops.enter_context(sums.only_where(contributes(k, window, pixel, taps) for pixel in pixels))
+        if window.skips_padding and window.is_padded:
+            pixels = [unflatten(k, tile.top + row, window.results) for row in range(knobs.rows)]
+            nearest, are_inside = zip(*(nearest_pixel(k, window, pixel, taps) for pixel in pixels), strict=True)
+            if not knobs.stages_left:  # a row that sees the padding reads some pixel, and its products are dropped
+                origin = padded.origin + block.group * (product.depth * padded.pitches[-1])
+                rows, offset = [k.let(origin + padded.offset(at, [1] * len(at))) for at in nearest], 0
+            loops.enter_context(k.when(reduce(or_, are_inside)))
+            loops.enter_context(sums.only_where(are_inside))
         multiply(sums, left, right, block.channels, knobs.unroll, prefetch)
 
 

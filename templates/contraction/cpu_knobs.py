@@ -11,6 +11,7 @@ from tuner.templates.contraction.family import Product
 from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.microkernel.cpu import ROWS, VECTORS, tile_shapes
 from tuner.templates.lowering.padded_tile import can_lie_in_place
+from tuner.templates.operators.window import Window
 from tuner.templates.scheduling.knobs import evened_out, pick_tasks
 from tuner.templates.scheduling.loops import ceil_div, round_up
 from tuner.templates.scheduling.space import Pick
@@ -82,7 +83,7 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     tiles, panels = ceil_div(product.rows, rows), ceil_div(product.columns, lanes * vectors)
     usual_tiles, usual_panels = ceil_div(height, rows), ceil_div(columns, lanes * vectors)
 
-    left_in_place_ok = can_lie_in_place(product.left, window)
+    left_in_place_ok = can_lie_in_place(product.left, Window.pointwise(1) if window.skips_padding else window)
     # With a large channel stride, each read touches a new cache line, so packing pays if the data is reused.
     scattered = typical(product.left.stride(-1)) * itemsize > 256 and usual_panels > 1
     stages_left = pick("pack_left", (False, True), scattered or not left_in_place_ok, lambda s: s or left_in_place_ok)

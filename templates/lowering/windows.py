@@ -28,15 +28,23 @@ def contributes(k: Builder, window: Window, pixel: Sequence[Index], tap: Sequenc
     return inside(window, _coordinates(k, window, pixel, tap)) if window.skips_padding else None
 
 
-def read_tap(
-    k: Builder, window: Window, source: Accessor, at: Sequence[Index], tap: Sequence[Index], fill: Expr, lanes: int = 1
-) -> Expr:
-    """Reads a tap for the output `at` (batch, spatial axes, channel), without branches. Padding reads as `fill`."""
-    batch, *pixel, channel = at
+def nearest_pixel(
+    k: Builder, window: Window, pixel: Sequence[Index], tap: Sequence[Index]
+) -> tuple[list[Expr], Expr | None]:
+    """The pixel of the input that is nearest to what a tap reads, and whether it is that one. None if it always is."""
     coords = _coordinates(k, window, pixel, tap)
     clamped = [
         k.let(minimum(maximum(x, 0), window.lengths[axis] - 1)) if window.pads(axis) else x
         for axis, x in enumerate(coords)
     ]
-    value, is_inside = source.read(k, [batch, *clamped, channel], lanes), inside(window, coords)
+    return clamped, inside(window, coords)
+
+
+def read_tap(
+    k: Builder, window: Window, source: Accessor, at: Sequence[Index], tap: Sequence[Index], fill: Expr, lanes: int = 1
+) -> Expr:
+    """Reads a tap for the output `at` (batch, spatial axes, channel), without branches. Padding reads as `fill`."""
+    batch, *pixel, channel = at
+    nearest, is_inside = nearest_pixel(k, window, pixel, tap)
+    value = source.read(k, [batch, *nearest, channel], lanes)
     return value if is_inside is None else k.let(select(is_inside, value, fill))

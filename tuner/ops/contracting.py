@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +19,11 @@ from tuner.ops.opening import Fixed
 from tuner.ops.windows import Sliding, per_axis, require_filled, spatial_rank, trimmed
 from tuner.templates.contraction.meaning import Conv
 from tuner.templates.operators.affine import Range
+from tuner.templates.operators.window import is_depthwise
 
 _WEIGHTS = Fixed(("w", "bias"))
+
+_WIDE_DILATION = 4
 
 
 def matmul(x: Any, y: Any) -> Any:
@@ -137,6 +141,10 @@ def _convolved(op: Conv, x: Tensor, w: Tensor) -> Tensor:
     if not (x.size and w.size) or (left := trimmed(op, x)) is None:
         return views.zeros(x, shape, accumulator)
     op, x, taps = left
+    # Many taps of a widely dilated window see the padding. Skipping them changes nothing if the weights are finite.
+    if max(op.dilations) >= _WIDE_DILATION and any(n != 0 for n in op.pads) and not is_depthwise(x.shape, w.shape):
+        is_finite = (weights := w.constant) is not None and bool(np.isfinite(weights).all())
+        op = replace(op, skips_padding=op.skips_padding or is_finite)
     return x.graph.add(op, [x, w if op.kernel == w.shape[2:] else w[..., *taps]], shape, accumulator)
 
 

@@ -18,7 +18,7 @@ from tuner.database.records import Identity, Record, Task
 from tuner.database.sql.reader import Reader
 from tuner.errors import DatabaseError, NotTunedError, TunerError
 from tuner.templates.scheduling.schedule import Schedule
-from tuner.templates.scheduling.space import Config
+from tuner.templates.scheduling.space import ALGORITHM, Config
 
 Origin = Literal["tuned", "shipped", "nearest", "default", "given"]
 T = TypeVar("T")
@@ -192,7 +192,8 @@ class Lookup:
                 )
                 continue
             config = carry_over(record.config, source, schedule.space)
-            if config in wrong:
+            # The record may be from before the algorithm that is the default here existed.
+            if config in wrong or (ALGORITHM in schedule.space.default and ALGORITHM not in record.config):
                 continue
             # The more distant the task, the more its speed-up is discounted.
             expected = math.exp(math.log(max(record.speed_up, 1)) / (1 + apart))
