@@ -42,6 +42,11 @@ class AttentionAlgorithm(AnchoredAlgorithm[Knobs]):
         """The number of queries."""
         return self.node.shape[-2]
 
+    @property
+    def few_rows(self) -> int:
+        """Up to so many queries, taking them one at a time beats leaving most of a vector empty."""
+        return self.native_lanes // 4 if self.device.is_host else 0
+
     @cached_property
     def length(self) -> Any:
         """The number of keys."""

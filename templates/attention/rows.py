@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import lane_values, minimum, select, shuffle, zeros
@@ -30,8 +31,13 @@ class Knobs:
 class AttentionRows(AttentionAlgorithm[Knobs]):
     name = "attention_rows"
 
+    @property
+    def _many(self) -> Any:
+        """Stands for many queries among the extents that a variant relaxes."""
+        return -1 - self.rows
+
     def is_preferred(self) -> bool:
-        return self.device.is_host and 4 * self.typical(self.rows) <= self.native_lanes
+        return self.typical(self.rows) <= self.few_rows and self._many not in self.sizing.relaxed
 
     def knobs(self, pick: Pick) -> Knobs:
         native = min(16, self.native_lanes) if self.device.is_host else 4
@@ -52,6 +58,8 @@ class AttentionRows(AttentionAlgorithm[Knobs]):
 
     def lower(self, knobs: Knobs) -> Plan:
         binder, lanes, of = self.binder(), knobs.lanes, self.element.times(knobs.lanes)
+        if self.is_preferred() and not self.sizing.is_relaxed(self.rows):
+            binder.need_margin(self._many, self.few_rows - self.rows)
         k = Builder(self.workload.symbol, binder.index_type)
         query = Staged.allocate(k, self.element, 1, self.depth, lanes)
         weights, sums = (k.allocate("held", self.element, n) for n in (knobs.keys, self.width))

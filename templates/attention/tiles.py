@@ -106,6 +106,8 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
 
     def lower(self, knobs: Knobs) -> Plan:
         binder = self.binder()
+        if self.typical(self.rows) > self.few_rows:  # fewer queries get the other algorithm
+            binder.need(self.rows, self.few_rows + 1)
         k, most = Builder(self.workload.symbol, binder.index_type), knobs.tiles * knobs.tile
         sizes = [(self.depth, most), (knobs.keys, self.depth), (knobs.keys, self.width)]
         sizes += [(knobs.keys + _NARROW_ROWS, knobs.tile), (self.width, most), (2, most)]

@@ -63,7 +63,9 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         tiles, longest = (1, 2, 3, 4, 5, 6, 7, 8, 10), min(self.most_tile, device.vector_registers // 3 + 1)
         wanted = min((n for n in tiles if n <= longest), key=lambda n: ceil_div(self.most_tile, n) * (n + 2))
         tile = pick("tile", tiles, wanted, lambda n: n <= longest)
-        unrolled = pick("unrolled", (False, True), window.taps <= 9, lambda u: window.taps <= 49 or not u)
+        unrolled = pick(
+            "unrolled", (False, True), bool(self.weights) or window.taps <= 9, lambda u: window.taps <= 49 or not u
+        )
         direct = can_lie_in_place(self.source, window)
         staged = pick(
             "staged", (False, True), not direct or self.source.stride(self.vector_axis) != 1, lambda s: s or direct
@@ -72,7 +74,8 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         steps = self._steps(lanes, tile)
         lines, channels = self._tile_counts(steps)
         # For sequential reads, a block takes all channels if they are innermost, and otherwise one plane.
-        wanted = 1 if self.vector_axis == -2 else 1024
+        # A large window reads each pixel many times, which gains more from two cache lines' worth that stay in L1.
+        wanted = 1 if self.vector_axis == -2 else 1024 if window.taps <= 9 else 128 // device.vector_bytes
         width = pick("block_channels", _POWERS, wanted, lambda n: n < 2 * self.typical(channels))
         capacity = device.cache_bytes[0] if self.vector_axis == -2 else device.cache_bytes[1] // 2
         fitting = [

@@ -1,7 +1,8 @@
 """Chooses the values that are stored with their channels last, the axis that a convolution's vectors lie along.
 
-The choice starts at each convolution and spreads forwards. It takes effect only for a value that fusion leaves
-between two kernels, and no operator changes its meaning.
+The choice starts at each convolution, or at a window or a resize whose input has its channels last already, and
+spreads forwards. It takes effect only for a value that fusion leaves between two kernels, and no operator changes its
+meaning.
 """
 
 import math
@@ -15,7 +16,8 @@ from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.affine import dense_strides
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.views import View
-from tuner.templates.operators.window import is_depthwise
+from tuner.templates.operators.window import Windowed, is_depthwise
+from tuner.templates.resize.meaning.operator import Resize
 
 _LEAST_CHANNELS = 8
 """Fewer channels would leave most of a vector empty."""
@@ -57,12 +59,33 @@ def _channel_axis(nodes: Nodes, number: int, channels: Mapping[int, int]) -> int
         return 1
     sources = operands[:1] if op.is_anchor else operands
     source = next((operand for operand in sources if operand in channels), None)
+    if source is None and isinstance(op, Windowed | Resize) and _is_from_tokens(nodes, operands[0]):
+        return 1
     if source is None or isinstance(op, Matmul):
         return None
     axis, before = channels[source], nodes[source].shape
     if isinstance(op, View):
-        steps = zip(shape, op.view(before).strides, strict=True)
-        return next((a for a, (n, step) in enumerate(steps) if n != 1 and step == dense_strides(before)[axis]), None)
+        return _axis_after(nodes, number, axis)
     if isinstance(op, Elementwise):
         return axis + len(shape) - len(before)
     return axis if len(shape) == len(before) else None
+
+
+def _axis_after(nodes: Nodes, view: int, axis: int) -> int | None:
+    """The axis of a view that runs along this axis of its operand."""
+    op, (operand,), shape, *_ = nodes[view]
+    assert isinstance(op, View)
+    steps = zip(shape, op.view(before := nodes[operand].shape).strides, strict=True)
+    return next((a for a, (n, step) in enumerate(steps) if n != 1 and step == dense_strides(before)[axis]), None)
+
+
+def _is_from_tokens(nodes: Nodes, number: int) -> bool:
+    """Whether an image is a view of a computed value whose last axis is the channels, as in a vision transformer."""
+    views = []
+    while isinstance(nodes[number].op, View):
+        views.append(number)
+        (number,) = nodes[number].operands
+    axis: int | None = len(nodes[number].shape) - 1 if nodes[number].operands and nodes[number].shape else None
+    for view in reversed(views):
+        axis = None if axis is None else _axis_after(nodes, view, axis)
+    return bool(views) and axis == 1 and len(nodes[views[0]].shape) > 2
