@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from tuner.backends.cpu.binding import Binding
 from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
-from tuner.backends.cpu.jit import Library, build_object, cached_object, load_kernel
+from tuner.backends.cpu.library import Library, load_kernel
 from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.grammar import Kernel
 from tuner.backends.runtime.device import Array, Device, Loaded
@@ -43,19 +44,24 @@ class CpuBackend:
     shares_host_memory = True
 
     def __init__(self, cpu: Cpu, threads: int) -> None:
-        self.cpu, self.refusal = cpu, refusal(cpu)
-        self.device = Device(
+        self.cpu, self.refusal, self._threads = cpu, refusal(cpu), threads
+        self._loaded: WeakKeyDictionary[Code, Library] = WeakKeyDictionary()
+
+    @cached_property
+    def device(self) -> Device:
+        """Naming the model loads LLVM, so running a saved program does not ask for this."""
+        cpu = self.cpu
+        return Device(
             backend="cpu",
             model="another CPU" if self.refusal else host_model(),
             features=cpu.level,
-            threads=threads,
+            threads=self._threads,
             driver="",
             vector_bytes=cpu.vector_bytes,
             cache_bytes=COMMON_CACHES if self.refusal else host_caches(),
             has_fma=cpu.is_arm or "fma" in cpu.features,
             vector_registers=32 if cpu.is_arm or "avx512f" in cpu.features else 16,
         )
-        self._loaded: WeakKeyDictionary[Code, Library] = WeakKeyDictionary()
 
     @classmethod
     def for_host(cls, name: str | None, threads: int) -> "CpuBackend":
@@ -73,8 +79,8 @@ class CpuBackend:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
 
     def code(self, kernel: Kernel) -> tuple[str, bytes]:
-        source, library = translate(kernel, self.cpu), self._loaded.get(kernel)
-        return source, library.code if library else cached_object(source, self.cpu, kernel.opt_level)
+        library = self._loaded.get(kernel)
+        return translate(kernel, self.cpu), library.code if library else self._compiled(kernel, False)
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         return HOST
@@ -87,17 +93,17 @@ class CpuBackend:
         if self.refusal:
             raise DeviceError(f"{self.refusal}; use the target 'cpu'")
         libraries = [self._library(launch.kernel, trial) for launch in plan.launches]
-        binding = Binding(plan, libraries, self.device.threads)
+        binding = Binding(plan, libraries, self._threads)
         return lambda lengths: CpuExecutable(binding.at(lengths))
 
     def _library(self, kernel: Code, trial: bool) -> Library:
         library = self._loaded.get(kernel)
         if library is None:
-            build = build_object if trial else cached_object
-            code = (
-                kernel.code
-                if isinstance(kernel, Prebuilt)
-                else build(translate(kernel, self.cpu), self.cpu, kernel.opt_level)
-            )
+            code = kernel.code if isinstance(kernel, Prebuilt) else self._compiled(kernel, trial)
             library = self._loaded[kernel] = load_kernel(code)
         return library
+
+    def _compiled(self, kernel: Kernel, trial: bool) -> bytes:
+        from tuner.backends.cpu.jit import build_object, cached_object
+
+        return (build_object if trial else cached_object)(translate(kernel, self.cpu), self.cpu, kernel.opt_level)

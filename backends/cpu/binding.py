@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
-from tuner.backends.cpu.jit import Library, cached_object
+from tuner.backends.cpu.library import Library
 from tuner.backends.cpu.translate import instruction_set
 from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
 from tuner.backends.runtime.output_pool import ALIGNMENT, Array, aligned_empty, workspace
@@ -71,7 +71,11 @@ def runtime_object(cpu: Cpu) -> tuple[str, bytes]:
     """Returns the digest of the native runtime's source, and its object code."""
     source = runtime_source(cpu)
     digest = hashlib.sha256(source.encode()).hexdigest()
-    return digest, (cpu == host_cpu() and _saved_runtimes.get(digest)) or cached_object(source, cpu, "none")
+    if cpu == host_cpu() and digest in _saved_runtimes:
+        return digest, _saved_runtimes[digest]
+    from tuner.backends.cpu.jit import cached_object
+
+    return digest, cached_object(source, cpu, "none")
 
 
 def offer_runtime(digest: str, code: bytes) -> None:

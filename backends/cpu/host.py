@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-import llvmlite.binding as llvm
+from tuner.backends.cpu.cpuid import host_features
 
 MAX_THREADS = 256
 COMMON_CACHES = (32 << 10, 512 << 10, 8 << 20)
@@ -31,7 +32,7 @@ class Cpu:
     triple: str
     name: str
     features: frozenset[str]
-    core: str = ""  # the microarchitecture that LLVM tunes instruction selection and scheduling for
+    is_host: bool = False  # LLVM then tunes instruction selection and scheduling for this machine's microarchitecture
 
     @property
     def is_arm(self) -> bool:
@@ -64,12 +65,30 @@ NAMED_CPUS = {
 }
 
 
+def _llvm() -> Any:
+    """Imported late, since a saved program needs none of it."""
+    import llvmlite.binding
+
+    return llvmlite.binding
+
+
+@cache
+def host_core() -> str:
+    """LLVM's name for this machine's microarchitecture."""
+    return str(_llvm().get_host_cpu_name())
+
+
 @cache
 def host_cpu() -> Cpu:
-    found = Cpu(llvm.get_process_triple(), "", frozenset(), llvm.get_host_cpu_name())
+    found = Cpu(
+        f"{platform.machine()}-unknown-linux-gnu" if sys.platform == "linux" else _llvm().get_process_triple(),
+        "",
+        frozenset(),
+        True,
+    )
     if found.is_arm:
-        return replace(NAMED_CPUS["arm64"], triple=found.triple, core=found.core)
-    found = replace(found, features=frozenset(name for name, has in llvm.get_host_cpu_features().items() if has))
+        return replace(NAMED_CPUS["arm64"], triple=found.triple, is_host=True)
+    found = replace(found, features=host_features())
     extensions = found.extensions if found.level == "x86-64-v4" else ()
     return replace(found, name=found.level, features=_LEVELS[found.level].union(extensions))
 
@@ -105,7 +124,7 @@ def host_model() -> str:
     else:
         found = re.search(r"^model name\s*:\s*(.+)", _read("/proc/cpuinfo"), re.MULTILINE)
         brand = found[1] if found else platform.machine()
-    return f"{' '.join(brand.split())} [{host_cpu().core}]"
+    return f"{' '.join(brand.split())} [{host_core()}]"
 
 
 @cache

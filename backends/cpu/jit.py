@@ -1,10 +1,9 @@
-"""Compiles LLVM IR to object code, and loads object code into this process."""
+"""Compiles LLVM IR to object code, and loads the kinds of object code that `elf.py` does not."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
-from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -83,30 +82,13 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(_machine(host_cpu()), use_jit_link=True)
 
 
-class Library:
-    """Object code in memory. It is unloaded when this object is garbage-collected."""
-
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        self.code = code
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name in exports:
-            builder.export_symbol(name)
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        with _lock:
-            number = next(_libraries)
-            self._tracker = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"library{number}")
-
-    def __getitem__(self, name: str) -> int:
-        return int(self._tracker[name])
-
-
-_kernels: WeakValueDictionary[bytes, Library] = WeakValueDictionary()
-
-
-def load_kernel(code: bytes) -> Library:
-    """Equal code is loaded once: each library takes two of the 65,530 mappings that Linux allows a process."""
-    library = _kernels.get(code)
-    if library is None:
-        library = _kernels[code] = Library(code, ["kernel"])
-    return library
+def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any:
+    """Loads object code of any format. The result maps `exports` to addresses, and unloads the code when it goes."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    with _lock:
+        number = next(_libraries)
+        return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"library{number}")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import assert_never
 
 from tuner.backends.cpu.emitter import Emitter, Value, constant, overload, type_name
-from tuner.backends.cpu.host import Cpu
+from tuner.backends.cpu.host import Cpu, host_core
 from tuner.backends.cpu.neon import Neon
 from tuner.backends.cpu.portable import Portable
 from tuner.backends.cpu.x86 import X86
@@ -87,7 +87,7 @@ class _Translator:
             f"i64 %{task.name}",
         ]
         bits = 8 * self.cpu.vector_bytes
-        tuning = f' "tune-cpu"="{self.cpu.core}"' if self.cpu.core else ""
+        tuning = f' "tune-cpu"="{host_core()}"' if self.cpu.is_host else ""
         lines = [
             "define void @kernel(ptr %arguments, i64 %task, ptr %scratch) #0 {",
             *out.lines,

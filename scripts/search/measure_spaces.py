@@ -17,7 +17,8 @@ import numpy as np
 
 from tuner.backends.cpu.backend import CpuExecutable
 from tuner.backends.cpu.binding import Binding
-from tuner.backends.cpu.jit import Library, build_object
+from tuner.backends.cpu.jit import build_object
+from tuner.backends.cpu.library import Library
 from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.output_pool import allocator

@@ -135,12 +135,12 @@ def test_every_thread_takes_the_callers_float_mode():
 def test_code_outlives_its_linkers_turn_and_memory_stays_flat():
     code = """
         import resource, numpy as np, tuner
-        from tuner.backends.cpu import host, jit
+        from tuner.backends.cpu import host, jit, library
         x = np.float32([-1, 2])
         early = tuner.compile(abs, x)
         def held_after(count):
             for _ in range(count):
-                jit.Library(jit.build_object("define void @f() { ret void }", host.host_cpu()), ["f"])
+                library.Library(jit.build_object("define void @f() { ret void }", host.host_cpu()), ["f"])
             return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
         before = held_after(300)
         print(held_after(1000) - before < 5 << 20, early(x).tolist())

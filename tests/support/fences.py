@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tuner.backends.cpu.jit import Library, build_object
+from tuner.backends.cpu.jit import build_object
+from tuner.backends.cpu.library import Library
 from tuner.backends.cpu.translate import translate
 from tuner.backends.runtime.plan import Block
 from tuner.backends.targets import backend_for, resolve

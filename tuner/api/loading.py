@@ -104,7 +104,11 @@ class Loaded(Compiled):
             part = Part(archive.plan(described.plan), described.reads, described.writes)
             kernels = list(map(archive.described, described.kernels))
             self._start(archive.program(described), kernels, backend, part)
-        self._where = f"{backend.device}, loaded from a file that was built for {described.device}"
+        self._built_for = described.device
+
+    @property
+    def _where(self) -> str:
+        return f"{self._backend.device}, loaded from a file that was built for {self._built_for}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loaded, self._origin

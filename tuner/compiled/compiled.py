@@ -40,7 +40,7 @@ class Compiled:
 
     def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part) -> None:
         self.kernels = tuple(kernels)
-        self._program, self._backend, self._part, self._where = program, backend, part, str(backend.device)
+        self._program, self._backend, self._part = program, backend, part
         # There is no runner if it was built for another machine.
         self._runner = None if backend.refusal else Runner(backend, part.plan, checks=program.checks)
         self._is_direct = (
@@ -52,6 +52,10 @@ class Compiled:
         self._direct: Callable[..., Any] | None = None
         if self._is_direct and not (program.open_axes or part.plan.choices):
             self._direct = self._direct_for(())
+
+    @property
+    def _where(self) -> str:
+        return str(self._backend.device)
 
     def _direct_for(self, given: Given) -> Callable[..., Any]:
         assert self._runner

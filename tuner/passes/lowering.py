@@ -15,9 +15,11 @@ from tuner.passes.fusion import fuse
 from tuner.passes.layouts import channels_last
 from tuner.passes.program import Flow, Program, Scope
 from tuner.passes.rewrites.attention import attention
+from tuner.passes.rewrites.normalisation import normalisation
 from tuner.passes.rewrites.resize_reduction import resize_into_reduction
 from tuner.passes.rewrites.rewriter import Rule, rewrite
 from tuner.passes.rewrites.row_totals import row_total
+from tuner.passes.rewrites.siblings import siblings
 from tuner.passes.steps import Step
 from tuner.passes.typical import Typical, typical_lengths
 from tuner.templates.operators.views import Transpose
@@ -29,6 +31,8 @@ _RULES: dict[str, Rule] = {
     "resize_into_reduction": resize_into_reduction,
     "row_totals": row_total,
     "attention": attention,
+    "normalisations": normalisation,
+    "siblings": siblings,
 }
 
 

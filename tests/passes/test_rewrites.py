@@ -1,0 +1,147 @@
+"""Attention, normalisations and sibling products, found in the nodes that spell them out."""
+
+import numpy as np
+import pytest
+
+import tuner
+from support import assert_same_bits, lowered, noise, opened_and_saved
+from tuner import ops
+from tuner.measure.answers import check_for
+from tuner.templates.registry import schedule_for
+
+Q, K, V = noise((2, 4, 19, 8)) * 2, noise((2, 4, 33, 8), seed=1) * 2, noise((2, 4, 33, 6), seed=2)
+KEEPS = np.tri(19, 33, 5, bool)
+KEEPS[3] = False
+
+
+def anchors(program, inputs, **choices):
+    steps = lowered(program, inputs, **choices).steps
+    return [each.nodes[each.anchor].op.name for each, *_ in steps if each.anchor is not None]
+
+
+def softmax(x):
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def scores(q, k):
+    return q @ k.transpose(0, 1, 3, 2)
+
+
+def zeroing_nan(xp, weights):
+    return xp.where(weights != weights, 0, weights)
+
+
+def grouped(xp, x):
+    return xp.broadcast_to(x[:, :2, None], (2, 2, 2, *x.shape[2:])).reshape(2, 4, *x.shape[2:])
+
+
+BIAS = np.where(KEEPS, 0, -np.inf).astype("float32")
+FORMS = {
+    "scaled": lambda xp, soft, q, k, v: soft(scores(q, k) / 3) @ v,
+    "masked rows are NaN": lambda xp, soft, q, k, v: soft(scores(q, k) + BIAS) @ v,
+    "NaN becomes 0": lambda xp, soft, q, k, v: zeroing_nan(xp, soft(scores(q, k) + BIAS)) @ v,
+    "a mask of rows": lambda xp, soft, q, k, v: xp.where(~KEEPS[:, :1], 0, soft(scores(q, k) + BIAS)) @ v,
+    "the lowest number": lambda xp, soft, q, k, v: soft(xp.where(KEEPS, scores(q, k), np.finfo("f").min)) @ v,
+    "capped": lambda xp, soft, q, k, v: soft(xp.tanh(scores(q, k) / 5) * 5) @ v,
+    "grouped": lambda xp, soft, q, k, v: soft(scores(q, grouped(xp, k))) @ grouped(xp, v),
+    "cached": lambda xp, soft, q, k, v: soft(scores(q, xp.concatenate([K, k], 2))) @ xp.concatenate([V, v], 2),
+    "flat heads": lambda xp, soft, q, k, v: (
+        soft((scores(q, k) + K[:, :1, None, :, 0]).reshape(8, 19, 33)) @ v.reshape(8, 33, 6)
+    ),
+    "shared keys": lambda xp, soft, q, k, v: soft(q @ k[0, 0].T) @ v[0, 0],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_attention(form, target):
+    def program(q, k, v):
+        return FORMS[form](ops, ops.softmax, q, k, v)
+
+    assert anchors(program, [Q, K, V]) == ["attention"]
+    expected = FORMS[form](np, softmax, *(x.astype("float64") for x in (Q, K, V)))
+    np.testing.assert_allclose(tuner.compile(program, Q, K, V, target=target)(Q, K, V), expected, atol=3e-6)
+
+
+def attention(q, k, v):
+    causal = ops.arange(k.shape[2]) <= ops.arange(q.shape[2])[:, None] + (k.shape[2] - q.shape[2])
+    return ops.softmax(ops.where(causal, scores(q, k), -np.inf)) @ v
+
+
+@pytest.mark.parametrize("typical", [None, 1])
+def test_a_saved_program_takes_a_prompt_and_single_tokens(typical, target, tmp_path):
+    specs = (tuner.Spec((1, 2, n, 16), "float32") for n in (tuner.Dim("new", typical=typical), "total", "total"))
+    tuner.compile(attention, *specs, target=target).save(tmp_path / "saved")
+    loaded = tuner.load(tmp_path / "saved")
+    for new, total in ((1, 1), (1, 301), (3, 7), (5, 20), (400, 400), (0, 4)):
+        q, k, v = (noise((1, 2, n, 16), seed=seed) * 2 for seed, n in enumerate((new, total, total)))
+        masked = np.where(np.tri(new, total, total - new, bool), scores(q.astype("float64"), k), -np.inf)
+        np.testing.assert_allclose(loaded(q, k, v), softmax(masked) @ v, atol=1e-5)
+
+
+def test_attention_without_keys_gives_zeros():
+    specs = (tuner.Spec((1, 2, n, 8), "float32") for n in (9, "total", "total"))
+    compiled = tuner.compile(lambda q, k, v: ops.softmax(scores(q, k)) @ v, *specs)
+    assert not compiled(Q[:1, :2, :9].copy(), *[np.zeros((1, 2, 0, 8), "float32")] * 2).any()
+
+
+def test_the_memory_of_attention_does_not_grow_with_the_scores():
+    def held(length):
+        (kernel,) = tuner.compile(attention, *[tuner.Spec((1, 2, length, 16), "float32")] * 3).kernels
+        scratch = sum(nbytes for launch in kernel.plan.launches for nbytes, _ in launch.signature.scratch)
+        return scratch + sum(slot.nbytes for slot in kernel.plan.temporaries)
+
+    assert held(100_000) == held(4000) < 1 << 20
+
+
+def test_weights_that_are_read_again_stay_as_they_are():
+    def program(q, k, v):
+        weights = ops.softmax(scores(q, k))
+        return weights @ v, weights
+
+    assert anchors(program, [Q, K, V]) == ["matmul", "normalise", "matmul"]
+
+
+def test_the_bounds_of_attention_catch_a_lost_key():
+    inputs = [noise((1, 1, n, 64), seed=seed) for seed, n in enumerate((16, 1500, 1500))]
+    (step,) = lowered(lambda q, k, v: ops.softmax(scores(q, k)) @ v, inputs).steps
+    schedule = schedule_for(step.workload, tuner.compile(abs, Q).kernels[0].backend.device)
+    check, (q, k, v) = check_for(schedule.default_algorithm, inputs), inputs
+    assert check.fault(lambda *_, **__: [softmax(scores(q, k)) @ v]) == ""
+    assert check.fault(lambda *_, **__: [softmax(scores(q, k[:, :, 1:])) @ v[:, :, 1:]]) != ""
+
+
+NORMALISATIONS = {
+    "divided": (lambda c: c / ops.sqrt((c**2).mean(-1, keepdims=True) + 1e-3), True),
+    "multiplied": (lambda c: (1 / ops.sqrt(1e-3 + (c * c).mean(-1, keepdims=True))) * c, True),
+    "other axes": (lambda c: c / ops.sqrt((c**2).mean(-2, keepdims=True) + 1e-3), False),
+    "unbiased": (lambda c: c / ops.sqrt((c**2).sum(-1, keepdims=True) / 7 + 1e-3), False),
+    "fourth powers": (lambda c: c / ops.sqrt((c**4).mean(-1, keepdims=True) + 1e-3), False),
+}
+
+
+@pytest.mark.parametrize("form", NORMALISATIONS)
+def test_normalisations(form):
+    scale, is_one = NORMALISATIONS[form]
+
+    def program(x):
+        return scale(x - ops.mean(x, -1, keepdims=True))
+
+    assert (anchors(program, [Q]) == ["normalise"]) == is_one
+    np.testing.assert_allclose(tuner.compile(program, Q)(Q), program(Q.astype("float64")), atol=1e-5)
+
+
+@pytest.mark.parametrize("biased", [(), (0, 2), (0, 1, 2)])
+def test_sibling_products_are_merged(biased, target, tmp_path):
+    weights = [(noise((8, n), seed=n) * 8).round() for n in (16, 6, 22)]  # whole numbers sum exactly in any order
+
+    def program(x):
+        products = (x @ w + w[0] if n in biased else x @ w for n, w in enumerate(weights))
+        return tuple(y.transpose(0, 2, 1, 3) for y in products)
+
+    x = (Q * 4).round()
+    assert anchors(program, [x]) == ["matmul"]
+    assert anchors(program, [x], siblings=False) == ["matmul"] * 3
+    for found, expected in zip(opened_and_saved(program, [x], target, tmp_path, [8])(x), program(x), strict=True):
+        assert_same_bits(found + 0, expected + 0)
