@@ -107,8 +107,10 @@ class AttentionAlgorithm(AnchoredAlgorithm[Knobs]):
         return k.let(functions.flushed_exp(k, score - largest, partial(multiply_add, has_fma=self.device.has_fma)))
 
     def normalised(self, k: Builder, sums: Expr, total: Expr) -> Expr:
-        """A total is at least 1, unless it is 0 or NaN."""
-        value = sums * (1.0 / total)
+        """A total is at least 1, unless it is 0 or NaN. Without keys, the result is 0."""
+        value = sums * (
+            1.0 / (total if isinstance(self.length, int) else select(k.index(self.length).eq(0), 1.0, total))
+        )
         return k.let(select(total > 0.0, value, 0.0) if self.op.zeroes_nan else value)
 
 

@@ -19,6 +19,8 @@ STEPS = {
     "tanh": (0,), "where": (1, 2),
 }  # fmt: skip
 """What may be applied to the scores, and the operands that they may be. Each is monotonic in those."""
+MOST_KEYS = 256
+"""In a block, whose sums start from 0."""
 _OTHERS = {"tanh": 0, "where": 2}
 
 
@@ -90,7 +92,8 @@ class Attention(Operator):
         spread = np.nan_to_num(highest * weights.max(-1, keepdims=True, initial=0) - weights)
         magnitudes, total = finite_magnitudes(values), spread.sum(-1, keepdims=True)
         mean = weights @ magnitudes
-        error = 2 * (spread @ magnitudes + total * mean) + (3 * length + 64) * float(limits.eps) * (mean + limits.tiny)
+        roundings = min(length, MOST_KEYS) + length / 2 + 16  # within a block of keys, and between blocks
+        error = 1.5 * (spread @ magnitudes + total * mean) + roundings * float(limits.eps) * mean + length * limits.tiny
         is_unsure = (total > 0.25) | (may_overflow(size, dtype) | ~(moved < limits.max)).any(-1, keepdims=True)
         # A value that is not finite may or may not reach a row that gives it no weight.
         is_wild = ~np.isfinite(values).all(0) | may_overflow(magnitudes.sum(0), dtype)

@@ -82,9 +82,9 @@ def test_during_a_cached_property():
 def test_while_llvm_builds_or_unloads(work):
     run(f"""
         from llvmlite.binding import ffi
-        from tuner.backends.cpu import host, jit, library
+        from tuner.backends.cpu import host, jit
         assert compiles()
-        held = [library.Library(jit.build_object("define void @f() {{ ret void }}", host.host_cpu()), ["f"])]
+        held = [jit.link(jit.build_object("define void @f() {{ ret void }}", host.host_cpu()), ["f"], {{}})]
         ffi.register_lock_callback(linger, lambda: None)
         fork_during({work}, lambda: tuner.compile(lambda x: x * x, x)(x).tolist() == [1, 4])
     """)

@@ -140,7 +140,8 @@ def test_code_outlives_its_linkers_turn_and_memory_stays_flat():
         early = tuner.compile(abs, x)
         def held_after(count):
             for _ in range(count):
-                library.Library(jit.build_object("define void @f() { ret void }", host.host_cpu()), ["f"])
+                library.Library(code := jit.build_object("define void @f() { ret void }", host.host_cpu()), ["f"])
+                jit.link(code, ["f"], {})
             return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
         before = held_after(300)
         print(held_after(1000) - before < 5 << 20, early(x).tolist())

@@ -10,7 +10,7 @@ import tuner
 from families import FAMILIES
 from support import QUICK_ON_BOTH, ROOT, assert_same_bits, noise, run_python, sampled
 from tuner import ops
-from tuner.backends.cpu import backend, jit
+from tuner.backends.cpu import backend, library
 from tuner.backends.cpu.host import host_cpu
 
 WEIGHTS = noise((30, 44), seed=5)
@@ -158,9 +158,9 @@ def test_equal_kernels_are_translated_and_loaded_once(tmp_path, monkeypatch):
 
     x, translated, loaded = noise((8, 8)), [], []
     compiled = tuner.compile(chain, x)
-    translate, library = backend.translate, jit.Library
+    translate, load = backend.translate, library.Library
     monkeypatch.setattr(backend, "translate", lambda kernel, cpu: translated.append(kernel) or translate(kernel, cpu))
-    monkeypatch.setattr(jit, "Library", lambda *given: loaded.append(given) or library(*given))
+    monkeypatch.setattr(library, "Library", lambda *given: loaded.append(given) or load(*given))
     compiled.save(tmp_path / "saved")
     assert_same_bits(tuner.load(tmp_path / "saved")(x), x)
     assert (len(compiled.kernels), len(translated), loaded) == (50, len(compiled.kernels[0].plan.kernels), [])

@@ -62,7 +62,8 @@ def test_bad_candidates_fail_and_the_run_goes_on(db, monkeypatch):
 
 def test_the_worker_imports_no_template():
     code = (
-        "import sys, tuner.measure.worker; print(sorted({n.split('.')[1] for n in sys.modules if n[:6] == 'tuner.'}))"
+        "import sys, tuner.measure.worker, tuner.backends.cpu.jit\n"
+        "print(sorted({n.split('.')[1] for n in sys.modules if n[:6] == 'tuner.'}))"
     )
     assert run_python(code) == "['backends', 'errors', 'files', 'forks', 'measure']"
 

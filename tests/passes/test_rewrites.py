@@ -104,7 +104,7 @@ def test_weights_that_are_read_again_stay_as_they_are():
 
 
 def test_the_bounds_of_attention_catch_a_lost_key():
-    inputs = [noise((1, 1, n, 64), seed=seed) for seed, n in enumerate((16, 1500, 1500))]
+    inputs = [noise((1, 1, n, 64), seed=seed) for seed, n in enumerate((100, 1500, 1500))]
     (step,) = lowered(lambda q, k, v: ops.softmax(scores(q, k)) @ v, inputs).steps
     schedule = schedule_for(step.workload, tuner.compile(abs, Q).kernels[0].backend.device)
     check, (q, k, v) = check_for(schedule.default_algorithm, inputs), inputs

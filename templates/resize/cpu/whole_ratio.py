@@ -21,6 +21,7 @@ from tuner.backends.runtime.plan import Plan
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.resize.arithmetic import Floating
 from tuner.templates.resize.family import BorderedResize
+from tuner.templates.resize.meaning.coordinates import row_chunks
 from tuner.templates.resize.meaning.taps import Taps
 from tuner.templates.resize.passes import Pass
 from tuner.templates.scheduling.binder import Binder
@@ -53,12 +54,16 @@ class Period(NamedTuple):
             return None
         middle = taps.size // 2
         ratio, weights = int(taps.starts[middle + 1] - taps.starts[middle]), taps.weights[middle]
-        offsets = taps.starts - ratio * np.arange(taps.size)
-        same = np.flatnonzero((offsets == offsets[middle]) & (taps.weights == weights).all(1))
-        ends = int(same[0]), taps.size - 1 - int(same[-1])
-        if not 1 < ratio <= _MOST_RATIO or max(ends) > _MOST_EDGE or len(same) + sum(ends) < taps.size:
-            return None
-        return cls(ratio, int(offsets[middle]), tuple(weights.tolist()), ends)
+        offset, others = int(taps.starts[middle]) - ratio * middle, list[int]()
+        for chunk in row_chunks(taps.size, taps.count):
+            part, pixels = slice(chunk.start, chunk.stop), np.arange(chunk.start, chunk.stop)
+            differs = (taps.starts[part] != ratio * pixels + offset) | (taps.weights[part] != weights).any(1)
+            others += pixels[differs][: 2 * _MOST_EDGE + 1].tolist()
+            if not 1 < ratio <= _MOST_RATIO or any(_MOST_EDGE <= n < taps.size - _MOST_EDGE for n in others):
+                return None
+        first = max((n + 1 for n in others if n < middle), default=0)
+        last = max((taps.size - n for n in others if n > middle), default=0)
+        return cls(ratio, offset, tuple(weights.tolist()), (first, last))
 
     @property
     def bits(self) -> int | None:
@@ -85,6 +90,8 @@ class WholeRatio(BorderedResize[Knobs]):
         if self.sizing.cases or not (
             taps.has_exact_starts and all(isinstance(n, int) for n in (*taps.line, *taps.slope))
         ):
+            return None
+        if any(min(self.sizing.lengths.of((each.size, each.length))) < 1 for each in self.tables.values()):
             return None
         period = Period.of(self._typical_tables[self.dimensions[dimension].axis])
         return period if period and not any(period.edges) else None
