@@ -84,14 +84,17 @@ def agreeing_paths(name: str, paths: Iterator[Path], row: Row) -> Iterator[Path]
 
 def time_row(call: Call | Program, options: argparse.Namespace, where: Target, db: str) -> Timed:
     arrays, settings = make_inputs(call), {"target": where.name, "threads": where.threads, "db": db}
+    # The second operand of a product is constant weights, for us as for the peers. On a device it is an input.
+    count = 1 if call.op in ("matmul", "conv") and where.backend == "cpu" else len(arrays)
+    program, given = call if count == len(arrays) else lambda x: call(x, *arrays[1:]), arrays[:count]
     if options.seconds:
-        tuner.tune(call, *arrays, seconds=options.seconds, seed=0, **settings)
-    tuned = tuner.compile(call, *arrays, **settings)
-    default = tuner.compile(call, *arrays, configs=[k.space.default for k in tuned.kernels], **settings)
+        tuner.tune(program, *given, seconds=options.seconds, seed=0, **settings)
+    tuned = tuner.compile(program, *given, **settings)
+    default = tuner.compile(program, *given, configs=[k.space.default for k in tuned.kernels], **settings)
     (kernel,) = tuned.kernels
     log(f"  {kernel.origin}: {kernel.config}")
-    traced = lower_with(trace_inputs(call, arrays), backend_for(where).device)
-    operands = [{**dict(enumerate(arrays)), **traced.constants}[number] for number in traced.steps[0].reads]
+    traced = lower_with(trace_inputs(program, given), backend_for(where).device)
+    operands = [{**dict(enumerate(given)), **traced.constants}[number] for number in traced.steps[0].reads]
     algorithms = schedule_for(kernel.workload, backend_for(where).device).algorithms
     for plan in (tuned.kernels[0].plan, default.kernels[0].plan):
         if fault := check_for(algorithms[plan.algorithm], operands).fault(Runner(backend_for(where), plan)):
@@ -116,7 +119,7 @@ def time_row(call: Call | Program, options: argparse.Namespace, where: Target, d
         getattr(call, "arguments", {}),
     )
     if where.backend == "cpu":
-        paths = {"Tuned": [Path(lambda: tuned(*arrays))], "Default": [Path(lambda: default(*arrays))]}
+        paths = {"Tuned": [Path(lambda: tuned(*given))], "Default": [Path(lambda: default(*given))]}
         paths["Floor"] = [] if call.op in ("matmul", "conv") else list(floor_paths(row, where.name))
     else:
         queue = device_peers.queue_of(where.name)

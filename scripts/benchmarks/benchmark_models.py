@@ -1,4 +1,4 @@
-"""Times four networks and a segmentation output beside ONNX Runtime, with compile times and peak memory."""
+"""Times four networks, a segmentation output and a decoder's step beside ONNX Runtime, with compile times and peak memory."""
 
 import argparse
 import json
@@ -7,11 +7,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import decoders
 import numpy as np
 import onnxruntime
+from decoders import DECODERS, empty_cache
 from networks import NETWORKS
 from timing import log, race, table
 
@@ -113,6 +116,33 @@ def time_segmentation(options: argparse.Namespace, settings: Mapping[str, Any]) 
     table(["Row", *runs], [["segmentation", *map(format_seconds, race(runs, options.rounds).values())]])
 
 
+def time_decoding(options: argparse.Namespace, settings: Mapping[str, Any]) -> None:
+    """A token reads every weight once, since this model's table of embeddings is also its last layer."""
+    import torch
+
+    decoder, past, threads = DECODERS["llama-dynamo"], 32, settings["threads"]
+    nbytes = sum(weights.nbytes for weights in decoder.module().parameters())
+    cache = {
+        name: np.ones((*x.shape[:2], past, x.shape[3]), "float32") for name, x in empty_cache(decoder.path()).items()
+    }
+    feed = {"input_ids": [[1]], "attention_mask": [[1] * (past + 1)], "position_ids": [[past]]}
+    feed = {name: np.array(each) for name, each in feed.items()} | cache
+    memory, model = np.ones(nbytes // 4, "float32"), tuner.compile(decoder.path(), **settings)
+    torch.set_num_threads(threads)
+    runs = {
+        "Default": partial(model.run, feed),
+        "ONNX Runtime": partial(decoders.on_onnxruntime(decoder.path(), threads), feed),
+    }
+    runs |= {
+        "our sum": partial(tuner.compile(ops.sum, memory, **settings), memory),
+        "PyTorch's": torch.from_numpy(memory).sum,
+    }
+    own, peer, *reads = race(runs, options.rounds).values()
+    head = ["Row", "Default", "ONNX Runtime", "Reading as many bytes", "Share of the bandwidth"]
+    cells = [*map(format_seconds, (own, peer, min(reads))), f"{min(reads) / own:.2f}"]
+    table(head, [[f"one token, {nbytes >> 20} MiB of weights", *cells]])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="of tuning for each network; 0 reuses --db")
@@ -120,7 +150,7 @@ def main() -> None:
     parser.add_argument("--target")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", nargs="+", choices=(names := [*NETWORKS, "segmentation"]), default=names)
+    parser.add_argument("--only", nargs="+", choices=(names := [*NETWORKS, "segmentation", "decoding"]), default=names)
     options = parser.parse_args()
     where = resolve(options.target, options.threads)
     target, threads = where.name, where.threads
@@ -147,6 +177,8 @@ def main() -> None:
             table(["Network", "First compile", "From the code cache", "`tuner.load`", "ONNX Runtime"], spent)
         if "segmentation" in options.only:
             time_segmentation(options, settings)
+        if "decoding" in options.only:
+            time_decoding(options, settings)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from tuner.backends.ir.expressions import lane_values, minimum, select, shuffle,
 from tuner.backends.ir.grammar import Buffer, Expr, Index, splat
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.attention.family import AttentionAlgorithm, greater
+from tuner.templates.attention.meaning import MOST_KEYS
 from tuner.templates.lowering.folds import across_lanes
 from tuner.templates.lowering.microkernel.sums import Sums, multiply_add
 from tuner.templates.lowering.staged import Part, Staged
@@ -42,7 +43,12 @@ class AttentionRows(AttentionAlgorithm[Knobs]):
     def knobs(self, pick: Pick) -> Knobs:
         native = min(16, self.native_lanes) if self.device.is_host else 4
         lanes = pick("lanes", (1, 2, 4, 8, 16), native, lambda n: n <= native and self.depth % n == self.width % n == 0)
-        keys = pick("block_keys", (16, 32, 64, 128, 256), 64 if self.device.is_host else 16)
+        keys = pick(
+            "block_keys",
+            (16, 32, 64, 128, MOST_KEYS),
+            64 if self.device.is_host else 16,
+            lambda n: n <= 64 or not self.device.groups,
+        )
         scratch = (self.depth + self.width + len(self.operands) * (keys + 2 * lanes * lanes)) * self.element.itemsize
         work = self.multiplications * self.element.itemsize
         return Knobs(lanes, keys, pick_grid(pick, self.device, self.batches, self.rows, work, scratch))

@@ -32,6 +32,7 @@ from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, round_up, share, vectors
 from tuner.templates.scheduling.space import Pick
 
+_LANES = (1, 2, 4, 8, 16)
 _NARROW_ROWS = 8
 """The rows of a register tile that is one vector wide, which serves the queries that fill no whole tile."""
 
@@ -73,21 +74,38 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
 
     def knobs(self, pick: Pick) -> Knobs:
         device, usual, registers = self.device, self.typical(self.rows), self.device.vector_registers
-        native = min(16, self.native_lanes) if device.is_host else 1
-        lanes = pick("lanes", (1, 2, 4, 8, 16), native, lambda n: native // 2 <= n <= native)
+
+        def scratch(queries: int, keys: int) -> int:
+            others = 2 * (len(self.operands) - 2) * (keys + 16) * min(queries, 64)
+            return ((self.depth + self.width + 32) * (queries + keys) + others) * self.element.itemsize
+
+        def fits(queries: int, keys: int = 2) -> bool:
+            """The narrowest work-group has 8 items, each with its own scratch."""
+            return not device.groups or 8 * scratch(queries, keys) <= device.groups.private_bytes
+
+        native = max(n for n in _LANES if n == 1 or (n <= self.native_lanes and device.is_host and fits(2 * n)))
+        lanes = pick("lanes", _LANES, native, lambda n: native // 2 <= n <= native)
+        most = ceil_div(usual, lanes) if native > 1 else 1
         across = pick(
-            "tile_vectors", (1, 2, 3, 4), registers // 8, lambda n: n == 1 or ((n - 1) * lanes < usual and native > 1)
+            "tile_vectors", (1, 2, 3, 4), registers // 8, lambda n: n == 1 or (n <= most and fits(2 * n * lanes))
         )
-        rows = pick("tile_rows", (2, 4, 6, 8), 12 // min(across, 2), lambda n: (n + 1) * across + 2 <= registers)
-        all_tiles, wanted = ceil_div(self.rows, lanes * across), 256 // (lanes * across) if device.is_host else 1
-        tiles = pick("block_tiles", (1, 2, 4, 8, 16), wanted, lambda n: n < 2 * self.typical(all_tiles))
-        keys = rows * pick("block_keys", (4, 8, 16, 32), 16 if device.is_host else 4)
+        tile = lanes * across
+        rows = pick(
+            "tile_rows", (2, 4, 6, 8), 6, lambda n: n == 2 or ((n + 1) * across + 2 <= registers and fits(tile, n))
+        )
+        wanted = 4 if device.groups else 16
+        keys = rows * pick(
+            "block_keys", (1, 4, 8, 16, 32), wanted, lambda n: fits(tile, n * rows) if n > 1 else bool(device.groups)
+        )
         keys = min(keys, round_up(self.length, rows)) if isinstance(self.length, int) else keys
+        all_tiles, wanted = ceil_div(self.rows, tile), 1 if device.groups else 256 // tile
+        most = self.typical(all_tiles)
+        tiles = pick(
+            "block_tiles", (1, 2, 4, 8, 16), wanted, lambda n: n == 1 or (n < 2 * most and fits(n * tile, keys))
+        )
         blocks = ceil_div(all_tiles, tiles)
         blocks = blocks if device.groups else evened_out(blocks, all_tiles, self.batches * blocks, device.threads, 8)
-        sums = (self.depth + self.width + 2 * lanes) * (tiles * lanes * across + keys)
-        scratch = (sums + (len(self.operands) - 2) * (keys + 2 * lanes) * lanes * across) * self.element.itemsize
-        grid = pick_grid(pick, device, self.batches, blocks, self.multiplications // 2, scratch)
+        grid = pick_grid(pick, device, self.batches, blocks, self.multiplications // 2, scratch(tiles * tile, keys))
         return Knobs(lanes, across, rows, tiles, keys, blocks, grid)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:

@@ -193,7 +193,7 @@ def draw_attention(seed):
     rng = np.random.default_rng(seed)
     batch, dtype = one_of(rng, [(), (3,), (2, 2)]), one_of(rng, ["float32"] * 4 + ["float16", "float64"])
     rows, length = one_of(rng, [8, 9, 17, 49, 70, 150]), one_of(rng, [2, 3, 16, 21, 97, 200])
-    depth, width = one_of(rng, [1, 5, 16, 24, 64]), one_of(rng, [2, 7, 16, 40, 144])
+    depth, width = one_of(rng, [1, 5, 16, 24, 64]), one_of(rng, [2, 7, 16, 40, 144, 512])
     shapes = (*batch, rows, depth), (*batch, length, depth), (*batch, length, width)
     q, k, v = (noise(shape, dtype, seed + n) * 3 for n, shape in enumerate(shapes))
     mask_shape = one_of(rng, [(rows, length), (*batch, 1, length), (*batch, rows, length), (rows, 1)])

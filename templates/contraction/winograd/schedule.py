@@ -41,8 +41,6 @@ from tuner.templates.scheduling.space import Pick
 
 _LEAST_CHANNELS = 8
 _STAGED_CHANNELS = 64
-_MOST_PRIVATE_CHANNELS = 256
-"""A work-item holds a tile's points for every channel."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,13 @@ class Winograd(ContractionAlgorithm[Knobs]):
         if not isinstance(op, Conv) or self.workload.constant_weights is None or op.skips_padding:
             return False
         is_plain = (op.kernel, op.strides, op.dilations, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        fits = not self.device.groups or weights[1] <= _MOST_PRIVATE_CHANNELS
+        fits = not self.device.groups or 8 * self._item_bytes <= self.device.groups.private_bytes
         return is_plain and fits and op.accumulator == "float32" and min(weights[:2]) >= _LEAST_CHANNELS
+
+    @property
+    def _item_bytes(self) -> int:
+        """A work-item's scratch, which holds one tile's points for every channel. A work-group has at least 8 items."""
+        return 4 * self.transforms.side**2 * (int(self.operands[1].shape[1]) + 3 * _STAGED_CHANNELS)
 
     def is_preferred(self) -> bool:
         batch, columns, height, width = map(self.typical, self.node.shape)
@@ -123,14 +126,12 @@ class Winograd(ContractionAlgorithm[Knobs]):
         return [self.product.batches, *(ceil_div(n, self.transforms.results) for n in self.node.shape[2:])]
 
     def knobs(self, pick: Pick) -> Knobs:
-        device, depth, columns, points = self.device, self.product.depth, self.product.columns, self.transforms.side**2
+        device, (depth, columns) = self.device, (self.product.depth, self.product.columns)
+        points, total = self.transforms.side**2, math.prod(self._counts)
         widest = min(panel_width(min(depth, columns)), self.native_lanes) if device.is_host else 1
-        lanes, total = (
-            pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest),
-            math.prod(self._counts),
-        )
+        lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
         usual, registers = self.typical(total), device.vector_registers - (not device.has_fma)
-        shapes = tile_shapes(min(usual, 2) if device.groups else usual, 1, ceil_div(columns, lanes), registers, False)
+        shapes = [(1, 1)] if device.groups else tile_shapes(usual, 1, ceil_div(columns, lanes), registers, False)
         across = pick("tile_vectors", VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
         rows = pick("tile_rows", ROWS, next(m for m, n in shapes if n == across), lambda m: (m, across) in shapes)
         # Every block reads all the weights. Where those stay in the cache, the block's points should fit beside them.
@@ -147,8 +148,8 @@ class Winograd(ContractionAlgorithm[Knobs]):
             column_blocks = panels if device.groups else min(panels, max(2, device.threads))
         else:
             column_blocks, tile_blocks = 1, evened_out(tile_blocks, all_units, tile_blocks, device.threads, 8)
-        scratch = 4 * (points + 4 * self.transforms.side) * (rows * units + 1) * (depth + lanes * across + 32)
-        grid = pick_grid(pick, device, column_blocks, tile_blocks, total * points * depth * columns // 2, scratch)
+        work = total * points * depth * columns // 2
+        grid = pick_grid(pick, device, column_blocks, tile_blocks, work, self._item_bytes)
         return Knobs(lanes, rows, across, rows * units, tile_blocks, column_blocks, grid)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
