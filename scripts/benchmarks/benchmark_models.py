@@ -1,4 +1,4 @@
-"""Times four networks, a segmentation output and a decoder's step beside ONNX Runtime, with compile times and peak memory."""
+"""Times four networks, a segmentation output and a decoder beside ONNX Runtime, with compile times and memory."""
 
 import argparse
 import json
