@@ -22,9 +22,9 @@ def faults(program, inputs, kernel=None, seeds=(0,), target="cpu"):
     values = {**dict(enumerate(inputs)), **traced.constants}
     constants = [position for position, value in enumerate(step.reads) if value in traced.constants]
     right, schedule = (schedule_for(each.workload, backend.device) for each in (step, other))
-    (checks,) = checks_for(right, [values[n] for n in step.reads], np.random.default_rng(0), constants).values()
+    checks = checks_for(right, [values[n] for n in step.reads], np.random.default_rng(0), constants)
     plans = [schedule.plan(schedule.space.sample(seed) if seed else None) for seed in seeds]
-    return [check.fault(Runner(backend, plan, trial=True)) for plan in plans for check in checks]
+    return [check.fault(Runner(backend, plan, trial=True)) for plan in plans for check in checks[plan.algorithm]]
 
 
 EPILOGUES = {

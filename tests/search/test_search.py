@@ -72,6 +72,12 @@ def test_features_carry_a_rule_over_to_a_task_with_other_knob_values():
     assert set(list(knob_shares(unseen.configs, unseen.costs))[:5]) == {*"abcd", "kind"}
 
 
+def test_trials_whose_default_is_of_another_algorithm_are_passed_over():
+    domain, usual = SpaceDomain(Space(knobs)), prior((2, 4, 64, 8), lambda config: [1.0])
+    other = usual._replace(default={"algorithm": "elsewhere", "tile": 4})
+    assert [len(CostModel(domain.knobs, domain.default, each)) for each in ([other], [other, usual])] == [0, 1]
+
+
 @pytest.mark.parametrize("sampler", ["model", "random", "tpe"])
 def test_earlier_trials_are_not_repeated_and_a_failure_is_for_good(sampler):
     domain = SpaceDomain(Space(lambda pick: pick("a", (1, 2, 4, 8), 1, lambda a: a != 8)))

@@ -70,6 +70,8 @@ class CostModel:
         costs = np.array(prior.costs)[usable]
         if len(usable) < 2 or costs.min() == math.inf:
             return None
+        if prior.default and self._knobs.point(prior.default) is None:  # its default algorithm does not apply here
+            return None
         features = np.array(prior.features, np.float32)[usable] if prior.features else np.empty((len(usable), 0), "f")
         points = self._knobs.points(prior.configs)
         return self._rows(points, features, prior.default), costs.min() / costs
