@@ -52,12 +52,13 @@ def on_openvino(model: Model, expected: Feed, threads: int) -> dict[str, Run]:
     return {}
 
 
-def compared(model: Model, where: Target, rounds: int) -> list[str]:
+def compared(model: Model, where: Target, rounds: int, is_fixed: bool) -> list[str]:
     start = time.perf_counter()
-    compiled = tuner.compile(model.path, target=where.name, threads=where.threads)
+    feeds, fixed = (model.feeds[:1], model.feeds[0].values()) if is_fixed else (model.feeds, ())
+    compiled = tuner.compile(model.path, *fixed, target=where.name, threads=where.threads)
     compiled.run(model.feeds[0])
     seconds, peer = time.perf_counter() - start, on_onnxruntime(model.path, where.threads)
-    error = np.max([error_of(compiled.run(feed), peer(feed), model.unordered_axis) for feed in model.feeds])
+    error = np.max([error_of(compiled.run(feed), peer(feed), model.unordered_axis) for feed in feeds])
     cells = [
         "yes" if error <= model.tolerance else "no",
         f"{error:.0e}",
@@ -71,13 +72,13 @@ def compared(model: Model, where: Target, rounds: int) -> list[str]:
     return cells
 
 
-def print_table(models: Mapping[str, Callable[[], Model]], where: Target, rounds: int) -> bool:
+def print_table(models: Mapping[str, Callable[[], Model]], where: Target, rounds: int, is_fixed: bool) -> bool:
     """Returns whether every model agrees."""
     head, lines = ["Model", "Agrees", "Error", "Compile", "Kernels"], []
     head += ["Default", "ONNX Runtime", "OpenVINO", "Default against the faster"] * bool(rounds)
     for name, model in models.items():
         try:
-            lines.append([name, *compared(model(), where, rounds)])
+            lines.append([name, *compared(model(), where, rounds, is_fixed)])
         except tuner.TunerError as error:
             log(f"{name}: {error}")
             lines.append([name, "refused", *["-"] * (len(head) - 2)])
@@ -98,15 +99,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MODELS, metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--tiny", action="store_true", help="small versions of some, which need no download")
     parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 only compares the results")
-    parser.add_argument("--target", nargs="+", default=[None], help="each gets a table")
+    parser.add_argument("--fixed", action="store_true", help="compile for the shapes of the first inputs")
+    parser.add_argument("--target")
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     models = {name: partial(each, True) for name, each in WITH_TINY_VERSIONS.items()} if options.tiny else MODELS
     if missing := set(options.only or ()) - set(models):
         parser.error(f"there is no tiny version of {', '.join(sorted(missing))}")
     chosen = {name: models[name] for name in options.only or models}
-    agreed = [print_table(chosen, resolve(target, options.threads), options.rounds) for target in options.target]
-    sys.exit(not all(agreed))
+    sys.exit(not print_table(chosen, resolve(options.target, options.threads), options.rounds, options.fixed))
 
 
 if __name__ == "__main__":

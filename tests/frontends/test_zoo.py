@@ -18,9 +18,10 @@ OTHERS = ["detector", "lstm", "silero-vad", "piper", "minilm-float16", "minilm-o
 def test_tiny_models_agree_on_both_targets(names, opencl, tmp_path):
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "onnxscript"))):
         unavailable("the models are exported with the packages of the zoo extra, which are not installed")
-    targets = ["--target", os.environ["TUNER_TARGET"], opencl]
-    command = [ROOT / "scripts" / "benchmarks" / "zoo.py", "--tiny", "--rounds", "0", *targets, "--only", *names]
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
-    assert [done.stdout.count(f"| {name} | yes |") for name in names] == [2] * len(names)
+    command = [sys.executable, ROOT / "scripts" / "benchmarks" / "zoo.py", "--tiny", "--rounds", "0", "--only", *names]
+    # Open lengths multiply the kernels that PoCL must build.
+    for options in ([], ["--target", opencl, *["--fixed"] * ("TUNER_TEST_EFFORT" not in os.environ)]):
+        done = subprocess.run([*command, *options], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+        assert all(f"| {name} | yes |" in done.stdout for name in names)

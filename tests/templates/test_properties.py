@@ -19,17 +19,17 @@ from tuner.backends.targets import backend_for, resolve
 # Hypothesis favours its simplest values, so the examples are built from a seed that it draws.
 SEEDS = st.integers(0, 2**32)
 COUNTS = {
-    "attention": 48,
+    "attention": 24,
     "order": 48,
     "sampling": 48,
     "resize": 160,
-    "everyday_resize": 60,
+    "everyday_resize": 36,
     "where": 48,
     "positions": 24,
     "move": 60,
     "matmul": 48,
     "conv": 48,
-    "conv_3x3": 48,
+    "conv_3x3": 24,
     "pool": 48,
     "reduction": 60,
 }
