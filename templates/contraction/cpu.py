@@ -205,7 +205,7 @@ def _accumulate(sums: Sums, knobs: Knobs, padded: PaddedTile, panels: Buffer, bl
         tap, offset = flatten(taps, window.kernel), padded.offset(taps, window.dilations)
 
         def left(row: int, channel: Index) -> Expr:
-            return k.load(padded.buffer, rows[row] + (offset + channel * padded.pitches[-1]))
+            return k.load(padded.buffer, rows[row] + offset + channel * padded.pitches[-1])
 
         def right(vector: int, channel: Index) -> Expr:
             if not knobs.stages_right:
@@ -216,7 +216,7 @@ def _accumulate(sums: Sums, knobs: Knobs, padded: PaddedTile, panels: Buffer, bl
 
         def prefetch(channel: Index) -> None:
             if upcoming:
-                k.prefetch(upcoming[0], upcoming[1] + (tap * product.depth + channel) * panel_width(product.columns))
+                k.prefetch(upcoming[0], product.packed_step(upcoming[1], tap, channel))
 
         if window.skips_padding and window.is_padded:
             pixels = [unflatten(k, tile.top + row, window.results) for row in range(knobs.rows)]

@@ -51,9 +51,18 @@ class Product(NamedTuple):
         whole = ceil_div(self.columns, width) * self.steps * width
         return k.let(packed_position(column, self.columns, self.steps) + group * whole)
 
+    def packed_step(self, start: Expr, tap: Index, channel: Index) -> Expr:
+        """A position in the packed weights.
+
+        The channel is added last. If LLVM sees `tap * depth + channel` in both operands, it computes the addresses
+        anew in each step, loads every row's scalar meanwhile, and spills the sums.
+        """
+        width = panel_width(self.columns)
+        return start + tap * (self.depth * width) + channel * width
+
     def read_right(self, k: Builder, batch: Index, tap: Index, channel: Index, start: Expr, lanes: int) -> Expr:
         if self.packed:
-            return self.right.read(k, [start + (tap * self.depth + channel) * panel_width(self.columns)], lanes)
+            return self.right.read(k, [self.packed_step(start, tap, channel)], lanes)
         return self.right.read(k, [batch, tap, channel, start], lanes)
 
 
