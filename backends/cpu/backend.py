@@ -59,7 +59,7 @@ class CpuBackend:
             driver="",
             vector_bytes=cpu.vector_bytes,
             cache_bytes=COMMON_CACHES if self.refusal else host_caches(),
-            has_fma=cpu.is_arm or "fma" in cpu.features,
+            has_fma=cpu.has_fma,
             vector_registers=32 if cpu.is_arm or "avx512f" in cpu.features else 16,
         )
 

@@ -53,6 +53,10 @@ class Cpu:
         return {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.level, 16)
 
     @property
+    def has_fma(self) -> bool:
+        return self.is_arm or "fma" in self.features
+
+    @property
     def feature_string(self) -> str:
         return ",".join([f"+{f}" for f in sorted(self.features)])
 

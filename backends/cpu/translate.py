@@ -214,6 +214,10 @@ class _Translator:
         match name:
             case "min" | "max":
                 return out.call(of, f"llvm.{'s' if of.kind == 'i' else 'u'}{name}.{overload(of)}", *args)
+            case "mad" if self.cpu.has_fma:
+                return self.operation(of, "fma", args)
+            case "mad":
+                return self.operation(of, "add", [self.operation(of, "mul", args[:2]), args[2]])
             case "fma" | "sqrt" | "floor" | "rint":
                 return out.call(of, f"llvm.{name}.{overload(of)}", *args)
             case "select":

@@ -46,6 +46,12 @@ def fma(a: Expr, b: Operand, c: Operand) -> Expr:
     return Op(args[0].type, "fma", args)
 
 
+def mad(a: Expr, b: Operand, c: Operand) -> Expr:
+    """a * b + c, with one rounding on a device that has a fused multiply-add, and with two on any other."""
+    args = unify(a, b, c)
+    return Op(args[0].type, "mad", args)
+
+
 def sqrt(value: Expr) -> Expr:
     return Op(value.type, "sqrt", (value,))
 

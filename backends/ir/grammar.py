@@ -7,7 +7,7 @@
     expr   = constant | size | var | op(expr+) | shuffle(expr+, lane*)
            | buffer[index]                 a scalar index loads adjacent lanes, a vector index gathers
     op     = add sub mul div rem min max and or xor shl shr eq ne lt le
-           | select fma sqrt floor rint convert bitcast round narrow dot_pairs permute compress count
+           | select fma mad sqrt floor rint convert bitcast round narrow dot_pairs permute compress count
     type   = (bool | i8..i64 | u8..u64 | f16 | f32 | f64) x lanes
 
 A `size` is an expression of open lengths, which the host evaluates and passes as an argument.
@@ -30,7 +30,7 @@ from tuner.backends.ir.sizes.symbols import Size, Symbolic, content, exact_quoti
 Opcode: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor", "shl", "shr",
     "eq", "ne", "lt", "le",
-    "select", "fma", "sqrt", "floor", "rint", "convert", "bitcast", "round", "narrow",
+    "select", "fma", "mad", "sqrt", "floor", "rint", "convert", "bitcast", "round", "narrow",
     "dot_pairs", "permute", "compress", "count",
 ]  # fmt: skip
 COMPARISONS = ("eq", "ne", "lt", "le")

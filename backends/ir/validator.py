@@ -28,7 +28,7 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
             return args == [first] * 2 and result == ir.BOOL.times(first.lanes) and (integer or real)
         case "select":
             return args == [mask, result, result] and result.kind != "b"
-        case "fma":
+        case "fma" | "mad":
             return args == [result] * 3 and real
         case "sqrt" | "floor" | "rint":
             return args == [result] and real

@@ -48,7 +48,9 @@ class Programs:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
     def source(self, kernel: Code) -> str:
-        return kernel.source if isinstance(kernel, Prebuilt) else translate(kernel, not self.device.is_host, self._gaps)
+        if isinstance(kernel, Prebuilt):
+            return kernel.source
+        return translate(kernel, not self.device.is_host, self._gaps, self.device.has_fma)
 
     def binary(self, source: str) -> bytes:
         platform = self._device.platform

@@ -91,7 +91,9 @@ def needs_of(source: str) -> set[Gap]:
     return set(Gap) if divides else {Gap.SUBNORMALS}
 
 
-def translate(kernel: ir.Kernel, aligned: bool = False, gaps: frozenset[Gap] = frozenset()) -> str:
+def translate(
+    kernel: ir.Kernel, aligned: bool = False, gaps: frozenset[Gap] = frozenset(), has_fma: bool = True
+) -> str:
     """A program that defines a kernel of the same name, and works round the device's `gaps`.
 
     With `aligned`, a vector that is known to lie on a multiple of its size is moved through a pointer to that type.
@@ -99,12 +101,12 @@ def translate(kernel: ir.Kernel, aligned: bool = False, gaps: frozenset[Gap] = f
     """
     if any(axis.group is None for axis in kernel.grid):
         raise InvalidKernelError(f"kernel {kernel.name} has a parallel loop, but OpenCL needs a grid")
-    return _Translator(aligned, gaps).program(kernel)
+    return _Translator(aligned, gaps, has_fma).program(kernel)
 
 
 class _Translator:
-    def __init__(self, aligned: bool, gaps: frozenset[Gap]) -> None:
-        self.aligned, self.gaps = aligned, gaps
+    def __init__(self, aligned: bool, gaps: frozenset[Gap], has_fma: bool) -> None:
+        self.aligned, self.gaps, self.has_fma = aligned, gaps, has_fma
         self.needs: set[Gap] = set()
         self.factors: dict[str, int] = {}
         self.sizes: dict[ir.Argument, str] = {}
@@ -250,6 +252,8 @@ class _Translator:
                 return self.expr(convert_half(arg, self.bind))
             case ir.Op(of, "dot_pairs" | "permute" | "compress" | "count" as name, args):
                 return self.across_lanes(of, name, [self.lanes(arg) for arg in args])
+            case ir.Op(of, "mad", (a, b, c) as args):
+                return self.expr(ir.Op(of, "fma", args) if self.has_fma else a * b + c)
             case ir.Op(of, name, args):
                 if emulated := self.emulated(of, name, args):
                     return emulated
@@ -300,8 +304,8 @@ class _Translator:
                     # C computes on small scalars as signed ints, which the product of two ushorts overflows.
                     return f"(({result})({'(uint)' * (of.kind == 'u')}{args[0]} {_SYMBOLS[name]} {args[1]}))"
                 return f"({args[0]} {_SYMBOLS[name]} {args[1]})"
-            case "dot_pairs" | "permute" | "compress" | "count":
-                raise AssertionError(f"{name} works across lanes")
+            case "mad" | "dot_pairs" | "permute" | "compress" | "count":
+                raise AssertionError(f"{name} is not a single operation on each lane")
             case _:
                 assert_never(name)
 

@@ -7,7 +7,7 @@ When a block holds a larger score, the two sums are scaled down to match.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from tuner.backends.ir.grammar import Const, Expr, Index, Type, splat, type_of
 from tuner.templates.attention.meaning import Attention
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
-from tuner.templates.lowering.microkernel.sums import multiply_add
 from tuner.templates.lowering.staged import Part
 from tuner.templates.operators import functions
 from tuner.templates.scheduling.loops import ceil_div, share
@@ -104,7 +103,7 @@ class AttentionAlgorithm(AnchoredAlgorithm[Knobs]):
         return Const(self.element.times(lanes), float(np.finfo(self.element.dtype).min))
 
     def weight(self, k: Builder, score: Expr, largest: Expr) -> Expr:
-        return k.let(functions.flushed_exp(k, score - largest, partial(multiply_add, has_fma=self.device.has_fma)))
+        return k.let(functions.flushed_exp(k, score - largest))
 
     def normalised(self, k: Builder, sums: Expr, total: Expr) -> Expr:
         """A total is at least 1, unless it is 0 or NaN. Without keys, the result is 0."""

@@ -106,9 +106,7 @@ class AttentionRows(AttentionAlgorithm[Knobs]):
                 key, total = k.let(minimum(first + lane, keys.stop - 1)), k.variable(zeros(highest.type), "total")
                 for part in repeat(k, "vector", self.depth // lanes, self.depth <= _MOST_VECTORS * lanes):
                     channels = self.matrices[1].along(k, [batch, part * lanes, key], -2, lanes)
-                    k.assign(
-                        total, multiply_add(channels, query.load(0, part * lanes, lanes), total, self.device.has_fma)
-                    )
+                    k.assign(total, multiply_add(channels, query.load(0, part * lanes, lanes), total))
                 k.store(square, lane * lanes, total)
             given = shared | {n: each.load(0, first - keys.start, lanes) for n, each in staged.items()}
             products = _totals(k, [k.load(square, n * lanes, lanes) for n in range(lanes)])
@@ -124,7 +122,7 @@ class AttentionRows(AttentionAlgorithm[Knobs]):
         count = self.width // lanes
         together = max(n for n in range(1, _MOST_VECTORS + 1) if count % n == 0)
         with k.loop("column", 0, self.width, together * lanes) as first:
-            sums = Sums.zeroed(k, 1, together, self.element.times(lanes), self.device.has_fma)
+            sums = Sums.zeroed(k, 1, together, self.element.times(lanes))
             columns = [first + n * lanes for n in range(together)]
             with k.loop("key", keys.start, keys.stop) as key:
                 values = [self.matrices[2].read(k, [batch, key, column], lanes) for column in columns]

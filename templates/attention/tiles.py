@@ -161,7 +161,7 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
                 yield [place], _NARROW_ROWS
 
     def _sums(self, k: Builder, knobs: Knobs, tile: _Tile, rows: int) -> Sums:
-        return Sums.zeroed(k, rows, len(tile.places), self.element.times(knobs.lanes), self.device.has_fma)
+        return Sums.zeroed(k, rows, len(tile.places), self.element.times(knobs.lanes))
 
     def _score(self, k: Builder, knobs: Knobs, scratch: _Scratch, tile: _Tile) -> None:
         with k.loop("key", 0, tile.keys.length, tile.rows) as key:

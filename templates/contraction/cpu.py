@@ -144,7 +144,7 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
                 spans = [("tile", tiles), ("panel", panels)][::order]
                 number, panel = [loops.enter_context(k.loop(name, *span)) for name, span in spans][::order]
                 tile = _tile_at(k, knobs, block, number, panel)
-                sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), self.device.has_fma)
+                sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes))
                 _accumulate(sums, knobs, left, scratch.panels, block, tile)
                 _finish(sums, knobs, scratch, block, tile)
         if knobs.stores == "block":

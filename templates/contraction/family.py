@@ -51,7 +51,7 @@ class Product(NamedTuple):
         whole = ceil_div(self.columns, width) * self.steps * width
         return k.let(packed_position(column, self.columns, self.steps) + group * whole)
 
-    def packed_step(self, start: Expr, tap: Index, channel: Index) -> Expr:
+    def packed_step(self, start: Expr, tap: Index, channel: Index) -> Any:
         """A position in the packed weights.
 
         The channel is added last. If LLVM sees `tap * depth + channel` in both operands, it computes the addresses

@@ -113,7 +113,7 @@ class GpuContraction(ContractionAlgorithm[Knobs]):
             down, across = (x // first, number)[::order]
             block = _Block(k, knobs, batch, group, k.let(down * knobs.height), k.let(across * knobs.width))
             item = Item.at(k, knobs, k.let(y % second * first + x % first, "member"), *(x % first, y % second)[::order])
-            sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), self.device.has_fma)
+            sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes))
             with k.loop("tap", 0, product.window.taps) as tap:
                 self._add_tap(sums, block, item, tap)
             width = knobs.lanes if product.result.is_contiguous(-1) else 1

@@ -1,7 +1,7 @@
 """Exponentials, logarithms, hyperbolic functions, sigmoid, erf, the normal distribution and pow, in f32 or f64.
 
 They use only the basic operations, each with its own rounding, so every lane on every device gets the same bits.
-Only softmax's `scaled_exp` may fuse a multiplication with an addition.
+Only those that take a `multiply_add` may fuse a multiplication with an addition.
 """
 
 import math
@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import bitcast, convert, floor, select, sqrt
+from tuner.backends.ir.expressions import bitcast, convert, floor, mad, select, sqrt
 from tuner.backends.ir.grammar import I32, Const, Expr
 from tuner.backends.runtime.device import Array
 from tuner.templates.operators.elementwise import bits_of, magnitude, sign_bit, with_sign_of
 from tuner.templates.operators.minimax import ERF, ERF_SPLIT
+
+MultiplyAdd = Callable[[Expr, Any, Any], Expr]
 
 
 class _Format(NamedTuple):
@@ -48,11 +50,15 @@ def _ln2(x: Expr) -> tuple[float, float]:
     return high, float(Decimal(2).ln() - Decimal(high))
 
 
-def polynomial(k: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
+def _unfused(a: Expr, b: Any, c: Any) -> Any:
+    return a * b + c
+
+
+def polynomial(k: Builder, x: Expr, coefficients: Sequence[float], multiply_add: MultiplyAdd = _unfused) -> Expr:
     """Evaluates a polynomial by Horner's rule. The constant coefficient comes first."""
     total: Expr = Const(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = k.let(total * x + coefficient)
+        total = k.let(multiply_add(total, x, coefficient))
     return total
 
 
@@ -91,10 +97,14 @@ def exp(k: Builder, x: Expr) -> Expr:
     return (p + 1.0) * first * second
 
 
-def scaled_exp(k: Builder, x: Expr, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
-    """exp(x) times a fixed power of two that keeps it normal, for x up to 0. Softmax's division cancels that factor."""
-    form = _format(x)
-    return _normal_exp(k, k.let(select(x < form.underflow, form.underflow, x)), form.fraction_bits + 6, multiply_add)
+def _exp_scale(x: Expr) -> int:
+    return _format(x).fraction_bits + 6
+
+
+def scaled_exp(k: Builder, x: Expr, multiply_add: MultiplyAdd = mad) -> Expr:
+    """exp(x) times a fixed power of two that keeps it normal, for x up to 0. A later division cancels that factor."""
+    underflow = _format(x).underflow
+    return _normal_exp(k, k.let(select(x < underflow, underflow, x)), _exp_scale(x), multiply_add)
 
 
 def least_exponent(x: Expr) -> float:
@@ -102,22 +112,20 @@ def least_exponent(x: Expr) -> float:
     return math.ceil((1 - _format(x).bias) * math.log(2))
 
 
-def flushed_exp(k: Builder, x: Expr, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
+def flushed_exp(k: Builder, x: Expr) -> Expr:
     """exp(x) for x up to 0, and 0 below `least_exponent`."""
     x = k.let(x)
-    return select(x < least_exponent(x), 0.0, _normal_exp(k, x, 0, multiply_add))
+    return select(x < least_exponent(x), 0.0, _normal_exp(k, x, 0, mad))
 
 
-def _normal_exp(k: Builder, x: Expr, scale: int, multiply_add: Callable[[Expr, Any, Any], Expr]) -> Expr:
+def _normal_exp(k: Builder, x: Expr, scale: int, multiply_add: MultiplyAdd) -> Expr:
     """exp(x) * 2 ** scale, where that is a normal number."""
     form, (high, low) = _format(x), _ln2(x)
     shifter = 1.5 * 2.0**form.fraction_bits + form.bias + scale
     shifted = k.let(multiply_add(x, 1 / math.log(2), shifter))
     n = k.let(shifted - shifter)
     r = k.let(multiply_add(n, -low, multiply_add(n, -high, x)))
-    total: Expr = Const(x.type, 1 / math.factorial(form.exp_terms + 1))
-    for power in reversed(range(form.exp_terms + 1)):
-        total = k.let(multiply_add(r, total, 1 / math.factorial(power)))
+    total = polynomial(k, r, [1 / math.factorial(power) for power in range(form.exp_terms + 2)], multiply_add)
     return total * bitcast(bits_of(shifted) << form.fraction_bits, x.type)
 
 
@@ -172,9 +180,9 @@ def arctanh(k: Builder, x: Expr) -> Expr:
     return with_sign_of(magnitude(log1p(k, k.let((size + size) / (1.0 - size))) * 0.5), x)
 
 
-def sigmoid(k: Builder, x: Expr) -> Expr:
-    small = k.let(exp(k, k.let(0.0 - magnitude(x))))
-    return select(x < 0.0, small, 1.0) / (small + 1.0)
+def sigmoid(k: Builder, x: Expr, multiply_add: MultiplyAdd = _unfused) -> Expr:
+    small, one = k.let(scaled_exp(k, k.let(0.0 - magnitude(x)), multiply_add)), 2.0 ** _exp_scale(x)
+    return select(x < 0.0, small, one) / (small + one)
 
 
 def _chebyshev_fit(function: Callable[[Array], Any], terms: int) -> list[float]:
@@ -195,7 +203,7 @@ def erf(k: Builder, x: Expr) -> Expr:
     size, (small, large) = k.let(_at_most(k.let(magnitude(x)), _format(x).saturated)), ERF[x.type.bits]
     near = size + size * polynomial(k, k.let(size * size), small)
     root = _two_chains(k, k.let(size - 1.0), large)
-    square = k.let(root * root)
+    square = k.let(select(size.eq(_format(x).saturated), 0.0, root * root))
     return with_sign_of(magnitude(select(size < ERF_SPLIT, near, 1.0 - square * square)), x)
 
 

@@ -1,6 +1,6 @@
 """Minimax polynomials, by the width of the float. The constant coefficient comes first.
 
-Each was fitted in 80 digits by Lawson's algorithm, weighted by its effect on the function's result.
+Each was fitted by Lawson's algorithm, weighted by its effect on the function's result.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ class Erf(NamedTuple):
 
 
 ERF_SPLIT = 1.0625
+GELU_SATURATED = 5.5
 # fmt: off
 ERF = {
     32: Erf(
@@ -29,5 +30,11 @@ ERF = {
          -3.654715096900962e-08, 1.3545064134696442e-08, -1.0107414513499259e-09, -2.3971286276009704e-10,
          6.126180379092174e-11, -5.560823640223941e-12, 1.930851071968952e-13),
     ),
+}
+GELU_TAILS = {  # the fourth root of the gate at -x, in float32, for x up to `GELU_SATURATED`
+    "erf": (0.8408964, -0.16773483, -0.050190974, 0.004630379, 0.00382159, -5.360269e-05, -0.0003003795, 5.704248e-05,
+            -3.294023e-06),
+    "tanh": (0.8408964, -0.16773199, -0.05023023, 0.0049623423, 0.0034386169, 0.0005205207, -0.0007807754,
+             0.00022794452, -3.020883e-05, 1.5669287e-06),
 }
 # fmt: on

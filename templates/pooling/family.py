@@ -145,7 +145,7 @@ class PoolingAlgorithm(AnchoredAlgorithm[Knobs]):
     def _step(self, total: Expr, value: Expr, weight: Expr | None) -> Expr:
         if weight is None:
             return combined(self.kind, total, value)
-        return multiply_add(value, weight, total, self.device.has_fma)
+        return multiply_add(value, weight, total)
 
     def lanes_at(self, k: Builder, at: Sequence[Index], lanes: int) -> list[Index]:
         """Gives each lane its own coordinate in `at`, if the vector lies along a spatial axis."""

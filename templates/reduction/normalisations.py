@@ -1,16 +1,13 @@
 """Normalisations in the IR."""
 
-from functools import partial
-
 from tuner.backends.ir.expressions import convert, select, sqrt
 from tuner.backends.ir.grammar import Expr
-from tuner.templates.lowering.microkernel.sums import multiply_add
 from tuner.templates.operators import functions
 from tuner.templates.reduction.meaning import Normalise
 from tuner.templates.reduction.sweep import Sweep, Values, VectorPosition
 
 
-def normalised(op: Normalise, sweep: Sweep, x: Values, has_fma: bool) -> Values:
+def normalised(op: Normalise, sweep: Sweep, x: Values) -> Values:
     """Emits the reductions of `x` that the operator needs, and returns a function that computes the result."""
     k, count = sweep.k, float(sweep.length) if isinstance(sweep.length, int) else sweep.length
     if op.kind == "standardise":
@@ -24,7 +21,7 @@ def normalised(op: Normalise, sweep: Sweep, x: Values, has_fma: bool) -> Values:
         return k.let(x(at) - largest[at.copy])
 
     if op.kind == "softmax":
-        powers = sweep.keep(lambda at: functions.scaled_exp(k, shifted(at), partial(multiply_add, has_fma=has_fma)))
+        powers = sweep.keep(lambda at: functions.scaled_exp(k, shifted(at)))
         scale = [k.let(1.0 / total) for total in sweep.fold("sum", powers)]
         return lambda at: powers(at) * scale[at.copy]
     # The largest element's 1 is kept out of the sum, where it would swamp the digits of the small ones.

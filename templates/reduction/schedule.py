@@ -174,7 +174,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
                 return source.along(k, [outer, vector.position, columns[vector.copy]], axis, lanes, knobs.ahead)
 
             if isinstance(op, Normalise):
-                values = normalised(op, sweep, read if source.plain else sweep.keep(read), self.device.has_fma)
+                values = normalised(op, sweep, read if source.plain else sweep.keep(read))
                 for vector in sweep.vector_positions():
                     result.write(k, [outer, vector.position, columns[vector.copy]], k.let(values(vector)), axis)
             elif isinstance(op, RowTotal):

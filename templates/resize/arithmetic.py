@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import convert, dot_pairs, fma, narrow, round_to_int, select, zeros
+from tuner.backends.ir.expressions import convert, dot_pairs, mad, narrow, round_to_int, select, zeros
 from tuner.backends.ir.grammar import F32, I16, I32, Buffer, Const, Expr, Type, Var
 from tuner.templates.operators.cast import cast_number
 
@@ -51,9 +51,8 @@ class Arithmetic:
 
 @dataclass(frozen=True)
 class Floating(Arithmetic):
-    fused: bool
     guarded: bool  # some weight is zero, and its tap may be NaN or infinite
-    as_pillow: bool = False  # taps are added in order, and ties round away from zero
+    as_pillow: bool = False  # taps are added in order and unfused, and ties round away from zero
 
     @property
     def limbs(self) -> int:
@@ -67,7 +66,7 @@ class Floating(Arithmetic):
         (weight,), (total,) = weights, sums
         if self.guarded:
             taps = select(weight.ne(0), taps, 0.0)
-        k.assign(total, fma(taps, weight, total) if self.fused else taps * weight + total)
+        k.assign(total, taps * weight + total if self.as_pillow else mad(taps, weight, total))
 
     def finish(self, k: Builder, total: Expr) -> Expr:
         total = k.let(total)

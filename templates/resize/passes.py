@@ -97,8 +97,8 @@ class Formats:
         if not self.device.has_float64 and element.bits <= 32 and element != I32:
             working = type_of("float32")
         if isinstance(self.op, WidePass):
-            return Floating(working, element, fused=False, guarded=False, as_pillow=True)
-        return Floating(working, element if last else working, self.device.has_fma, element.kind == "f")
+            return Floating(working, element, guarded=False, as_pillow=True)
+        return Floating(working, element if last else working, element.kind == "f")
 
     def weigh(self, arithmetic: Arithmetic, taps: Taps) -> tuple[Arithmetic, Array]:
         """The arithmetic for these taps, and their weights by (pixel, limb, tap)."""

@@ -145,3 +145,47 @@ def test_sibling_products_are_merged(biased, target, tmp_path):
     assert anchors(program, [x], siblings=False) == ["matmul"] * 3
     for found, expected in zip(opened_and_saved(program, [x], target, tmp_path, [8])(x), program(x), strict=True):
         assert_same_bits(found + 0, expected + 0)
+
+
+ROOT_2, TANH_SCALE = 2**0.5, (2 / np.pi) ** 0.5
+GELUS = {
+    "halved last": (lambda x: x * (ops.erf(x / ROOT_2) + 1) * 0.5, True),
+    "halved first": (lambda x: 0.5 * x * (1 + ops.erf(x * (1 / ROOT_2))), True),
+    "halved gate": (lambda x: x * ((ops.erf(x / ROOT_2) + 1) / 2), True),
+    "cubed": (lambda x: 0.5 * x * (1 + ops.tanh(TANH_SCALE * (x + 0.044715 * x**3))), True),
+    "nested": (lambda x: 0.5 * x * (1 + ops.tanh(x * TANH_SCALE * (1 + 0.044715 * x * x))), True),
+    "other scale": (lambda x: x * (ops.erf(x / 1.414) + 1) * 0.5, False),
+    "other factor": (lambda x: abs(x) * (ops.erf(x / ROOT_2) + 1) * 0.5, False),
+    "not halved": (lambda x: x * (ops.erf(x / ROOT_2) + 1), False),
+}
+
+
+@pytest.mark.parametrize("form", GELUS)
+def test_gelu_is_recognised_and_keeps_its_bound(form, target):
+    program, is_gelu = GELUS[form]
+    x = np.concatenate([np.linspace(-7, 7, 200_001), [1e-20, -1e9, 1e9, np.inf, -np.inf, np.nan]]).astype("float32")
+    compiled = tuner.compile(program, x, target=target)
+    assert (compiled.kernels[0].name == "gelu") == (is_gelu and compiled.kernels[0].backend.device.has_fma)
+    with np.errstate(invalid="ignore"):
+        found, exact = compiled(x), program(x.astype("float64"))
+    assert (abs(found[:-3] - exact[:-3]) <= 7 * 2.0**-24 * abs(x[:-3])).all()
+    np.testing.assert_equal(found[-5:], exact[-5:].astype("float32"))
+
+
+def test_silu_keeps_the_bound_of_a_sigmoid(target):
+    x = np.concatenate([np.linspace(-80, 80, 200_001), [-110, np.inf, np.nan]]).astype("float32")
+    found = tuner.compile(lambda x: x * ops.sigmoid(x), x, target=target)(x)
+    np.testing.assert_allclose(found, x / (1 + np.exp(-x.astype("float64"))), rtol=3.5 * 2.0**-23, atol=1e-44)
+
+
+def test_an_activation_after_a_reshape_stays_with_its_layer():
+    up, down = noise((8, 32)), noise((32, 8))
+
+    def program(x):
+        hidden = GELUS["cubed"][0]((x.reshape(-1, 8) @ up).reshape(*x.shape[:-1], 32))
+        return hidden.reshape(-1, 32) @ down
+
+    compiled = tuner.compile(program, tuner.Spec((2, "tokens", 8), "float32"))
+    assert [bool({"gelu", "tanh"} & {*kernel.name.split("+")}) for kernel in compiled.kernels] == [True, False]
+    x = noise((2, 5, 8))
+    np.testing.assert_allclose(compiled(x), program(x.astype("float64")), atol=1e-4)

@@ -17,7 +17,7 @@ from tuner.templates.operators.workload import Node, Workload
 
 _MONOTONIC = {
     *("add", "subtract", "negative", "sign", "minimum", "maximum", "floor", "ceil", "rint", "less", "less_equal"),
-    *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"),
+    *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "normal_cdf", "gelugate"),
     *("arcsin", "arccos", "arctan", "sinh", "arcsinh", "arccosh", "arctanh"),
 }
 _MONOTONIC_BESIDE_ZERO = {"multiply", "divide", "floor_divide", "absolute", "power", "cosh", "arctan2"}

@@ -13,7 +13,7 @@ from tuner.passes.steps import Step, step_of
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Iota, Length
-from tuner.templates.operators.views import View
+from tuner.templates.operators.views import Reshape, View
 from tuner.templates.operators.workload import Epilogue, Input
 from tuner.templates.reduction.meaning import Normalise, OverAxes, RowTotal
 
@@ -160,9 +160,9 @@ class _Fusion:
         """The elementwise nodes that can run in an anchor's epilogue, each with that anchor's kind of epilogue.
 
         That is faster than running them in the next kernel's loads. An epilogue ends at a value that has a
-        non-elementwise reader.
+        non-elementwise reader, other than a reshape that keeps its rows.
         """
-        nodes, found = self.nodes, dict[int, Epilogue]()
+        nodes, found, reshaped = self.nodes, dict[int, Epilogue](), set[int]()
         for number in self.live:
             node = nodes[number]
             if node.op.epilogue is not Epilogue.NONE:
@@ -170,6 +170,14 @@ class _Fusion:
             elif isinstance(node.op, Elementwise) and not is_widening(nodes, node):
                 for each in filter(found.__contains__, node.operands):
                     in_place = math.prod(nodes[each].shape) == math.prod(node.shape)
-                    if in_place and all(isinstance(nodes[n].op, Elementwise) for n in self.readers[each]):
+                    if in_place and self._has_elementwise_readers(each):
                         found[number] = found[each]
-        return found
+            elif isinstance(node.op, Reshape) and found.get(source := node.operands[0]) is Epilogue.ANY_ORDER:
+                keeps_rows = node.shape[-1:] == nodes[source].shape[-1:] and len(self.readers[source]) == 1
+                if keeps_rows and source not in self.results:
+                    reshaped.add(number)
+                    found[number] = Epilogue.ANY_ORDER
+        return {number: kind for number, kind in found.items() if number not in reshaped}
+
+    def _has_elementwise_readers(self, number: int) -> bool:
+        return all(isinstance(self.nodes[each].op, Elementwise) for each in self.readers[number])

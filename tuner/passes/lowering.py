@@ -14,6 +14,7 @@ from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import fuse
 from tuner.passes.layouts import channels_last
 from tuner.passes.program import Flow, Program, Scope
+from tuner.passes.rewrites.activations import activation
 from tuner.passes.rewrites.attention import attention
 from tuner.passes.rewrites.normalisation import normalisation
 from tuner.passes.rewrites.resize_reduction import resize_into_reduction
@@ -32,6 +33,7 @@ _RULES: dict[str, Rule] = {
     "row_totals": row_total,
     "attention": attention,
     "normalisations": normalisation,
+    "activations": activation,
     "siblings": siblings,
 }
 

@@ -225,11 +225,11 @@ class Winograd(ContractionAlgorithm[Knobs]):
                 channel = k.let(minimum(ahead, chunk - lanes))
                 with k.loop("x", 0, side, unroll=side) as x:
                     column = [staged.load(n * pitch + tile * step + x, channel, lanes) for n in range(side)]
-                    for n, value in enumerate(self.transforms.of_pixels(k, column, self.device.has_fma)):
+                    for n, value in enumerate(self.transforms.of_pixels(k, column)):
                         half.store(n, x * lanes, value)
                 with k.loop("y", 0, side) as y:
                     row = [half.load(y, n * lanes, lanes) for n in range(side)]
-                    for n, value in enumerate(self.transforms.of_pixels(k, row, self.device.has_fma)):
+                    for n, value in enumerate(self.transforms.of_pixels(k, row)):
                         points.store(y * side + n, strip.first + tile, first + channel, value)
 
     def _column(self, k: Builder, knobs: Knobs, panel: Expr, vector: Index) -> Expr:
@@ -254,7 +254,7 @@ class Winograd(ContractionAlgorithm[Knobs]):
                 k, self._column(k, knobs, panel, tile // knobs.rows * pitch // knobs.lanes % knobs.vectors), point + 1
             )
             lines = [k.let(minimum(tile + row, tiles - 1)) for row in range(knobs.rows)]
-            sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), self.device.has_fma)
+            sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes))
             multiply(
                 sums,
                 lambda row, channel: pixels.load(point, lines[row], channel),
@@ -280,12 +280,10 @@ class Winograd(ContractionAlgorithm[Knobs]):
             column, probe = self._column(k, knobs, panel, vector), k.variable(zeros(self.element.times(lanes)), "probe")
             with k.loop("x", 0, side, unroll=side) as x:
                 line = [sums.load(n * side + x, strip.first + tile, vector * lanes, lanes) for n in range(side)]
-                for n, value in enumerate(self.transforms.of_sums(k, line, self.device.has_fma)):
+                for n, value in enumerate(self.transforms.of_sums(k, line)):
                     half.store(n, x * lanes, value)
             with k.loop("y", 0, step, unroll=step) as y:
-                row = self.transforms.of_sums(
-                    k, [half.load(y, n * lanes, lanes) for n in range(side)], self.device.has_fma
-                )
+                row = self.transforms.of_sums(k, [half.load(y, n * lanes, lanes) for n in range(side)])
                 for n, value in enumerate(row):
                     results.keep(y * pitch + tile * step + n, column - columns[0], value)
                 k.assign(probe, probe + reduce(add, row))
@@ -321,7 +319,7 @@ class Winograd(ContractionAlgorithm[Knobs]):
             )
             start = self._weights_at(k, column, self.transforms.side**2 + tap)
             weights = product.right.read(k, [start + channel * panel_width(product.columns)], lanes)
-            k.assign(total, multiply_add(x, weights, total, self.device.has_fma))
+            k.assign(total, multiply_add(x, weights, total))
         return k.let(total)
 
 

@@ -54,20 +54,20 @@ class Transforms:
     def a(self) -> Array:
         return np.column_stack([self._points ** np.arange(self.results)[:, None], np.eye(self.results)[-1]])
 
-    def of_pixels(self, k: Builder, line: Sequence[Expr], has_fma: bool) -> list[Expr]:
+    def of_pixels(self, k: Builder, line: Sequence[Expr]) -> list[Expr]:
         """B times a line of pixels. Two opposite points share their even and their odd terms."""
-        found = [_dot(k, self.b[0], line, has_fma)]
+        found = [_dot(k, self.b[0], line)]
         for row in self.b[1:-1:2]:
-            even, odd = (_dot(k, row[n::2], line[n::2], has_fma) for n in (0, 1))
+            even, odd = (_dot(k, row[n::2], line[n::2]) for n in (0, 1))
             found += [k.let(even + odd), k.let(even - odd)]
-        return [*found, _dot(k, self.b[-1], line, has_fma)]
+        return [*found, _dot(k, self.b[-1], line)]
 
-    def of_sums(self, k: Builder, line: Sequence[Expr], has_fma: bool) -> list[Expr]:
+    def of_sums(self, k: Builder, line: Sequence[Expr]) -> list[Expr]:
         """A times a line of sums."""
         pairs = list(zip(line[1:-1:2], line[2::2], strict=True))
         even, odd = [k.let(x + y) for x, y in pairs], [k.let(x - y) for x, y in pairs]
         terms = ([line[0], *(odd if n % 2 else even), line[-1]] for n in range(self.results))
-        return [_dot(k, [row[0], *row[1::2]], each, has_fma) for row, each in zip(self.a, terms, strict=True)]
+        return [_dot(k, [row[0], *row[1::2]], each) for row, each in zip(self.a, terms, strict=True)]
 
     def of_weights(self, weights: Array) -> Array:
         """As (outputs, channels, points), in float64."""
@@ -92,11 +92,11 @@ class Transforms:
         return unbounded_where(may_overflow(direct, dtype), around(exact, size, 1, dtype))
 
 
-def _dot(k: Builder, factors: Sequence[float] | Array, values: Sequence[Expr], has_fma: bool) -> Expr:
+def _dot(k: Builder, factors: Sequence[float] | Array, values: Sequence[Expr]) -> Expr:
     terms = sorted(((float(n), x) for n, x in zip(factors, values, strict=True) if n), key=lambda term: term[0] != 1)
     total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
     for factor, x in terms[1:]:
-        total = total + x if factor == 1 else total - x if factor == -1 else multiply_add(x, factor, total, has_fma)
+        total = total + x if factor == 1 else total - x if factor == -1 else multiply_add(x, factor, total)
     return k.let(total)
 
 

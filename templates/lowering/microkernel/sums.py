@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import bitcast, fma, select, zeros
+from tuner.backends.ir.expressions import bitcast, mad, select, zeros
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Operand, Type, Var, unify
 from tuner.templates.lowering.folds import combined
 from tuner.templates.operators.elementwise import bits_of
 
 
-def multiply_add(a: Expr, b: Operand, total: Operand, has_fma: bool) -> Expr:
+def multiply_add(a: Expr, b: Operand, total: Operand) -> Expr:
     """Returns a * b + total. Integers wrap."""
     if a.type.kind == "f":
-        return fma(a, b, total) if has_fma else a * b + total
+        return mad(a, b, total)
     x, y, z = map(bits_of, operands := unify(a, b, total))
     return bitcast(x * y + z, operands[-1].type)
 
@@ -24,13 +24,12 @@ def multiply_add(a: Expr, b: Operand, total: Operand, has_fma: bool) -> Expr:
 class Sums:
     k: Builder
     rows: tuple[tuple[Var, ...], ...]  # each has the same number of vectors
-    has_fma: bool
 
     @classmethod
-    def zeroed(cls, k: Builder, rows: int, vectors: int, accumulator: Type, has_fma: bool) -> Self:
+    def zeroed(cls, k: Builder, rows: int, vectors: int, accumulator: Type) -> Self:
         """`accumulator` is the type of one vector."""
         totals = tuple(tuple(k.variable(zeros(accumulator), "sum") for _ in range(vectors)) for _ in range(rows))
-        return cls(k, totals, has_fma)
+        return cls(k, totals)
 
     def __iter__(self) -> Iterator[Var]:
         """Yields the accumulators in row-major order."""
@@ -44,7 +43,7 @@ class Sums:
         """Accumulates one outer product: a scalar for each row, times a vector for each column."""
         for row, scalar in zip(self.rows, left, strict=True):
             for total, vector in zip(row, right, strict=True):
-                self.k.assign(total, multiply_add(scalar, vector, total, self.has_fma))
+                self.k.assign(total, multiply_add(scalar, vector, total))
 
     def store(self, buffer: Buffer, start: Index) -> None:
         for number, total in enumerate(self):
