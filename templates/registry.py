@@ -26,7 +26,9 @@ from tuner.templates.operators.bits import Bitcast, Threefry
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.custom import CustomTemplate
 from tuner.templates.operators.elementwise import Where
+from tuner.templates.operators.gates import GeluGate, SiluGate
 from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
+from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import Reshape, Slice, Transpose
 from tuner.templates.operators.workload import COUNT, Input, Node, Operator, Workload
@@ -96,7 +98,10 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (partial(WholeRatio, fill=fill_kernel), [Resize]),
     (SmallPlanes, [Resize]),
 ]
-_INLINED = (Input, Bitcast, Threefry, Cast, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Ufunc, Where)
+_INLINED = (
+    *(Input, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Stencil),
+    *(Bitcast, Cast, GeluGate, SiluGate, Threefry, Ufunc, Where),
+)
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}
 
 

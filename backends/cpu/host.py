@@ -71,9 +71,9 @@ NAMED_CPUS = {
 
 def _llvm() -> Any:
     """Imported late, since a saved program needs none of it."""
-    import llvmlite.binding
+    from tuner.backends.cpu.llvm_lock import llvm
 
-    return llvmlite.binding
+    return llvm
 
 
 @cache

@@ -6,16 +6,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
-import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tuner.backends.cpu.host import Cpu, host_cpu
+from tuner.backends.cpu.llvm_lock import llvm, lock
 from tuner.backends.ir.grammar import OptLevel
 from tuner.backends.runtime.code_cache import cached
-from tuner.forks import hold_across_forks
 
-# llvmlite's own lock, since the garbage collector also calls LLVM, in any thread, to unload a library.
-_lock = hold_across_forks(llvm.ffi.lib._lock._lock)
 _libraries = itertools.count()
 _LIBRARIES_PER_LINKER = 128
 """A linker leaks 9 KB per unloaded library until it is freed itself. Its resource trackers keep it alive."""
@@ -55,7 +52,7 @@ def build_object(source: str, cpu: Cpu, level: OptLevel = "full") -> bytes:
 
 def build_linked(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | None, level: OptLevel = "full") -> bytes:
     """One object file from several modules. Given `exports`, no other function is visible outside it."""
-    with _lock:
+    with lock:
         machine = _machine(cpu, level != "none")
         with llvm.create_context() as context, llvm.parse_assembly(sources[0], context) as module:
             for source in sources[1:]:
@@ -89,6 +86,6 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any
         builder.export_symbol(name)
     for name, address in imports.items():
         builder.import_symbol(name, address)
-    with _lock:
+    with lock:
         number = next(_libraries)
         return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"library{number}")

@@ -68,14 +68,19 @@ range:
   %scaled = mul i64 %after, %tasks
   %end = udiv i64 %scaled, %threads
   %counter = getelementptr [8 x i64], ptr @next, i64 %owner
-  br label %claim
+  br label %look
+look:
+  ; Reading first leaves a spent range's line shared. Otherwise every thread would take it in turn.
+  %claimed = load atomic i64, ptr %counter monotonic, align 8
+  %remains = icmp ult i64 %claimed, %end
+  br i1 %remains, label %claim, label %spent
 claim:
   %task = atomicrmw add ptr %counter, i64 1 monotonic
   %got = icmp ult i64 %task, %end
   br i1 %got, label %run, label %spent
 run:
   call void %kernel(ptr %arguments, i64 %task, ptr %mine)
-  br label %claim
+  br label %look
 spent:
   %neighbour = urem i64 %after, %threads
   %round = icmp eq i64 %neighbour, %me
@@ -84,19 +89,25 @@ done:
   ret void
 }
 
-; Returns the epoch once it is no longer %seen. Spins for about a tenth of a millisecond, then sleeps.
+; Returns the epoch once it is no longer %seen. Spins until the pool has been free for about a tenth of a
+; millisecond, then sleeps. Waking takes longer than most kernels, so a job's slowest task must not put it to sleep.
 define internal i64 @await_job(i64 %seen) {
 entry:
   br label %spin
 spin:
   %spins = phi i64 [ 0, %entry ], [ %next.spin, %again ]
+  %waited = phi i64 [ 0, %entry ], [ %next.waited, %again ]
   %now = load atomic i64, ptr @epoch seq_cst, align 8
   %same = icmp eq i64 %now, %seen
   br i1 %same, label %again, label %found
 again:
   call void @relax(i64 %spins)
   %next.spin = add i64 %spins, 1
-  %keep.spinning = icmp ult i64 %next.spin, 4096
+  %busy = load atomic i64, ptr @busy monotonic, align 8
+  %is.free = icmp eq i64 %busy, 0
+  %step = select i1 %is.free, i64 16, i64 1 ; a long task lets it sleep in the end
+  %next.waited = add i64 %waited, %step
+  %keep.spinning = icmp ult i64 %next.waited, 65536
   br i1 %keep.spinning, label %spin, label %retire
 retire:
   call i32 @pthread_mutex_lock(ptr @mutex)

@@ -4,16 +4,18 @@ import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import count, lane_values, select
-from tuner.backends.ir.grammar import U8, Buffer, Expr, Index, Type, splat, type_of
+from tuner.backends.ir.grammar import F32, U8, Buffer, Expr, Index, Type, splat, type_of
 from tuner.backends.ir.sizes.symbols import Size
-from tuner.templates.fusion.formula import Anchored, Applied, Choice, Formula, Lookup, Strided, Term
+from tuner.templates.fusion.formula import Anchored, Applied, Choice, Formula, Lookup, Strided, Term, Weighted
 from tuner.templates.fusion.reads import Along, Read, Run, branches, is_vector
+from tuner.templates.fusion.window_sums import window_sum
 from tuner.templates.operators.elementwise import Where, truth
 from tuner.templates.operators.indexed import checked_index
+from tuner.templates.operators.window import Window
 
 Spread = Mapping[int, Sequence[int]]
 """For each axis that a vector spans, counted from the end, each lane's offset from the position."""
@@ -32,16 +34,28 @@ class _Lookup(NamedTuple):
     indices: tuple[tuple[int, Index, Index], ...]
 
 
+class _Weighted(NamedTuple):
+    source: "Accessor"
+    weights: "Accessor"
+    window: Window
+    coordinates: tuple[Read, ...]
+    start: Read
+
+
+_Bound: TypeAlias = Read | Applied | _Choice | _Lookup | _Weighted | None
+"""None is the anchor's value."""
+
+
 @dataclass(frozen=True)
 class Accessor:
-    terms: tuple[Read | Applied | _Choice | _Lookup | None, ...]  # None is the anchor's value
+    terms: tuple[_Bound, ...]
 
     @classmethod
     def bind(cls, formula: Formula, groups: Sequence[Sequence[int]]) -> "Accessor":
         """An accessor with one axis for each group of the formula's axes. Any grouping is valid."""
         read = partial(Read.bind, formula=formula, groups=groups)
 
-        def bind(term: Term) -> Read | Applied | _Choice | _Lookup | None:
+        def bind(term: Term) -> _Bound:
             match term:
                 case Strided(buffer, at):
                     return read(buffer, at)
@@ -49,6 +63,9 @@ class Accessor:
                     return _Choice(read(None, coordinate), ends[:-1], parts, type_of(dtype))
                 case Lookup(source, at, indices):
                     return _Lookup(cls.bind(source, [range(len(source.axes))]), read(None, at), indices)
+                case Weighted(source, weights, window, coordinates, at):
+                    image, taps = (cls.bind(each, [[n] for n in range(len(each.axes))]) for each in (source, weights))
+                    return _Weighted(image, taps, window, tuple(read(None, c) for c in coordinates), read(None, at))
             return None if isinstance(term, Anchored) else term
 
         return cls(tuple(map(bind, formula.terms)))
@@ -76,7 +93,8 @@ class Accessor:
     @cached_property
     def _positions(self) -> list[Read]:
         held = (
-            t.coordinate if isinstance(t, _Choice) else t.start if isinstance(t, _Lookup) else t for t in self.terms
+            t.coordinate if isinstance(t, _Choice) else t.start if isinstance(t, _Lookup | _Weighted) else t
+            for t in self.terms
         )
         return [each for each in held if isinstance(each, Read)]
 
@@ -171,14 +189,19 @@ class _Reader:
                     position, steps = start.locate(k, self.where, self.lanes)
                     for index, length, stride in indices:
                         position += checked_index(k, value(index), length) * stride
-                    reader = _Reader(
-                        source, k, [Along(k.let(position + min(steps)), [n - min(steps) for n in steps])], self.lanes
-                    )
-                    known[number] = reader.value(len(source.terms) - 1, {})
+                    first = k.let(position + min(steps))
+                    known[number] = self.other(source, [Along(first, [n - min(steps) for n in steps])])
+                case _Weighted(source, weights, window, coordinates, _):
+                    at = [each.locate(k, self.where, self.lanes) for each in coordinates]
+                    loads = partial(self.other, source), partial(self.other, weights)
+                    known[number] = window_sum(k, window, at, *loads, F32.times(self.lanes))
                 case None:
                     assert self.anchor is not None
                     known[number] = self.anchor
         return known[number]
+
+    def other(self, accessor: Accessor, where: Sequence[Along]) -> Expr:
+        return _Reader(accessor, self.k, where, self.lanes).value(len(accessor.terms) - 1, {})
 
     def choose(self, number: int, term: _Choice, known: dict[int, Expr]) -> Expr:
         k, of = self.k, term.element.times(self.lanes)

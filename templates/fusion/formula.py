@@ -13,7 +13,9 @@ from tuner.templates.operators.affine import AxisMap, Box, Linear, NotLinearErro
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
+from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.views import Reshape, View
+from tuner.templates.operators.window import Window
 from tuner.templates.operators.workload import Input, Workload
 from tuner.templates.scheduling.algorithm import Strides
 
@@ -46,6 +48,16 @@ class Lookup(NamedTuple):
     indices: tuple[tuple[int, Size, Size], ...]  # a term, the length of its axis, and the stride
 
 
+class Weighted(NamedTuple):
+    """A weighted sum over a window of another formula, whose axes are batch, channel and the spatial ones."""
+
+    source: "Formula"
+    weights: "Formula"  # (taps, channels)
+    window: Window
+    coordinates: tuple[Linear, ...]
+    at: Linear  # the flat position with the channels last, which is the order that is cheapest to read in
+
+
 class Anchored(NamedTuple):
     """The value that the schedule itself has computed."""
 
@@ -53,7 +65,7 @@ class Anchored(NamedTuple):
     box: Box  # the iterations that need it
 
 
-Term: TypeAlias = Strided | Applied | Choice | Lookup | Anchored
+Term: TypeAlias = Strided | Applied | Choice | Lookup | Weighted | Anchored
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,7 @@ class Formula:
             for term in self.terms
             if isinstance(term, Strided | Choice | Lookup)
         ]
+        positions += [each for term in self.terms if isinstance(term, Weighted) for each in term.coordinates]
         groups: list[tuple[int, ...]] = []
         for loop, n in enumerate(self.loops):
             if n == 1:
@@ -216,6 +229,11 @@ class _Inliner:
                 source = inline(self.workload, data, self.strides)
                 # An empty source is a stand-in of another type. Any index into it is out of range.
                 return Lookup(source.converted("int64", node.dtype) if 0 in shape else source, start, tuple(picks))
+            case Stencil():
+                source, weights = (inline(self.workload, operand, self.strides) for operand in node.operands)
+                places, order = tuple(at.split_into(node.shape, box)), (0, *range(2, len(node.shape)), 1)
+                last = Position.of([places[a] for a in order], tuple(node.shape[a] for a in order), len(box))
+                return Weighted(source, weights, op.window(nodes[node.operands[0]].shape), places, last.flat)
         return Anchored(tuple(at.split_into(node.shape, box)), box)
 
     def broadcast(self, operands: Sequence[int], shape: Shape, at: Position, box: Box) -> tuple[int, ...]:

@@ -189,3 +189,21 @@ def test_an_activation_after_a_reshape_stays_with_its_layer():
     assert [bool({"gelu", "tanh"} & {*kernel.name.split("+")}) for kernel in compiled.kernels] == [True, False]
     x = noise((2, 5, 8))
     np.testing.assert_allclose(compiled(x), program(x.astype("float64")), atol=1e-4)
+
+
+def inverted_residual(x, shares=False):
+    wide = ops.relu(ops.conv(x, (noise((64, 8, 1, 1)) * 2).round()))
+    wide = ops.relu(ops.conv(wide, (noise((64, 1, 3, 3)) * 2).round(), group=64, pads=1, strides=2))
+    narrow = ops.conv(wide, (noise((8, 64, 1, 1)) * 2).round())
+    return (narrow, wide) if shares else narrow
+
+
+def test_a_depthwise_convolution_of_a_large_image_fuses_into_the_next(target, tmp_path):
+    large, small = tuner.Spec((1, 8, 500, 500), "float32"), tuner.Spec((1, 8, 7, 7), "float32")
+    assert [len(anchors(inverted_residual, [x])) for x in (large, small)] == [2, 3]
+    assert len(anchors(lambda x: inverted_residual(x, True), [large])) == 3
+    image = tuner.Spec((1, 8, tuner.Dim("h", typical=500), tuner.Dim("w", typical=500)), "float32")
+    tuner.compile(inverted_residual, image, target=target).save(tmp_path / "saved")
+    for shape in [(1, 1), (2, 9), (37, 20)]:
+        x = (noise((1, 8, *shape)) * 2).round()  # whole numbers sum exactly in any order
+        assert_same_bits(tuner.load(tmp_path / "saved")(x) + 0, inverted_residual(x) + 0)

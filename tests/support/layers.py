@@ -7,7 +7,7 @@ import numpy as np
 from support import noise
 from tuner import ops
 
-KINDS = ("matmul", "conv", "conv_3x3", "pool", "reduction")
+KINDS = ("matmul", "conv", "conv_3x3", "separable", "pool", "reduction")
 LENGTHS = [1, 2, 3, 5, 7, 8, 16, 17, 24, 33, 48, 70]
 
 
@@ -43,6 +43,19 @@ def draw_conv_3x3(rng):
     pads = rng.choice([1, 1, 0, [rng.randint(0, 2) for _ in range(4)]])
     shapes = [[rng.randint(1, 2), depth, height, width], [outputs, depth, 3, 3]]
     return lambda x, w: ops.conv(x, w, pads=pads), shapes, rng.choice(["float32"] * 4 + ["float16"])
+
+
+def draw_separable(rng):
+    kernel, lengths, options = _window(rng)
+    channels, outputs, ones = rng.choice(LENGTHS[5:]), rng.choice(LENGTHS), [1] * len(kernel)
+    activation = rng.choice([ops.relu, ops.negative, lambda y: y * ops.sigmoid(y)])
+    depthwise, pointwise = noise([channels, 1, *kernel], seed=1), noise([outputs, channels, *ones], seed=2)
+
+    def block(x, w):
+        y = ops.conv(ops.conv(x, w), depthwise, noise([channels]), group=channels, **options)
+        return ops.conv(activation(y), pointwise)
+
+    return block, [[rng.randint(1, 2), 3, *lengths], [channels, 3, *ones]], "float32"
 
 
 def draw_pool(rng):

@@ -112,8 +112,8 @@ def opened(program, inputs, rng, device):
             shape = [dim if rng.random() < 0.8 - attempt / 8 else n for n, dim in zip(x.shape, own, strict=True)]
             specs.append(tuner.Spec(shape, x.dtype))
         with suppress(OpenLengthError):  # such as the extents of weights
-            return lowered(program, specs, device)
-    return lowered(program, inputs, device)
+            return lowered(program, specs, device, small_separable=True)
+    return lowered(program, inputs, device, small_separable=True)
 
 
 def before_counts(traced):
@@ -148,7 +148,7 @@ def check_open(program, inputs, target, seed, device=None, backend=None):
 def check_config(program, inputs, target, seed, *, is_open=False, device=None):
     """Runs a drawn config of each of a program's kernels against the reference. Seed 0 is the default config."""
     backend = backend_for(resolve(target, 3))
-    traced = lowered(program, inputs, device or backend.device)
+    traced = lowered(program, inputs, device or backend.device, small_separable=True)
     if is_open:
         check_open(program, inputs, target, seed, device)
         return

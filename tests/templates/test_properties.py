@@ -30,6 +30,7 @@ COUNTS = {
     "matmul": 48,
     "conv": 48,
     "conv_3x3": 24,
+    "separable": 12,
     "pool": 48,
     "reduction": 60,
 }

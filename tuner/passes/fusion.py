@@ -13,6 +13,7 @@ from tuner.passes.steps import Step, step_of
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Iota, Length
+from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.views import Reshape, View
 from tuner.templates.operators.workload import Epilogue, Input
 from tuner.templates.reduction.meaning import Normalise, OverAxes, RowTotal
@@ -72,7 +73,8 @@ class _Fusion:
         self.readers = nodes.readers(self.live)
         self.epilogues = self._epilogues()
         # The nodes that must end a kernel.
-        self.unfused = {each for number in self.live if nodes[number].op.is_control for each in nodes[number].operands}
+        apart = (nodes[n] for n in self.live if nodes[n].op.is_control or isinstance(nodes[n].op, Stencil))
+        self.unfused = {each for node in apart for each in node.operands}
 
     def groups(self) -> list[_Group]:
         nodes, groups = self.nodes, []

@@ -20,6 +20,7 @@ from tuner.passes.rewrites.normalisation import normalisation
 from tuner.passes.rewrites.resize_reduction import resize_into_reduction
 from tuner.passes.rewrites.rewriter import Rule, rewrite
 from tuner.passes.rewrites.row_totals import row_total
+from tuner.passes.rewrites.separable import any_separable, separable
 from tuner.passes.rewrites.siblings import siblings
 from tuner.passes.steps import Step
 from tuner.passes.typical import Typical, typical_lengths
@@ -34,15 +35,18 @@ _RULES: dict[str, Rule] = {
     "attention": attention,
     "normalisations": normalisation,
     "activations": activation,
+    "separable": separable,
+    "small_separable": any_separable,
     "siblings": siblings,
 }
+_OFF_BY_DEFAULT = {"small_separable"}
 
 
 def lower(graph: Graph, device: Device, pick: Pick) -> Program:
     """Each pass is a knob, so `Space(partial(lower, graph, device))` holds all of a graph's programs."""
     passes = _Passes(
         moves_casts=pick("casts", CASTS, "flood_fill") == "flood_fill",
-        rules=[rule for name, rule in _RULES.items() if pick(name, (False, True), True)],
+        rules=[rule for name, rule in _RULES.items() if pick(name, (False, True), name not in _OFF_BY_DEFAULT)],
         channels_last=pick("channels_last", (False, True), True),
         several_results=pick("several_results", (False, True), True),
     )
@@ -117,7 +121,7 @@ class _Lowering:
         nodes, numbers, passes = graph.nodes, [*results, *_counting(graph.nodes, results)], self.passes
         if passes.moves_casts:
             nodes, numbers = flood_fill(nodes, numbers)
-        nodes, numbers = rewrite(nodes, numbers, passes.rules, self.device)
+        nodes, numbers = rewrite(nodes, numbers, passes.rules, self.device, self.typical[0].lengths)
         nodes, own = _own_arrays(nodes, numbers[: len(results)], may_repeat=bool(graph.parent))
         stored = own + numbers[len(results) :]
         moved = channels_last(nodes, stored) if passes.channels_last else frozenset()

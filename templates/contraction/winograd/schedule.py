@@ -20,6 +20,8 @@ from typing import Any, ClassVar, NamedTuple
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import count, maximum, minimum, select, zeros
 from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.ir.sizes.functions import upper_bound
+from tuner.backends.ir.sizes.symbols import least
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.cpu_scratch import EpilogueBuffer
@@ -141,11 +143,12 @@ class Winograd(ContractionAlgorithm[Knobs]):
         )
         all_units, panels = ceil_div(total, rows), ceil_div(columns, lanes * across)
         tile_blocks = ceil_div(all_units, units)
-        by_columns = panels >= device.threads and ceil_div(usual, rows * units) < device.threads * (1 + (depth > 128))
+        by_columns = panels > 1 and ceil_div(usual, rows * units) < device.threads * (1 + (depth > 128))
         if pick(
             "split_columns", (False, True), by_columns or bool(device.groups), lambda split: panels > 1 or not split
         ):
             column_blocks = panels if device.groups else min(panels, max(2, device.threads))
+            tile_blocks = upper_bound(tile_blocks, least(all_units, device.threads // column_blocks))
         else:
             column_blocks, tile_blocks = 1, evened_out(tile_blocks, all_units, tile_blocks, device.threads, 8)
         work = total * points * depth * columns // 2

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.device import Device
 from tuner.graph.nodes import Nodes
 from tuner.passes.layouts import channels_last
@@ -13,8 +14,8 @@ from tuner.templates.operators.workload import Input
 class Context:
     """What a rule looks at."""
 
-    def __init__(self, nodes: Nodes, results: Sequence[int], device: Device) -> None:
-        self.nodes, self.device = nodes, device
+    def __init__(self, nodes: Nodes, results: Sequence[int], device: Device, typical: Lengths) -> None:
+        self.nodes, self.device, self.typical = nodes, device, typical
         self.live = nodes.sources(results)
         self._results, self._readers = set(results), nodes.readers(self.live)
 
@@ -42,9 +43,11 @@ Rule = Callable[[Context, int], Replacement | None]
 """Tries to match a pattern that starts at a node."""
 
 
-def rewrite(nodes: Nodes, results: Sequence[int], rules: Sequence[Rule], device: Device) -> tuple[Nodes, list[int]]:
+def rewrite(
+    nodes: Nodes, results: Sequence[int], rules: Sequence[Rule], device: Device, typical: Lengths
+) -> tuple[Nodes, list[int]]:
     """The new nodes, and the results' numbers in them. Arguments keep their numbers."""
-    context = Context(nodes, results, device)
+    context = Context(nodes, results, device, typical)
     builds = dict(found for number in context.live for rule in rules if (found := rule(context, number)))
     if not builds:
         return nodes, list(results)
