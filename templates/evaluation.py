@@ -1,5 +1,6 @@
 """Evaluates nodes on the host, for constant folding and for checking candidates."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -47,3 +48,9 @@ def evaluate(workload: Workload, inputs: Sequence[Array]) -> list[Array]:
     for node in workload.nodes[len(inputs) :]:
         values.append(evaluate_node(node, [values[operand] for operand in node.operands]))
     return values
+
+
+def reference_seconds(workload: Workload) -> float:
+    """Roughly how long `evaluate` takes."""
+    elements = sum(abs(math.prod(n for n in node.shape if isinstance(n, int))) for node in workload.nodes)
+    return float(2e-4 + workload.multiply_adds / 1e10 + elements * 4e-9)

@@ -125,12 +125,19 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def workload_from_json(nodes: Sequence[dict[str, Any]]) -> Workload:
-    """The inverse of `Workload.to_json`."""
+def workload_from_json(nodes: Sequence[dict[str, Any]], custom: Workload | None = None) -> Workload:
+    """The inverse of `Workload.to_json`. Operators from outside the project must be among those of `custom`."""
+
+    def operator(name: str, fields: dict[str, Any]) -> Any:
+        if name in _OPERATORS:
+            return _OPERATORS[name](**{field: _tuples(value) for field, value in fields.items()})
+        known = (node.op for node in custom.nodes) if custom else ()
+        return [op for op in known if type(op).__name__ == name and op.identity() == fields][0]  # noqa: RUF015
+
     return Workload(
         tuple(
             Node(
-                _OPERATORS[node["op"]](**{name: _tuples(value) for name, value in node["fields"].items()}),
+                operator(node["op"], node["fields"]),
                 tuple(node["operands"]),
                 tuple(COUNT if n == -1 else n for n in node["shape"]),
                 node["dtype"],

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from tuner.backends.ir.sizes.symbols import Dim
     from tuner.compiled.compiled import Compiled
     from tuner.graph.spec import Spec
-    from tuner.search.listed import minimize
     from tuner.tuning import tune
+    from tuner.tuning.minimizing import minimize
 else:
     _MODULE_OF = {
         "Compiled": "compiled.compiled",
@@ -41,7 +41,7 @@ else:
         "compile": "api.compiler",
         "jit": "api.jit",
         "load": "api.loading",
-        "minimize": "search.listed",
+        "minimize": "tuning.minimizing",
         "tune": "tuning",
     }
 

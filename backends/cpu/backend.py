@@ -1,9 +1,10 @@
 """The CPU as a backend."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,7 @@ from tuner.backends.cpu.binding import Binding
 from tuner.backends.cpu.host import COMMON_CACHES, NAMED_CPUS, Cpu, host_caches, host_cpu, host_model, refusal
 from tuner.backends.cpu.library import Library, load_kernel
 from tuner.backends.cpu.translate import translate
-from tuner.backends.ir.grammar import Kernel
+from tuner.backends.ir.grammar import Kernel, OptLevel
 from tuner.backends.runtime.device import Array, Device, Loaded
 from tuner.backends.runtime.memory import HOST, Memory
 from tuner.backends.runtime.plan import Code, Plan, Prebuilt
@@ -22,21 +23,16 @@ from tuner.errors import DeviceError
 class CpuExecutable:
     run: Callable[..., bool]
 
-    def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
-        calls = [tuple(calls[0]), tuple(calls[-1])]
+    def timer(self, calls: Iterator[Sequence[Array]]) -> Callable[[int], float]:
         run = self.run
-        for call in calls:
-            run(*call)
 
         def seconds_per_run(runs: int) -> float:
             start = time.perf_counter()
-            for iteration in range(runs):
-                run(*calls[iteration & 1])
-            seconds = time.perf_counter() - start
-            if runs & 1:
-                calls.reverse()
-            return seconds / runs
+            for call in islice(calls, runs):
+                run(*call)
+            return (time.perf_counter() - start) / runs
 
+        seconds_per_run(2)
         return seconds_per_run
 
 
@@ -78,9 +74,9 @@ class CpuBackend:
     def source(self, plan: Plan) -> str:
         return "\n".join(translate(kernel, self.cpu) for kernel in plan.kernels)
 
-    def code(self, kernel: Kernel) -> tuple[str, bytes]:
-        library = self._loaded.get(kernel)
-        return translate(kernel, self.cpu), library.code if library else self._compiled(kernel, False)
+    def code(self, kernel: Kernel, trial: bool = False) -> tuple[str, bytes]:
+        source, library = translate(kernel, self.cpu), self._loaded.get(kernel)
+        return source, library.code if library else self._compiled(source, kernel.opt_level, trial)
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         return HOST
@@ -89,21 +85,21 @@ class CpuBackend:
         for launch in plan.launches:
             self._library(launch.kernel, False)
 
-    def load(self, plan: Plan, trial: bool = False) -> Loaded:
+    def load(self, plan: Plan, trial: bool = False, clock: Array | None = None) -> Loaded:
         if self.refusal:
             raise DeviceError(f"{self.refusal}; use the target 'cpu'")
         libraries = [self._library(launch.kernel, trial) for launch in plan.launches]
-        binding = Binding(plan, libraries, self._threads)
+        binding = Binding(plan, libraries, self._threads, clock)
         return lambda lengths: CpuExecutable(binding.at(lengths))
 
     def _library(self, kernel: Code, trial: bool) -> Library:
         library = self._loaded.get(kernel)
         if library is None:
-            code = kernel.code if isinstance(kernel, Prebuilt) else self._compiled(kernel, trial)
+            code = kernel.code if isinstance(kernel, Prebuilt) else self.code(kernel, trial)[1]
             library = self._loaded[kernel] = load_kernel(code)
         return library
 
-    def _compiled(self, kernel: Kernel, trial: bool) -> bytes:
+    def _compiled(self, source: str, level: OptLevel, trial: bool) -> bytes:
         from tuner.backends.cpu.jit import build_object, cached_object
 
-        return (build_object if trial else cached_object)(translate(kernel, self.cpu), self.cpu, kernel.opt_level)
+        return (build_object if trial else cached_object)(source, self.cpu, level)

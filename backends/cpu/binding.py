@@ -6,6 +6,7 @@ import os
 import re
 import string
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, repeat
@@ -24,7 +25,7 @@ from tuner.backends.runtime.plan import Block, Code, Copy, Launch, Plan, Shape, 
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
-_COPY, _BLOCK, _NO_FLAG = 1, 2, 2
+_COPY, _BLOCK, _CLOCK, _NO_FLAG = 1, 2, 3, 2
 _BYTE = np.dtype(np.uint8)
 _KEEPS_GIL_BELOW = 32 << 10
 """A plan keeps the GIL if all its arrays have fewer bytes than this: releasing it would cost more than the work."""
@@ -133,6 +134,7 @@ class _Launch(NamedTuple):
     when: int
     kernel: _Sized
     slots: list[int]
+    owner: int
 
 
 class _Copy(NamedTuple):
@@ -154,7 +156,7 @@ _Step: TypeAlias = _Launch | _Copy | _Block
 class Binding:
     """Writes a plan's records for one set of lengths after another."""
 
-    def __init__(self, plan: Plan, libraries: Sequence[Library], threads: int) -> None:
+    def __init__(self, plan: Plan, libraries: Sequence[Library], threads: int, clock: Array | None = None) -> None:
         self._plan, self._threads, self._sizes = plan, threads, Evaluator()
         sizes, slots = self._sizes, (*plan.inputs, *plan.written)
         self._arrays = [(sizes.places(slot.shape), np.dtype(slot.dtype)) for slot in slots]
@@ -182,14 +184,15 @@ class Binding:
                     if step.kernel not in kernels:  # a network repeats its layers
                         numbers = sizes.places(each.size for each in arguments), sizes.places(n for n, _ in scratch)
                         kernels[step.kernel] = _Sized(library["kernel"], len(buffers), sizes.place(tasks), *numbers)
-                    own = _Launch(sizes.place(step.when), kernels[step.kernel], [places[name] for name in step.slots])
+                    buffer_places = [places[name] for name in step.slots]
+                    own = _Launch(sizes.place(step.when), kernels[step.kernel], buffer_places, step.owner)
                     if plan.fills_tables(step):
                         self._filling.append(own)
                     else:
                         yield own
 
         self._running = list(placed(plan.steps))
-        self._kept, self._method = (constants, self._arrays, libraries), _method()
+        self._kept, self._method, self._clock = (constants, self._arrays, libraries, clock), _method(), clock
 
     def at(self, lengths: Lengths) -> Callable[..., bool]:
         """A built-in function that runs the plan; see `Executable.run`. The plan's tables are filled now."""
@@ -237,7 +240,7 @@ class Binding:
         head: Shape
         for step in steps:
             if isinstance(step, _Launch):
-                when, kernel, slots = step
+                when, kernel, slots, owner = step
                 if values[when] <= 0:
                     continue
                 if kernel.tasks not in written:
@@ -248,10 +251,14 @@ class Binding:
                     head = kernel.address, tasks, threads, scratch_at, stride, kernel.buffers + len(numbers)
                     written[kernel.tasks] = head, tail
                 head, tail = written[kernel.tasks]
+                if self._clock is not None:
+                    words += (_CLOCK, time.CLOCK_MONOTONIC, total := self._clock[owner:].ctypes.data, -1)
                 words += head
                 for slot in slots:
                     words += places[slot]
                 words += tail
+                if self._clock is not None:
+                    words += (_CLOCK, time.CLOCK_MONOTONIC, total, 1)
             elif isinstance(step, _Copy):
                 nbytes, source_step, target_step = values[step.sizes]
                 if nbytes > 0:

@@ -6,6 +6,7 @@
 %argument = type { i64, i64 }                   ; index of a base address, and the offset to add to it
 %copy = type { i64, i64, %argument, i64, %argument, i64 } ; 1, bytes, then the source and the target, each with its step
 %block = type { i64, i64, %argument, i64, i64 } ; 2, most iterations, flag, its value to stop at or else 2, words of steps
+%clock = type { i64, i64, ptr, i64 }            ; 3, which clock, a total, and the factor to add the time to it with
 
 ; The start of NumPy's array object, which is part of its stable ABI.
 %ndarray = type { [$object_head x i8], ptr, i32, ptr, ptr, ptr, ptr, i32 }
@@ -162,18 +163,39 @@ done:
   ret ptr %following
 }
 
+define internal ptr @clock(ptr %record) {
+  %clock = load %clock, ptr %record
+  %which = extractvalue %clock %clock, 1
+  %total.at = extractvalue %clock %clock, 2
+  %factor = extractvalue %clock %clock, 3
+  %id = trunc i64 %which to i32
+  %now.at = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 %id, ptr %now.at)
+  %now = load { i64, i64 }, ptr %now.at
+  %seconds = extractvalue { i64, i64 } %now, 0
+  %fraction = extractvalue { i64, i64 } %now, 1
+  %whole = mul i64 %seconds, 1000000000
+  %nanoseconds = add i64 %whole, %fraction
+  %term = mul i64 %nanoseconds, %factor
+  %before = load i64, ptr %total.at
+  %after = add i64 %before, %term
+  store i64 %after, ptr %total.at
+  %following = getelementptr %clock, ptr %record, i64 1
+  ret ptr %following
+}
+
 ; A step's first word tells its kind: a launch has its kernel's address there.
 define internal void @run_steps(ptr %first, i64 %words, ptr %bases, ptr %workspace, i64 %iteration) {
 entry:
   %end = getelementptr i64, ptr %first, i64 %words
   br label %next
 next:
-  %record = phi ptr [ %first, %entry ], [ %launched, %launch ], [ %copied, %copy ], [ %repeated, %block ]
+  %record = phi ptr [ %first, %entry ], [ %launched, %launch ], [ %copied, %copy ], [ %repeated, %block ], [ %timed, %clock ]
   %pending = icmp ult ptr %record, %end
   br i1 %pending, label %step, label %done
 step:
   %kind = load i64, ptr %record
-  switch i64 %kind, label %launch [ i64 1, label %copy  i64 2, label %block ]
+  switch i64 %kind, label %launch [ i64 1, label %copy  i64 2, label %block  i64 3, label %clock ]
 launch:
   %launched = call ptr @launch(ptr %record, ptr %bases, ptr %workspace)
   br label %next
@@ -182,6 +204,9 @@ copy:
   br label %next
 block:
   %repeated = call ptr @repeat(ptr %record, ptr %bases, ptr %workspace)
+  br label %next
+clock:
+  %timed = call ptr @clock(ptr %record)
   br label %next
 done:
   ret void
@@ -259,6 +284,7 @@ exhausted:
 }
 
 declare i32 @posix_memalign(ptr, i64, i64)
+declare i32 @clock_gettime(i32, ptr)
 declare void @free(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @PyTuple_GetItem(ptr, i64)

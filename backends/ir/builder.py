@@ -5,11 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.expressions import as_size, convert
 from tuner.backends.ir.grammar import Buffer, Const, Expr, Index, Kernel, Operand, Stmt, Type, Var
 from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.ir.validator import validate
+from tuner.errors import InvalidKernelError
 
 
 class Builder:
@@ -42,14 +45,20 @@ class Builder:
         self._block.append(ir.Let(var, value))
         return var
 
-    def variable(self, initial: Index, name: str) -> Var:
-        """A value that `assign` may change."""
-        initial = initial if isinstance(initial, Expr) else self.index(initial)
+    def variable(self, initial: Operand, name: str = "v", *, like: Expr | Type | None = None) -> Var:
+        """A value that `assign` may change. A number takes the type of `like`, or else float32 or the index type."""
+        if not isinstance(initial, Expr):
+            usual = ir.F32 if isinstance(initial, float | np.floating) else self.index_type
+            initial = ir.literal(like.type if isinstance(like, Expr) else like or usual, initial)
         var = self._fresh(name, initial.type)
         self._block.append(ir.Let(var, initial, mutable=True))
         return var
 
     def assign(self, var: Var, value: Operand) -> None:
+        if isinstance(value, Expr) and var.type not in (value.type, value.type.times(var.type.lanes)):
+            raise InvalidKernelError(
+                f"a variable of {var.type} cannot take a {value.type}; make it with k.variable(0.0, like=...)"
+            )
         self._block.append(ir.Assign(var, ir.unify(var, value)[1]))
 
     def allocate(

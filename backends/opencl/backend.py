@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +49,10 @@ class OpenClBackend:
     def source(self, plan: Plan) -> str:
         return "\n".join(map(self.queue.programs.source, plan.kernels))
 
-    def code(self, kernel: Kernel) -> tuple[str, bytes]:
+    def code(self, kernel: Kernel, trial: bool = False) -> tuple[str, bytes]:
         with self.queue.driver:
             source = self.queue.programs.source(kernel)
-            return source, self.queue.programs.binary(source)
+            return source, self.queue.programs.binary(source, trial)
 
     def build(self, plan: Plan) -> None:
         if not inherited_driver.is_inherited:
@@ -59,11 +60,11 @@ class OpenClBackend:
                 for launch in plan.launches:
                     self.queue.programs.built(launch.kernel)
 
-    def load(self, plan: Plan, trial: bool = False) -> Loaded:
+    def load(self, plan: Plan, trial: bool = False, clock: Array | None = None) -> Loaded:
         if not inherited_driver.is_inherited:
             with self.queue.driver:
                 _on_queue(self.queue, plan, trial)
-        return partial(OpenClExecutable, self, plan, trial)
+        return partial(OpenClExecutable, self, plan, trial, clock)
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         resident = [array for array in arrays if isinstance(array, DeviceArray)]
@@ -92,6 +93,7 @@ class _Prepared(NamedTuple):
     slots: list[str]
     sizes: list[Any]
     shape: tuple[tuple[int, ...], tuple[int, ...] | None]
+    owner: int
 
 
 class _Block(NamedTuple):
@@ -121,8 +123,8 @@ class OpenClExecutable:
     `DeviceMemory` has already bound every device array to the call's queue.
     """
 
-    def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool, lengths: Lengths) -> None:
-        self._backend, self._plan, self._trial, self._lengths = backend, plan, trial, lengths
+    def __init__(self, backend: OpenClBackend, plan: Plan, trial: bool, clock: Array | None, lengths: Lengths) -> None:
+        self._backend, self._plan, self._trial, self._clock, self._lengths = backend, plan, trial, clock, lengths
         self._slots = [slot.at(lengths) for slot in (*plan.inputs, *plan.written)]
         self._temporaries = [lengths[slot.nbytes] for slot in plan.temporaries]
         self._has_work = any(not isinstance(step, Launch) or lengths[step.when] > 0 for step in plan.steps)
@@ -140,7 +142,13 @@ class OpenClExecutable:
         with queue.driver:
             buffers = self._buffers(queue, arrays)
             earlier = [event for array in resident for event in array.events]
-            done = self._launch(queue, buffers, earlier, 1)
+            commands = self._launch(queue, buffers, earlier, 1 if self._clock is None else None)
+            done = [event for _, event in commands[-1:]]
+            if self._clock is not None:
+                queue.commands.finish()
+                for step, event in commands:
+                    if isinstance(step, _Prepared):
+                        self._clock[step.owner] += event.profile.end - event.profile.start
             for slot, array in zip(plan.written, arrays[len(plan.inputs) :], strict=True):
                 if isinstance(array, DeviceArray):
                     array.events[:] = done  # `add_event` would wait once there are a dozen
@@ -148,14 +156,18 @@ class OpenClExecutable:
                     cl.enqueue_copy(queue.commands, array, buffers[slot.name], wait_for=done)
         return True
 
-    def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
-        queue = self._backend.queue
-        with queue.driver:
-            buffers = self._buffers(queue, calls[0])
+    def timer(self, calls: Iterator[Sequence[Array]]) -> Callable[[int], float]:
+        queue, uploaded = self._backend.queue, dict[tuple[int, int], cl.Buffer]()
+
+        def buffers_of(arrays: Sequence[Array]) -> dict[str, cl.Buffer]:
+            keys = [(array.ctypes.data, array.nbytes) for array in arrays]
+            uploaded.update({key: queue.upload(x) for key, x in zip(keys, arrays, strict=True) if key not in uploaded})
+            return {slot.name: uploaded[key] for slot, key in zip(self._slots, keys, strict=True)}
 
         def seconds_per_run(runs: int) -> float:
             with queue.driver:
-                events = [event for _ in range(runs) for event in self._launch(queue, buffers, [], None)]
+                each_run = list(map(buffers_of, islice(calls, runs)))
+                events = [event for buffers in each_run for _, event in self._launch(queue, buffers, [], None)]
                 queue.commands.finish()
                 return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9 / runs)
 
@@ -191,7 +203,7 @@ class OpenClExecutable:
                     continue
                 items, group = launch_shape(signature, [lengths[extent] for extent, _ in signature.grid])
                 typed = [each.type.dtype.type(lengths[each.size]) for each in signature.sizes]
-                prepared = _Prepared(built, step.slots, typed, (items, None if takes_any_group else group))
+                prepared = _Prepared(built, step.slots, typed, (items, None if takes_any_group else group), step.owner)
                 if self._plan.fills_tables(step):
                     filling.append(prepared)
                 else:
@@ -210,8 +222,8 @@ class OpenClExecutable:
 
     def _launch(
         self, queue: Queue, given: dict[str, cl.Buffer], earlier: list[cl.Event], kept: int | None
-    ) -> list[cl.Event]:
-        """Returns the last `kept` events, or all of them."""
+    ) -> list[tuple[_Step, cl.Event]]:
+        """Returns the last `kept` commands, or all of them."""
         temporaries = self._plan.temporaries
         with queue.launching:
             steps, constants = self._loaded(queue)
@@ -225,7 +237,7 @@ class OpenClExecutable:
 
 def _enqueued(
     queue: Queue, steps: Sequence[_Step], buffers: dict[str, cl.Buffer], iteration: int = 0
-) -> Iterator[cl.Event]:
+) -> Iterator[tuple[_Step, cl.Event]]:
     """Each command waits for the previous one, since a caller's queue may be out-of-order.
 
     OpenCL 1.2 has no loop on the device, so the host enqueues each iteration, and reads a block's flag before it.
@@ -249,7 +261,7 @@ def _enqueued(
             step.kernel.set_args(*(buffers[name] for name in step.slots), *step.sizes)
             event = cl.enqueue_nd_range_kernel(commands, step.kernel, *step.shape, wait_for=queue.last)
         queue.last = [event]
-        yield event
+        yield step, event
 
 
 @cache

@@ -52,7 +52,9 @@ class Programs:
             return kernel.source
         return translate(kernel, not self.device.is_host, self._gaps, self.device.has_fma)
 
-    def binary(self, source: str) -> bytes:
+    def binary(self, source: str, trial: bool = False) -> bytes:
+        if trial:
+            return self._binary_of(self._program(source))
         platform = self._device.platform
         with _environment:
             added = [os.environ.get(name, "") for name in _OPTION_VARIABLES]
@@ -83,7 +85,7 @@ class Programs:
 
     def _kernel(self, name: str, source: str, saved: bytes, trial: bool) -> cl.Kernel:
         program = None
-        if not trial:
+        if saved or not trial:
             binary = saved or self.binary(source)
             with suppress(cl.Error):  # a driver may reject its own binary even at the same version
                 program = self._program([self._device], [binary])

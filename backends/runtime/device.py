@@ -1,7 +1,7 @@
 """What a template may know about a device, and what a backend offers for one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -89,11 +89,10 @@ class Executable(Protocol):
         and the dtype of its slot, or else a device array that the backend's `Memory` has fitted.
         """
 
-    def timer(self, calls: Sequence[Sequence[Array]]) -> Callable[[int], float]:
+    def timer(self, calls: Iterator[Sequence[Array]]) -> Callable[[int], float]:
         """Returns a function that runs the plan n times, on data already in place, and returns seconds per run.
 
-        Runs alternate between the arguments of one or two `calls`, because a loop of `y = f(x)` holds one result
-        while it computes the next.
+        Each run takes the next arguments from `calls`, which never ends, and repeats a limited number of arrays.
         """
 
 
@@ -101,7 +100,7 @@ Loaded: TypeAlias = Callable[[Lengths], Executable]
 """Binds a plan to lengths. It compiles nothing."""
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     @property
     def device(self) -> Device: ...
 
@@ -116,7 +115,7 @@ class Backend(Protocol):
     def source(self, plan: Plan) -> str:
         """The generated code."""
 
-    def code(self, kernel: Kernel) -> tuple[str, bytes]:
+    def code(self, kernel: Kernel, trial: bool = False) -> tuple[str, bytes]:
         """The kernel's source and binary, as a `Prebuilt` stores them."""
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
@@ -125,8 +124,9 @@ class Backend(Protocol):
     def build(self, plan: Plan) -> None:
         """Does the slow part of `load` in advance. The code lasts as long as the plan's kernels do."""
 
-    def load(self, plan: Plan, trial: bool = False) -> Loaded:
+    def load(self, plan: Plan, trial: bool = False, clock: Array | None = None) -> Loaded:
         """Builds the plan's kernels.
 
         A `trial` bypasses the code cache, and output elements that it fails to write keep their previous values.
+        Each launch adds its nanoseconds to its owner's element of the `clock`, an int64 array.
         """

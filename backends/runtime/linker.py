@@ -18,6 +18,7 @@ class Part(NamedTuple):
     plan: Plan
     reads: Sequence[int]
     writes: Sequence[int]
+    owner: int | None = None  # for its launches; with None they keep theirs
 
 
 class _Blocks:
@@ -65,7 +66,7 @@ def link(
     # The runner hands whole arrays to a nested plan, and takes new ones from it, so those are not in shared blocks.
     nested = (part for part in parts if any(isinstance(step, Nested) for step in part.plan.steps))
     apart = {value for part in nested for value in (*part.reads, *part.writes)} - names.keys()
-    for number, (plan, reads, writes) in enumerate(parts):
+    for number, (plan, reads, writes, owner) in enumerate(parts):
         own = {name: f"{name}.{number}" for name in (*plan.constants, *(count.slot for count in plan.counts))}
         own |= {slot.name: f"{slot.name}.{number}" for slot in plan.tables}
         tables += [slot._replace(name=own[slot.name]) for slot in plan.tables]
@@ -82,7 +83,7 @@ def link(
         slots |= {value: slot._replace(name=names[value]) for slot, value in arrays}
         constants |= {own[name]: table for name, table in plan.constants.items()}
         renamed = {slot.name: names[value] for slot, value in arrays} | temporaries | own
-        steps += [_renamed(step, renamed) for step in plan.steps]
+        steps += [_renamed(step, renamed, owner) for step in plan.steps]
         blocks.free += temporaries.values()
         spent = (names[value] for value in dict.fromkeys(reads) if last_read[value] == number)
         blocks.free += [name for name in spent if name in blocks.sizes]
@@ -96,11 +97,11 @@ def link(
     )
 
 
-def extended(plan: Plan, other: Plan, names: Mapping[str, str], when: Size = 1) -> Plan:
+def extended(plan: Plan, other: Plan, names: Mapping[str, str], when: Size = 1, owner: int | None = None) -> Plan:
     """The plan, followed by the steps of another, which run where `when` is 1. `names` maps its arrays to ours."""
     named = (*other.constants, *(slot.name for slot in (*other.temporaries, *other.tables)))
     own = {name: f"{name}+{len(plan.steps)}" for name in named}
-    steps = (_renamed(step, {**names, **own}) for step in other.steps)
+    steps = (_renamed(step, {**names, **own}, owner) for step in other.steps)
 
     def where_run(slots: Sequence[Slot]) -> Iterator[Slot]:
         return (Slot(own[name], (either(when, math.prod(shape), 0),), dtype) for name, shape, dtype in slots)
@@ -119,7 +120,7 @@ def with_choices(plan: Plan, chosen: Sequence[Plan]) -> Plan:
     result, remaining = replace(plan, steps=()), iter(chosen)
     for step in plan.steps:
         if isinstance(step, Choose):
-            result = extended(result, next(remaining), step.renamed)
+            result = extended(result, next(remaining), step.renamed, owner=step.owner)
         else:
             result = replace(result, steps=(*result.steps, step))
     return result
@@ -136,17 +137,19 @@ def _only_where(when: Size, step: Step) -> Any:
     return step
 
 
-def _renamed(step: Step, names: Mapping[str, str]) -> Any:
+def _renamed(step: Step, names: Mapping[str, str], owner: int | None) -> Any:
+    if owner is not None and isinstance(step, Launch | Choose):
+        step = step._replace(owner=owner)
     match step:
-        case Launch(kernel, _, when):
+        case Launch():
             slots = (names.get(slot, slot) for slot in step.slots)  # the error buffer has one name everywhere
-            return Launch(kernel, dict(zip(step.signature.buffers, slots, strict=True)), when)
+            return step._replace(renamed=dict(zip(step.signature.buffers, slots, strict=True)))
         case Copy(source, target):
             return step._replace(source=names[source], target=names[target])
         case Block(steps, _, flag):
-            return step._replace(steps=tuple(_renamed(each, names) for each in steps), flag=flag and names[flag])
-        case Choose(plan_for, inner):
-            return Choose(plan_for, {name: names[slot] for name, slot in inner.items()})
+            return step._replace(steps=tuple(_renamed(each, names, owner) for each in steps), flag=flag and names[flag])
+        case Choose(_, inner):
+            return step._replace(renamed={name: names[slot] for name, slot in inner.items()})
         case BindCount():
             return step._replace(slot=names[step.slot])
         case Nested(_, _, inputs, outputs):

@@ -62,6 +62,7 @@ class Launch(NamedTuple):
     kernel: Code
     renamed: Mapping[str, str] = {}  # maps the kernel's buffer names to the plan's, where they differ
     when: Size = 1  # it runs only where this is above 0
+    owner: int = 0  # which of a program's kernels it belongs to
 
     @property
     def signature(self) -> Signature:
@@ -120,6 +121,7 @@ class Choose(NamedTuple):
 
     plan_for: Callable[[Lengths], "Plan"]
     renamed: Mapping[str, str]  # for each input and output of that plan
+    owner: int = 0
 
     @property
     def slots(self) -> list[str]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,16 +43,27 @@ class _Stage(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: Backend, plan: Plan, trial: bool = False, checks: Sequence[Check] = ()) -> None:
-        """Each of the `checks` is made as soon as its lengths are known. A `trial` ignores out-of-range indices."""
+    def __init__(
+        self,
+        backend: Backend,
+        plan: Plan,
+        trial: bool = False,
+        checks: Sequence[Check] = (),
+        clock: Array | None = None,
+    ) -> None:
+        """Each of the `checks` is made as soon as its lengths are known. A `trial` ignores out-of-range indices.
+
+        See `Backend.load` for the `clock`.
+        """
         self.plan, self._trial, self._stages = plan, trial, list[_Stage]()
         for number, (part, then) in enumerate(_stages(plan)):
             later = {dim for wait in plan.waits[number:] for dim in wait.dims}
             ready = [check for check in checks if not check.needs_any(later)]
             checks = [check for check in checks if check.needs_any(later)]
             nested = then.bodies if isinstance(then, Nested) else ()
-            bodies = [Runner(backend, body.plan, trial, body.checks) for body in nested]
-            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(_Binder(backend, part, trial, ready)), then, bodies))
+            bodies = [Runner(backend, body.plan, trial, body.checks, clock) for body in nested]
+            binder = _Binder(part, partial(backend.load, trial=trial, clock=clock), ready)
+            self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(binder), then, bodies))
 
     def bound(self, given: Given = ()) -> Bound:
         """The first stage, which is the whole plan unless that waits for a count."""
@@ -69,14 +81,25 @@ class Runner:
         arrays, _ = self._run_stages(inputs, offered, memory, given)
         return [arrays[slot.name] for slot in self.plan.outputs]
 
-    def timer(self, inputs: Sequence[Array], output_sets: Sequence[Sequence[Array]]) -> Callable[[int], float]:
-        """See `Executable.timer`. Runs alternate between `output_sets`, whose shapes must match these inputs."""
+    def timer(
+        self,
+        inputs: Sequence[Array],
+        output_sets: Sequence[Sequence[Array]],
+        copies: Iterator[Mapping[int, Array]] | None = None,
+    ) -> Callable[[int], float]:
+        """See `Executable.timer`. Runs alternate between `output_sets`, whose shapes must match these inputs.
+
+        In a plan of one stage, each run replaces some inputs, by position, with the next of the `copies`.
+        """
         plan, timers = self.plan, []
         held, stages = self._run_stages(inputs, {}, HOST, ()) if plan.counts else ({}, [self.bound()])
         names = [slot.name for slot in (*plan.inputs, *plan.outputs)]
         array_sets = [held | dict(zip(names, (*inputs, *outputs), strict=True)) for outputs in output_sets]
         for stage in stages:
-            timers.append(stage.executable.timer([_arguments(stage, arrays) for arrays in array_sets]))
+            calls: Iterator[list[Any]] = cycle([_arguments(stage, arrays) for arrays in array_sets])
+            if copies and not plan.counts:
+                calls = ([own.get(n, x) for n, x in enumerate(call)] for call, own in zip(calls, copies, strict=False))
+            timers.append(stage.executable.timer(calls))
         return timers[0] if len(timers) == 1 else lambda runs: sum(timer(runs) for timer in timers)
 
     def _run_stages(
@@ -184,19 +207,19 @@ def raise_fault(faults: Sequence[Array]) -> None:
         raise IndexRangeError.of(*faults[0][1:].tolist())
 
 
-def _load(backend: Backend, plan: Plan, trial: bool, chosen: tuple[Plan, ...]) -> tuple[Plan, Loaded]:
+def _load(load: Callable[[Plan], Loaded], plan: Plan, chosen: tuple[Plan, ...]) -> tuple[Plan, Loaded]:
     plan = with_choices(plan, chosen) if chosen else plan
-    return plan, backend.load(plan, trial)
+    return plan, load(plan)
 
 
 class _Binder:
     """Binds one stage to lengths."""
 
-    def __init__(self, backend: Backend, plan: Plan, trial: bool, checks: Sequence[Check]) -> None:
+    def __init__(self, plan: Plan, load: Callable[[Plan], Loaded], checks: Sequence[Check]) -> None:
         self._plan, self._checks, self._sizes = plan, checks, Evaluator()
         self._margins = self._sizes.places(check.margin for check in checks)
         self._shapes = [self._sizes.places(slot.shape) for slot in plan.outputs]
-        self._load = lru_cache(KEPT_SIZES)(partial(_load, backend, plan, trial))
+        self._load = lru_cache(KEPT_SIZES)(partial(_load, load, plan))
         if not plan.choices:
             self._load(())
 

@@ -13,7 +13,8 @@ import numpy as np
 import tuner
 from tuner import ops
 from tuner.tuning import open_run
-from tuner.tuning.jobs import Budget, Traced
+from tuner.tuning.programs.traced import Traced
+from tuner.tuning.terms import Budget
 
 
 def held(field: str = "VmRSS") -> int:

@@ -6,6 +6,7 @@ Four spaces are measured in depth. Every other workload gets a small sample, whi
 import argparse
 import csv
 import gzip
+import itertools
 import multiprocessing
 import os
 import random
@@ -24,13 +25,14 @@ from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import Plan
 from tuner.backends.targets import backend_for, resolve
+from tuner.frontends.programs import trace_inputs
 from tuner.frontends.text.workload_file import read_workloads
 from tuner.measure.inputs import random_array
 from tuner.measure.timing import Timer
+from tuner.passes.lowering import lower_with
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
-from tuner.tuning.jobs import Traced
 
 IN_DEPTH = ("unet-decoder-linear", "camera-down-linear", "photo-antialias-cubic", "where-attention-mask")
 _PASSES = ((1, 5), (1 / 4, 4), (1 / 16, 12), (1 / 64, 24))
@@ -42,9 +44,9 @@ def schedules() -> dict[str, Schedule]:
     """The workloads of the suite and of common models, by name."""
     device = backend_for(resolve("cpu", None)).device
     files = (Path(__file__).parents[1] / "benchmarks" / name for name in ("workloads.toml", "model_shapes.toml"))
-    programs = [Traced.of(call, call.inputs, call.name) for file in files for call in read_workloads(file)]
-    jobs = [job for program in programs for job in program.jobs(device)]
-    return {job.name: schedule_for(job.workload, device) for job in jobs}
+    calls = [call for file in files for call in read_workloads(file)]
+    steps = {call.name: lower_with(trace_inputs(call, call.inputs), device).steps[-1] for call in calls}
+    return {name: schedule_for(step.workload.at(Lengths()), device) for name, step in steps.items()}
 
 
 def draw(schedule: Schedule, count: int) -> list[Config]:
@@ -71,7 +73,7 @@ def measure(name: str, configs: list[Config]) -> list[float]:
     inputs = [random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs]
     outputs = [allocator(workload.output.shape, workload.output.dtype)() for _ in range(2)]
     runs = (Binding(plan, [Library(code, ["kernel"])], threads).at(Lengths()) for plan, code in built)
-    timers = [Timer(CpuExecutable(run).timer([[*inputs, y] for y in outputs])) for run in runs]
+    timers = [Timer(CpuExecutable(run).timer(itertools.cycle([[*inputs, y] for y in outputs]))) for run in runs]
     ratios: list[list[float]] = [[] for _ in configs]
     order, defaults = list(range(len(configs))), [timers[0].sample()]
     for share, passes in _PASSES:

@@ -18,7 +18,7 @@ from tuner.search.domains import Drawn, ListDomain
 from tuner.search.knobs import Knobs, Matrix, Points
 from tuner.search.model import CostModel, PriorTrials
 from tuner.search.study import Search
-from tuner.tuning.experience import HINTS, prior_from
+from tuner.tuning.kernels.experience import HINTS, prior_from
 
 _TRIALS = 50
 _RECORDS = 100

@@ -16,7 +16,8 @@ from tuner.database.log import write_log
 from tuner.database.sql.reader import Reader
 from tuner.frontends.text.workload_file import read_workloads
 from tuner.tuning import open_run
-from tuner.tuning.jobs import Budget, Traced
+from tuner.tuning.programs.traced import Traced
+from tuner.tuning.terms import Budget
 
 FILES = [
     Path(__file__).parents[1] / "benchmarks" / name for name in ("workloads.toml", "dense.toml", "model_shapes.toml")

@@ -1,12 +1,14 @@
 """What attention computes, and its error bounds."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.elementwise import Elementwise, Where
 from tuner.templates.operators.tolerances import Bounds, around, finite_magnitudes, may_overflow, unbounded_where
 from tuner.templates.operators.ufuncs import Ufunc
@@ -44,6 +46,10 @@ class Attention(Operator):
 
     def working_dtype(self, operand: str) -> str:
         return operand if operand == "bool" else self.accumulator
+
+    def multiply_adds(self, shapes: Sequence[Shape], result: Shape) -> Any:
+        depth, length = shapes[1][-2:]
+        return math.prod(result[:-1]) * length * (depth + result[-1])
 
     def adjusted(self, scores: T, others: Sequence[T], apply: Callable[[Elementwise, list[T]], T]) -> T:
         """Applies the steps. It works on arrays and on IR alike."""

@@ -35,6 +35,9 @@ class Contraction(Operator):
         factors = (widened(x.astype(self.accumulator, copy=False)) for x in operands)
         return self._products(*factors).astype(self.accumulator)
 
+    def multiply_adds(self, shapes: Sequence[Shape], result: Shape) -> Any:
+        return math.prod(result) * self._terms(shapes[0])
+
     def summation(self, shapes: Sequence[Shape]) -> Summation:
         return Summation(self._products, terms := self._terms(shapes[0]), terms + 2, self.accumulator)
 
@@ -64,6 +67,11 @@ class Conv(Contraction, Windowed):
 
     def _products(self, x: Array, w: Array) -> Array:
         groups, depth, window = self.groups, x.shape[1] // self.groups, self.window(x.shape)
+        if len(x) * window.pixels <= len(w) and not self.skips_padding:  # the weights outweigh a copy of each window
+            windows = np.stack([seen for _, seen in self.seen(x, 0)], 2)
+            columns = windows.reshape(len(x), groups, depth * window.taps, window.pixels)
+            total = w.reshape(groups, len(w) // groups, depth * window.taps) @ columns
+            return np.asarray(total).reshape(len(x), len(w), *window.results)
         by_tap = np.moveaxis(w.reshape(groups, -1, depth, *self.kernel), (0, 1, 2), (-3, -2, -1))
 
         def products(tap: Shape, seen: Array) -> Array:

@@ -12,7 +12,6 @@ from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert
 from tuner.backends.ir.grammar import BOOL, U8, Expr, Index, type_of
-from tuner.backends.ir.printer import format_kernel
 from tuner.backends.ir.sizes.symbols import Symbolic
 from tuner.backends.runtime.plan import Plan, Shape
 from tuner.errors import InvalidKernelError
@@ -22,8 +21,6 @@ from tuner.templates.fusion.output_map import map_output
 from tuner.templates.operators.custom import CustomTemplate
 from tuner.templates.scheduling.algorithm import Algorithm
 from tuner.templates.scheduling.space import Pick
-
-_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -104,13 +101,3 @@ class CustomAlgorithm(Algorithm[Any]):
         result = Writer.bind(output_map.after, self.outputs, axes(output))
         op.definition.schedule(k, knobs, Operand(output.shape, output.dtype, k, None, result), *sources)
         return self.finish(binder, [k.finish()])
-
-    def edits(self) -> list[str]:
-        """Adds the generated code of a few configs, which also reveals edits to functions that the template calls."""
-        space, texts = self.space, [repr(dict(self.space.knobs))]
-        for config in (space.default, *map(space.sample, range(_SAMPLES))):
-            try:
-                texts += map(format_kernel, self.lower(space.read(config)).kernels)
-            except InvalidKernelError as error:
-                texts.append(str(error))
-        return [*super().edits(), *texts]

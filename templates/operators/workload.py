@@ -62,6 +62,10 @@ class Operator:
         """Describes the operator as a sum of products, for operands of these shapes. None if it is not one."""
         return None
 
+    def multiply_adds(self, shapes: Sequence[Shape], result: Shape) -> Any:
+        """How many the direct algorithm does, for an operator whose speed they may limit."""
+        return 0
+
     def bounds(self, *operands: Array) -> Bounds | None:
         """The lowest and highest acceptable results, for an operator that may differ from its reference."""
         summation = self.summation([x.shape for x in operands])
@@ -187,6 +191,10 @@ class Workload:
         """The total size of the inputs and outputs. A count that it finds is taken as 1."""
         total = sum(slot.nbytes for slot in (*self.inputs, *self.outputs))
         return substituted(total, {self.count: 1}) if self.count else total
+
+    @property
+    def multiply_adds(self) -> Any:
+        return sum(n.op.multiply_adds([self.nodes[each].shape for each in n.operands], n.shape) for n in self.nodes)
 
     @cached_property
     def count(self) -> Dim | None:

@@ -8,6 +8,7 @@ from tuner.backends.runtime.device import Device
 from tuner.templates.operators.workload import COUNT, Workload
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.schedule import Configured, Schedule
+from tuner.templates.scheduling.space import Config
 
 
 def describer(schedule: Schedule) -> Callable[[Configured], list[float]]:
@@ -58,3 +59,13 @@ def _loop_features(loops: LoopFeatures, moved: float, device: Device) -> list[fl
         loops.tasks / device.threads,
         moved / loops.tasks,
     ]
+
+
+def estimated_seconds(schedule: Schedule, config: Config) -> float:
+    """An estimate from the loop nest, at a typical core's speed. It is good only for ranking kernels."""
+    return rough_seconds(schedule.workload, schedule.configured(config).loop_features().operations, schedule.device)
+
+
+def rough_seconds(workload: Workload, operations: float, device: Device) -> float:
+    nbytes = abs(int(workload.nbytes))  # a typical length that fails the program's checks can make a size negative
+    return round(1e-6 + (operations / 4e9 + nbytes / 4e10) / device.threads, 9)

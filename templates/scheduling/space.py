@@ -32,8 +32,8 @@ class Knob(NamedTuple):
 
     def nearest(self, wanted: object) -> Any:
         """The allowed value most like `wanted`: by ratio among numbers, else the default, else the first."""
-        if wanted in self.values and self.allowed(wanted):
-            return self.values[self.values.index(wanted)]
+        if wanted in self.values and self.allowed(found := self.values[self.values.index(wanted)]):
+            return found
         ranked: Iterable[Any] = (self.default, *self.values)
         if type(wanted) is int and type(self.values[0]) is int:
             ranked = sorted(self.values, key=lambda value: abs(math.log((value + 0.5) / (abs(wanted) + 0.5))))

@@ -1,13 +1,16 @@
 """The example in docs/templates.md, as a notebook would run it: with no source file."""
 
 import re
+import types
 
 import numpy as np
 import pytest
 
 import tuner
-from support import ROOT, forbid_compiling, noise
+from support import ROOT, forbid_compiling, made_up_run, noise, schedule_of, write
 from tuner import extend
+from tuner.api.fingerprint import fingerprint
+from tuner.backends.ir.builder import Builder
 
 BLUR, DIFFERENCE, SOFTSIGN = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "templates.md").read_text(), re.DOTALL)
 DEFINITIONS = BLUR[: BLUR.index("image = ")] + DIFFERENCE[: DIFFERENCE.index("difference = ")] + SOFTSIGN
@@ -56,6 +59,43 @@ def test_an_edit_never_lets_an_old_record_pass_as_tuned(db):
     ]:
         assert compiled(*edit).kernels[0].origin == "default", edit
         assert "its template version is" in compiled(*edit).explain()
+
+
+def test_a_record_serves_a_nearby_shape_until_the_template_is_edited(db):
+    blur, nearby = defined()["blur"], tuner.Spec((X.shape[0] + 3, X.shape[1]), X.dtype)
+    schedule = schedule_of(blur, X)
+    assert schedule.recorded_version == schedule_of(blur, nearby).recorded_version
+    write(db, made_up_run(schedule, winner={"lanes": 2}))
+    kernel = tuner.compile(blur, nearby, db=db).kernels[0]
+    assert (kernel.origin, kernel.config["lanes"]) == ("nearest", 2)
+    assert tuner.compile(defined("a + b + c", "a + (b + c)")["blur"], nearby, db=db).kernels[0].origin == "default"
+
+
+def test_a_helper_in_another_module_is_part_of_the_version_and_a_log_is_not():
+    helpers, log, seen = types.ModuleType("helpers"), [], {}
+
+    class Helped(extend.Elementwise):
+        def reference(self, x):
+            return x
+
+        def compute(self, k, x):
+            log.append(len(log))
+            seen[len(log)] = True
+            return helpers.scaled(x)
+
+    versions = []
+    for helpers.scaled in (lambda x: x * 1.0, lambda x: x * 1.0, lambda x: x * 1.0 + 0.0):
+        versions.append(fingerprint(Helped, skips_logs=True))
+        tuner.compile(Helped(), X)
+    assert versions[0] == versions[1] != versions[2]
+
+
+def test_an_accumulator_of_another_type_gets_a_clear_error():
+    k = Builder("sum")
+    total = k.variable(0.0)
+    k.assign(total, total + 1.0)
+    with pytest.raises(tuner.TunerError, match=r"variable of f32 cannot take a f64.*like="):
+        k.assign(total, extend.convert(total, extend.type_of("float64")))
 
 
 class Scaled(extend.Elementwise):

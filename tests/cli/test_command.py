@@ -6,10 +6,12 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import onnx
 import pytest
+from onnx import helper
 
 import tuner
-from support import QUICK_ON_BOTH, TUNE, eventually, query
+from support import QUICK_ON_BOTH, TUNE, eventually, made_up_run, query, schedule_of, write
 from tuner import ops
 
 WHERE = ["where", "bool:300x300", "float32:300x300", "float32:"]
@@ -19,15 +21,54 @@ WHERE = ["where", "bool:300x300", "float32:300x300", "float32:"]
 def test_run_list_and_show(tune, target):
     status, out, err = tune("run", *WHERE, "--trials", 3, "--target", target)
     assert status == 0
-    assert out.split()[:6] == ["Kernel", "Trials", "Failed", "Default", "Tuned", "Speed-up"]
+    assert out.split()[:8] == ["Id", "Uses", "Trials", "Failed", "Default", "Tuned", "Speed-up", "Kernel"]
+    assert out.splitlines()[-1].startswith("In all: ")
     assert err.startswith("Device: ")
-    assert "3 trials, best" in err
+    assert "kernel 1 of 1: where" in err
     listed = tune("list")[1].splitlines()[-1]
     assert "where bool:300x300 float32:300x300 float32: -> float32:300x300" in listed
     shown = tune("show", listed.split()[0])[1]
     assert '"lanes":' in shown
-    assert ("__kernel" if target == "opencl" else "define void @kernel") in shown
+    code = "__kernel" if target == "opencl" else "define void @kernel"
+    assert (code in shown, code in tune("show", "--code")[1], listed.split()[0] in out) == (False, True, True)
     assert "kernel where_kernel(" in tune("show", "where", "--ir")[1]
+
+
+def test_list_filters_sorts_and_fits_the_terminal(tune, db, monkeypatch):
+    for length, trials in ((5000, 2), (6000, 9), (7000, 4)):
+        write(db, made_up_run(schedule_of(abs, tuner.Spec((length, *[1] * 30), "float32")), trials))
+    listed = json.loads(tune("list", "--json", "--sort", "trials")[1])
+    assert [each["trials"] for each in listed] == [9, 4, 2]
+    assert [each["id"] for each in json.loads(tune("list", "--json", "--filter", "FLOAT32:7000")[1])] == [
+        listed[1]["id"]
+    ]
+    assert "match 'resize'" in tune("list", "--filter", "resize")[1]
+    assert tune("list", "--sort", "size")[0] == 2
+    _, out, err = tune("show", "absolute")
+    assert (all(each["id"] in out for each in listed), "Config" in out, "3 workloads match" in err) == (
+        True,
+        False,
+        True,
+    )
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "70")
+    assert max(map(len, tune("list")[1].splitlines())) == 70
+
+
+def test_a_models_rows_name_its_nodes(tune, tmp_path, monkeypatch):
+    nodes = [helper.make_node("Softmax", ["x"], ["p"], "head"), helper.make_node("CumSum", ["p", "a"], ["y"], "total")]
+    x, y = (helper.make_tensor_value_info(name, 1, ["rows", 50]) for name in "xy")
+    graph = helper.make_graph(nodes, "g", [x], [y], [helper.make_tensor("a", 7, [], [0])])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
+    monkeypatch.setattr("tuner.compiled.profiles._SECONDS", 0.01)
+    for words in (["run", "m.onnx", "--trials", 2], ["profile", "m.onnx"]):
+        status, out, _ = tune(*words, "--dim", "rows=7")
+        assert (status, "(head)" in out, "(total)" in out) == (0, True, True)
+    (profile,) = json.loads(tune("profile", "m.onnx", "--dim", "rows=7", "--json")[1])
+    assert (profile["name"], [k["nodes"] for k in profile["kernels"]]) == ("m, rows = 7", [["head"], ["total"]])
+    assert tune("report", "report.html")[0] == 0
+    page = (tmp_path / "report.html").read_text()
+    assert ("<h2>m.onnx</h2>" in page, page.count("untuned"), "<img" in page) == (True, 2, False)
 
 
 def test_a_workload_file_with_json_output(tune, tmp_path):
@@ -39,7 +80,7 @@ def test_a_workload_file_with_json_output(tune, tmp_path):
     status, out, _ = tune("run", path, "--trials", 4, "--json")
     kernels = json.loads(out)["kernels"]
     assert (status, [k["name"] for k in kernels]) == (0, ["[red]\x1b[2J'); --", "resize"])
-    assert list(kernels[0]) == ["name", "trials", "failed", "default_seconds", "best_seconds", "config"]
+    assert list(kernels[0])[:6] == ["name", "trials", "failed", "default_seconds", "best_seconds", "config"]
     assert "[red]\\x1b[2J'); --" in tune("list")[1]
 
 

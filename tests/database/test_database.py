@@ -36,7 +36,7 @@ def test_tune_record_and_compile(any_db, tune):
     (kernel,) = tuner.tune(abs, X, db=any_db, trials=3).kernels
     assert tuner.compile(abs, X, db=any_db, strict=True).kernels[0].config == kernel.config
     assert tune("list", "--db", any_db)[1].splitlines()[-1].split()[1] == "3"
-    assert "define void" in tune("show", "--db", any_db)[1]
+    assert "define void" in tune("show", "--code", "--db", any_db)[1]
 
 
 @pytest.mark.sweep(3)

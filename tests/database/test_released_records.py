@@ -14,7 +14,7 @@ from support import lowered, query, read
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import locate
 from tuner.templates.registry import schedule_for
-from tuner.tuning.experience import Experience
+from tuner.tuning.kernels.experience import Experience
 
 FOLDER = Path(__file__).with_name("released")
 OPTIONS = {"target": "cpu:x86-64-v2", "threads": 1}
@@ -40,7 +40,7 @@ def test_they_list_and_export_whole(records, tune):
     for record in written:
         record["task"]["device"]["model"] = BACKEND.device.model
     assert exported == written
-    assert "define void" in tune("show", "conv+relu")[1]
+    assert "define void" in tune("show", "conv+relu", "--code")[1]
 
 
 def test_kernels_whose_keys_have_changed_keep_their_configs(records):

@@ -8,7 +8,7 @@ from support import lowered, noise, query
 from tuner import ops
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.measure.answers import checks_for
+from tuner.measure.answers import Checks
 from tuner.templates.registry import schedule_for
 
 BANK, W = abs(noise((96, 40), seed=1)), noise((96, 40), seed=2)
@@ -20,9 +20,9 @@ def faults(program, inputs, kernel=None, seeds=(0,), target="cpu"):
     traced, backend = lowered(program, inputs), backend_for(resolve(target, 2))
     (step,), (other,) = traced.steps, lowered(kernel or program, inputs).steps
     values = {**dict(enumerate(inputs)), **traced.constants}
-    constants = [position for position, value in enumerate(step.reads) if value in traced.constants]
+    constants = {n: traced.constants[value] for n, value in enumerate(step.reads) if value in traced.constants}
     right, schedule = (schedule_for(each.workload, backend.device) for each in (step, other))
-    checks = checks_for(right, [values[n] for n in step.reads], np.random.default_rng(0), constants)
+    checks = Checks(right, [values[n] for n in step.reads], np.random.default_rng(0), constants)
     plans = [schedule.plan(schedule.space.sample(seed) if seed else None) for seed in seeds]
     return [check.fault(Runner(backend, plan, trial=True)) for plan in plans for check in checks[plan.algorithm]]
 
@@ -64,7 +64,9 @@ def test_constants_are_kept():
     traced = lowered(lambda x: ops.log(x @ BANK + 1e-6), [x := abs(noise((9, 96)))])
     ((workload, reads, *_),), rng = traced.steps, np.random.default_rng(0)
     given = [traced.constants.get(number, x) for number in reads]
-    checks = checks_for(schedule_for(workload, backend_for(resolve(None, 1)).device), given, rng, [1, 2])
+    checks = Checks(
+        schedule_for(workload, backend_for(resolve(None, 1)).device), given, rng, {1: given[1], 2: given[2]}
+    )
     given, drawn = (check.inputs for check in checks["contraction"][:2])
     assert [np.array_equal(a, b) for a, b in zip(given, drawn, strict=True)] == [False, True, True]
 

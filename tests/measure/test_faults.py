@@ -46,7 +46,7 @@ def sabotage(monkeypatch, faults):
         return dataclasses.replace(result, steps=(*(result.steps if chosen[key] else ()), Launch(k.finish())))
 
     monkeypatch.setattr(Schedule, "plan", plan)
-    monkeypatch.setattr("tuner.tuning.kernel.LEAST_TIMEOUT", 3)
+    monkeypatch.setattr("tuner.tuning.kernels.kernel.LEAST_TIMEOUT", 3)
     return chosen
 
 

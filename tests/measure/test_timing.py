@@ -39,7 +39,7 @@ def test_drift_cancels_and_clear_losers_are_dropped_early(monkeypatch):
 
 def test_a_play_off_is_not_decided_by_drift():
     clock = itertools.count()
-    heats = [time_heat([Drifting(seconds, clock) for seconds in (1, 1, 1.1, 0.9)], 999) for _ in range(3)]
+    heats = [time_heat([Drifting(seconds, clock).sample for seconds in (1, 1, 1.1, 0.9)], 999) for _ in range(3)]
     verdict = judge(heats, 0, None, cores=1)
     assert verdict.winner == 3
     assert verdict.seconds[3] / verdict.seconds[0] == pytest.approx(0.9, abs=0.04)

@@ -66,7 +66,7 @@ def test_a_network_agrees_with_onnx_runtime(target):
 @pytest.mark.slow
 def test_a_network_is_tuned_from_end_to_end(target, db):
     assert not any(k.failed for k in tuner.tune(network, IMAGES, target=target, db=db, trials=1).kernels)
-    assert {k.origin for k in tuner.compile(network, IMAGES, target=target, db=db).kernels} == {"tuned"}
+    assert all(k.seconds for k in tuner.compile(network, IMAGES, target=target, db=db, strict=True).kernels)
 
 
 def test_rounding_that_is_not_monotonic_after_a_layer_is_no_fault(db):
@@ -101,7 +101,7 @@ def test_explain_ranks_kernels_by_their_share(db):
     tuner.tune(program, x, trials=2, db=db)
     compiled = tuner.compile(program, x, db=db)
     times = sorted(((k.seconds, k.name) for k in compiled.kernels), reverse=True)
-    ranking = compiled.explain().partition("Share of the time:\n")[2].splitlines()
+    ranking = compiled.explain().splitlines()[4:6]
     expected = [[f"{seconds / (times[0][0] + times[1][0]):.1%}", f"{name},"] for seconds, name in times]
     assert [line.split()[:2] for line in ranking] == expected
 
@@ -139,3 +139,14 @@ def test_weights_that_are_shared_outlive_their_first_use():
     model, x, w = onnx.parser.parse_model(text), noise((3, 4)), noise((4, 4), seed=1)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name in ("w", "twin"))
     np.testing.assert_allclose(tuner.compile(model)(x), x @ w.T @ w.T @ w @ w @ w, atol=1e-5)
+
+
+def test_explain_lists_equal_kernels_once():
+    def program(x):
+        for _ in range(30):
+            x = ops.relu(x @ weights(16, 16))
+        return x
+
+    text = tuner.compile(program, noise((4, 16))).explain()
+    assert text.splitlines()[1] == "1 distinct. Their configs: 30 default"
+    assert (text.count("tile_rows") + text.count("tile_vectors") <= 2, "also kernel 2, 3, 4" in text) == (True, True)

@@ -207,3 +207,22 @@ def test_a_depthwise_convolution_of_a_large_image_fuses_into_the_next(target, tm
     for shape in [(1, 1), (2, 9), (37, 20)]:
         x = (noise((1, 8, *shape)) * 2).round()  # whole numbers sum exactly in any order
         assert_same_bits(tuner.load(tmp_path / "saved")(x) + 0, inverted_residual(x) + 0)
+
+
+def test_a_large_causal_mask_with_two_readers_is_not_stored():
+    def program(q, k, v):
+        rows = ops.arange(q.shape[-2])
+        mask = ops.where(rows[:, None] < rows, np.float32(-np.inf), np.float32(0))
+        return ops.where(mask.max(-1, keepdims=True) == -np.inf, 0, ops.softmax(scores(q, k) + mask)) @ v
+
+    steps = lowered(program, [tuner.Spec((1, 1, 4096, 8), "float32")] * 3).steps
+    assert max(output.nbytes for step in steps for output in step.workload.outputs) == 4096 * 8 * 4
+
+
+def test_attention_takes_a_mask_of_integers(target):
+    def program(q, k, v, keeps):
+        return ops.softmax(ops.where(keeps, scores(q, k), -1e9)) @ v
+
+    inputs = [Q, K, V, KEEPS * np.int64(1 << 40)]
+    assert anchors(program, inputs) == ["attention"]
+    np.testing.assert_allclose(tuner.compile(program, *inputs, target=target)(*inputs), program(*inputs), atol=1e-5)

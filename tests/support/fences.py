@@ -39,7 +39,7 @@ class Fenced:
     def __init__(self, target):
         self.cpu = backend_for(resolve(target, 1)).cpu
 
-    def load(self, plan, trial=False):
+    def load(self, plan, trial=False, clock=None):
         libraries = {
             each: Library(build_object(translate(each, self.cpu), self.cpu), ["kernel"]) for each in plan.kernels
         }

@@ -29,7 +29,7 @@ from tuner.database.sql.reader import Reader
 from tuner.database.sql.store import Store
 from tuner.errors import OpenLengthError
 from tuner.frontends.programs import trace_inputs
-from tuner.measure.answers import check_for, checks_for
+from tuner.measure.answers import Checks, check_for
 from tuner.measure.inputs import random_array
 from tuner.passes.lowering import lower_with
 from tuner.templates.evaluation import evaluate
@@ -163,7 +163,7 @@ def check_config(program, inputs, target, seed, *, is_open=False, device=None):
         is_fenced = target.startswith("cpu") and seed % 4 != 1
         assert check.fault(Runner(Fenced(target) if is_fenced else backend, plan, trial=True)) == "", config
         if seed % 3 == 0:  # tuning also checks each candidate on data of its own
-            for check in checks_for(schedule, None, np.random.default_rng(seed))[plan.algorithm]:
+            for check in Checks(schedule, None, np.random.default_rng(seed))[plan.algorithm]:
                 assert check.fault(Runner(backend, plan, trial=True)) == "", config
         if step is not traced.steps[-1]:
             found = evaluate(step.workload, operands)

@@ -14,7 +14,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import convert, zeros
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
-from tuner.measure.answers import checks_for
+from tuner.measure.answers import Checks
 from tuner.templates import registry
 from tuner.templates.contraction.meaning import Matmul
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
@@ -158,7 +158,7 @@ def test_a_neighbour_passes_on_its_algorithm(register, db):
 def test_an_algorithm_is_held_to_its_own_bounds(register, kind, passes):
     register(kind)
     schedule = schedule_of(layer, X, target=None)
-    checks, backend = checks_for(schedule, None, np.random.default_rng(0)), backend_for(resolve(None, None))
+    checks, backend = Checks(schedule, None, np.random.default_rng(0)), backend_for(resolve(None, None))
     runner = Runner(backend, schedule.plan(schedule.space.fit({"algorithm": "dots"})), trial=True)
     assert all(check.fault(runner) == "" for check in checks["dots"]) == passes
     widths = {name: np.ptp(own[0].answers[0], axis=0).max() for name, own in checks.items()}

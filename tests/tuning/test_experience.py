@@ -12,7 +12,7 @@ from tuner.database.location import locate
 from tuner.database.log import write_log
 from tuner.database.records import Task
 from tuner.templates.scheduling.cost_features import describer
-from tuner.tuning.experience import Experience
+from tuner.tuning.kernels.experience import Experience
 
 X = tuner.Spec((5000,), "float32")
 ODD = {"lanes": 4, "unroll": 4}

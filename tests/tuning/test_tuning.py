@@ -61,7 +61,7 @@ def test_search_ends_when_the_space_is_spent(db):
 
 def test_a_budget_in_seconds_ends_the_search_but_leaves_a_record(db):
     assert tuner.tune(upsample, X, db=db, trials=1000, seconds=1e-3).kernels[0].trials == 1
-    assert tuner.compile(upsample, X, db=db, strict=True).kernels[0].origin == "tuned"
+    assert tuner.compile(upsample, X, db=db, strict=True).kernels[0].origin == "default"
 
 
 def test_each_distinct_kernel_is_tuned_once_within_one_budget(db):
@@ -70,8 +70,9 @@ def test_each_distinct_kernel_is_tuned_once_within_one_budget(db):
         return y, upsample(b), ops.argwhere(abs(ops.resize(y, scales=(1, 1, 0.5)) - 0.5) < 0.1)
 
     result = tuner.tune(program, X, tuner.Spec(X.shape, X.dtype), db=db, trials=6)
-    assert [(k.trials, k.failed) for k in result.kernels] == [(2, 0)] * 3
-    assert [k.origin for k in tuner.compile(program, X, X, db=db, strict=True).kernels] == ["tuned"] * 4
+    assert sorted((k.trials, k.failed) for k in result.kernels) == [(1, 0), (1, 0), (4, 0)]
+    assert sorted(k.uses for k in result.kernels) == [1, 1, 2]
+    assert all(k.seconds for k in tuner.compile(program, X, X, db=db, strict=True).kernels)
 
 
 @pytest.mark.slow
@@ -117,7 +118,7 @@ def test_ops_on_arrays_use_records_and_do_not_query_for_each_call(db, monkeypatc
     monkeypatch.setattr(dispatch, "Compiled", lambda *a: made.append(tuner.Compiled(*a)) or made[-1])
     dispatch._with_open_lengths.cache_clear()
     upsample(X)
-    tuner.tune(upsample, X, trials=1)
+    tuner.tune(upsample, X, trials=2)
     upsample(X)
     monkeypatch.setattr("sqlite3.connect", None)
     upsample(X)

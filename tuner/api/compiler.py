@@ -1,9 +1,10 @@
 """`compile`: from a function to kernels, with the best recorded config for each."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from tuner.backends.ir.sizes.lengths import Lengths
+from tuner.backends.runtime.device import Device
 from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled
 from tuner.compiled.kernel import Kernel
@@ -15,10 +16,11 @@ from tuner.errors import ArgumentError, NotTunedError
 from tuner.frontends.programs import Outputs, Source, trace_inputs
 from tuner.graph.dims import Dims
 from tuner.passes.lowering import lower_with
+from tuner.passes.program import Program
 from tuner.templates.operators.workload import Workload
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.schedule import Schedule
-from tuner.templates.scheduling.space import Config
+from tuner.templates.scheduling.space import Config, Space
 from tuner.templates.variants import Variants, Wish
 
 Sizes = Sequence[tuple[Lengths, Workload | None]]
@@ -40,17 +42,22 @@ def compile(
     """Compiles a function over `ops`, or a model, for the shapes and dtypes of `inputs`. It never searches.
 
     Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
-    the nearest record, else its default; with `strict=True` those last two are an error. `configs` forces one
+    the nearest record, else its default; with `strict=True` a kernel without a record is an error. `configs` forces one
     config for each kernel. A config that `db` records as wrong on this device is never used. `dims` maps the
     name of an open length to its value, or to a `Dim` that describes it. `outputs` names the results to
     compute, which in a model may be any of its values.
     """
-    where = resolve(target, threads)
-    lowered = lower_with(trace_inputs(program, inputs, dims, outputs), backend_for(where).device, {"casts": casts})
-    steps = lowered.steps
-    if configs is not None and not (isinstance(configs, list | tuple) and len(configs) == len(steps)):
-        raise ArgumentError(f"configs must be a list of {len(steps)}, one config for each kernel")
+    where, graph = resolve(target, threads), trace_inputs(program, inputs, dims, outputs)
+    device = backend_for(where).device
+    lowered = lower_with(graph, device, {"casts": casts})
     with Lookup(locate(db), strict and configs is None) as lookup:
+        if choices := lookup.lowering(lowered, device):
+            tuned = lower_with(graph, device, {**choices, "casts": casts})
+            lowered = tuned if configs is None or _suit(configs, tuned, device) else lowered
+        del graph  # it holds the weights, which packing frees one by one
+        steps = lowered.steps
+        if configs is not None and not (isinstance(configs, list | tuple) and len(configs) == len(steps)):
+            raise ArgumentError(f"configs must be a list of {len(steps)}, one config for each kernel")
         if configs is None:
             # A network repeats its layers, and equal ones share their code.
             firsts = {step.workload: step for step in steps}
@@ -60,6 +67,13 @@ def compile(
             pairs = zip(steps, configs, strict=True)
             kernels = [_given(lookup, step.workload, lowered.tunable(step), where, config) for step, config in pairs]
     return Compiled(with_packed_weights(lowered, kernels), kernels, where)
+
+
+def _suit(configs: object, program: Program, device: Device) -> bool:
+    """Whether the configs are for this lowering of a program."""
+    spaces = (Variants(s.workload, device, [Wish(program.tunable(s)[0][0])]).schedule().space for s in program.steps)
+    is_list = isinstance(configs, list | tuple) and len(configs) == len(program.steps)
+    return is_list and all(map(Space.__contains__, spaces, cast(Sequence[object], configs)))
 
 
 def _chosen(lookup: Lookup, workload: Workload, sizes: Sizes, where: Target, strict: bool) -> Kernel:
@@ -76,7 +90,7 @@ def _chosen(lookup: Lookup, workload: Workload, sizes: Sizes, where: Target, str
 
 def _choose(lookup: Lookup, schedule: Schedule, strict: bool) -> Choice:
     workload, choice = schedule.workload, lookup.choose(schedule, exact=strict)
-    if strict and choice.origin == "default" and 0 not in workload.output.shape:
+    if strict and choice.origin == "default" and choice.seconds is None and 0 not in workload.output.shape:
         raise NotTunedError(
             f"{lookup.location} has no record of {workload} on {schedule.device}"
             f"{''.join(f' ({note})' for note in choice.notes)}; "

@@ -39,8 +39,7 @@ class _Definition:
         """The operator's fields. The instance's attributes are its parameters, copied so that later edits are safe."""
         kept = copy.deepcopy(self)
         parameters = " ".join(f"{name}={_parameter_text(value)}" for name, value in sorted(vars(kept).items()))
-        # A list or dict that the code refers to may be a log. If it is a table, its edits show in the generated code.
-        code = fingerprint(type(self), skipped=(list, dict, set))
+        code = fingerprint(type(self), skips_logs=True)
         return type(self).__name__, parameters, code, fingerprint(type(self)), kept
 
 

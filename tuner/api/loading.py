@@ -225,9 +225,8 @@ class _Archive:
         if (key := (signature, launch.source, launch.code)) not in self._kernels:  # a network repeats its layers
             code = self.read(launch.code) if self._has_binaries else b""
             self._kernels[key] = Prebuilt(signature, self.text(launch.source), code)
-        return Launch(
-            self._kernels[key], dict(zip(signature.buffers, launch.slots, strict=True)), self.size(launch.when)
-        )
+        renamed = dict(zip(signature.buffers, launch.slots, strict=True))
+        return Launch(self._kernels[key], renamed, self.size(launch.when), launch.owner)
 
     def slots(self, slots: list[manifest.Slot]) -> tuple[Slot, ...]:
         return tuple(Slot(each.name, tuple(map(self.size, each.shape)), each.dtype) for each in slots)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -61,8 +62,10 @@ def run(
     Example: tune run resize float32:1x64x128x128 sizes=256,256 axes=2,3 mode=linear
     """
     started = time.monotonic()
+    if sys.stderr.isatty() or (what.lower().endswith((".onnx", ".pb")) and Path(what).is_file()):
+        display.note(f"Reading {what}")
     from tuner.cli.search import search
-    from tuner.tuning.jobs import Budget
+    from tuner.tuning.terms import Budget
 
     with search(
         what, words or [], dims or [], Budget(trials, seconds, seed, sampler, started), target, threads, db, cluster
@@ -103,7 +106,7 @@ def build(
     build.check(what, output, save, target, db)
     if trials is not None or seconds is not None:
         from tuner.cli.search import search
-        from tuner.tuning.jobs import Budget
+        from tuner.tuning.terms import Budget
 
         with search(
             what, words or [], dims or [], Budget(trials, seconds, seed, sampler), target, threads, db, cluster
@@ -114,20 +117,51 @@ def build(
         print(line)
 
 
+@app.command()
+def profile(
+    what: What,
+    words: Words = None,
+    dims: Dims = None,
+    target: Target = None,
+    threads: Threads = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Time each kernel of what `run` takes, in real runs with the best recorded schedules.
+
+    Example: tune profile model.onnx --dim batch=1
+    """
+    from tuner.cli.profiling import profiles
+
+    found = profiles(what, words or [], dims or [], target=target, threads=threads, db=db)
+    if as_json:
+        print(json.dumps([{"name": name, "seconds": each.seconds, **dataclasses.asdict(each)} for name, each in found]))
+    else:
+        display.texts([line for name, each in found for line in (f"{name}:", *str(each).splitlines())])
+
+
 @app.command("list")
-def list_workloads(db: Db = None) -> None:
+def list_workloads(
+    text: Annotated[
+        str, typer.Option("--filter", help="Only those whose id, name, shapes or device have this text.")
+    ] = "",
+    sort: Annotated[str, typer.Option(help=f"{', '.join(records.ORDERS)}.")] = "oldest",
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
     """List the recorded workloads, with their best times."""
-    records.list_workloads(db)
+    records.list_workloads(db, text, sort, as_json)
 
 
 @app.command()
 def show(
     workload: Annotated[str, typer.Argument(help="An id or a name from `tune list`. Default: the newest.")] = "",
     db: Db = None,
-    ir: Annotated[bool, typer.Option("--ir", help="Print the kernel IR, not LLVM IR or OpenCL C.")] = False,
+    code: Annotated[bool, typer.Option("--code", help="Also print its LLVM IR or OpenCL C.")] = False,
+    ir: Annotated[bool, typer.Option("--ir", help="Also print its kernel IR.")] = False,
 ) -> None:
-    """Show a workload's best config and its generated code."""
-    records.show(workload, db, ir)
+    """Show a workload's best config."""
+    records.show(workload, db, code, ir)
 
 
 @app.command()

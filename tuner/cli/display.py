@@ -1,23 +1,25 @@
 """What the commands print. Results go to standard output, and everything else to standard error."""
 
 import logging
+import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
 from tuner.backends.cpu.host import NAMED_CPUS
 from tuner.backends.targets import backend_for, resolve
-from tuner.compiled.explanation import format_seconds
+from tuner.compiled.explanation import format_seconds, some_names
 from tuner.database.location import without_secrets
+from tuner.progress import progress_bar
 
 if TYPE_CHECKING:
-    from tuner.tuning import allocation
-    from tuner.tuning.jobs import Result
+    from tuner.tuning.terms import Progress, Result
 
 _PIPED_WIDTH = 400
 """The width used without a terminal, large enough that each row stays on one line."""
@@ -50,12 +52,30 @@ class NoteHandler(logging.Handler):
         note(record.getMessage())
 
 
-def columns(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints rows of an id, numbers and a text of any length. Unlike `table`, it is fast for thousands of rows."""
+def columns(heads: Sequence[str], rows: Iterable[Sequence[object]], wraps: bool = False) -> None:
+    """Prints rows of an id, numbers and a text of any length. Unlike `table`, it is fast for thousands of rows.
+
+    In a terminal, a text that does not fit is cut short, or `wraps` onto indented lines.
+    """
     lines = [heads, *([printable(str(cell)) for cell in row] for row in rows)]
     first, *widths = (max(len(line[column]) for line in lines) for column in range(len(heads) - 1))
-    for name, *numbers, text in lines:
-        print(name.ljust(first), *map(str.rjust, numbers, widths), text, sep="  ")
+    texts(
+        ("  ".join([name.ljust(first), *map(str.rjust, numbers, widths), text]) for name, *numbers, text in lines),
+        wraps,
+    )
+
+
+def texts(lines: Iterable[str], wraps: bool = True) -> None:
+    console = _console()
+    width = console.width if console.is_terminal else sys.maxsize
+    for line in map(printable, lines):
+        if cell_len(line) > width:
+            line = line.replace("float32:", "")  # most of the shapes have it
+        if cell_len(line) > width and wraps:
+            line = textwrap.fill(line, width, subsequent_indent=" " * 10, break_on_hyphens=False)
+        elif cell_len(line) > width:
+            line = set_cell_size(line, width - 3) + "..."
+        print(line)
 
 
 def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -77,27 +97,33 @@ def times(default: float | None, best: float | None) -> tuple[str, str, str]:
 
 
 def results(result: "Result") -> None:
-    rows = [(k.name, k.trials, k.failed, *times(k.default_seconds, k.best_seconds)) for k in result.kernels]
-    table(["Kernel"], ["Trials", "Failed", "Default", "Tuned", "Speed-up"], rows)
+    """The kernels by falling time, then the whole program."""
+    rows = []
+    for k in sorted(result.kernels, key=lambda k: -k.uses * (k.default_seconds or k.best_seconds or 0)):
+        default, best, speed_up = times(k.default_seconds, k.best_seconds)
+        speed_up = "failed" if k.error else speed_up if k.is_searched else "untuned"
+        label = k.description if k.description.startswith(f"{k.name} ") else f"{k.name}: {k.description}"
+        rows.append((k.id, k.uses, k.trials, k.failed, default, best, speed_up, some_names(k.nodes), label))
+    heads = ["Id", "Uses", "Trials", "Failed", "Default", "Tuned", "Speed-up"]
+    columns([*heads, "Kernel"], [(*row[:-2], row[-1] + f" ({row[-2]})" * bool(row[-2])) for row in rows], wraps=True)
+    if result.default_seconds and result.best_seconds:
+        print("In all: {} by default, {} tuned, {}".format(*times(result.default_seconds, result.best_seconds)))
+    if result.advice:
+        note(result.advice)
 
 
 @contextmanager
-def progress() -> Iterator[Callable[["allocation.Progress"], None]]:
-    # Drawn between trials only: a thread that redrew it would disturb the timing.
-    bar = Progress(
-        BarColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=_console(stderr=True),
-        auto_refresh=False,
-    )
-    task = bar.add_task("", total=1)
+def progress() -> Iterator[Callable[["Progress"], None]]:
+    """A bar in a terminal. Anywhere else, a line when a stage first comes."""
+    console, seen = _console(stderr=True), set[str]()
+    with progress_bar(console) as update:
 
-    def report(state: "allocation.Progress") -> None:
-        status = f"{printable(state.name)}: {state.trials} trials, best {format_seconds(state.best_seconds)}"
-        bar.update(task, completed=state.done, description=status, refresh=True)
+        def report(state: "Progress") -> None:
+            update(state.done, printable(", ".join(filter(None, (state.stage, state.detail)))))
+            if not console.is_terminal and state.stage not in seen:
+                seen.add(state.stage)
+                note(state.stage)
 
-    with bar:
         yield report
 
 

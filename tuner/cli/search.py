@@ -7,7 +7,8 @@ from tuner.cli import display
 from tuner.cli.programs import for_each
 from tuner.errors import ArgumentError, DatabaseError
 from tuner.tuning import open_run
-from tuner.tuning.jobs import Budget, Result, Traced
+from tuner.tuning.programs.traced import Traced
+from tuner.tuning.terms import Budget, Result
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def search(
     db: str | None,
     cluster: str | None = None,
 ) -> Iterator[Result]:
-    """Tunes and yields the result. Records that missed the database raise only after the caller has shown it."""
+    """Tunes and yields the result. Errors of single kernels and of the database raise once the caller has shown it."""
     programs = for_each(
         what, words, dims, lambda given: Traced.of(given.program, given.inputs, given.label, given.dims)
     )
@@ -34,5 +35,6 @@ def search(
         with display.progress() as show_progress:
             result = tuning.tune(programs, show_progress)
     yield result
+    result.raise_errors()
     if unsaved := tuning.recorder.unsaved:
         raise DatabaseError(f"some records did not reach the database; add them with `tune import {unsaved}`")

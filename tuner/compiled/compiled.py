@@ -1,10 +1,11 @@
 """A compiled program, and the checks on what it is called with."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +25,9 @@ from tuner.compiled.linking import linked
 from tuner.errors import ArgumentError, ArgumentTypeError, DeviceError
 from tuner.graph.spec import NUMBERS, Spec
 from tuner.passes.program import Program
+
+if TYPE_CHECKING:
+    from tuner.compiled.profiles import Profile
 
 
 class Compiled:
@@ -59,7 +63,7 @@ class Compiled:
 
     def _direct_for(self, given: Given) -> Callable[..., Any]:
         assert self._runner
-        program, (_, reads, writes) = self._program, self._part
+        program, (_, reads, writes, _) = self._program, self._part
         order = [writes.index(number) for number, _ in program.results] if program.returns_tuple else None
         if self._part.plan.waits:
             call = _staged_call(self._runner, given, order)
@@ -162,8 +166,27 @@ class Compiled:
         return self._program.result_names or [f"output {n}" for n in range(len(self._program.results))]
 
     def explain(self) -> str:
-        """Lists each kernel's operators, its schedule and that schedule's origin, then each one's share of the time."""
+        """A summary, the kernels' shares of the time, then each one's operators, config and that config's origin."""
         return explain(self.kernels, self._part.plan.temporaries, self._where)
+
+    def profile(self, *arrays: Any) -> "Profile":
+        """Times each kernel in real runs on these arrays, for about a second. The result prints as a table."""
+        from tuner.compiled.profiles import profiled
+
+        if any(launch.owner < 0 for launch in self._part.plan.launches) and len(self.kernels) > 1:
+            raise ArgumentError("release 0.1.0 saved this program without what a profile needs; save it again")
+        given = [x.get() if is_on_device(x) else np.ascontiguousarray(x) if _is_view(x) else x for x in arrays]
+        self._call_checked(given, None)
+        timed, clock = copy.copy(self), np.zeros(len(self.kernels), np.int64)
+        timed._runner = Runner(self._backend, self._part.plan, checks=self._program.checks, clock=clock)
+        return profiled(
+            lambda: timed._call_checked(given, None), clock, self.kernels, self._program, given, self._backend
+        )
+
+    def __copy__(self) -> "Compiled":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes its code and constants as one file, for `tuner.load`."""
@@ -232,7 +255,7 @@ class Compiled:
 
         A result is written straight into the array that is offered for it, if that fits and nothing can fail later.
         """
-        program, (plan, reads, writes), runner = self._program, self._part, self._runner
+        program, (plan, reads, writes, _), runner = self._program, self._part, self._runner
         assert runner
         program.check_values(lambda position: memory.fetch(arguments[position]))
         values = {**dict(enumerate(arguments)), **program.constants}
@@ -268,7 +291,7 @@ class Compiled:
     @cached_property
     def _counted(self) -> set[int]:
         """The values that hold the positions of an argwhere, which the launch after a count writes."""
-        plan, _, writes = self._part
+        plan, _, writes, _ = self._part
         pairs = [(a, b) for a, b in pairwise(plan.steps) if isinstance(a, BindCount) and isinstance(b, Launch)]
         outputs = zip(writes, plan.outputs, strict=True)
         return {
@@ -277,6 +300,10 @@ class Compiled:
             for count, launch in pairs
             if count.slot in launch.slots and slot.name in launch.slots
         }
+
+
+def _is_view(array: object) -> bool:
+    return isinstance(array, np.ndarray) and not array.flags.c_contiguous
 
 
 def _direct_call(stage: Bound, order: Sequence[int] | None) -> Callable[..., Any]:

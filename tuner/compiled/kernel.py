@@ -22,6 +22,7 @@ from tuner.templates.operators.views import Reshape
 from tuner.templates.operators.workload import Workload
 from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.algorithm import Packing
+from tuner.templates.scheduling.cost_features import estimated_seconds, rough_seconds
 from tuner.templates.scheduling.space import ALGORITHM, Config, Space
 from tuner.templates.variants import Variants, Wish
 
@@ -81,13 +82,11 @@ class Kernel:
 
     @cached_property
     def estimated_seconds(self) -> float:
-        """An estimate from the loop nest, at a typical core's speed. It is good only for ranking kernels."""
-        workload, operations = self.workload.at(self.wishes[0].lengths), 0.0
-        if self._choice.is_tunable:
-            schedule = schedule_for(workload, self.backend.device)
-            operations = schedule.configured(schedule.space.fit(self.config)).loop_features().operations
-        nbytes = abs(int(workload.nbytes))  # a typical length that fails the program's checks can make a size negative
-        return round(1e-6 + (operations / 4e9 + nbytes / 4e10) / self.backend.device.threads, 9)
+        workload, device = self.workload.at(self.wishes[0].lengths), self.backend.device
+        if not self._choice.is_tunable:
+            return rough_seconds(workload, 0, device)
+        schedule = schedule_for(workload, device)
+        return estimated_seconds(schedule, schedule.space.fit(self.config))
 
     @cached_property
     def space(self) -> Space[Any]:

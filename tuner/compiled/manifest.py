@@ -58,6 +58,7 @@ class Launch(Struct, tag="launch"):
     scratch: list[tuple[Size, Literal["scratch", "local"]]]  # in bytes
     grid: list[tuple[Size, Count | None]]  # each axis's extent and work-group size
     when: Size = 1
+    owner: int = -1  # its position among the kernels, which format 1 lacks
 
 
 class BindCount(Struct, tag="count"):

@@ -188,4 +188,5 @@ class _Archive:
             ],
             grid=[(self.size(extent), group) for extent, group in signature.grid],
             when=self.size(launch.when),
+            owner=launch.owner,
         )

@@ -4,13 +4,15 @@ from contextlib import suppress
 
 from tuner.backends.ir.printer import format_kernel
 from tuner.backends.targets import backend_for, resolve
-from tuner.database.records import Identity, Record
+from tuner.database.records import MINIMIZE, PROGRAM, Identity, Record
 from tuner.errors import TunerError
 
 
 def code_of(record: Record, as_ir: bool = False) -> str:
     """LLVM IR or OpenCL C where this machine has the record's device, else the kernel IR, else why there is none."""
     task, backend = record.task, None
+    if task.template in (PROGRAM, MINIMIZE):
+        return "No code: this is not a kernel of ours."
     with suppress(TunerError):
         here = backend_for(resolve(record.run.target, task.device.threads if task.device.backend == "cpu" else 1))
         backend = here if Identity.of(here.device) == task.device else None

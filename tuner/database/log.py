@@ -6,7 +6,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -78,7 +78,7 @@ class _Line(_Format, omit_defaults=True):
     run: _Run
     time: _Time
     phase: Phase
-    config: dict[str, int | bool | str]
+    config: Mapping[str, int | float | bool | str]
     status: Status
     seconds: _Seconds | None = None
     default_seconds: _Seconds | None = None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -10,7 +11,7 @@ import msgspec
 
 from tuner.backends.runtime.device import Device, device_name
 from tuner.database.earlier_keys import current_nodes
-from tuner.templates.operators.workload import digest
+from tuner.templates.operators.workload import Workload, digest
 from tuner.templates.registry import schedule_for, workload_from_json
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
@@ -18,6 +19,8 @@ from tuner.templates.scheduling.space import Config
 Phase = Literal["winner", "playoff", "search"]
 Status = Literal["ok", "wrong", "error", "crashed", "timeout"]
 
+PROGRAM, MINIMIZE = "program", "minimize"
+"""The templates of the tasks that are not kernels."""
 PHASES: tuple[Phase, ...] = get_args(Phase)
 _CHECK_VERSION = 2
 """The version of the correctness check. Version 1 rejected some correct kernels, and its records name no version."""
@@ -56,7 +59,7 @@ class Task:
 
     @classmethod
     def of(cls, schedule: Schedule, name: str | None = None) -> Self:
-        workload, described = schedule.workload, dataclasses.asdict(schedule.device)
+        workload = schedule.workload
         return cls(
             workload.key,
             Identity.of(schedule.device),
@@ -66,8 +69,19 @@ class Task:
             str(workload),
             workload.structure,
             json.dumps(workload.to_json()),
-            json.dumps({field: value for field, value in described.items() if field not in Identity._fields}),
+            _traits(schedule.device),
         )
+
+    @classmethod
+    def of_whole(cls, template: str, fields: Mapping[str, Any], device: Device, name: str, description: str) -> Self:
+        """A task that is no kernel of ours: a whole program, or a user's own search. The `fields` identify it."""
+        nodes = [{"op": template, "operands": [], "shape": [], "dtype": "", "fields": fields}]
+        key = digest(nodes)
+        return cls(key, Identity.of(device), template, 1, name, description, key, json.dumps(nodes), _traits(device))
+
+    @property
+    def id(self) -> str:
+        return self.key[:8]
 
     @property
     def is_named(self) -> bool:
@@ -88,19 +102,25 @@ class Task:
     def with_threads(self, threads: int) -> Self:
         return dataclasses.replace(self, device=self.device._replace(threads=threads))
 
-    def schedule(self, like: Device | None = None) -> Schedule | None:
+    def schedule(self, like: Device | None = None, custom: Workload | None = None) -> Schedule | None:
         """Today's schedule for the workload on its device, if this release can make one.
 
-        If the record does not describe its device, the traits of `like` are used.
+        If the record does not describe its device, the traits of `like` are used. A record holds no user's
+        code, so such operators are taken from the workload `custom`.
         """
         try:
             traits = json.loads(self.traits) if self.traits else msgspec.to_builtins(like)
             device = msgspec.convert({**traits, **self.device._asdict()}, Device)
-            schedule = schedule_for(workload_from_json(json.loads(self.current.nodes)), device)
+            schedule = schedule_for(workload_from_json(json.loads(self.current.nodes), custom), device)
             schedule.space.default  # noqa: B018
         except Exception:  # records are data: the operator may be unknown here, and any field may be nonsense
             return None
         return schedule if schedule.template == self.template else None
+
+
+def _traits(device: Device) -> str:
+    described = dataclasses.asdict(device)
+    return json.dumps({field: value for field, value in described.items() if field not in Identity._fields})
 
 
 @lru_cache(maxsize=4096)
@@ -147,6 +167,12 @@ class Record(NamedTuple):
     @property
     def speed_up(self) -> float | None:
         return self.default_seconds / self.seconds if self.default_seconds and self.seconds else None
+
+
+def is_default_only(record: Record, schedule: Schedule | None) -> bool:
+    """Whether the record is a winner that met no other config. It then has no default's time beside its own."""
+    is_alone = record.phase == "winner" and record.default_seconds is None
+    return is_alone and schedule is not None and record.config == schedule.space.default
 
 
 def export_order(record: Record) -> tuple[Task, int, datetime]:

@@ -40,6 +40,8 @@ class Nodes(list[Node]):
         self.folds = folds
         self.constants: dict[int, Array] = {}
         self.fixed: set[int] = set()  # the nodes that depend on no argument and no open length
+        self.names: dict[int, str] = {}  # of the model's nodes that they come from
+        self.current_name = ""  # for the nodes that are added next
         self._read, self._released = set[int](), set[int]()
         self._numbers: dict[object, int] = {}
         self._leases: WeakValueDictionary[int, Lease] = WeakValueDictionary()
@@ -49,7 +51,7 @@ class Nodes(list[Node]):
         """A copy to append to. It shares the constants' arrays, and merges no new node with an old one."""
         copy = Nodes(self.folds)
         copy += self
-        copy.constants, copy.fixed = dict(self.constants), set(self.fixed)
+        copy.constants, copy.fixed, copy.names = dict(self.constants), set(self.fixed), self.names
         return copy
 
     def readers(self, live: Iterable[int]) -> defaultdict[int, list[int]]:
@@ -106,7 +108,7 @@ class Nodes(list[Node]):
             else:
                 if len(self) - len(self.constants) >= MAX_NODES:
                     raise ArgumentError(f"the program has over {MAX_NODES:,} operations, which is the limit; split it")
-                self._numbers[key] = len(self)
+                self._numbers[key], self.names[len(self)] = len(self), self.current_name
                 self.fixed.update([len(self)] * is_fixed)
                 self._read.update(operands)
                 self.append(node)

@@ -1,6 +1,7 @@
 """The answers that a candidate must give."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,25 +24,43 @@ class _Case(NamedTuple):
     answers: Sequence[Answer]
 
 
-def checks_for(
-    schedule: Schedule, given: Sequence[Array] | None, rng: np.random.Generator, constants: Collection[int] = ()
-) -> dict[str, list[Check]]:
-    """The checks that a candidate must pass, for each algorithm. The first check's inputs are also used for timing.
+class Checks:
+    """The checks that a candidate must pass, by algorithm. The first check's inputs are also used for timing.
 
-    The user's data comes first, with constant inputs at the positions in `constants`. It may be too uniform to show a
-    fault, so random data is checked too. A sum's worst-case error bound would hide a lost term or lost precision, so
-    on random data a bound on its typical error is used, and it is also checked on data that it sums exactly. A
-    maximum or a minimum is also checked on data that has its extreme at the ends. An algorithm
-    that has error bounds of its own gets those on all data.
+    The user's data comes first, if it is `given`. It may be too uniform to show a fault, so random data is checked too,
+    with the program's `constants` in their positions. A sum's worst-case error bound would hide a lost term or lost
+    precision, so on random data a bound on its typical error is used, and it is also checked on data that it sums
+    exactly. A maximum or a minimum is also checked on data that has its extreme at the ends. An algorithm that has
+    error bounds of its own gets those on all data. They are computed when it is first asked for.
     """
-    workload, kept = schedule.workload, {position: given[position] for position in constants} if given else {}
-    inputs = random_inputs(workload, rng, kept)
-    cases = [] if given is None else [_case(workload, given)]
-    cases.append(_case(workload, inputs, has_random_signs=signs_input(workload, kept) is not None))
-    cases += filter(None, [_exact_case(workload, inputs, rng)])
-    if needles := needle_inputs(workload, inputs):
-        cases.append(_case(workload, needles))
-    return {name: [_check(algorithm, case) for case in cases] for name, algorithm in schedule.algorithms.items()}
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        given: Sequence[Array] | None,
+        rng: np.random.Generator,
+        constants: Mapping[int, Array] = {},
+    ) -> None:
+        workload, self._algorithms = schedule.workload, schedule.algorithms
+        inputs = random_inputs(workload, rng, constants)
+        self._cases = [] if given is None else [_case(workload, given)]
+        self._cases.append(_case(workload, inputs, has_random_signs=signs_input(workload, constants) is not None))
+        self._cases += filter(None, [_exact_case(workload, inputs, rng)])
+        if needles := needle_inputs(workload, inputs):
+            self._cases.append(_case(workload, needles))
+        self.made: dict[str, list[Check]] = {}
+
+    def __getitem__(self, algorithm: str) -> list[Check]:
+        if algorithm not in self.made:
+            self.made[algorithm] = [_check(self._algorithms[algorithm], case) for case in self._cases]
+        return self.made[algorithm]
+
+    @property
+    def nbytes(self) -> int:
+        checks = [check for own in self.made.values() for check in own]
+        arrays = [x for check in checks for x in chain(check.inputs, *check.answers) if x is not None]
+        arrays += [x for case in self._cases for x in case.values]
+        return sum({id(array): array.nbytes for array in arrays}.values())
 
 
 def check_for(algorithm: Algorithm[Any], inputs: Sequence[Array]) -> Check:

@@ -3,7 +3,7 @@
 import logging
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -14,6 +14,7 @@ from tuner.backends.runtime.device import Device
 from tuner.backends.runtime.plan import Plan
 from tuner.errors import ArgumentError, ClusterError
 from tuner.measure import remote
+from tuner.measure.races import Race, Raced
 from tuner.measure.supervisor import Played
 from tuner.measure.worker import Measure, Outcome, Setup
 
@@ -99,10 +100,10 @@ class Cluster:
         with self._scheduler():
             return self._client.submit(function, *arguments, workers=[worker], pure=False)
 
-    def send(self, worker: str, setup: Setup) -> Any:
+    def send(self, worker: str, data: Setup | Race) -> Any:
         """A future that holds the data on a worker."""
         try:
-            sent = self._client.scatter(pickle.dumps(setup), [worker], hash=False, timeout=_SCHEDULER_SECONDS)
+            sent = self._client.scatter(pickle.dumps(data), [worker], hash=False, timeout=_SCHEDULER_SECONDS)
         except Exception as error:
             raise self._lose(worker, error) from None
         return self.submit(worker, pickle.loads, sent)
@@ -155,6 +156,9 @@ class ClusterBench:
     def turn(self, deadline: float) -> AbstractContextManager[None]:
         return nullcontext()  # each worker takes the device lock on its own machine
 
+    def build(self, plans: Iterable[Plan], trial: bool, timeout: float, deadline: float) -> list[Plan]:
+        return list(plans)  # each worker compiles what it measures
+
     def _start(self, worker: str, setup: Setup, method: str, *arguments: Any) -> Any:
         if self._sent.get(worker, ("",))[0] != setup.token:
             self._sent[worker] = setup.token, self._cluster.send(worker, setup)
@@ -163,7 +167,9 @@ class ClusterBench:
             worker, partial(remote.call, self._cluster.target, method, arguments), self._sent[worker][1]
         )
 
-    def measure(self, setup: Setup, requests: Sequence[Measure], timeout: float) -> list[Outcome | None]:
+    def measure(
+        self, setup: Setup, requests: Sequence[Measure], timeout: float, deadline: float
+    ) -> list[Outcome | None]:
         tasks = {}
         for number, (worker, request) in enumerate(zip(self._workers(), requests, strict=False)):
             with suppress(_Lost):
@@ -181,6 +187,15 @@ class ClusterBench:
                 task = self._start(worker, setup, "play_off", plans, seconds, timeout)
                 played: Played = self._cluster.result(worker, task, seconds + 2 * timeout * len(plans))
                 return played
+
+    def race(self, request: Race, timeout: float) -> Raced | Outcome:
+        while True:
+            worker, cluster = self._workers()[0], self._cluster
+            with suppress(_Lost):
+                sent = cluster.send(worker, request)
+                task = cluster.submit(worker, partial(remote.call, cluster.target, "race", (timeout,)), sent)
+                raced: Raced | Outcome = cluster.result(worker, task, timeout)
+                return raced
 
     def close(self) -> None:
         self._sent.clear()

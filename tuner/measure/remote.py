@@ -7,6 +7,7 @@ from typing import Any
 from tuner.backends.runtime.device import Device
 from tuner.errors import TunerError
 from tuner.measure.device_lock import turn
+from tuner.measure.races import Race
 from tuner.measure.supervisor import Supervisor
 from tuner.measure.worker import Setup
 
@@ -23,14 +24,14 @@ def describe(target: TargetOptions, release: str) -> Device:
         return _supervisors.setdefault(target, Supervisor(*target)).device()
 
 
-def call(target: TargetOptions, method: str, arguments: tuple[Any, ...], setup: Setup) -> Any:
+def call(target: TargetOptions, method: str, arguments: tuple[Any, ...], data: Setup | Race) -> Any:
     """Calls a method of `Supervisor` under the device lock, since several workers may share one device."""
     with _lock:
         supervisor = _supervisors.setdefault(target, Supervisor(*target))
         with turn(None):
             device = supervisor.device()
         with turn(device):
-            return getattr(supervisor, method)(setup, *arguments)
+            return getattr(supervisor, method)(data, *arguments)
 
 
 def release(target: TargetOptions) -> None:

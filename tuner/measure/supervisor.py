@@ -1,37 +1,40 @@
 """Starts the worker, asks it for measurements, and replaces it when it fails."""
 
-import multiprocessing
 import os
+import selectors
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from multiprocessing.connection import Connection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tuner.backends.runtime.device import Device
-from tuner.backends.runtime.plan import Plan
+from tuner.backends.runtime.plan import Launch, Plan, Prebuilt
 from tuner.errors import DeviceError, TunerError
+from tuner.measure import wire
+from tuner.measure.races import Race, Raced
 from tuner.measure.timing import Heat
-from tuner.measure.worker import Enter, Measure, Outcome, PlayOff, Setup
+from tuner.measure.worker import Build, Enter, Measure, Outcome, PlayOff, Setup
 
 _START_TIMEOUT = 300.0
 _STARTS = 3
-_TRIALS_PER_WORKER = 200
-"""The worker is restarted after this many trials, since LLVM's memory grows with each module."""
+_REQUESTS_PER_WORKER = 400
+"""The worker is restarted after this many requests, since LLVM's memory grows with each module."""
 
 
 class Played(NamedTuple):
     failures: dict[int, Outcome]  # by the index of the plan
-    heats: list[Heat]  # the timings of the plans that did not fail
+    heats: list[Heat[float]]  # the timings of the plans that did not fail
 
 
 class Supervisor:
     def __init__(self, target: str, threads: int | None) -> None:
         self._target = target, threads
-        self._worker: tuple[subprocess.Popen[bytes], Connection[Any, Any]] | None = None
+        self._worker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._resources = ExitStack()
         self._served = 0
         self._token = ""
@@ -42,11 +45,27 @@ class Supervisor:
         return self._device
 
     def measure(self, setup: Setup, request: Measure, timeout: float) -> Outcome:
-        if self._served >= _TRIALS_PER_WORKER:
+        outcome: Outcome = self._request(setup, request, timeout)
+        return outcome
+
+    def race(self, request: Race, timeout: float) -> Raced | Outcome:
+        raced: Raced | Outcome = self._request(None, request, timeout)
+        return raced
+
+    def build(self, plan: Plan, trial: bool, timeout: float) -> Plan | Outcome:
+        """The plan with its kernels compiled."""
+        kernels = list(dict.fromkeys(plan.kernels))
+        if isinstance(answer := self._request(None, Build(kernels, trial), timeout), Outcome):
+            return answer
+        built: dict[Any, Prebuilt] = {k: Prebuilt(k.signature, *code) for k, code in zip(kernels, answer, strict=True)}
+        steps = (each._replace(kernel=built[each.kernel]) if isinstance(each, Launch) else each for each in plan.steps)
+        return replace(plan, steps=tuple(steps))
+
+    def _request(self, setup: Setup | None, request: object, timeout: float) -> Any:
+        if self._served >= _REQUESTS_PER_WORKER:
             self.stop()
         self._prepare(setup)
-        outcome: Outcome = self._ask(request, timeout)
-        return outcome
+        return self._ask(request, timeout)
 
     def play_off(self, setup: Setup, plans: Sequence[Plan], seconds: float, timeout: float) -> Played:
         """Times candidates side by side. One that fails is dropped, and the others start again."""
@@ -77,7 +96,7 @@ class Supervisor:
             raise DeviceError(f"the measuring process could not {task}: {ready.message}")
 
     def _start(self) -> Outcome:
-        ours, theirs = multiprocessing.Pipe()
+        ours, theirs = socket.socketpair()
         self._resources.enter_context(ours)
         self._errors = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         # A subprocess needs no `__main__` guard in the user's script, and a daemonic process may start one.
@@ -116,12 +135,15 @@ class Supervisor:
 
     def _ask(self, request: object, timeout: float) -> Any:
         assert self._worker
-        process, connection = self._worker
+        process, channel = self._worker
         self._served += 1
         try:
-            connection.send(request)
-            if connection.poll(timeout):
-                answer = connection.recv()
+            wire.send(channel, request)
+            with selectors.DefaultSelector() as selector:
+                selector.register(channel, selectors.EVENT_READ)
+                has_answered = selector.select(timeout)
+            if has_answered:
+                answer = wire.receive(channel)
             else:
                 answer = Outcome("timeout", message=f"no answer within {timeout:.0f} s")
         except (EOFError, OSError):

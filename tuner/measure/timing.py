@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+Sample = TypeVar("Sample")
 
 _SAMPLE_SECONDS = 0.001
 _WARM_UP_SECONDS = 0.003
@@ -21,7 +23,8 @@ _EARLY_STOPS = ((1, 2.0), (2, 1.25), (5, 1.02), (9, 0.0))
 
 
 class Timer:
-    def __init__(self, seconds_a_run: Callable[[int], float]) -> None:
+    def __init__(self, seconds_a_run: Callable[[int], float], is_cold: bool = False) -> None:
+        """A kernel whose weights are kept cold has little to warm up."""
         self._time = seconds_a_run
         runs = 1
         while (taken := self._wall_seconds(runs)) < _SAMPLE_SECONDS / 4:
@@ -29,7 +32,8 @@ class Timer:
         # Run counts are even, since runs alternate between two outputs.
         step = 1 if taken > _LONG_RUN_SECONDS * runs else 2
         self._warm_up, self._runs = (
-            step * math.ceil(seconds * runs / taken / step) for seconds in (_WARM_UP_SECONDS, _SAMPLE_SECONDS)
+            step * math.ceil(seconds * runs / taken / step)
+            for seconds in (_WARM_UP_SECONDS / (10 if is_cold else 1), _SAMPLE_SECONDS)
         )
 
     def _wall_seconds(self, runs: int) -> float:
@@ -56,21 +60,24 @@ def time_beside(candidate: Timer, baseline: Timer | None, best: float) -> tuple[
             return ratio * base, base if baseline else None
 
 
-class Heat(NamedTuple):
+class Heat(NamedTuple, Generic[Sample]):
     """One part of a play-off, in which all entrants are timed on one set of arrays."""
 
-    rounds: list[list[float]]  # for each round, each entrant's seconds
+    rounds: list[list[Sample]]  # for each round, each entrant's seconds
     crowding: float  # the factor by which waiting for a core slowed our threads
 
 
-def time_heat(entrants: Sequence[Timer], seconds: float) -> Heat:
+def time_heat(entrants: Sequence[Callable[[], Sample]], seconds: float, most_rounds: int = 15) -> Heat[Sample]:
     """Entrants take turns, forwards and then backwards, so that a change in the machine's load falls on all alike."""
-    rounds: list[list[float]] = []
+    rounds: list[list[Sample]] = []
     ran, waited = _thread_seconds()
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 2 or (len(rounds) < 15 and time.perf_counter() < deadline):
+    start = time.perf_counter()
+    # After two rounds, one starts only if it is expected to end in time.
+    while len(rounds) < 2 or (
+        len(rounds) < most_rounds and (time.perf_counter() - start) * (1 + 1 / len(rounds)) < seconds
+    ):
         step = -1 if len(rounds) % 2 else 1
-        rounds.append([timer.sample() for timer in entrants[::step]][::step])
+        rounds.append([sample() for sample in entrants[::step]][::step])
     running, waiting = _thread_seconds()
     return Heat(rounds, 1 + max(waiting - waited, 0) / max(running - ran, 1e-3))
 

@@ -1,27 +1,31 @@
 """The process that runs candidates. It is sent Plans, never templates, and is thrown away after a failure."""
 
-import copy
 import os
+import socket
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from multiprocessing.connection import Connection
+from itertools import cycle
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tuner.backends.ir.grammar import Kernel
 from tuner.backends.runtime.device import Array, Backend
 from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import Plan
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import resolve, runnable_backend
 from tuner.errors import TunerError
+from tuner.measure import wire
+from tuner.measure.races import Race, race
 from tuner.measure.timing import Heat, Timer, time_beside, time_heat
 
 _OUTPUTS_BY_HEAT = (2, 1, 2)
 """A loop of `y = f(x)` alternates between two outputs. One of `f(x, out=y)` has one, which may stay in the cache."""
+_MOST_COPIES = 256
+_LEAST_COLD_BYTES = 16 << 10
 
 
 class Outcome(NamedTuple):
@@ -73,12 +77,8 @@ class Setup(NamedTuple):
 
     token: str  # tells one setup from another
     checks: Mapping[str, Sequence[Check]]  # by algorithm; the first one's inputs are the data that is timed
-
-    @property
-    def nbytes(self) -> int:
-        checks = [check for own in self.checks.values() for check in own]
-        arrays = (x for check in checks for x in chain(check.inputs, *check.answers) if x is not None)
-        return sum({id(array): array.nbytes for array in arrays}.values())
+    constants: Sequence[int] = ()  # the positions of the inputs that are weights
+    program_bytes: int | None = None  # of all the weights of its program; None if the kernel is the whole program
 
 
 class Measure(NamedTuple):
@@ -91,6 +91,13 @@ class Enter(NamedTuple):
     """Builds and checks a candidate, and keeps it for the play-off."""
 
     plan: Plan
+
+
+class Build(NamedTuple):
+    """Compiles kernels, and returns each one's source and code."""
+
+    kernels: Sequence[Kernel]
+    trial: bool
 
 
 class PlayOff(NamedTuple):
@@ -110,24 +117,39 @@ def _usable(inputs: Sequence[Array]) -> list[Array]:
     return [array.view(array.dtype.name) for array in inputs]
 
 
-def _timer(runner: Runner, inputs: Mapping[str, Sequence[Array]], outputs: Sequence[Sequence[Array]]) -> Timer:
-    return Timer(runner.timer(_usable(inputs[runner.plan.algorithm]), outputs))
+def _cold_copies(inputs: Sequence[Array], setup: Setup, backend: Backend) -> Iterator[Mapping[int, Array]] | None:
+    """Enough copies of the weights that each has been pushed as far out of the caches as it is in the program."""
+    own = sum(inputs[position].nbytes for position in setup.constants)
+    others = min(setup.program_bytes or 0, max(2 * backend.device.cache_bytes[2], 32 << 20), 256 << 20)
+    if own < _LEAST_COLD_BYTES or (count := min(round(others / own), _MOST_COPIES)) < 2:
+        return None
+    return cycle([{n: wire.placed_copy(inputs[n], 0) for n in setup.constants} for _ in range(count)])
 
 
 class _Bench:
     """Every kernel is timed on the same arrays, because where they lie in memory changes its speed."""
 
-    def __init__(self, backend: Backend, checks: Mapping[str, Sequence[Check]]) -> None:
-        self.backend, self.checks = backend, checks
-        self.inputs = {algorithm: own[0].inputs for algorithm, own in checks.items()}
+    def __init__(self, backend: Backend, setup: Setup) -> None:
+        self.backend, self.setup, self.checks = backend, setup, setup.checks
+        self.inputs = {algorithm: _usable(own[0].inputs) for algorithm, own in setup.checks.items()}
+        if setup.program_bytes is not None:  # the values between a program's kernels start on a cache line
+            aligned = {id(x): wire.placed_copy(x, 0) for own in self.inputs.values() for x in own if x.ctypes.data % 64}
+            self.inputs = {name: [aligned.get(id(x), x) for x in own] for name, own in self.inputs.items()}
+        self.copies: dict[str, Iterator[Mapping[int, Array]] | None] = {}
         self.outputs = [self.allocate(), self.allocate()]
         self.baseline: Timer | None = None
         self.entrants: list[Runner] = []
 
+    def timer(self, runner: Runner, inputs: Mapping[str, Sequence[Array]], outputs: int = 2) -> Timer:
+        if (algorithm := runner.plan.algorithm) not in self.copies:
+            self.copies[algorithm] = _cold_copies(inputs[algorithm], self.setup, self.backend)
+        copies = self.copies[algorithm]
+        return Timer(runner.timer(inputs[algorithm], self.outputs[:outputs], copies), copies is not None)
+
     def allocate(self) -> list[Array]:
         return [allocator(low.shape, low.dtype.name)() for low, _ in next(iter(self.checks.values()))[0].answers]
 
-    def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[Heat]:
+    def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[Heat[float]]:
         if isinstance(request, PlayOff):
             return self.play_off(request.seconds)
         runner = Runner(self.backend, request.plan, trial=True)
@@ -138,15 +160,17 @@ class _Bench:
             self.entrants.append(runner)
             return Outcome("ok")
         if request.baseline and not self.baseline:
-            self.baseline = _timer(Runner(self.backend, request.baseline), self.inputs, self.outputs)
-        return Outcome("ok", *time_beside(_timer(runner, self.inputs, self.outputs), self.baseline, request.best))
+            self.baseline = self.timer(Runner(self.backend, request.baseline), self.inputs)
+        return Outcome("ok", *time_beside(self.timer(runner, self.inputs), self.baseline, request.best))
 
-    def play_off(self, seconds: float) -> list[Heat]:
+    def play_off(self, seconds: float) -> list[Heat[float]]:
         """Times the entrants, on fresh arrays in each heat, so that none wins by where its arrays happen to lie."""
         entrants, self.entrants, heats = self.entrants, [], []
+        algorithms = {runner.plan.algorithm for runner in entrants}
         for count in _OUTPUTS_BY_HEAT:
-            inputs, self.outputs = copy.deepcopy(self.inputs), [self.allocate() for _ in range(2)]
-            timers = [_timer(runner, inputs, self.outputs[:count]) for runner in entrants]
+            inputs = {name: list(map(wire.placed_copy, self.inputs[name])) for name in algorithms}
+            self.outputs = [self.allocate() for _ in range(2)]
+            timers = [self.timer(runner, inputs, count).sample for runner in entrants]
             heats.append(time_heat(timers, seconds / len(_OUTPUTS_BY_HEAT)))
         self.baseline = None
         return heats
@@ -160,22 +184,27 @@ def _die_with_parent() -> None:
 
 def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    connection = Connection(int(sys.argv[1]))
+    channel = socket.socket(fileno=int(sys.argv[1]))
     try:
-        backend = runnable_backend(resolve(*connection.recv()))
+        backend = runnable_backend(resolve(*wire.receive(channel)))
     except TunerError as error:
-        connection.send(Outcome("error", message=str(error)))
+        wire.send(channel, Outcome("error", message=str(error)))
         return
-    connection.send(backend.device)
+    wire.send(channel, backend.device)
     bench = None
     while True:
-        request = connection.recv()
-        answer: Outcome | list[Heat] = Outcome("ok")
+        request = wire.receive(channel)
+        answer: object = Outcome("ok")
         try:
-            if isinstance(request, Setup):
-                bench = _Bench(backend, request.checks)
+            if isinstance(request, Build):
+                answer = [backend.code(kernel, request.trial) for kernel in request.kernels]
+            elif isinstance(request, Race):
+                answer = race(backend, request)
+            elif isinstance(request, Setup):
+                bench = _Bench(backend, request)
             elif bench:
                 answer = bench.answer(request)
         except Exception as error:
             answer = Outcome("error", message=f"{type(error).__name__}: {error}")
-        connection.send(answer)
+        del request  # a race holds a model's weights
+        wire.send(channel, answer)

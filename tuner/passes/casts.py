@@ -54,7 +54,7 @@ class _Sweep:
         old, new, numbers = self.old, self.new, dict[int, int]()
         narrowed = self.narrowed(results)
         for number in old.sources([*old.arguments, *results]):
-            node = old[number]
+            node, new.current_name = old[number], old.names.get(number, "")
             operands = [numbers[operand] for operand in node.operands]
             if number in old.constants:
                 numbers[number] = new.constant(old.constants[number])

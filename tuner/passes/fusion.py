@@ -11,6 +11,7 @@ from tuner.passes.casts import is_widening
 from tuner.passes.layouts import is_transposing
 from tuner.passes.steps import Step, step_of
 from tuner.templates.fusion.output_map import can_fuse_epilogue
+from tuner.templates.operators.bits import Threefry
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Iota, Length
 from tuner.templates.operators.stencil import Stencil
@@ -26,6 +27,8 @@ _MOST_READS = 48
 """The limit on a kernel's inputs, since OpenCL guarantees room for only 128 arguments."""
 _MOST_RESULTS = 4
 """The limit on a kernel's results, each of which is one more stream of stores."""
+_LARGE_MASK = 1 << 20
+"""In elements. From this size on, each reader computes a value that depends only on positions, and it is not stored."""
 
 Path = tuple[tuple[int, int], ...]
 """The views between a kernel's result and a node: each view's number, and the operand that leads to the node."""
@@ -71,7 +74,7 @@ class _Fusion:
         self.nodes, self.results, self.moved, self.several_results = nodes, set(results), moved, several_results
         self.live = nodes.sources(results)
         self.readers = nodes.readers(self.live)
-        self.epilogues = self._epilogues()
+        self.epilogues, self.positional = self._epilogues(), self._positional()
         # The nodes that must end a kernel.
         apart = (nodes[n] for n in self.live if nodes[n].op.is_control or isinstance(nodes[n].op, Stencil))
         self.unfused = {each for node in apart for each in node.operands}
@@ -101,7 +104,8 @@ class _Fusion:
         node = self.nodes[number]
         if number in self.unfused or not used:
             return {}
-        repeats = isinstance(node.op, View | Iota | Length) or is_widening(self.nodes, node)
+        is_large_mask = number in self.positional and estimate(math.prod(node.shape)) >= _LARGE_MASK
+        repeats = isinstance(node.op, View | Iota | Length) or is_widening(self.nodes, node) or is_large_mask
         if number not in self.results and (len(used) == 1 or repeats):
             return used if all(self._can_join(group, number, paths) for group, paths in used.items()) else {}
         first = min(used, key=lambda group: group.root)
@@ -157,6 +161,19 @@ class _Fusion:
         if group.anchor is None or not isinstance(self.nodes[group.anchor].op, Normalise | RowTotal):
             return False
         return len({any(number == group.anchor for number, _ in path) for path in paths}) > 1
+
+    def _positional(self) -> set[int]:
+        """What cheap arithmetic makes from positions, scalars and small constants, such as a causal mask."""
+        found = set[int]()
+        for number in self.live:
+            op, operands, shape, dtype, *_ = self.nodes[number]
+            is_cheap = isinstance(op, View | Iota | Length | Elementwise) and not op.approximates(dtype)
+            is_small = math.prod(shape) == 1 or (
+                number in self.nodes.constants and math.prod(shape) <= _LARGE_MASK // 16
+            )
+            if is_small or (is_cheap and not isinstance(op, Threefry) and found.issuperset(operands)):
+                found.add(number)
+        return found
 
     def _epilogues(self) -> dict[int, Epilogue]:
         """The elementwise nodes that can run in an anchor's epilogue, each with that anchor's kind of epilogue.

@@ -69,6 +69,11 @@ def lower(graph: Graph, device: Device, pick: Pick) -> Program:
     )
 
 
+def lowering_knobs() -> Config:
+    """The defaults of the knobs that tuning may change."""
+    return {name: name not in _OFF_BY_DEFAULT for name in (*_RULES, "channels_last", "several_results")}
+
+
 def lower_with(graph: Graph, device: Device, config: Config | None = None) -> Program:
     """The knobs that the config leaves out have their defaults."""
     config = config or {}
@@ -111,7 +116,8 @@ class _Lowering:
             counts = graph.counts.keys() & step.workload.dims
             own = margins + tuple(check.margin for check in failing if check.needs_any(counts))
             order.append(len(self.steps))
-            self.steps.append(Step(step.workload, _shifted(step.reads, base), _shifted(step.writes, base), own))
+            reads, writes = _shifted(step.reads, base), _shifted(step.writes, base)
+            self.steps.append(step._replace(reads=reads, writes=writes, margins=own))
             read.update(step.reads)
         self.constants |= {base + number: array for number, array in nodes.constants.items() if number in read}
         return Scope(tuple(order), _shifted(nodes.arguments, base), _shifted(results, base), checks)

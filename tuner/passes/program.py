@@ -130,6 +130,14 @@ class Program:
     def _place(self, position: Any, axis: Any) -> str:
         return f"axis {axis} of {self.names[position]}"
 
+    def is_repeated(self, step: int) -> bool:
+        """Whether the step is in a loop or a branch, so that a run may launch it any number of times."""
+        return step not in self._outermost
+
+    @cached_property
+    def _outermost(self) -> set[int]:
+        return {each for each in self.order if isinstance(each, int)}
+
     def tunable(self, step: Step) -> list[tuple[Lengths, Workload | None]]:
         """A step at each distinct typical size, by falling work, as a workload that can be tuned and looked up."""
         found: dict[Workload, tuple[Lengths, Workload | None]] = {}

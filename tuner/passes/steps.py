@@ -15,6 +15,7 @@ class Step(NamedTuple):
     reads: tuple[int, ...]  # the values that are its inputs
     writes: tuple[int, ...]
     margins: tuple[Size, ...] = ()  # where one is negative, no call reaches the step
+    nodes: tuple[str, ...] = ()  # the names of the model's nodes that it computes, the anchor's first
 
 
 def step_of(nodes: Nodes, results: Sequence[int], members: Collection[int], moved: Collection[int]) -> Step:
@@ -61,7 +62,9 @@ def step_of(nodes: Nodes, results: Sequence[int], members: Collection[int], move
     others = sorted(results[1:], key=places.__getitem__)
     for number in filter(moved.__contains__, (*others, results[0])):
         transpose(number, _channels_last(tuple(range(len(nodes[number].shape)))))
-    return Step(Workload(tuple(body), tuple(places[n] for n in others)), tuple(reads), (results[0], *others))
+    names = (nodes.names.get(number) for number in sorted(members, key=lambda n: (not nodes[n].op.is_anchor, n)))
+    workload = Workload(tuple(body), tuple(places[n] for n in others))
+    return Step(workload, tuple(reads), (results[0], *others), (), tuple(dict.fromkeys(filter(None, names))))
 
 
 def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:

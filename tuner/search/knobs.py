@@ -21,10 +21,19 @@ class Absent(Enum):
     KNOB = auto()
 
 
+def typed(value: Any) -> tuple[type, Any]:
+    """A key that tells 1, 1.0 and True apart."""
+    return type(value), value
+
+
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return [value for _, value in dict.fromkeys(map(typed, values))]
+
+
 class Knobs:
     def __init__(self, values: Mapping[Any, Sequence[Hashable]]) -> None:
         self.values = values
-        self._places = [{value: place for place, value in enumerate(each)} for each in values.values()]
+        self._places = [{typed(value): place for place, value in enumerate(each)} for each in values.values()]
         self._tables = [_coordinates(each) for each in values.values()]
         self._salts = np.random.default_rng(0).integers(1 << 63, size=len(values), dtype=np.uint64)
 
@@ -32,7 +41,8 @@ class Knobs:
         """The point of a config, or None if it has an unknown knob or value."""
         try:
             point = [
-                places[config.get(name, Absent.KNOB)] for name, places in zip(self.values, self._places, strict=True)
+                places[typed(config.get(name, Absent.KNOB))]
+                for name, places in zip(self.values, self._places, strict=True)
             ]
         except (KeyError, TypeError):
             return None
@@ -45,7 +55,7 @@ class Knobs:
 
     def by_columns(self, columns: Sequence[Sequence[Hashable]], count: int) -> Points:
         """The points of `count` configs, from a column of values for each knob."""
-        rows = [[places[value] for value in column] for places, column in zip(self._places, columns, strict=True)]
+        rows = [[own[typed(value)] for value in column] for own, column in zip(self._places, columns, strict=True)]
         return np.array(rows, np.intp).reshape(len(rows), count).T.copy()
 
     def closest(self, config: Mapping[Any, Any]) -> list[int]:
@@ -58,7 +68,7 @@ class Knobs:
 
         wanted = [config.get(name, Absent.KNOB) for name in self.values]
         return [
-            places[value] if value in places else places[min(places, key=lambda other: gap(other, value))]
+            places[min(places, key=lambda other: (other != typed(value), gap(other[1], value)))]
             for value, places in zip(wanted, self._places, strict=True)
         ]
 
@@ -86,7 +96,7 @@ class Knobs:
     def widened(self, configs: Sequence[Mapping[Any, Any]]) -> "Knobs":
         """These knobs with the configs' values appended, so that existing points keep their meaning."""
         more = {name: [config[name] for config in configs if name in config] for name in self.values}
-        return Knobs({name: list(dict.fromkeys([*values, *more[name]])) for name, values in self.values.items()})
+        return Knobs({name: distinct([*values, *more[name]]) for name, values in self.values.items()})
 
 
 def _coordinates(values: Sequence[Any]) -> Matrix:
@@ -101,6 +111,8 @@ def _coordinates(values: Sequence[Any]) -> Matrix:
         powers = np.log2(np.maximum(numbers, 1)) % 1 == 0
         if len(ordered) > 2 and (ordered % 1 == 0).all() and not powers.all() and powers.any():
             columns.append(powers)
+    if len(ordered) < is_number.sum():  # equal numbers of different types
+        columns += [np.array([type(value) is kind for value in values]) for kind in (bool, float)]
     others = np.flatnonzero(~is_number)
     if len(others) > _MOST_FLAGS:
         columns += list(np.random.default_rng(0).random((_MOST_FLAGS, len(values))) * ~is_number * 0.6)

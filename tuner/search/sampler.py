@@ -71,6 +71,9 @@ class ModelSampler(BaseSampler):
         self._queue = [Pick(point, None) for point in hints]
         self._chooser, self._tried, self._distributions = chooser, tried, distributions(knobs)
 
+    def suggest(self, point: Sequence[int]) -> None:
+        self._queue.insert(0, Pick(point, None))
+
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self._distributions
 

@@ -39,6 +39,11 @@ def _quietly() -> Iterator[None]:
         optuna.logging.set_verbosity(verbosity)
 
 
+def usual_improvement(trials: int) -> float:
+    """The fraction of the best time that one more trial typically saves, after so many."""
+    return 0.3 / math.pow(1 + trials, 1.5)
+
+
 class Search:
     def __init__(
         self,
@@ -107,6 +112,11 @@ class Search:
         predicted = getattr(self._study.sampler, "predicted", None)
         return Proposal(self._domain.knobs.config(point), predicted, tuple(map(int, point)), trial)
 
+    def suggest(self, config: Mapping[Any, Any]) -> None:
+        """Makes a valid config the next proposal, unless it has been tried. The baselines ignore it."""
+        if isinstance(sampler := self._study.sampler, ModelSampler) and (point := self._domain.knobs.point(config)):
+            sampler.suggest(point)
+
     def tell(self, proposal: Proposal, cost: float) -> None:
         """Reports a proposal's cost. A failure costs infinity, and is learnt from like any slow config."""
         with _quietly():
@@ -136,5 +146,5 @@ class Search:
 
         The Gaussian process is often overconfident, so the gain that is typical after this many trials is added.
         """
-        usual = 0.3 / math.pow(1 + self._earlier + self._trials, 1.5)
+        usual = usual_improvement(self._earlier + self._trials)
         return usual + min(self._chooser.expected_improvement if self._chooser else 0, 3 * usual)

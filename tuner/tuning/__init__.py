@@ -1,5 +1,6 @@
 """`tune`: searches each kernel of a program and records every measurement."""
 
+import logging
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,8 @@ from tuner.database.location import Database
 from tuner.frontends.programs import Outputs, Source
 from tuner.graph.dims import Dims
 from tuner.measure.device_lock import OutOfTime, turn
-from tuner.tuning.jobs import Budget, Result, Traced
+from tuner.tuning.programs.traced import Traced
+from tuner.tuning.terms import Budget, Result
 
 if TYPE_CHECKING:
     from tuner.tuning.run import Run
@@ -25,6 +27,7 @@ def tune(
     seconds: float | None = None,
     seed: int | None = None,
     sampler: str = "model",
+    casts: str = "flood_fill",
     dims: Dims = None,
     outputs: Outputs = None,
 ) -> Result:
@@ -33,12 +36,16 @@ def tune(
     `trials` and `seconds` are for the whole program, and the search stops when either runs out; with neither,
     it has 20 seconds for each kernel. Arrays among `inputs` are the data that is timed, and a `Spec` gets random
     data. `sampler` may also be one of the baselines, "random" and "tpe". Open lengths are tuned at their typical
-    values, and `dims` and `outputs` are as in `compile`.
+    values, and `casts`, `dims` and `outputs` are as in `compile`.
     """
     budget = Budget(trials, seconds, seed, sampler)
-    traced = Traced.of(program, inputs, dims=dims, outputs=outputs)
+    traced = Traced.of(program, inputs, dims=dims, outputs=outputs, casts=casts)
     with open_run(target, threads, db, budget) as run:
-        return run.tune([traced])
+        result = run.tune([traced])
+    result.raise_errors()
+    if not all(kernel.trials or kernel.is_searched for kernel in result.kernels):
+        logging.getLogger("tuner").warning(result.advice)
+    return result
 
 
 def open_run(

@@ -1,24 +1,25 @@
 """A tuning run: opens the database and the benches, and tunes each distinct kernel on each kind of device."""
 
-import dataclasses
-import logging
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from tuner.backends.targets import resolve
-from tuner.database.choosing.lookup import Lookup
 from tuner.database.location import Database, locate
-from tuner.database.sql.reader import Reader
 from tuner.measure.bench import Bench, LocalBench
-from tuner.tuning.allocation import Allocation, Progress
-from tuner.tuning.experience import Experience
-from tuner.tuning.jobs import Budget, KernelResult, Result, Traced
-from tuner.tuning.kernel import KernelTuning, TuningContext
+from tuner.tuning.allocation import Allocation
+from tuner.tuning.kernels.experience import Experience
+from tuner.tuning.kernels.kernel import KernelTuning, TuningContext
+from tuner.tuning.kernels.prospects import advice
+from tuner.tuning.programs.program import ProgramTuning
+from tuner.tuning.programs.traced import Traced
 from tuner.tuning.recorder import Recorder
+from tuner.tuning.terms import Budget, Job, Progress, Result
 
 
 class Run:
@@ -49,41 +50,54 @@ class Run:
         self._opened.close()
 
     def tune(self, programs: Sequence[Traced], report: Callable[[Progress], None] = lambda _: None) -> Result:
-        """Each kind of device has the whole budget, since they work at the same time."""
-        kernels = [self._kernels(bench, programs) for bench in self.benches]
-        if not all(kernels):
+        """Each kind of device has the whole budget, since they work at the same time.
+
+        A kernel with no right config raises nothing here: see `Result.raise_errors`.
+        """
+        if len(self.benches) == 1:
+            return self._tune_on(self.benches[0], programs, report)
+        futures = [_in_thread(partial(self._tune_on, bench, programs, report)) for bench in self.benches]
+        for future in futures:
+            future.exception()  # one kind's failure does not cut the others short
+        kernels = [
+            replace(kernel, name=f"{kernel.name} on {bench.device}")
+            for bench, future in zip(self.benches, futures, strict=True)
+            for kernel in future.result().kernels
+        ]
+        return Result(tuple(kernels))
+
+    def _tune_on(self, bench: Bench, traced: Sequence[Traced], report: Callable[[Progress], None]) -> Result:
+        location, budget, kernels = self.recorder.location, self._budget, dict[str, KernelTuning]()
+        context = TuningContext(bench, budget, self.recorder, Experience(location, bench.device))
+        kernel_for = partial(_kernel_for, context, kernels)
+        programs = [ProgramTuning(context, each, *graph, kernel_for) for each in traced for graph in each.graphs]
+        if not kernels:
             return Result(())
-        allocations = [Allocation(*each, self._budget, report) for each in zip(kernels, self.benches, strict=True)]
-        if len(allocations) == 1:
-            results = allocations[0].run()
-        else:
-            futures = [_in_thread(allocation.run) for allocation in allocations]
-            for future in futures:
-                future.exception()  # one kind's failure does not cut the others short
-            results = [
-                dataclasses.replace(result, name=f"{result.name} on {bench.device}")
-                for bench, future in zip(self.benches, futures, strict=True)
-                for result in future.result()
-            ]
-        if missed := sum(result.default_seconds is None and not result.trials for result in results):
-            logging.getLogger("tuner").warning("The time ran out before %d of the kernels had a trial.", missed)
-        return Result(tuple(results))
-
-    def _kernels(self, bench: Bench, programs: Sequence[Traced]) -> list[KernelTuning]:
-        jobs = [job for program in programs for job in program.jobs(bench.device)]
-        location, uses = self.recorder.location, Counter(job.workload.key for job in jobs)
-        firsts = {job.workload.key: job for job in reversed(jobs)}
-        context = TuningContext(bench, self._budget, self.recorder, Experience(location, bench.device))
-        with Reader(location) as reader, Lookup(location) as lookup:
-            kernels = [KernelTuning(context, firsts[key], count, reader, lookup) for key, count in uses.items()]
-        if kernels:
-            self.recorder.check_writable([kernel.task for kernel in kernels])
-        return kernels
+        self.recorder.check_writable([kernel.task for kernel in kernels.values()])
+        allocation, started = Allocation(programs, bench, budget, report), time.monotonic()
+        allocation.run()
+        results = [
+            replace(kernel.result, uses=len(kernel.uses), nodes=tuple(n for job in kernel.uses for n in job.nodes[:1]))
+            for kernel in allocation.kernels
+            if kernel.result
+        ]
+        times = [program.seconds for program in programs if not program.is_alternative]
+        default, best = (None if None in own else sum(own) for own in zip(*times, strict=True))
+        rate = max(sum(kernel.trials for kernel in results) / (time.monotonic() - started), 0.2)
+        saved = max(1 - best / default, 0) if best and default else 0
+        outlook = advice(allocation.kernels, saved, time.monotonic() - budget.started, rate)
+        return Result(tuple(results), default, best, outlook)
 
 
-def _in_thread(work: Callable[[], list[KernelResult]]) -> Future[list[KernelResult]]:
+def _kernel_for(context: TuningContext, known: dict[str, KernelTuning], job: Job) -> KernelTuning:
+    if job.workload.key not in known:
+        known[job.workload.key] = KernelTuning(context, job)
+    return known[job.workload.key]
+
+
+def _in_thread(work: Callable[[], Result]) -> Future[Result]:
     """Runs the work in a daemon thread, since an executor's thread would delay the exit after Ctrl-C."""
-    future: Future[list[KernelResult]] = Future()
+    future: Future[Result] = Future()
 
     def run() -> None:
         try:

@@ -17,8 +17,10 @@ class Verdict(NamedTuple):
     crowding: float  # the slowdown from other processes, or 1 if that is negligible
 
 
-def judge(heats: Sequence[Heat], default: int | None, earlier: int | None, cores: int) -> Verdict:
-    """Picks the winner. The default stays, unless an entrant beats it in every heat, and by a clear margin overall.
+def judge(
+    heats: Sequence[Heat[float]], default: int | None, earlier: int | None, cores: int, margin: float = _CLEAR_WIN
+) -> Verdict:
+    """Picks the winner. The default stays, unless an entrant beats it in every heat, and by the `margin` overall.
 
     Kernels that share `cores` cores with other processes slow down unequally: one that uses a single thread, or
     waits for memory, may lose nothing while the default loses its other threads. So a win must then also be as
@@ -33,7 +35,7 @@ def judge(heats: Sequence[Heat], default: int | None, earlier: int | None, cores
 
     def beats(entrant: int, other: int) -> bool:
         by_heat = leads(entrant, other)
-        return min(by_heat) > crowding and statistics.geometric_mean(by_heat) > _CLEAR_WIN * crowding
+        return min(by_heat) > crowding and statistics.geometric_mean(by_heat) > margin * crowding
 
     reference = statistics.median(times[base] for heat in heats for times in heat.rounds)
     seconds = [reference / statistics.geometric_mean(leads(entrant, base)) for entrant in entrants]

@@ -79,12 +79,13 @@ class Transforms:
         summation, underflow = op.summation([x.shape]), float(np.finfo(dtype).tiny / np.finfo(dtype).eps)
         padded = np.pad(finite_magnitudes(x), [(0, 0), (0, 0), *((op.pads[n], op.pads[n + 2] + step) for n in (0, 1))])
         tiles = np.lib.stride_tricks.sliding_window_view(padded, (self.side,) * 2, (2, 3))
-        pixels = abs(self.b) @ tiles[:, :, :height:step, :width:step] @ abs(self.b).T + underflow
-        factors = abs(self.g) @ finite_magnitudes(weights) @ abs(self.g).T + underflow
-        by_point = pixels.transpose(4, 5, 0, 2, 3, 1).reshape(self.side, self.side, -1, x.shape[1])
-        sums = (by_point @ np.ascontiguousarray(factors.transpose(2, 3, 1, 0))).transpose(2, 3, 0, 1) + underflow
-        sizes = (abs(self.a) @ sums @ abs(self.a).T).reshape(len(x), *pixels.shape[2:4], -1, step, step)
-        mixed = sizes.transpose(0, 3, 1, 4, 2, 5).reshape(len(x), len(weights), pixels.shape[2] * step, -1)
+        a, b, g = (np.kron(abs(each), abs(each)) for each in (self.a, self.b, self.g))
+        tiles, points = tiles[:, :, :height:step, :width:step].transpose(4, 5, 0, 2, 3, 1), self.side**2
+        pixels = (b @ tiles.reshape(points, -1) + underflow).reshape(points, -1, x.shape[1])
+        factors = (g @ finite_magnitudes(weights).reshape(-1, TAPS).T + underflow).reshape(points, len(weights), -1)
+        sums = pixels @ factors.transpose(0, 2, 1) + underflow
+        sizes = (sums.reshape(points, -1).T @ a.T).reshape(len(x), *tiles.shape[3:5], -1, step, step)
+        mixed = sizes.transpose(0, 3, 1, 4, 2, 5).reshape(len(x), len(weights), tiles.shape[3] * step, -1)
         # A tile whose results are not all finite is computed again, directly.
         direct = summation.total(finite_magnitudes(x), finite_magnitudes(weights))
         size = np.maximum((x.shape[1] + _ROUNDINGS) * mixed[..., :height, :width], summation.roundings * direct)

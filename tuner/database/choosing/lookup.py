@@ -12,11 +12,13 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from tuner.backends.runtime.device import Device
 from tuner.database.caches import record_caches
 from tuner.database.choosing.nearness import carry_over, distance
+from tuner.database.choosing.programs import program_task
 from tuner.database.choosing.shipped import shipped_winners
 from tuner.database.location import Location
-from tuner.database.records import Identity, Record, Task
+from tuner.database.records import PROGRAM, Identity, Record, Task, is_default_only
 from tuner.database.sql.reader import Reader
 from tuner.errors import DatabaseError, NotTunedError, TunerError
+from tuner.passes.program import Program
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import ALGORITHM, Config
 
@@ -93,6 +95,13 @@ class Lookup:
         found = (task.with_threads(device.threads) for task in self._read(self.location, Reader.tasks_with_verdicts))
         return [task for task in dict.fromkeys(found) if task.device == device]
 
+    def lowering(self, program: Program, device: Device) -> Config:
+        """The choices of lowering that won the latest play-off of a program, which is given with its default ones."""
+        if len(program.steps) < 2 or not self._read(self.location, lambda reader: reader.tasks(1, template=PROGRAM)):
+            return {}
+        task = program_task(program, device)
+        return next((each.config for each in self._read(self.location, lambda reader: reader.winners(task))), {})
+
     def wrong_configs(self, task: Task) -> tuple[Config, ...]:
         verdicts = self._read(self.location, lambda reader: reader.verdicts(reader.as_recorded(task)).standing)
         return tuple(each.config for each in verdicts)
@@ -120,6 +129,10 @@ class Lookup:
     def _first_right(self, task: Task, schedule: Schedule, exact: bool, wrong: Sequence[Config]) -> Choice:
         places, notes = [self.location], list[str]()
         if found := self._exact(self.location, task, schedule, wrong, notes):
+            if is_default_only(found, schedule):
+                return Choice(
+                    "default", found.config, found.seconds, (*notes, "only its default config has been measured")
+                )
             return Choice("tuned", found.config, found.seconds, tuple(notes), found.phase == "winner")
         if isinstance(problem := self._readers[self.location], str):
             notes.append(problem)
@@ -182,7 +195,9 @@ class Lookup:
                     unusable = unusable or f"passed over a record of {named}: its template version is {other.version}"
                 continue
             found = self._read(place, lambda reader: [reader.in_use(other)])  # noqa: B023
-            record, source = next(iter(found), None), other.schedule(like=schedule.device)
+            record, source = next(iter(found), None), other.schedule(schedule.device, schedule.workload)
+            if record and is_default_only(record, source):
+                continue
             # OpenCL on a CPU uses the same templates as a GPU, but performs very differently.
             if source and source.device.is_host != schedule.device.is_host:
                 continue

@@ -11,10 +11,20 @@ import msgspec
 
 from tuner.database import earlier_keys
 from tuner.database.location import REVISIONS, VERSION_TABLE, Location
-from tuner.database.records import PHASES, Identity, Phase, Record, RunId, Status, Task, config_text, export_order
+from tuner.database.records import (
+    PHASES,
+    Identity,
+    Phase,
+    Record,
+    RunId,
+    Status,
+    Task,
+    config_text,
+    export_order,
+    is_default_only,
+)
 from tuner.database.sql.connections import connect
 from tuner.errors import BadDatabaseError, DatabaseError
-from tuner.templates.scheduling.space import Config
 
 _PAGE = 2000
 _FASTEST = 64
@@ -34,6 +44,8 @@ _NOT_FAILED = """NOT EXISTS (SELECT 1 FROM measurements f WHERE f.task_id = {0}.
     AND f.config = {0}.config AND f.created >= r.started)"""
 _WRONG = "m.seconds IS NULL AND m.status = 'wrong'"
 
+_CONFIG: Any = dict[str, int | float | bool | str]
+"""Only `minimize` records floats."""
 _TASK_ROW = tuple[int, str, str, str, str, int, str, str, int, str, str, str, str, str | None]
 
 
@@ -58,6 +70,11 @@ class Summary(NamedTuple):
     task: Task
     trials: int
     best: Record | None
+
+    @property
+    def is_default_only(self) -> bool:
+        best = self.best
+        return bool(best and not best.default_seconds and is_default_only(best, self.task.schedule()))
 
 
 class Verdicts(NamedTuple):
@@ -168,7 +185,7 @@ class Reader:
 
     def _record(self, task: Task, row: Sequence[Any]) -> Record:
         try:
-            config = msgspec.json.decode(row[7], type=Config)
+            config = msgspec.json.decode(row[7], type=_CONFIG)
         except (TypeError, msgspec.MsgspecError):
             config = {}  # no space contains this config, so it is never chosen
         try:

@@ -41,11 +41,13 @@ class Walk:
     inliner: Inliner
     place: str  # for messages
     stream: Stream
+    is_definition: bool = False  # its nodes stand for one node of the model
 
     def run(self, nodes: Sequence[Node], given: Mapping[Value, Any], outputs: Sequence[Value]) -> list[Any]:
         """A value is a tensor, a `TensorSequence`, or None for an empty optional."""
         graph, values = tracing.get(), dict(given)
         assert graph
+        outer_name = graph.nodes.current_name
         unread = Counter([*(value for node in nodes for value in node.reads), *outputs])
 
         def read(value: Value) -> Any:
@@ -56,6 +58,8 @@ class Walk:
             return values[value]
 
         for node in nodes:
+            if not self.is_definition:
+                graph.nodes.current_name = node.name
             with blaming(self.place, str(node)):
                 results = self._converted(node, [read(value) if value else None for value in node.inputs], values)
                 for position, value in enumerate(node.outputs):
@@ -65,13 +69,15 @@ class Walk:
             unread.subtract(node.reads)
             for spent in (value for value in node.reads if not unread[value]):
                 values.pop(spent, None)  # a constant that has been folded into another is then freed
+        graph.nodes.current_name = outer_name
         with blaming(self.place, "its outputs"):
             return list(map(read, outputs))
 
     def _converted(self, node: Node, inputs: Sequence[Any], values: Mapping[Value, Any]) -> list[Any]:
         stream = self.stream.of(next(filter(None, node.outputs), Value("")).name)
         if node.operator not in OPERATORS:
-            return replace(self, place="in its definition", stream=stream)._defined(node, inputs, values)
+            inner = replace(self, place="in its definition", stream=stream, is_definition=True)
+            return inner._defined(node, inputs, values)
         convert, keywords = OPERATORS[node.operator], {name: _attribute(each) for name, each in node.attributes.items()}
         keywords |= {name: self._closure(name, graph, values, stream) for name, graph in node.graphs.items()}
         outputs = max((count for count, value in enumerate(node.outputs, 1) if value), default=1)

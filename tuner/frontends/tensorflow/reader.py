@@ -83,9 +83,11 @@ class _Build:
             if name not in nodes:
                 raise ModelError(f"{self.source} reads {name!r}, which is not one of its nodes")
             if (node := nodes[name]).op in OPERATORS:
+                graph.nodes.current_name = name
                 with blaming(self.source, f"{node.op} node {name!r}"), np.errstate(all="ignore"):
                     values[name] = graph.tensor(OPERATORS[node.op](node.attr, *(values[each] for each in reads[name])))
             unread.subtract(reads[name])
             for spent in (each for each in reads[name] if not unread[each]):
                 values.pop(spent, None)  # a constant that has been folded into another is then freed
+        graph.nodes.current_name = ""
         return [values[name] for name in self.outputs]

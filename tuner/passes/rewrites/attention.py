@@ -77,7 +77,7 @@ def _scores(context: Context, number: int, depth: int) -> tuple[int, list[tuple[
     if isinstance(op, Matmul):
         return number, []
     positions: Sequence[int] = [0] * _keeps_matrices(nodes, number)
-    if isinstance(op, Ufunc | Where) and not (isinstance(op, Where) and nodes[operands[0]].dtype != "bool"):
+    if isinstance(op, Ufunc | Where):
         positions = [n for n in STEPS.get(op.name, ()) if nodes[operands[n]].shape == shape]
     for position in positions:
         if operands.count(operands[position]) == 1 and (found := _scores(context, operands[position], depth - 1)):
@@ -145,7 +145,10 @@ def _build(old: Nodes, match: _Match, new: Nodes, numbers: Mapping[int, int]) ->
         matrices(last.operands[1], match.last),
     ]
     for number, position in steps:
-        operands += [matrices(each, number) for n, each in enumerate(old[number].operands) if n != position]
+        others = [matrices(each, number) for n, each in enumerate(old[number].operands) if n != position]
+        if isinstance(old[number].op, Where) and new[others[0]].dtype != "bool":
+            others[0] = new.add(Cast("bool"), others[:1], new[others[0]].shape, "bool", "attention")
+        operands += others
     op = Attention(tuple((old[number].op.name, position) for number, position in steps), match.zeroes_nan, last.dtype)
     result = new.add(op, operands, shape := (*batch, *last.shape[-2:]), last.dtype, "attention")
     if match.row_mask is not None:

@@ -53,7 +53,7 @@ def rewrite(
         return nodes, list(results)
     new, numbers = Nodes(nodes.folds), dict[int, int]()
     for number in sorted({*nodes.arguments, *context.live}):
-        node = nodes[number]
+        node, new.current_name = nodes[number], nodes.names.get(number, "")
         if number in builds:
             numbers[number] = builds[number](new, numbers)
         elif number in nodes.constants:

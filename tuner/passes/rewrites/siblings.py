@@ -39,7 +39,7 @@ def siblings(context: Context, number: int) -> Replacement | None:
 
 
 def _layer(context: Context, number: int) -> _Layer | None:
-    """A product with weights of its own, and perhaps a bias. Only views read it, so it has no epilogue to lose."""
+    """A product with weights of its own, and perhaps a bias. It has no other epilogue, which merging would lose."""
     nodes, (op, operands, shape, *_) = context.nodes, context.nodes[number]
     if not isinstance(op, Matmul) or operands[1] not in nodes.constants or len(nodes[operands[1]].shape) != 2:
         return None
@@ -50,7 +50,7 @@ def _layer(context: Context, number: int) -> _Layer | None:
         ]
         layer = _Layer(number, biases[0], reader) if biases else layer
     readers = context.readers_of(layer.last)
-    is_viewed = readers is not None and all(isinstance(nodes[each].op, View) for each in readers)
+    is_viewed = readers is not None and all(isinstance(nodes[n].op, View) or nodes[n].op.is_anchor for n in readers)
     return layer if is_viewed and context.only_reader(operands[1]) == number else None
 
 

@@ -14,6 +14,7 @@ from tuner.database.records import Record, Task
 from tuner.database.sql.reader import Reader
 from tuner.errors import ArgumentError, DatabaseError
 from tuner.search.model import PriorTrials
+from tuner.templates.operators.workload import Workload
 from tuner.templates.scheduling.cost_features import describer
 from tuner.templates.scheduling.schedule import Schedule
 from tuner.templates.scheduling.space import Config
@@ -65,7 +66,7 @@ class Experience:
                 for record in itertools.islice(reader.best(other), 2 if other.current.key == task.key else 1):
                     if other.current.key == task.key:
                         hints.append(space.fit(record.config))
-                    elif len(hints) < HINTS and (source := other.schedule(like=self._device)):
+                    elif len(hints) < HINTS and (source := other.schedule(self._device, schedule.workload)):
                         hints.append(carry_over(record.config, source, space))
                     hints = [each for n, each in enumerate(hints) if each != space.default and each not in hints[:n]]
         priors = []
@@ -73,7 +74,7 @@ class Experience:
             if trials <= 0:
                 break
             with suppress(DatabaseError):
-                priors.append(self._prior(place, other))
+                priors.append(self._prior(place, other, schedule.workload))
                 trials -= max(len(priors[-1].costs), 10)
         return Advice(hints[: 2 * HINTS], priors)
 
@@ -92,12 +93,12 @@ class Experience:
                 ]
         return ((place, other) for apart, place, other in sorted(found, key=lambda each: each[0]) if apart < math.inf)
 
-    def _prior(self, place: Location, task: Task) -> PriorTrials:
+    def _prior(self, place: Location, task: Task, custom: Workload) -> PriorTrials:
         if (place, task) not in self._priors:
             with Reader(place) as reader:
                 records = list(itertools.islice(reader.records(task, "search"), _TRIALS_PER_TASK))
             prior = PriorTrials([], [], [], {})
-            if len(records) > 1 and (schedule := task.schedule(like=self._device)):
+            if len(records) > 1 and (schedule := task.schedule(self._device, custom)):
                 prior = prior_from(schedule, costs(records, usual_seconds(records, schedule.space.default)))
             self._priors[place, task] = prior
         return self._priors[place, task]

@@ -1,0 +1,1 @@
+"""Tunes kernels one at a time, and shares the budget between them."""
