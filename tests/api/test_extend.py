@@ -12,7 +12,9 @@ from tuner import extend
 from tuner.api.fingerprint import fingerprint
 from tuner.backends.ir.builder import Builder
 
-BLUR, DIFFERENCE, SOFTSIGN = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "templates.md").read_text(), re.DOTALL)
+BLUR, DIFFERENCE, _, SOFTSIGN = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs" / "templates.md").read_text(), re.DOTALL
+)
 DEFINITIONS = BLUR[: BLUR.index("image = ")] + DIFFERENCE[: DIFFERENCE.index("difference = ")] + SOFTSIGN
 X = noise((37, 53))
 

@@ -7,8 +7,8 @@ _TILES = (2, 4)
 """Tiles of 6 have several times the error, so only tuning chooses them."""
 _TRANSFORM_CYCLES = 3.5
 """For each point of a vector of channels, on the way in or out."""
-_BYTES_PER_CYCLE = 4
-"""What a core reads from memory. In a model the weights come from there."""
+_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 6, 32
+"""What one core reads from memory, and all of them together. In a model the weights come from there."""
 _LEAST_GAIN = 1.15
 
 
@@ -18,7 +18,7 @@ def best_tile(device: Device, batch: int, depth: int, columns: int, height: int,
 
     def cycles(points: int, tiles: int, transformed: int) -> float:
         arithmetic = points * tiles * (depth * ceil_div(columns, lanes) / 2 + _TRANSFORM_CYCLES * transformed)
-        reading = 4 * points * depth * columns / _BYTES_PER_CYCLE
+        reading = 4 * points * depth * columns / min(_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE / device.threads)
         return max(arithmetic, reading) + min(arithmetic, reading) / 4
 
     vectors = ceil_div(depth, lanes) + ceil_div(columns, lanes)
