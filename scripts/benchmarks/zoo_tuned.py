@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from networks import on_onnxruntime
+from decoders import on_onnxruntime
 from timing import log, race, table
 from zoo import error_of, on_openvino
 from zoo_models import MODELS, Model
@@ -37,7 +37,8 @@ def row(model: Model, seconds: float, db: str, threads: int, rounds: int) -> lis
     result = tuner.tune(model.path, *feed.values(), seconds=seconds, seed=0, **options)
     taken, tuned = time.perf_counter() - start, tuner.compile(model.path, *feed.values(), **options)
     peer = on_onnxruntime(model.path, threads)
-    assert error_of(tuned.run(feed), expected := peer(feed), model.unordered_axis) <= model.tolerance
+    expected = peer(feed)
+    assert error_of(tuned.run(feed), expected, model.unordered_axis) <= model.tolerance
     gain = speed_up(partial(default.run, feed), partial(tuned.run, feed), 5)
     runs = {"own": tuned.run, "ONNX Runtime": peer, **on_openvino(model, expected, threads)}
     own, *others = race({name: partial(run, feed) for name, run in runs.items()}, rounds).values()
