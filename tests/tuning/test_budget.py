@@ -19,8 +19,8 @@ class Kernel:
     held_bytes = opening_seconds = 0
     trial_seconds, best, result = TRIAL, ({}, 1.0), None
 
-    def __init__(self, clock, seconds, space=9999, earlier=0, is_named=True):
-        self.clock, self.space, self.earlier, self.is_named, self.trials = clock, space, earlier, is_named, 0
+    def __init__(self, clock, seconds, space=9999, earlier=0, is_assured=True):
+        self.clock, self.space, self.earlier, self.is_assured, self.trials = clock, space, earlier, is_assured, 0
         self.best_seconds = self.program_seconds = seconds
         self.task, self.shares, self.schedule = SimpleNamespace(name="kernel"), {}, SimpleNamespace(algorithms=[""])
         self.job = SimpleNamespace(workload=SimpleNamespace(key=id(self), multiply_adds=0))

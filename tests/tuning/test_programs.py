@@ -116,6 +116,15 @@ def test_a_winner_is_tried_at_once_on_a_similar_kernel(db, races, monkeypatch):
     assert later[1]["lanes"] == 4 != later[0]["lanes"]
 
 
+def test_a_branch_that_is_not_taken_is_tuned_apart(db):
+    def program(condition, x):
+        return ops.cond(condition, ops.exp, ops.tanh, x)
+
+    result = tuner.tune(program, np.True_, X, db=db, trials=4)
+    assert all(kernel.trials and kernel.best_seconds > 1e-8 for kernel in result.kernels)
+    assert tuner.compile(program, np.True_, X, db=db, strict=True)
+
+
 def test_weights_are_timed_in_copies_that_add_up_to_the_programs():
     backend, weights = tuner.compile(abs, X).kernels[0].backend, noise([1 << 16])
 

@@ -101,7 +101,7 @@ class LocalBench:
                 futures.append(pool.submit(built, plan))
             return [future.result() for future in futures]
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
 
     def race(self, request: Race, timeout: float) -> Raced | Outcome:
         return self._supervisor.race(request, timeout)

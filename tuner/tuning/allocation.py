@@ -97,24 +97,24 @@ class Allocation:
         self.kernels = self._in_use()
 
     def _search_kernels(self) -> None:
-        """Trials go where they are expected to save the most. A kernel that the user named gets some in any case."""
+        """Trials go where they are expected to save the most. Assured kernels get some first."""
         self.kernels.sort(key=lambda kernel: -kernel.program_seconds)
-        named = sorted((each for each in self.kernels if each.is_named), key=lambda kernel: kernel.all_trials)
-        for number, kernel in enumerate(named):
-            share = _OPENING_SHARE / (len(named) - number * _OPENING_SHARE)
-            trials = min(_TRIALS_IN_A_ROW, max(1, self._trials_left(kernel) / (len(named) - number)))
+        assured = sorted((each for each in self.kernels if each.is_assured), key=lambda kernel: kernel.all_trials)
+        for number, kernel in enumerate(assured):
+            share = _OPENING_SHARE / (len(assured) - number * _OPENING_SHARE)
+            trials = min(_TRIALS_IN_A_ROW, max(1, self._trials_left(kernel) / (len(assured) - number)))
             if self._seconds_left() > 0 or not number:
                 self._search(kernel, int(trials), share * self._seconds_left())
         while kernel := self._most_promising():  # type: ignore[assignment]
             self._search(kernel, int(min(max(_TRIALS_IN_A_ROW, 2 * self._bench.width), self._trials_left(kernel))))
-        for kernel in self.kernels:
+        for kernel in sorted(self.kernels, key=lambda kernel: kernel.opening_seconds):
             is_owed = self._most_trials < math.inf and not kernel.is_checked and self._seconds_left() > 0
             if is_owed or not (self._trials or any(program.is_profiled for program in self._programs)):
                 self._search(kernel, 1)
 
     def _trials_left(self, kernel: KernelTuning) -> float:
         """Each kernel whose default has not been checked keeps one trial, unless it has had its opening."""
-        owed = sum(not (each.is_checked or each.is_named) for each in self.kernels if each is not kernel)
+        owed = sum(not (each.is_checked or each.is_assured) for each in self.kernels if each is not kernel)
         return self._most_trials - self._trials - owed
 
     def _most_promising(self) -> KernelTuning | None:

@@ -74,7 +74,7 @@ class Run:
         if not kernels:
             return Result(())
         self.recorder.check_writable([kernel.task for kernel in kernels.values()])
-        allocation, started = Allocation(programs, bench, budget, report), time.monotonic()
+        allocation = Allocation(programs, bench, budget, report)
         allocation.run()
         results = [
             replace(kernel.result, uses=len(kernel.uses), nodes=tuple(n for job in kernel.uses for n in job.nodes[:1]))
@@ -83,9 +83,8 @@ class Run:
         ]
         times = [program.seconds for program in programs if not program.is_alternative]
         default, best = (None if None in own else sum(own) for own in zip(*times, strict=True))
-        rate = max(sum(kernel.trials for kernel in results) / (time.monotonic() - started), 0.2)
         saved = max(1 - best / default, 0) if best and default else 0
-        outlook = advice(allocation.kernels, saved, time.monotonic() - budget.started, rate)
+        outlook = advice(allocation.kernels, saved, time.monotonic() - budget.started)
         return Result(tuple(results), default, best, outlook)
 
 

@@ -44,6 +44,7 @@ _MOST_SLOWDOWN = 1.15
 """A config that took this many times as long as the best does not enter the play-off."""
 _LEAST_PROMISE = 0.99
 """A config enters its program's play-off only if it took less than this share of the default's time."""
+_CLEAR_LEAD = 0.95
 _RUNS_PER_ENTRANT = 20
 _REFERENCES = 8
 """Computing the answers of all checks takes about as long as so many evaluations."""
@@ -70,6 +71,8 @@ class KernelTuning:
         self.uses: list[Job] = []
         self.shares: dict[object, float] = {}
         """For each program that has been profiled, the seconds that all its uses of the kernel take."""
+        self.is_unreached = False
+        """Whether its program was profiled, and did not run it."""
         self.result: KernelResult | None = None
         self._earlier: Choice | None = None  # stays None if `compile` has only wrong configs for it
         with Reader(location := context.recorder.location) as reader:
@@ -83,12 +86,13 @@ class KernelTuning:
         self._wrong = [each.config for each in verdicts if not each.is_provisional]
         doubted = {config_text(each.config): each.config for each in verdicts if each.config not in self._wrong}
         self._retries = [config for config in doubted.values() if config != self.default]
+        self._is_default_doubted = self.default in doubted.values()
         self._retried: list[tuple[Config, float]] = []
         self._default_works: bool | None = None  # None until it has been tried
         defaults = [record.seconds for record in self._records if record.config == self.default]
         if self.default in self._wrong:
             self._default_works = False
-        elif defaults and all(defaults) and self.default not in doubted.values():
+        elif defaults and all(defaults) and not self._is_default_doubted:
             self._default_works = True  # a default that failed is retried: it may have been killed or starved
         self._has_checked_default = False
         self._measured = {config_text(record.config) for record in self._records}
@@ -117,13 +121,14 @@ class KernelTuning:
 
     @property
     def may_use_default(self) -> bool:
-        return self._default_works is not False and self._earlier is not None
+        is_trusted = not self._is_default_doubted if self._default_works is None else self._default_works
+        return is_trusted and self._earlier is not None
 
     @property
-    def is_named(self) -> bool:
-        """Whether the user asked for this very kernel: it is a whole program, or has a user's own operator."""
+    def is_assured(self) -> bool:
+        """Whether it gets trials whatever its time: as a whole program, with a user's own operator, or unreached."""
         is_custom = any(isinstance(node.op, CustomTemplate | CustomElementwise) for node in self.job.workload.nodes)
-        return is_custom or any(job.program_bytes is None for job in self.uses)
+        return is_custom or self.is_unreached or any(job.program_bytes is None for job in self.uses)
 
     @property
     def is_checked(self) -> bool:
@@ -233,7 +238,7 @@ class KernelTuning:
         hints, priors = self._context.experience.advise(self.schedule, int(min(max(300 * seconds, 300), 4000)))
         # The models know nothing of an algorithm until it has been measured, so each one's default is a hint.
         defaults = (self.schedule.space.fit({ALGORITHM: name}) for name in self.schedule.algorithms)
-        limit = math.inf if self.is_named else _MOST_ESTIMATED_SLOWDOWN * self._estimated_seconds
+        limit = math.inf if self.is_assured else _MOST_ESTIMATED_SLOWDOWN * self._estimated_seconds
         defaults = (config for config in defaults if estimated_seconds(self.schedule, config) <= limit)
         hints = [*filter(None, [self.earlier]), *hints, *defaults]
         domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._context.budget
@@ -339,6 +344,14 @@ class KernelTuning:
         configs = [self.default, *([self.earlier] if self.earlier and is_checked else [])]
         configs += [config for config, cost in self._leaders() if cost < _LEAST_PROMISE]
         return [config for n, config in enumerate(configs) if config not in configs[:n] + self._wrong][:most]
+
+    @property
+    def choice_alone(self) -> tuple[Config, float | None]:
+        """Where there is no time to race its finalists: a clear leader with its speed-up, or else its earlier winner."""
+        config, cost = self.best
+        if cost < _CLEAR_LEAD:
+            return config, 1 / cost
+        return (self.earlier if self.has_won and self.earlier else self.default), None
 
     def record_play_off(self, configs: Sequence[Config], seconds: Sequence[float]) -> None:
         """The first config is the default."""

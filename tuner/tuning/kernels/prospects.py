@@ -37,12 +37,13 @@ def _remaining(trials: float) -> float:
     return 1 / math.sqrt(1 + trials / 4)
 
 
-def advice(kernels: Sequence[KernelTuning], saved: float, seconds: float, rate: float) -> str:
-    """Says what another run of `seconds` would gain, at `rate` trials a second. This one `saved` a share of the time.
+def advice(kernels: Sequence[KernelTuning], saved: float, seconds: float) -> str:
+    """Says what another run of `seconds` would gain. This one `saved` a share of the time.
 
     A typical search's gain is scaled by how this run's compares with it.
     """
     total, headroom = sum(kernel.program_seconds for kernel in kernels), headrooms(kernels)
+    rate = total / sum(kernel.program_seconds * kernel.trial_seconds for kernel in kernels)  # trials a second
     stakes = {kernel: kernel.program_seconds / total * headroom[kernel] for kernel in kernels}
     searched = sum(stake * (1 - _remaining(kernel.all_trials)) for kernel, stake in stakes.items())
     scale = (saved + _PRIOR_WEIGHT * _USUAL_GAIN) / (searched + _PRIOR_WEIGHT)

@@ -27,6 +27,8 @@ from tuner.tuning.kernels.kernel import FIRST_TIMEOUT
 from tuner.tuning.programs.jobs import Sample
 from tuner.tuning.terms import Job
 
+NO_TIME = 1e-9
+
 
 class RaceError(Exception):
     """The program could not be run as a whole: there was no time for it, or it failed."""
@@ -63,7 +65,7 @@ class Version(NamedTuple):
 def times_of(heats: Sequence[Heat[Array]], positions: Any = slice(None)) -> list[Heat[float]]:
     """The heats with the time of some kernels together, or else of all."""
     return [
-        Heat([[max(float(sample[positions].sum()), 1e-9) for sample in each] for each in heat.rounds], heat.crowding)
+        Heat([[max(float(sample[positions].sum()), NO_TIME) for sample in each] for each in heat.rounds], heat.crowding)
         for heat in heats
     ]
 

@@ -26,7 +26,7 @@ from tuner.passes.lowering import lower_with, lowering_knobs
 from tuner.templates.scheduling.space import Config
 from tuner.tuning.kernels.kernel import FIRST_TIMEOUT, KernelTuning, TuningContext
 from tuner.tuning.programs.jobs import require_typical_lengths
-from tuner.tuning.programs.lowered import Entrants, Lowered, RaceError, Version, times_of
+from tuner.tuning.programs.lowered import NO_TIME, Entrants, Lowered, RaceError, Version, times_of
 from tuner.tuning.programs.traced import Traced
 from tuner.tuning.terms import Job
 from tuner.tuning.verdict import Verdict, judge
@@ -36,6 +36,8 @@ _MOST_CONFIGS = 4
 """Of each kernel, in the race that picks its winner."""
 _KERNEL_MARGIN, _PROGRAM_MARGIN = 1.015, 1.005
 """Clear wins in a race. Its timings differ less than those of a kernel alone, and the sum of many less still."""
+_MOST_CLOSING = 2.5
+"""The play-off gets at most this multiple of its races' time, unless even the shortest one takes longer."""
 _BOUNDS_MEMORY = ("attention", "resize_into_reduction")
 """Without these rules, a size beyond the typical one may need far more memory."""
 
@@ -66,7 +68,7 @@ class ProgramTuning:
         self._earlier = Version(self.lowered, _changed(kernels, {key: each.earlier for key, each in kernels.items()}))
         self._trials: list[tuple[Config, Outcome]] = []
         self._run_seconds = self._entry_seconds = self._build_seconds = 0.0
-        self.is_profiled = False
+        self._profile: Sequence[Heat[Array]] = ()
         self._seconds: tuple[float, float] | None = None
 
     @property
@@ -88,6 +90,10 @@ class ProgramTuning:
         return {job.workload.key: self._kernel_for(job) for job in jobs}
 
     @property
+    def is_profiled(self) -> bool:
+        return bool(self._profile)
+
+    @property
     def is_whole(self) -> bool:
         """Whether there is more to the program than one kernel."""
         return len(self._default.program.steps) > 1 and bool(self._default.uses)
@@ -100,9 +106,8 @@ class ProgramTuning:
         except InvalidKernelError as error:
             raise RaceError(str(error)) from None
         built = time.monotonic()
-        raced = bench.race(
-            request, min(FIRST_TIMEOUT, max(deadline - built, 0) + 2 * seconds + 2 + self._least(len(versions)))
-        )
+        timeout = min(max(deadline - built, 0), FIRST_TIMEOUT) + 2 * (seconds + self._least(len(versions))) + 1
+        raced = bench.race(request, timeout)
         if isinstance(raced, Outcome):
             raise RaceError(raced.message)
         if not self.is_profiled:
@@ -120,12 +125,15 @@ class ProgramTuning:
         if all(kernel.may_use_default for kernel in self.kernels().values()):
             with suppress(RaceError):
                 seconds = min(0.3, max(deadline - time.monotonic(), 0) / 20)
-                self._note(self.lowered, self._race([self._earlier], 1, seconds, deadline).heats, 0)
-                self.is_profiled = True
+                self._profile = self._race([self._earlier], 1, seconds, deadline).heats
+                self._note(self.lowered, self._profile, 0)
 
     def _note(self, lowered: Lowered, heats: Sequence[Heat[Array]], entrant: int) -> None:
+        """A kernel that did not run, such as one in a branch that was not taken, gets no share, and is tuned apart."""
         for key, kernel in self.kernels(lowered).items():
-            kernel.shares[self] = _median(times_of(heats, lowered.uses[key]), entrant)
+            kernel.is_unreached = (seconds := _median(times_of(heats, lowered.uses[key]), entrant)) <= NO_TIME
+            kernel.shares.pop(self, None)
+            kernel.shares |= {} if kernel.is_unreached else {self: seconds}
 
     def search_lowering(self, deadline: float, report: Callable[[str], None]) -> None:
         """Changes one choice at a time, and keeps each change that wins a race. Both sides have default configs."""
@@ -175,13 +183,16 @@ class ProgramTuning:
             for n in range(max(map(len, entrants.values())))
         ]
 
-    def closing_seconds(self, racing: float, most: int = _MOST_CONFIGS) -> float:
-        """How long the play-off would take, if its races may last `racing` seconds in all."""
-        counts = [len(kernel.finalists(most)) for kernel in self.kernels().values()]
-        if max(counts) == 1 and self.lowered is self._default:
-            return self._least(1)
-        building = self._build_seconds * (sum(counts) - len(counts))
-        return building + max(racing / 2, self._least(max(counts))) + max(racing / 2, self._least(3))
+    def closing_seconds(self, racing: float) -> float:
+        """The time to keep for the play-off, if its races may last `racing` seconds in all."""
+        return max(self._needed(0, 1), min(self._needed(racing, _MOST_CONFIGS), _MOST_CLOSING * racing))
+
+    def _needed(self, racing: float, most: int) -> float:
+        """For a play-off with so many configs of each kernel. With 1, only the whole program races."""
+        counts = [len(kernel.finalists(max(most, 2))) for kernel in self.kernels().values()]
+        is_first = self._earlier.is_same(Version(self._default, {}))
+        choosing = max(racing / 2, self._least(max(2, *counts))) * (most > 1)
+        return self._build_seconds * (sum(counts) - len(counts)) + choosing + max(racing / 2, self._least(3 - is_first))
 
     def close(self, racing: float, deadline: float) -> None:
         """Holds the play-off, and records its winners. If it cannot be held, each kernel is left to hold its own."""
@@ -196,32 +207,37 @@ class ProgramTuning:
                     "%s could not be timed as a whole: %s", self.title.encode("unicode_escape").decode(), error
                 )
 
-    def _play_off(self, racing: float, deadline: float) -> None:
-        fitting = (n for n in range(_MOST_CONFIGS, 2, -1) if time.monotonic() + self.closing_seconds(0, n) < deadline)
-        columns, kernels, chosen = self._columns(most := next(fitting, 2)), self.kernels(), dict[str, Config]()
-        gains = dict[str, float]()
-        if len(columns) > 1:
-            spare = deadline - time.monotonic() - self.closing_seconds(0, most) + self._least(len(columns))
-            heats = self._race(columns, _HEATS, min(racing, spare) / 2, math.inf).heats
-            for key, kernel in kernels.items():
-                own = kernel.finalists(most)
-                times = [
-                    Heat([each[: len(own)] for each in heat.rounds], heat.crowding)
-                    for heat in times_of(heats, self.lowered.uses[key])
-                ]
+    def _race_kernels(self, most: int, seconds: float) -> dict[str, tuple[Config, float | None]]:
+        """Each kernel's winner within the program, and its speed-up."""
+        heats, winners = self._race(self._columns(most), _HEATS, seconds, math.inf).heats, {}
+        for key, kernel in self.kernels().items():
+            if not kernel.is_unreached:
+                own, uses = kernel.finalists(most), self.lowered.uses[key]
+                times = [Heat([each[: len(own)] for each in rounds], load) for rounds, load in times_of(heats, uses)]
                 earlier = own.index(kernel.earlier) if kernel.has_won and kernel.earlier in own else None
-                winner, seconds, _ = self._judge(times, 0, earlier, _KERNEL_MARGIN)
-                kernel.record_play_off(own, [each / len(self.lowered.uses[key]) for each in seconds])
-                chosen[key], gains[key] = own[winner], seconds[0] / seconds[winner]
+                winner, taken, _ = self._judge(times, 0, earlier, _KERNEL_MARGIN)
+                kernel.record_play_off(own, [each / len(uses) for each in taken])
+                winners[key] = own[winner], taken[0] / taken[winner]
+        return dict(winners)
+
+    def _play_off(self, racing: float, deadline: float) -> None:
+        fitting = (n for n in range(_MOST_CONFIGS, 1, -1) if time.monotonic() + self._needed(0, n) < deadline)
+        kernels, most = self.kernels(), next(fitting, 1)
+        if len(self._columns(most)) > 1:
+            spare = deadline - time.monotonic() - self._needed(0, most) + self._least(most)
+            choices = self._race_kernels(most, min(racing, spare) / 2)
+        else:
+            choices = {key: kernel.choice_alone for key, kernel in kernels.items() if not kernel.is_unreached}
+        chosen = {key: config for key, (config, _) in choices.items()}
         versions: list[Version] = []
         for version in (Version(self._default, {}), self._earlier, Version(self.lowered, _changed(kernels, chosen))):
             versions += [version] * (not any(map(version.is_same, versions)))
         spare = deadline - time.monotonic() - self._entry_seconds * (1 + len(versions)) / 2
         spare = min(max(spare, racing / 4), racing)
-        heats = self._race(versions, _HEATS if versions[1:] else 1, spare if versions[1:] else 0, math.inf).heats
+        heats = self._race(versions, _HEATS, spare, math.inf).heats if versions[1:] else self._profile
         earlier = next(n for n, version in enumerate(versions) if version.is_same(self._earlier))
         winner, seconds, _ = self._judge(times_of(heats), 0, earlier or None, _PROGRAM_MARGIN)
-        self._record(versions[winner], heats, winner, chosen, gains)
+        self._record(versions[winner], heats, winner, choices)
         self._context.recorder.add(
             self._task, "winner", self.lowered.choices, Outcome("ok", seconds[winner], seconds[0])
         )
@@ -232,17 +248,16 @@ class ProgramTuning:
         version: Version,
         heats: Sequence[Heat[Array]],
         entrant: int,
-        chosen: Mapping[str, Config],
-        gains: Mapping[str, float],
+        choices: Mapping[str, tuple[Config, float | None]],
     ) -> None:
-        """Records each kernel's config in the winning version. `gains` are those of the `chosen` configs."""
+        """Records each kernel's config in the winning version. `choices` has this run's, with their speed-ups."""
         self.lowered = lowered = version.lowered
         self._note(lowered, heats, entrant)
         for key, kernel in self.kernels().items():
-            config, gain = version.configs.get(key), None
-            if config is None or config == chosen.get(key):
-                gain = 1.0 if config is None else gains[key]
-            kernel.settle(config, kernel.shares[self] / len(lowered.uses[key]), gain)
+            config, (chosen, gain) = version.configs.get(key), choices.get(key, (None, None))
+            if not kernel.is_unreached:
+                seconds = kernel.shares[self] / len(lowered.uses[key])
+                kernel.settle(config, seconds, 1.0 if config is None else gain if config == chosen else None)
 
 
 def _median(heats: Sequence[Heat[float]], entrant: int) -> float:
