@@ -98,6 +98,17 @@ def test_a_lowering_that_wins_is_recorded_and_compiled(db, races):
     assert len(tuner.compile(siblings, X[:9], db=db).kernels) == 4
 
 
+def test_a_lowering_with_more_kernels_may_win(db, races):
+    def program(x):
+        return ops.cumsum(ops.softmax(x @ x.T) @ x, 0)
+
+    races(lambda version, job: 0.1 if version.lowered.choices == {"attention": False} else 1.0)
+    for rows, count in ((24, 4), ("rows", 2)):  # with an open length, unfused scores could outgrow the memory
+        spec = tuner.Spec((rows, 64), "float32")
+        tuner.tune(program, spec, db=db, trials=8)
+        assert len(tuner.compile(program, spec, db=db, strict=True).kernels) == count
+
+
 def test_a_winner_is_tried_at_once_on_a_similar_kernel(db, races, monkeypatch):
     def program(a, b):
         return abs(a), abs(b)

@@ -347,7 +347,7 @@ class KernelTuning:
 
     @property
     def choice_alone(self) -> tuple[Config, float | None]:
-        """Where there is no time to race its finalists: a clear leader with its speed-up, or else its earlier winner."""
+        """With no time to race its finalists: a clear leader and its speed-up, or else its earlier winner."""
         config, cost = self.best
         if cost < _CLEAR_LEAD:
             return config, 1 / cost

@@ -130,8 +130,9 @@ class ProgramTuning:
 
     def _note(self, lowered: Lowered, heats: Sequence[Heat[Array]], entrant: int) -> None:
         """A kernel that did not run, such as one in a branch that was not taken, gets no share, and is tuned apart."""
+        own = [Heat([[each[entrant]] for each in rounds], load) for rounds, load in heats]
         for key, kernel in self.kernels(lowered).items():
-            kernel.is_unreached = (seconds := _median(times_of(heats, lowered.uses[key]), entrant)) <= NO_TIME
+            kernel.is_unreached = (seconds := _median(times_of(own, lowered.uses[key]), 0)) <= NO_TIME
             kernel.shares.pop(self, None)
             kernel.shares |= {} if kernel.is_unreached else {self: seconds}
 
