@@ -24,7 +24,7 @@ from tuner.templates.injective.gpu import GpuInjective
 from tuner.templates.injective.transpose import TiledTranspose
 from tuner.templates.operators.bits import Bitcast, Threefry
 from tuner.templates.operators.cast import Cast
-from tuner.templates.operators.custom import CustomTemplate
+from tuner.templates.operators.custom import CustomElementwise, CustomTemplate
 from tuner.templates.operators.elementwise import Where
 from tuner.templates.operators.gates import GeluGate, SiluGate
 from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
@@ -129,10 +129,13 @@ def workload_from_json(nodes: Sequence[dict[str, Any]], custom: Workload | None 
     """The inverse of `Workload.to_json`. Operators from outside the project must be among those of `custom`."""
 
     def operator(name: str, fields: dict[str, Any]) -> Any:
-        if name in _OPERATORS:
-            return _OPERATORS[name](**{field: _tuples(value) for field, value in fields.items()})
-        known = (node.op for node in custom.nodes) if custom else ()
-        return [op for op in known if type(op).__name__ == name and op.identity() == fields][0]  # noqa: RUF015
+        for op in (node.op for node in custom.nodes) if custom else ():
+            if isinstance(op, CustomElementwise | CustomTemplate) and (type(op).__name__, op.identity()) == (
+                name,
+                fields,
+            ):
+                return op
+        return _OPERATORS[name](**{field: _tuples(value) for field, value in fields.items()})
 
     return Workload(
         tuple(

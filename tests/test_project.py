@@ -19,7 +19,7 @@ from support import ROOT, run_python, unavailable
 from tuner import ops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_EXAMPLES = ["tuner", "tuner.api.jit", "tuner.graph.spec", "tuner.onnx_backend", "tuner.search.listed"]
+WITH_EXAMPLES = ["tuner", "tuner.api.jit", "tuner.graph.spec", "tuner.onnx_backend", "tuner.tuning.minimizing"]
 WITH_EXAMPLES += sorted({getattr(ops, name).__module__ for name in ops.__all__})
 MODEL = """<ir_version: 9, opset_import: ["" : 18]> g (float[1, 3, 224, 224] x) => (float[1, 2, 1, 1] y)
 <float[2, 3, 1, 1] w = {1, 2, 3, 4, 5, 6}> {a = Conv(x, w)  y = GlobalAveragePool(a)}"""

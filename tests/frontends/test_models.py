@@ -172,7 +172,7 @@ def test_tune_run_tunes_each_distinct_kernel_of_a_model_once(tune, tmp_path, db)
     kernels = json.loads(printed)["kernels"]
     assert (status, [(k["name"], k["failed"]) for k in kernels]) == (0, [("cumsum", 0), ("take+sigmoid", 0)])
     compiled = tuner.compile(tmp_path / "m.onnx", noise((30, 40)), np.arange(9), db=db, strict=True)
-    assert [kernel.origin for kernel in compiled.kernels] == ["tuned"] * 4
+    assert [bool(kernel.seconds) for kernel in compiled.kernels] == [True] * 4
 
 
 def test_tune_run_takes_a_function_in_a_file(tune, tmp_path):

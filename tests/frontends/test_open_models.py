@@ -155,7 +155,7 @@ def test_dims_fixes_or_describes_a_named_dimension():
 
 def test_the_command_tunes_at_the_typical_lengths_and_saves(tune, tmp_path):
     onnx.save(parsed("(float[1, seq, 40] x) => (float[1, seq, 40] y) { y = Softmax(x) }"), tmp_path / "m.onnx")
-    assert tune("run", "m.onnx", "--dim", "seq=1,24", "--trials", 2)[0] == 0
+    assert tune("run", "m.onnx", "--dim", "seq=1,24", "--trials", 4)[0] == 0
     assert all(f"softmax float32:1x{n}x40" in tune("list")[1] for n in (1, 24))
     status, _, printed = tune("build", "m.onnx", "float32:1x{s}x40", "--dim", "s=24", "--save", "m.tuner")
     assert (status, "tuned, recorded at" in printed) == (0, True)

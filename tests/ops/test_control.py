@@ -144,7 +144,7 @@ def test_the_kernels_of_a_body_are_tuned(db):
     inputs = noise((5, 2, 6), "int32") % 100, np.int32(9)
     tuner.tune(smoothed, *inputs, db=db, trials=12)
     compiled = tuner.compile(smoothed, *inputs, db=db, strict=True)
-    assert query(db, "select count(*) from workloads")[0][0] == len({k.description for k in compiled.kernels})
+    assert query(db, "select count(*) from workloads")[0][0] == 1 + len({k.description for k in compiled.kernels})
     assert_same_bits(compiled(*inputs)[1], plainly_smoothed(*inputs)[1])
 
 

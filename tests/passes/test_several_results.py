@@ -128,7 +128,7 @@ def test_several_results_are_tuned_recorded_and_shipped(target, db, tune, tmp_pa
     (result,) = tuner.tune(residual_norm, x, r, target=target, db=db, trials=3).kernels
     assert (result.trials, result.failed) == (3, 0)
     assert tune("export", "log.jsonl")[0] == tune("import", "log.jsonl", "--db", "copy.db")[0] == 0
-    assert "-> float32:9x131 float32:9x131" in (shown := tune("show", "--db", "copy.db")[1])
+    assert "-> float32:9x131 float32:9x131" in (shown := tune("show", "--code", "--db", "copy.db")[1])
     assert "y1" in shown
     compiled = tuner.compile(residual_norm, x, r, target=target, db=tmp_path / "copy.db", strict=True)
     compiled.save(tmp_path / "saved")

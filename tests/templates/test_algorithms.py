@@ -161,7 +161,7 @@ def test_an_algorithm_is_held_to_its_own_bounds(register, kind, passes):
     checks, backend = Checks(schedule, None, np.random.default_rng(0)), backend_for(resolve(None, None))
     runner = Runner(backend, schedule.plan(schedule.space.fit({"algorithm": "dots"})), trial=True)
     assert all(check.fault(runner) == "" for check in checks["dots"]) == passes
-    widths = {name: np.ptp(own[0].answers[0], axis=0).max() for name, own in checks.items()}
+    widths = {name: np.ptp(checks[name][0].answers[0], axis=0).max() for name in schedule.algorithms}
     assert (widths["dots"] > 100 * widths["contraction"]) == passes
 
 
