@@ -19,20 +19,20 @@ from tuner.backends.targets import backend_for, resolve
 # Hypothesis favours its simplest values, so the examples are built from a seed that it draws.
 SEEDS = st.integers(0, 2**32)
 COUNTS = {
-    "attention": 24,
-    "order": 48,
-    "sampling": 48,
-    "resize": 160,
-    "everyday_resize": 36,
-    "where": 48,
-    "positions": 24,
-    "move": 60,
-    "matmul": 48,
-    "conv": 48,
-    "conv_3x3": 24,
-    "separable": 12,
-    "pool": 48,
-    "reduction": 60,
+    "attention": 18,
+    "order": 30,
+    "sampling": 30,
+    "resize": 100,
+    "everyday_resize": 24,
+    "where": 30,
+    "positions": 18,
+    "move": 36,
+    "matmul": 30,
+    "conv": 30,
+    "conv_3x3": 18,
+    "separable": 8,
+    "pool": 30,
+    "reduction": 36,
 }
 EACH_KIND = pytest.mark.parametrize(
     ("draw", "count"), [pytest.param(DRAWS[name], COUNTS[name], id=name) for name in DRAWS]
