@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from support import eventually
 from tuner.measure.device_lock import OutOfTime, turn
 from tuner.measure.timing import Heat, time_beside, time_heat
-from tuner.tuning.verdict import judge
+from tuner.tuning.verdict import judge, standard_error
 
 
 class Drifting:
@@ -98,3 +99,9 @@ def test_a_killed_process_gives_up_its_turn(tmp_path):
         holder.kill()
     with turn(None, time.monotonic()):
         pass
+
+
+def test_the_standard_error_is_that_of_a_median():
+    ratios = np.exp(np.random.default_rng(0).normal(0.3, 0.1, 2500))
+    found = standard_error([Heat([[2.0, 2 * ratio] for ratio in ratios], 1.0)])
+    assert found == pytest.approx(1.253 * 0.1 / 50, 0.1)

@@ -1,5 +1,6 @@
 """Picks a play-off's winner from its heats."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,3 +45,10 @@ def judge(
         holder = earlier
     contenders = [entrant for entrant in entrants if holder is None or beats(entrant, holder)]
     return Verdict(min(contenders, key=seconds.__getitem__, default=holder or 0), seconds, crowding)
+
+
+def standard_error(heats: Sequence[Heat[float]]) -> float:
+    """That of the median of the last entrant's log ratios to the first, estimated from their median deviation."""
+    ratios = [math.log(times[-1] / times[0]) for heat in heats for times in heat.rounds]
+    middle = statistics.median(ratios)
+    return 1.86 * statistics.median(abs(ratio - middle) for ratio in ratios) / math.sqrt(len(ratios))

@@ -29,13 +29,14 @@ from tuner.tuning.programs.jobs import require_typical_lengths
 from tuner.tuning.programs.lowered import NO_TIME, Entrants, Lowered, RaceError, Version, times_of
 from tuner.tuning.programs.traced import Traced
 from tuner.tuning.terms import Job
-from tuner.tuning.verdict import Verdict, judge
+from tuner.tuning.verdict import Verdict, judge, standard_error
 
 _HEATS = 3
 _MOST_CONFIGS = 4
 """Of each kernel, in the race that picks its winner."""
 _KERNEL_MARGIN, _PROGRAM_MARGIN = 1.015, 1.005
 """Clear wins in a race. Its timings differ less than those of a kernel alone, and the sum of many less still."""
+_STANDARD_ERRORS = 1.5
 _MOST_CLOSING = 2.5
 """The play-off gets at most this multiple of its races' time, unless even the shortest one takes longer."""
 _BOUNDS_MEMORY = ("attention", "resize_into_reduction")
@@ -172,7 +173,8 @@ class ProgramTuning:
         self.lowered = best
 
     def _judge(self, heats: Sequence[Heat[float]], default: int, earlier: int | None, margin: float) -> Verdict:
-        device = self._context.bench.device
+        """The margin grows where the rounds are too few, or too noisy, to show one that small."""
+        device, margin = self._context.bench.device, max(margin, math.exp(_STANDARD_ERRORS * standard_error(heats)))
         return judge(heats, default, earlier, device.threads if device.is_host else 1, margin)
 
     def _columns(self, most: int) -> list[Version]:
