@@ -106,6 +106,10 @@ class DeviceMemory(Memory):
                     )
                 ]
 
+    def placed(self, array: Array) -> DeviceArray:
+        with self._queue.driver:
+            return DeviceArray(self._commands, array.shape, array.dtype, data=self._queue.upload(array))
+
     def fetch(self, array: Any) -> Array:
         if not isinstance(array, DeviceArray):
             return HOST.fetch(array)

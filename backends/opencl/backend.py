@@ -159,10 +159,15 @@ class OpenClExecutable:
     def timer(self, calls: Iterator[Sequence[Array]]) -> Callable[[int], float]:
         queue, uploaded = self._backend.queue, dict[tuple[int, int], cl.Buffer]()
 
+        def buffer_of(array: Any) -> Any:
+            if isinstance(array, DeviceArray):
+                return queue.buffer_of(array)
+            if (key := (array.ctypes.data, array.nbytes)) not in uploaded:
+                uploaded[key] = queue.upload(array)
+            return uploaded[key]
+
         def buffers_of(arrays: Sequence[Array]) -> dict[str, cl.Buffer]:
-            keys = [(array.ctypes.data, array.nbytes) for array in arrays]
-            uploaded.update({key: queue.upload(x) for key, x in zip(keys, arrays, strict=True) if key not in uploaded})
-            return {slot.name: uploaded[key] for slot, key in zip(self._slots, keys, strict=True)}
+            return {slot.name: buffer_of(array) for slot, array in zip(self._slots, arrays, strict=True)}
 
         def seconds_per_run(runs: int) -> float:
             with queue.driver:

@@ -103,6 +103,10 @@ class Memory:
     def copy(self, target: Any, source: Any) -> None:
         np.copyto(target, source)
 
+    def placed(self, array: NDArray[Any]) -> Any:
+        """Returns a host array in this memory."""
+        return array
+
     def fetch(self, array: Any) -> NDArray[Any]:
         """Returns the array in host memory."""
         return np.asarray(array)

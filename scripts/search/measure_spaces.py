@@ -6,27 +6,22 @@ Four spaces are measured in depth. Every other workload gets a small sample, whi
 import argparse
 import csv
 import gzip
-import itertools
-import multiprocessing
-import os
+import math
 import random
 import statistics
-from functools import cache, partial
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from tuner.backends.cpu.backend import CpuExecutable
-from tuner.backends.cpu.binding import Binding
-from tuner.backends.cpu.jit import build_object
-from tuner.backends.cpu.library import Library
-from tuner.backends.cpu.translate import translate
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.output_pool import allocator
-from tuner.backends.runtime.plan import Plan
+from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.frontends.programs import trace_inputs
 from tuner.frontends.text.workload_file import read_workloads
+from tuner.measure.bench import LocalBench
 from tuner.measure.inputs import random_array
 from tuner.measure.timing import Timer
 from tuner.passes.lowering import lower_with
@@ -60,20 +55,16 @@ def draw(schedule: Schedule, count: int) -> list[Config]:
     return list(configs.values())
 
 
-def build(name: str, config: Config) -> tuple[Plan, bytes]:
-    plan, cpu = schedules()[name].plan(config), backend_for(resolve("cpu", None)).cpu
-    return plan, build_object(translate(plan.kernels[0], cpu), cpu)
+def measure(bench: LocalBench, schedule: Schedule, configs: list[Config]) -> tuple[list[float], float]:
+    """Seconds, from each config's ratio to the default timed just before and after it, and the noise.
 
-
-def measure(name: str, configs: list[Config]) -> list[float]:
-    """Seconds, from each config's ratio to the default timed just before and after it."""
-    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=20) as pool:
-        built = pool.map(partial(build, name), configs, chunksize=15)
-    workload, threads, rng = schedules()[name].workload, schedules()[name].device.threads, np.random.default_rng(0)
+    That is the relative difference that nine in ten configs stay within, between their odd and their even samples.
+    """
+    plans = bench.build(map(schedule.plan, configs), True, 60, math.inf)
+    workload, backend, rng = schedule.workload, backend_for(resolve("cpu", None)), np.random.default_rng(0)
     inputs = [random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs]
-    outputs = [allocator(workload.output.shape, workload.output.dtype)() for _ in range(2)]
-    runs = (Binding(plan, [Library(code, ["kernel"])], threads).at(Lengths()) for plan, code in built)
-    timers = [Timer(CpuExecutable(run).timer(itertools.cycle([[*inputs, y] for y in outputs]))) for run in runs]
+    outputs = [[allocator(workload.output.shape, workload.output.dtype)()] for _ in range(2)]
+    timers = [Timer(Runner(backend, plan, trial=True).timer(inputs, outputs)) for plan in plans]
     ratios: list[list[float]] = [[] for _ in configs]
     order, defaults = list(range(len(configs))), [timers[0].sample()]
     for share, passes in _PASSES:
@@ -86,7 +77,8 @@ def measure(name: str, configs: list[Config]) -> list[float]:
                 for number, seconds in samples.items():
                     ratios[number].append(seconds / statistics.mean(defaults[-2:]))
         order.sort(key=lambda number: statistics.median_low(ratios[number]))
-    return [statistics.median(defaults) * ratio for ratio in (1, *map(statistics.median_low, ratios[1:]))]
+    noise = np.quantile([abs(math.log(np.median(own[::2]) / np.median(own[1::2]))) for own in ratios], 0.9)
+    return [statistics.median(defaults) * ratio for ratio in (1, *map(statistics.median_low, ratios[1:]))], noise
 
 
 def main() -> None:
@@ -95,18 +87,20 @@ def main() -> None:
     parser.add_argument("--configs", type=int, default=2000, help="of each space that is measured in depth")
     parser.add_argument("--others", type=int, default=100, help="configs of each other workload")
     options = parser.parse_args()
-    os.environ["TUNER_THREADS"] = str(resolve("cpu", None).threads)  # or the pool's processes would plan for one
     options.folder.mkdir(parents=True, exist_ok=True)
     for name, schedule in schedules().items():
         path = options.folder / f"{name}.csv.gz"
         if path.exists() or schedule.plan().counts:
             continue
         configs = draw(schedule, options.configs if name in IN_DEPTH else options.others)
-        times = measure(name, configs)
+        with closing(LocalBench(resolve("cpu", None))) as bench:
+            times, noise = measure(bench, schedule, configs)
         with gzip.open(path, "wt", newline="") as file:
-            rows = ([*config.values(), f"{1e3 * seconds:.6g}"] for config, seconds in zip(configs, times, strict=True))
-            csv.writer(file).writerows([[*configs[0], "ms"], *rows])
-        print(f"{name}: {len(configs)} configs, the best {times[0] / min(times):.2f} times the default", flush=True)
+            writer = csv.DictWriter(file, [*schedule.space.knobs, "ms"])
+            writer.writeheader()
+            writer.writerows({**config, "ms": f"{1e3 * t:.6g}"} for config, t in zip(configs, times, strict=True))
+        gain = times[0] / min(times)
+        print(f"{name}: {len(configs)} configs, the best {gain:.2f} times the default, noise {noise:.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ def _value(text: str) -> int | bool | str:
 def read_space(path: Path) -> Trials:
     with gzip.open(path, "rt", newline="") as file:
         (*knobs, _), *rows = csv.reader(file)
-    return [(dict(zip(knobs, map(_value, row), strict=False)), float(row[-1] or math.inf) / 1e3) for row in rows]
+    configs = ({knob: _value(text) for knob, text in zip(knobs, row, strict=False) if text} for row in rows)
+    return [(config, float(row[-1] or math.inf) / 1e3) for config, row in zip(configs, rows, strict=True)]
 
 
 def replay(space: Trials, trials: int, seed: int, sampler: str = "model", history: tuple[Trials, ...] = ()) -> Replayed:

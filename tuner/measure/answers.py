@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.backends.runtime.device import Array
+from tuner.measure.checks import Answer, Check
 from tuner.measure.inputs import float_summation, needle_inputs, random_inputs, signs_input, whole_inputs
 from tuner.measure.intervals import carried
-from tuner.measure.worker import Answer, Check
 from tuner.templates.evaluation import evaluate
 from tuner.templates.operators.tolerances import Bounds
 from tuner.templates.operators.workload import Workload

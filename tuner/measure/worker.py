@@ -5,21 +5,19 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import cycle
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from tuner.backends.ir.grammar import Kernel
 from tuner.backends.runtime.device import Array, Backend
-from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import Plan
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import resolve, runnable_backend
 from tuner.errors import TunerError
 from tuner.measure import wire
+from tuner.measure.checks import Check, usable
 from tuner.measure.races import Race, race
+from tuner.measure.screening import Screen
 from tuner.measure.timing import Heat, Timer, time_beside, time_heat
 
 _OUTPUTS_BY_HEAT = (2, 1, 2)
@@ -33,43 +31,6 @@ class Outcome(NamedTuple):
     seconds: float | None = None
     baseline_seconds: float | None = None
     message: str = ""
-
-
-class Answer(NamedTuple):
-    """A correct result: the exact bytes in `low`, or, given `high`, the range that each element may lie in."""
-
-    low: Array
-    high: Array | None = None
-
-    def poisoned(self) -> Array:
-        """An output buffer in which every byte is wrong, so that an element that is never written cannot pass."""
-        array = allocator(self.low.shape, self.low.dtype.name)()
-        np.bitwise_xor(_bytes(self.low), 0x55, out=_bytes(array))
-        return array
-
-    def fault(self, result: Array) -> str:
-        low, high = self
-        if result.shape != low.shape:
-            return f"the result has shape {result.shape}, not {low.shape}"
-        if high is None:
-            right = (_bytes(result) == _bytes(low)).all()
-        else:
-            inside = (result >= low) & (result <= high)
-            right = inside.all() or (inside | ((result != result) & _allows_nan(low, high))).all()
-        return "" if right else "the result differs from the reference"
-
-
-@dataclass(frozen=True)
-class Check:
-    """Inputs, with the right answer for each output."""
-
-    inputs: Sequence[Array]
-    answers: Sequence[Answer]
-
-    def fault(self, runner: Runner) -> str:
-        """What is wrong with a candidate's results, or an empty string."""
-        results = runner(_usable(self.inputs), dict(enumerate(map(Answer.poisoned, self.answers))))
-        return next(filter(None, map(Answer.fault, self.answers, results)), "")
 
 
 class Setup(NamedTuple):
@@ -104,37 +65,27 @@ class PlayOff(NamedTuple):
     seconds: float
 
 
-def _allows_nan(low: Array, high: Array) -> Array:
-    """Where NaN is a correct result: the bound itself is NaN, or the range is unbounded."""
-    return np.asarray((low != low) | ((low == -np.inf) & (high == np.inf)))
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _usable(inputs: Sequence[Array]) -> list[Array]:
-    return [array.view(array.dtype.name) for array in inputs]
-
-
 def _cold_copies(inputs: Sequence[Array], setup: Setup, backend: Backend) -> Iterator[Mapping[int, Array]] | None:
     """Enough copies of the weights that each has been pushed as far out of the caches as it is in the program."""
     own = sum(inputs[position].nbytes for position in setup.constants)
     others = min(setup.program_bytes or 0, max(2 * backend.device.cache_bytes[2], 32 << 20), 256 << 20)
     if own < _LEAST_COLD_BYTES or (count := min(round(others / own), _MOST_COPIES)) < 2:
         return None
-    return cycle([{n: wire.placed_copy(inputs[n], 0) for n in setup.constants} for _ in range(count)])
+    place = backend.memory((), staged=True).placed
+    return cycle([{n: place(wire.placed_copy(inputs[n], 0)) for n in setup.constants} for _ in range(count)])
 
 
 class _Bench:
-    """Every kernel is timed on the same arrays, because where they lie in memory changes its speed."""
+    """Every kernel is timed on the same arrays, on the device, because where they lie in memory changes its speed."""
 
     def __init__(self, backend: Backend, setup: Setup) -> None:
         self.backend, self.setup, self.checks = backend, setup, setup.checks
-        self.inputs = {algorithm: _usable(own[0].inputs) for algorithm, own in setup.checks.items()}
+        self.memory, self.screen = backend.memory((), staged=True), Screen(backend)
+        self.data = {algorithm: usable(own[0].inputs) for algorithm, own in setup.checks.items()}
         if setup.program_bytes is not None:  # the values between a program's kernels start on a cache line
-            aligned = {id(x): wire.placed_copy(x, 0) for own in self.inputs.values() for x in own if x.ctypes.data % 64}
-            self.inputs = {name: [aligned.get(id(x), x) for x in own] for name, own in self.inputs.items()}
+            aligned = {id(x): wire.placed_copy(x, 0) for own in self.data.values() for x in own if x.ctypes.data % 64}
+            self.data = {name: [aligned.get(id(x), x) for x in own] for name, own in self.data.items()}
+        self.inputs = {name: list(map(self.memory.placed, own)) for name, own in self.data.items()}
         self.copies: dict[str, Iterator[Mapping[int, Array]] | None] = {}
         self.outputs = [self.allocate(), self.allocate()]
         self.baseline: Timer | None = None
@@ -142,19 +93,19 @@ class _Bench:
 
     def timer(self, runner: Runner, inputs: Mapping[str, Sequence[Array]], outputs: int = 2) -> Timer:
         if (algorithm := runner.plan.algorithm) not in self.copies:
-            self.copies[algorithm] = _cold_copies(inputs[algorithm], self.setup, self.backend)
+            self.copies[algorithm] = _cold_copies(self.data[algorithm], self.setup, self.backend)
         copies = self.copies[algorithm]
         return Timer(runner.timer(inputs[algorithm], self.outputs[:outputs], copies), copies is not None)
 
     def allocate(self) -> list[Array]:
-        return [allocator(low.shape, low.dtype.name)() for low, _ in next(iter(self.checks.values()))[0].answers]
+        return [self.memory.empty(low.shape, low.dtype.name) for low, _ in next(iter(self.checks.values()))[0].answers]
 
     def answer(self, request: Measure | Enter | PlayOff) -> Outcome | list[Heat[float]]:
         if isinstance(request, PlayOff):
             return self.play_off(request.seconds)
         runner = Runner(self.backend, request.plan, trial=True)
         for check in self.checks[request.plan.algorithm]:
-            if fault := check.fault(runner):
+            if fault := self.screen.fault(check, runner):
                 return Outcome("wrong", message=fault)
         if isinstance(request, Enter):
             self.entrants.append(runner)
@@ -168,7 +119,7 @@ class _Bench:
         entrants, self.entrants, heats = self.entrants, [], []
         algorithms = {runner.plan.algorithm for runner in entrants}
         for count in _OUTPUTS_BY_HEAT:
-            inputs = {name: list(map(wire.placed_copy, self.inputs[name])) for name in algorithms}
+            inputs = {name: [self.memory.placed(wire.placed_copy(x)) for x in self.data[name]] for name in algorithms}
             self.outputs = [self.allocate() for _ in range(2)]
             timers = [self.timer(runner, inputs, count).sample for runner in entrants]
             heats.append(time_heat(timers, seconds / len(_OUTPUTS_BY_HEAT)))
