@@ -105,7 +105,11 @@ class SmallPlanes(ResizeAlgorithm[Knobs]):
 
     def is_preferred(self) -> bool:
         size, _, count = self.taps(2)
-        return self.typical(self.dimensions[0].size) >= LEAST_PLANES and size <= WIDEST // (3 if count > 2 else 1)
+        if self.device.vector_bytes > 32:
+            widest = WIDEST // (3 if count > 2 else 1)
+        else:  # with open lengths, the general algorithm is slow on short rows
+            widest = 0 if count > 2 else WIDEST if self.workload.dims else 32 // count
+        return self.typical(self.dimensions[0].size) >= LEAST_PLANES and size <= widest
 
     def knobs(self, pick: Pick) -> Knobs:
         lanes, (size, length, _), planes = self.device.vector_bytes // 4, self.taps(2), self.dimensions[0].size
@@ -113,7 +117,7 @@ class SmallPlanes(ResizeAlgorithm[Knobs]):
         fits = self.sizing.lengths[self._room] >= 2 * lanes
         doubles = pick("double_windows", (False, True), size < length, lambda d: not d or (lanes == 16 and fits))
         most = pick("most_windows", (2, 3, 4, 6), 3 if size >= length else 4 if doubles else 6)
-        block = pick("block_planes", (2, 4, 8, 16, 64), 16, lambda n: n == 2 or n < 2 * self.typical(planes))
+        block = pick("block_planes", (2, 4, 8, 16, 64), lanes, lambda n: n == 2 or n < 2 * self.typical(planes))
         grid = pick_grid(
             pick, self.device, ceil_div(planes, block), ceil_div(self._pixels, lanes), self.workload.nbytes
         )
