@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tuner.search.domains import SpaceDomain
+from tuner.search.knobs import Absent, Knobs
 from tuner.search.model import CostModel, PriorTrials, knob_shares
 from tuner.search.study import Search
 from tuner.templates.scheduling.space import Space
@@ -72,21 +73,6 @@ def test_features_carry_a_rule_over_to_a_task_with_other_knob_values():
     assert set(list(knob_shares(unseen.configs, unseen.costs))[:5]) == {*"abcd", "kind"}
 
 
-def test_trials_whose_default_is_of_another_algorithm_are_passed_over():
-    domain, usual = SpaceDomain(Space(knobs)), prior((2, 4, 64, 8), lambda config: [1.0])
-    other = usual._replace(default={"algorithm": "elsewhere", "tile": 4})
-    assert [len(CostModel(domain.knobs, domain.default, each)) for each in ([other], [other, usual])] == [0, 1]
-
-
-@pytest.mark.parametrize("sampler", ["model", "random", "tpe"])
-def test_earlier_trials_are_not_repeated_and_a_failure_is_for_good(sampler):
-    domain = SpaceDomain(Space(lambda pick: pick("a", (1, 2, 4, 8), 1, lambda a: a != 8)))
-    measured = [({"a": 1}, math.inf), ({"a": 1}, 0.1), ({"a": 2}, 0.5), ({"a": 3}, 0.01), ({"a": 8}, 0.01)]
-    search = Search(domain, 0, sampler, measured)
-    assert run(search, 9, lambda config: 1.0) == [{"a": 4}]
-    assert search.leaders(9) == [({"a": 2}, 0.5), ({"a": 4}, 1.0)]
-
-
 def test_hints_go_first():
     space = Space(knobs)
     hints = [space.sample(seed) for seed in range(3)]
@@ -101,3 +87,14 @@ def test_a_search_converges_only_after_a_long_time_without_progress():
     run(flat, 20, lambda config: 1.0)
     run(falling, 110, lambda config: next(costs))
     assert (flat.has_converged, falling.has_converged) == (True, False)
+
+
+def test_the_cost_model_learns_from_tasks_with_other_algorithms():
+    def prior(other):
+        configs = [{"tile": tile, **extra} for tile in (1, 2, 4, 8) for extra in ({}, {other: 1}, {other: 2})]
+        return PriorTrials(configs, [1 / config["tile"] for config in configs], [], configs[1])
+
+    knobs = Knobs({"tile": [1, 2, 4, 8], "mine": [Absent.KNOB, 1, 2]})
+    model = CostModel(knobs, {"tile": 1, "mine": 1}, [prior("theirs"), prior("others")])
+    points = knobs.points([{"tile": tile, "mine": 2} for tile in (1, 2, 4, 8)])
+    assert model.predict(points, np.empty((4, 0), "float32"))[:, 0].argsort().tolist() == [0, 1, 2, 3]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.errors import TunerError
-from tuner.search.knobs import Absent, Knobs, Matrix, Points
+from tuner.search.knobs import Absent, Knobs, Matrix, Points, distinct
 
 try:
     import xgboost
@@ -44,8 +44,12 @@ class CostModel:
     """
 
     def __init__(self, knobs: Knobs, default: Mapping[Any, Any] | None, priors: Sequence[PriorTrials]) -> None:
-        known = [config for prior in priors for config in (*prior.configs, prior.default or {})]
-        self._knobs, self._default = knobs.widened(known), default
+        known = [config for prior in priors for config in (*prior.configs, *filter(None, [prior.default]))]
+        # Other tasks may have algorithms that this one lacks, and lack some that it has.
+        names = [*knobs.values, *(name for config in known for name in config if default)]
+        optional = {name: [Absent.KNOB] * any(name not in config for config in known if default) for name in names}
+        values = {name: distinct([*knobs.values.get(name, [Absent.KNOB]), *own]) for name, own in optional.items()}
+        self._knobs, self._default = Knobs(values).widened(known), default
         examples = [found for prior in priors if (found := self._examples(prior))]
         count = 1 if default else min(len(examples), _MOST_MODELS)
         self._trees = []
@@ -70,8 +74,6 @@ class CostModel:
         costs = np.array(prior.costs)[usable]
         if len(usable) < 2 or costs.min() == math.inf:
             return None
-        if prior.default and self._knobs.point(prior.default) is None:  # its default algorithm does not apply here
-            return None
         features = np.array(prior.features, np.float32)[usable] if prior.features else np.empty((len(usable), 0), "f")
         points = self._knobs.points(prior.configs)
         return self._rows(points, features, prior.default), costs.min() / costs
@@ -80,7 +82,8 @@ class CostModel:
         """Predicted speeds, with a column for each model of the ensemble."""
         speeds = np.empty((len(points), len(self)), np.float32)
         if len(points) and len(self):
-            rows = self._rows(points, features, self._default)
+            absent = len(self._knobs.values) - points.shape[1]
+            rows = self._rows(np.pad(points, ((0, 0), (0, absent))), features, self._default)
             for column, trees in enumerate(self._trees):
                 speeds[:, column] = trees.inplace_predict(rows)
         return speeds
