@@ -33,7 +33,8 @@ def speed_up(before: Callable[[], object], after: Callable[[], object], seconds:
 
 def row(model: Model, seconds: float, db: str, threads: int, rounds: int) -> list[str]:
     feed, options = model.feeds[0], {"db": db, "threads": threads}
-    default, start = tuner.compile(model.path, *feed.values(), **options), time.perf_counter()
+    default = tuner.compile(model.path, *feed.values(), db=f"{db}.none", threads=threads)
+    start = time.perf_counter()
     result = tuner.tune(model.path, *feed.values(), seconds=seconds, seed=0, **options)
     taken, tuned = time.perf_counter() - start, tuner.compile(model.path, *feed.values(), **options)
     peer = on_onnxruntime(model.path, threads)
@@ -50,14 +51,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS, metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--seconds", type=float, default=120, help="of tuning for each model")
+    parser.add_argument(
+        "--after", choices=MODELS, metavar="MODEL", help="tune it first; the others get a fifth as long"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="of timing beside the peers")
     parser.add_argument("--threads", type=int)
     options, lines = parser.parse_args(), []
     where = resolve("cpu", options.threads)
-    for name in options.only:
-        with tempfile.TemporaryDirectory() as folder:
-            lines.append([name, *row(MODELS[name](), options.seconds, f"{folder}/t.db", where.threads, options.rounds)])
-        log("  ".join(lines[-1]))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [options.after, *options.only] if options.after else options.only:
+            seconds = options.seconds / (5 if options.after and lines else 1)
+            db = f"{folder}/{options.after or name}.db"
+            lines.append([name, *row(MODELS[name](), seconds, db, where.threads, options.rounds)])
+            log("  ".join(lines[-1]))
     means = [f"**{statistics.geometric_mean(float(line[n]) for line in lines):.2f}**" for n in (-2, -1)]
     print(f"{backend_for(where).device}\n")
     table(

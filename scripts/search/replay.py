@@ -13,11 +13,12 @@ import random
 import time
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 import tuner
+from tuner.search.settings import Sampler
 
 Trials = list[tuple[dict, float]]
 
@@ -27,9 +28,13 @@ _WAYS = {
     "model": "Ours",
     "searched": "Ours, with other devices' searches",
     "sampled": "Ours, with other devices' random samples",
+    "bayes_opt": "Kernel Tuner's Bayesian optimisation",
+    "dual_annealing": "Kernel Tuner's dual annealing",
+    "simulated_annealing": "Kernel Tuner's simulated annealing",
     "tpe": "Optuna's TPE",
     "random": "Random",
 }
+_COLOURS = "#1f6fb2", "#1b8a5a", "#7cc3a0", "#8e44ad", "#c39bd3", "#c0392b", "#d9822b", "#777777"
 
 
 class Replayed(NamedTuple):
@@ -59,7 +64,13 @@ def replay(space: Trials, trials: int, seed: int, sampler: str = "model", histor
         tried.append((config, times[tuple(config.values())]))
         return tried[-1][1]
 
-    tuner.minimize(cost, [config for config, _ in space], trials=trials, seed=seed, history=history, sampler=sampler)
+    if sampler in get_args(Sampler):
+        configs = [config for config, _ in space]
+        tuner.minimize(cost, configs, trials=trials, seed=seed, history=history, sampler=sampler)
+    else:
+        from kernel_tuner_peer import tried_by
+
+        tried = tried_by(sampler, space, trials, seed)
     best = np.minimum.accumulate([seconds for _, seconds in tried])
     return Replayed(tried, min(times.values()) / np.pad(best, (0, trials - len(best)), "edge"), np.diff(clock))
 
@@ -112,7 +123,7 @@ def plot(scores: dict[str, np.ndarray], path: Path) -> None:
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    colours = dict(zip(_WAYS, ("#1f6fb2", "#1b8a5a", "#7cc3a0", "#d9822b", "#777777"), strict=True))
+    colours = dict(zip(_WAYS, _COLOURS, strict=True))
     for way, curves in scores.items():
         axes.plot(np.arange(curves.shape[-1]) + 1, curves.mean((0, 1)), color=colours[way], label=_WAYS[way])
     axes.set(xlabel="Trials", ylabel="Share of the optimum's speed", xlim=(0, _HISTORY), ylim=(0.6, 1.005))

@@ -14,7 +14,7 @@ from replay import at_marks, print_table, read_space
 
 from tuner.database.choosing.nearness import carry_over, distance
 from tuner.database.records import Task
-from tuner.search.domains import Drawn, ListDomain
+from tuner.search.domains import Drawn, ListDomain, SpaceDomain
 from tuner.search.knobs import Knobs, Matrix, Points
 from tuner.search.model import CostModel, PriorTrials
 from tuner.search.study import Search
@@ -22,6 +22,8 @@ from tuner.tuning.kernels.experience import HINTS, prior_from
 
 _TRIALS = 50
 _RECORDS = 100
+_NOISE = 1.05
+"""Times that differ by less are ties: about the median of the noise that measure_spaces.py prints."""
 
 
 class MeasuredDomain(ListDomain):
@@ -47,7 +49,7 @@ def prior(folder: Path, name: str, count: int | None = None) -> PriorTrials:
 
 @cache
 def domain(folder: Path, name: str) -> MeasuredDomain:
-    return MeasuredDomain(prior(folder, name), Knobs(schedules()[name].space.knobs))
+    return MeasuredDomain(prior(folder, name), SpaceDomain(schedules()[name].space).knobs)
 
 
 def others(folder: Path, name: str) -> list[str]:
@@ -76,12 +78,13 @@ def search(folder: Path, name: str, sampler: str, taught: bool, from_default: bo
 
 
 def left_out(folder: Path, name: str) -> tuple[float, float]:
-    """The share of pairs that the model puts in the right order, and the best of its top five against the optimum."""
+    """The share of untied pairs that the model orders rightly, and the best of its top five against the optimum."""
     here = domain(folder, name)
     model = CostModel(here.knobs, here.default, [prior(folder, other, _RECORDS) for other in others(folder, name)])
     speeds, costs = model.predict(*here.everything)[1:, 0], here.costs[1:]  # the default would be an easy pick
-    faster = costs[:, None] < costs
-    return (speeds[:, None] > speeds)[faster].mean(), costs.min() / costs[np.argsort(-speeds)[:5]].min()
+    faster = _NOISE * costs[:, None] < costs
+    ordered = (speeds[:, None] > speeds)[faster].mean() if faster.any() else np.nan
+    return ordered, costs.min() / costs[np.argsort(-speeds)[:5]].min()
 
 
 def main() -> None:
@@ -111,7 +114,7 @@ def main() -> None:
         found = dict(zip(names, pool.starmap(left_out, [(folder, name) for name in names]), strict=True))
     rows = {name: found[name] for name in IN_DEPTH}
     rows["Mean of those four"] = np.mean(list(rows.values()), axis=0)
-    rows[f"Mean of all {len(found)} workloads"] = np.mean(list(found.values()), axis=0)
+    rows[f"Mean of all {len(found)} workloads"] = np.nanmean(list(found.values()), axis=0)
     head = ["Left out of training", "Pairs in the right order", "Best of the top 5"]
     print_table(head, [[name, f"{pairs:.1%}", f"{top:.3f}"] for name, (pairs, top) in rows.items()])
 

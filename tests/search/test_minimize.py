@@ -57,6 +57,9 @@ def test_it_beats_random_on_a_recorded_gpu_space(tmp_path):
         "--without",
         "tpe",
         "sampled",
+        "bayes_opt",
+        "dual_annealing",
+        "simulated_annealing",
     ]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     rows = {cells[1].strip(): cells[2:-1] for line in printed.splitlines() if len(cells := line.split("|")) > 2}
