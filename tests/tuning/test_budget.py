@@ -16,6 +16,7 @@ TRIAL, PLAY_OFF = 0.25, 1.0
 class Kernel:
     """`seconds` is its share of a program's time, and `earlier` the number of trials that other runs have made."""
 
+    has_hint = False
     held_bytes = opening_seconds = 0
     trial_seconds, best, result = TRIAL, ({}, 1.0), None
 

@@ -127,6 +127,18 @@ def test_a_winner_is_tried_at_once_on_a_similar_kernel(db, races, monkeypatch):
     assert later[1]["lanes"] == 4 != later[0]["lanes"]
 
 
+def test_a_borrowed_config_is_tried_before_any_search(db, races):
+    def seconds(version, job):
+        return (0.5 if job.workload.key in version.configs else 1.0) if job.workload.name == "cumsum" else 1e-6
+
+    races(seconds)
+    tuner.tune(network, X, db=db, trials=5)
+    races(lambda version, job: 1e-6 if job.workload.name == "cumsum" else 1.0)
+    borrowing = tuner.compile(network, longer := noise((32, 64)), db=db).kernels[-1]
+    assert borrowing.origin == "nearest"
+    assert {k.name: k.trials for k in tuner.tune(network, longer, db=db, trials=6).kernels}["cumsum"] == 2
+
+
 def test_a_branch_that_is_not_taken_is_tuned_apart(db):
     def program(condition, x):
         return ops.cond(condition, ops.exp, ops.tanh, x)

@@ -20,6 +20,7 @@ _PROFILE_SHARE = 0.6
 _LOWERING_SHARE = 0.12
 _RACING_SHARE = 0.1
 _OPENING_SHARE = 0.4
+_HINTS_SHARE = 0.7
 _TRIALS_IN_A_ROW = 8
 """Trials that a kernel gets in a row, since switching to another kernel means sending that one's data."""
 _WORTH_SHARING = 0.97
@@ -105,12 +106,21 @@ class Allocation:
             trials = min(_TRIALS_IN_A_ROW, max(1, self._trials_left(kernel) / (len(assured) - number)))
             if self._seconds_left() > 0 or not number:
                 self._search(kernel, int(trials), share * self._seconds_left())
+        self._try_hints()
         while kernel := self._most_promising():  # type: ignore[assignment]
             self._search(kernel, int(min(max(_TRIALS_IN_A_ROW, 2 * self._bench.width), self._trials_left(kernel))))
         for kernel in sorted(self.kernels, key=lambda kernel: kernel.opening_seconds):
             is_owed = self._most_trials < math.inf and not kernel.is_checked and self._seconds_left() > 0
             if is_owed or not (self._trials or any(program.is_profiled for program in self._programs)):
                 self._search(kernel, 1)
+
+    def _try_hints(self) -> None:
+        """What won on a similar kernel is the likeliest gain, so each such config gets a trial before any search."""
+        end = time.monotonic() + _HINTS_SHARE * self._seconds_left()
+        for kernel in self.kernels:
+            trials, needed = 2 - kernel.is_checked, kernel.opening_seconds + 2 * kernel.trial_seconds
+            if kernel.has_hint and trials <= self._trials_left(kernel) and time.monotonic() + needed < end:
+                self._search(kernel, trials)
 
     def _trials_left(self, kernel: KernelTuning) -> float:
         """Each kernel whose default has not been checked keeps one trial, unless it has had its opening."""

@@ -6,7 +6,6 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from operator import itemgetter
@@ -15,11 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner.backends.runtime.plan import Plan
-from tuner.database.choosing.lookup import Choice, Lookup, none_right
+from tuner.database.choosing.lookup import none_right
 from tuner.database.choosing.nearness import carry_over, distance
-from tuner.database.records import Phase, Task, config_text
-from tuner.database.sql.reader import Reader
-from tuner.errors import ClusterError, DatabaseError, InvalidKernelError, NotTunedError, TunerError
+from tuner.database.records import Task, config_text
+from tuner.errors import ClusterError, DatabaseError, InvalidKernelError, TunerError
 from tuner.measure.answers import Checks
 from tuner.measure.bench import Bench
 from tuner.measure.worker import Measure, Outcome, Setup
@@ -31,6 +29,7 @@ from tuner.templates.registry import schedule_for
 from tuner.templates.scheduling.cost_features import describer, estimated_seconds
 from tuner.templates.scheduling.space import ALGORITHM, Config
 from tuner.tuning.kernels.experience import Experience, costs, usual_seconds
+from tuner.tuning.kernels.history import History
 from tuner.tuning.recorder import Recorder
 from tuner.tuning.terms import Budget, Job, KernelResult
 from tuner.tuning.verdict import judge
@@ -74,29 +73,14 @@ class KernelTuning:
         self.is_unreached = False
         """Whether its program was profiled, and did not run it."""
         self.result: KernelResult | None = None
-        self._earlier: Choice | None = None  # stays None if `compile` has only wrong configs for it
-        with Reader(location := context.recorder.location) as reader:
-            records = (*reader.records(self.task, "search"), *reader.records(self.task, "playoff"))
-            standing = reader.verdicts(reader.as_recorded(self.task)).standing
-            self._earlier_gain = next((each.speed_up for each in reader.winners(self.task)), None)
-        with Lookup(location) as lookup, suppress(NotTunedError):
-            self._earlier = lookup.choose(self.schedule)
-        self._records = [record for record in records if record.status != "wrong"]
-        verdicts = [each for each in standing if each.config in self.schedule.space]
-        self._wrong = [each.config for each in verdicts if not each.is_provisional]
-        doubted = {config_text(each.config): each.config for each in verdicts if each.config not in self._wrong}
-        self._retries = [config for config in doubted.values() if config != self.default]
-        self._is_default_doubted = self.default in doubted.values()
-        self._retried: list[tuple[Config, float]] = []
-        self._default_works: bool | None = None  # None until it has been tried
-        defaults = [record.seconds for record in self._records if record.config == self.default]
-        if self.default in self._wrong:
-            self._default_works = False
-        elif defaults and all(defaults) and not self._is_default_doubted:
-            self._default_works = True  # a default that failed is retried: it may have been killed or starved
+        self._history = history = History(context.recorder, self.schedule, self.task)
+        self._earlier, self._default_works = history.earlier, history.default_works
+        self._queued = [config for config in history.doubted if config != self.default]
+        """Tried before any search starts: configs that an older check rejected, and the one that `compile` borrows."""
+        if self.has_hint and self.earlier:
+            self._queued.append(self.earlier)
+        self._dequeued: list[tuple[Config, float]] = []
         self._has_checked_default = False
-        self._measured = {config_text(record.config) for record in self._records}
-        self._passed = {config_text(record.config) for record in self._records if record.seconds}
         self._suggested: list[tuple[Config, float]] = []  # each with the fraction that it is expected to save
         self._search: Search | None = None
         self._checks: Checks | None = None
@@ -104,7 +88,6 @@ class KernelTuning:
         self._baseline: Plan | None = None
         self._timeout = FIRST_TIMEOUT
         self._default_seconds: float | None = None
-        self._last_failure = "every config has failed before"
         self._trial_seconds = 0.0
         self.trials = self.failed = 0
         self.is_done = False
@@ -116,12 +99,20 @@ class KernelTuning:
         return self._earlier and self._earlier.config
 
     @property
+    def has_hint(self) -> bool:
+        """Whether `compile` takes its config from another task's record, and it has not been tried here."""
+        is_new = (
+            self.earlier not in (None, self.default) and config_text(self.earlier or {}) not in self._history.measured
+        )
+        return is_new and self._context.budget.sampler == "model"
+
+    @property
     def has_won(self) -> bool:
         return bool(self._earlier and self._earlier.has_won)
 
     @property
     def may_use_default(self) -> bool:
-        is_trusted = not self._is_default_doubted if self._default_works is None else self._default_works
+        is_trusted = self.default not in self._history.doubted if self._default_works is None else self._default_works
         return is_trusted and self._earlier is not None
 
     @property
@@ -137,12 +128,17 @@ class KernelTuning:
     @property
     def all_trials(self) -> int:
         """With those of earlier runs."""
-        return len(self._measured)
+        return len(self._history.measured)
 
     @property
     def is_searched(self) -> bool:
         is_spent = self.is_done or self.schedule.space.size == 1
-        return is_spent or self.has_won or bool(self._measured - {config_text(self.default)}) or bool(self._wrong)
+        return (
+            is_spent
+            or self.has_won
+            or bool(self._history.measured - {config_text(self.default)})
+            or bool(self._history.wrong)
+        )
 
     # Estimates that `Allocation` uses to share the time between kernels.
 
@@ -203,7 +199,7 @@ class KernelTuning:
         (config, cost), apart = other.best, distance(self.task, other.task)
         if apart < _MOST_APART and self._context.budget.sampler == "model":
             config = carry_over(config, other.schedule, self.schedule.space)
-            if config != self.default and config_text(config) not in self._measured:
+            if config != self.default and config_text(config) not in self._history.measured:
                 self._suggested = sorted([*self._suggested, (config, (1 - cost) / (1 + apart))], key=itemgetter(1))[-2:]
 
     # Trials.
@@ -218,11 +214,11 @@ class KernelTuning:
                 [(self.default, None)], lambda _, cost: setattr(self, "_default_works", cost < math.inf), deadline
             )
             return
-        if self._retries:  # an older check rejected these
-            configs = self._retries[:most]
-            self._try([(c, None) for c in configs], lambda n, cost: self._retried.append((configs[n], cost)), deadline)
-            done = [config for config, _ in self._retried]
-            self._retries = [config for config in self._retries if config not in done]
+        if self._queued:
+            configs = self._queued[:most]
+            self._try([(c, None) for c in configs], lambda n, cost: self._dequeued.append((configs[n], cost)), deadline)
+            done = [config for config, _ in self._dequeued]
+            self._queued = [config for config in self._queued if config not in done]
             return
         search = self._search = self._search or self._start_search(seconds)
         for config, _ in self._suggested:
@@ -242,16 +238,16 @@ class KernelTuning:
         defaults = (config for config in defaults if estimated_seconds(self.schedule, config) <= limit)
         hints = [*filter(None, [self.earlier]), *hints, *defaults]
         domain, budget = SpaceDomain(self.schedule.space, describer(self.schedule)), self._context.budget
-        others = [record for record in self._records if record.config != self.default]
+        others = [record for record in self._history.records if record.config != self.default]
         if self._default_works:
             measured = [
-                *costs(others, usual_seconds(self._records, self.default) or self._default_seconds),
+                *costs(others, usual_seconds(self._history.records, self.default) or self._default_seconds),
                 (self.default, 1.0),
             ]
         else:
             measured = [*((record.config, record.seconds or math.inf) for record in others), (self.default, math.inf)]
-        measured += [*self._retried, *((config, math.inf) for config in self._wrong)]
-        self._records = []
+        measured += [*self._dequeued, *((config, math.inf) for config in self._history.wrong)]
+        self._history.records = []
         return Search(domain, budget.seed, budget.sampler, measured, hints, priors)
 
     def _try(
@@ -278,7 +274,7 @@ class KernelTuning:
                 outcome, self._has_checked_default = outcome._replace(baseline_seconds=outcome.seconds), True
                 self._baseline = plan if isinstance(plan, Plan) else None
             unit = outcome.baseline_seconds or (None if baseline else 1.0)
-            self._record("search", config, outcome, predicted * unit if predicted and unit else None)
+            self._history.add("search", config, outcome, predicted * unit if predicted and unit else None)
             tell(number, outcome.seconds / unit if outcome.seconds and unit else math.inf)
             self._default_seconds = outcome.baseline_seconds or self._default_seconds
             self.trials += 1
@@ -313,21 +309,12 @@ class KernelTuning:
         built = iter(self._context.bench.build(plans(), True, self._timeout, deadline))
         return [invalid.get(number) or next(built) for number in range(len(configs))]
 
-    def _record(self, phase: Phase, config: Config, outcome: Outcome, predicted: float | None = None) -> None:
-        self._context.recorder.add(self.task, phase, config, outcome, predicted)
-        self._measured.add(config_text(config))
-        self._passed |= {config_text(config)} if outcome.seconds else set()
-        if outcome.status == "wrong":
-            self._wrong.append(config)
-        if outcome.seconds is None:
-            self._last_failure = f"{outcome.status}: {outcome.message}"
-
     # The play-off.
 
     def _leaders(self) -> list[tuple[Config, float]]:
         if self._search:
             return self._search.leaders(_LEADERS)
-        measured = [(self.default, 1.0)] * bool(self._default_works) + self._retried
+        measured = [(self.default, 1.0)] * bool(self._default_works) + self._dequeued
         return sorted((each for each in measured if each[1] < math.inf), key=lambda each: each[1])[:_LEADERS]
 
     def _entrants(self, most_leaders: int) -> list[Config]:
@@ -335,15 +322,17 @@ class KernelTuning:
         configs = [self.default if self._default_works else None, self._earlier.config if self._earlier else None]
         configs += [config for config, cost in leaders[:most_leaders] if cost < _MOST_SLOWDOWN * leaders[0][1]]
         return [
-            config for n, config in enumerate(configs) if config is not None and config not in configs[:n] + self._wrong
+            config
+            for n, config in enumerate(configs)
+            if config is not None and config not in configs[:n] + self._history.wrong
         ]
 
     def finalists(self, most: int) -> list[Config]:
         """For a play-off within its program: the default, the earlier config if it is checked, and those that led."""
-        is_checked = self.has_won or (self.earlier and config_text(self.earlier) in self._passed)
+        is_checked = self.has_won or (self.earlier and config_text(self.earlier) in self._history.passed)
         configs = [self.default, *([self.earlier] if self.earlier and is_checked else [])]
         configs += [config for config, cost in self._leaders() if cost < _LEAST_PROMISE]
-        return [config for n, config in enumerate(configs) if config not in configs[:n] + self._wrong][:most]
+        return [config for n, config in enumerate(configs) if config not in configs[:n] + self._history.wrong][:most]
 
     @property
     def choice_alone(self) -> tuple[Config, float | None]:
@@ -356,7 +345,7 @@ class KernelTuning:
     def record_play_off(self, configs: Sequence[Config], seconds: Sequence[float]) -> None:
         """The first config is the default."""
         for config, taken in zip(configs, seconds, strict=True) if configs[1:] and not self.result else ():
-            self._record("playoff", config, Outcome("ok", taken, seconds[0]))
+            self._history.add("playoff", config, Outcome("ok", taken, seconds[0]))
 
     def settle(self, config: Config | None, seconds: float, gain: float | None) -> None:
         """Records the config that it has in the winning version of its program, unless that is an unchecked hint."""
@@ -365,7 +354,7 @@ class KernelTuning:
         if config and config not in self.finalists(2 + _LEADERS):
             self.result = self._result(config, seconds, None)
         else:
-            self._record_winner(config or self.default, seconds, seconds * (gain or self._earlier_gain or 1))
+            self._record_winner(config or self.default, seconds, seconds * (gain or self._history.earlier_gain or 1))
 
     def close(self, heat_seconds: float, seconds_left: float) -> None:
         """The leaders, the earlier best and the default are timed alone, side by side, and the winner is recorded."""
@@ -392,10 +381,12 @@ class KernelTuning:
         plans = list(map(self.schedule.plan, entrants))
         failures, heats = bench.play_off(self._data(entrants), plans, heat_seconds, self._timeout)
         for number, outcome in failures.items():
-            self._record("playoff", entrants[number], outcome)
+            self._history.add("playoff", entrants[number], outcome)
         entrants = [config for number, config in enumerate(entrants) if number not in failures]
         if not entrants:
-            raise TunerError(f"no config of {self.job.workload} ran correctly on {bench.device} ({self._last_failure})")
+            raise TunerError(
+                f"no config of {self.job.workload} ran correctly on {bench.device} ({self._history.last_failure})"
+            )
         held = self._earlier.config if self._earlier and self._earlier.has_won else None
         default, earlier = (entrants.index(c) if c in entrants else None for c in (self.default, held))
         winner, seconds, crowding = judge(heats, default, earlier, bench.device.threads if bench.device.is_host else 1)
@@ -407,12 +398,12 @@ class KernelTuning:
             )
         default_seconds = None if default is None else seconds[default]
         for config, taken in zip(entrants, seconds, strict=True):
-            self._record("playoff", config, Outcome("ok", taken, default_seconds))
+            self._history.add("playoff", config, Outcome("ok", taken, default_seconds))
         self._record_winner(entrants[winner], seconds[winner], default_seconds)
 
     def _record_winner(self, config: Config, seconds: float, default_seconds: float | None) -> None:
         beside = default_seconds if self.is_searched or config != self.default else None  # see `is_default_only`
-        self._record("winner", config, Outcome("ok", seconds, beside))
+        self._history.add("winner", config, Outcome("ok", seconds, beside))
         self.drop_data()
         self.result = self._result(config, seconds, default_seconds)
 

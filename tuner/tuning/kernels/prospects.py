@@ -45,9 +45,11 @@ def advice(kernels: Sequence[KernelTuning], saved: float, seconds: float) -> str
     total, headroom = sum(kernel.program_seconds for kernel in kernels), headrooms(kernels)
     rate = total / sum(kernel.program_seconds * kernel.trial_seconds for kernel in kernels)  # trials a second
     stakes = {kernel: kernel.program_seconds / total * headroom[kernel] for kernel in kernels}
-    searched = sum(stake * (1 - _remaining(kernel.all_trials)) for kernel, stake in stakes.items())
-    scale = (saved + _PRIOR_WEIGHT * _USUAL_GAIN) / (searched + _PRIOR_WEIGHT)
     waiting = [kernel for kernel in kernels if kernel.all_trials < _FEW_TRIALS and not kernel.is_done]
+    searched = sum(stake * (1 - _remaining(kernel.all_trials)) for kernel, stake in stakes.items())
+    # What a kernel gained with few trials was borrowed from other records, and says nothing about searching.
+    borrowed = sum(kernel.program_seconds / total * (1 / min(kernel.best[1], 1) - 1) for kernel in waiting)
+    scale = (max(saved - borrowed, 0) + _PRIOR_WEIGHT * _USUAL_GAIN) / (searched + _PRIOR_WEIGHT)
     share = sum(kernel.program_seconds for kernel in waiting) / total
     longer = max(seconds, len(waiting) * 2 * _FEW_TRIALS / rate) if share > 0.2 else seconds
     gain = scale * _greedy(

@@ -216,7 +216,9 @@ class ProgramTuning:
         for key, kernel in self.kernels().items():
             if not kernel.is_unreached:
                 own, uses = kernel.finalists(most), self.lowered.uses[key]
-                times = [Heat([each[: len(own)] for each in rounds], load) for rounds, load in times_of(heats, uses)]
+                # One heat of all the rounds: in a short one, a single stall would outweigh a large gain.
+                rounds = [each[: len(own)] for heat in times_of(heats, uses) for each in heat.rounds]
+                times = [Heat(rounds, statistics.median(heat.crowding for heat in heats))]
                 earlier = own.index(kernel.earlier) if kernel.has_won and kernel.earlier in own else None
                 winner, taken, _ = self._judge(times, 0, earlier, _KERNEL_MARGIN)
                 kernel.record_play_off(own, [each / len(uses) for each in taken])
