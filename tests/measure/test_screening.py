@@ -51,3 +51,9 @@ def test_special_floats_are_judged_as_numpy_does(judge):
     for low, high, result in np.stack(np.meshgrid(special, special, special), -1).reshape(-1, 3):
         answer, found = Answer(changed(zeros, 3, low), changed(zeros, 3, high)), changed(zeros, 3, result)
         assert judge(answer, found)[0] == bool(answer.fault(found)), (low, high, result)
+
+
+def test_a_bool_that_is_never_written_fails(judge):
+    truths = np.ones(LENGTH, bool)
+    assert judge(Answer(truths, truths), truths) == (False, False)
+    assert judge(Answer(truths, truths), None) == (True, True)

@@ -3,6 +3,7 @@ import math
 import statistics
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -205,3 +206,53 @@ def test_records_travel_in_a_log_and_guide_another_device(db, tmp_path, monkeypa
     assert tune("list", "--db", other)[1].count("<gemm>: by tuner.minimize") == 2
     assert tune("report", tmp_path / "report.html", "--db", other)[0] == 0
     assert "&lt;gemm&gt;" in (tmp_path / "report.html").read_text()
+
+
+class Alike:
+    def __repr__(self):
+        return "alike"
+
+    def run(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [Alike(), Alike()],
+        [Alike().run, Alike().run],
+        [np.sqrt, math.sqrt],
+        [np.zeros(5000), np.eye(1, 5000, 2500)[0]],
+        [10**400, -1e308, "\ud800"],
+    ],
+)
+def test_values_that_look_alike_are_each_measured(db, values):
+    best = tuner.minimize(lambda config: 1 + (config["x"] is not values[-1]), {"x": values}, db=db, name="alike")
+    assert (best["x"] is values[-1], best.trials) == (True, len(values))
+
+
+def test_an_imported_winner_counts(db, tune, tmp_path):
+    search = partial(tuner.minimize, lambda config: 1 + config["n"], {"n": range(30)}, name="line", seed=0)
+    search(db=db)
+    assert tune("export", tmp_path / "best.jsonl", "--best", "--db", db)[0] == 0
+    assert tune("import", tmp_path / "best.jsonl", "--db", tmp_path / "new.db")[0] == 0
+    assert search(db=tmp_path / "new.db", trials=1, sampler="random") == {"n": 0}
+
+
+def test_unnamed_searches_share_records_only_if_their_code_is_the_same(db):
+    def best(body):
+        exec(f"def cost(config): return {body}", scope := {})
+        found = tuner.minimize(scope["cost"], {"n": [1, 2]}, db=db)
+        return found["n"], found.trials
+
+    assert [best(body) for body in ("config['n']", "3 - config['n']", "config['n']")] == [(1, 2), (2, 2), (1, 0)]
+
+
+def test_an_error_that_is_not_unicode_is_recorded(db):
+    def cost(config):
+        if config["n"]:
+            raise OSError("bad \udcff file")
+        return 1.0
+
+    tuner.minimize(cost, {"n": [0, 1]}, db=db, name="files")
+    assert query(db, "SELECT message FROM measurements WHERE seconds IS NULL") == [("OSError: bad \\udcff file",)]

@@ -87,6 +87,31 @@ def test_the_earlier_best_stays_unless_it_is_beaten(db, races):
     assert tuner.compile(network, X, db=db).kernels[-1].config == first
 
 
+@pytest.mark.parametrize(("share", "stays"), [(0.5, True), (2.0, False)])
+def test_another_program_drops_a_kernels_winner_only_if_the_default_beats_it(db, races, share, stays):
+    races(lambda version, job: (0.5 if version.configs else 1.0) if job.workload.name == "cumsum" else 1e-6)
+    tuner.tune(network, X, db=db, trials=5)
+    first = tuner.compile(network, X, db=db).kernels[-1]
+
+    def seconds(version, job):
+        return 1e-6 * (share if job.workload.key in version.configs else 1) if job.workload.name == "cumsum" else 1.0
+
+    races(seconds)
+    tuner.tune(lambda x: (network(x), abs(x.T)), X, db=db, trials=2)
+    assert tuner.compile(network, X, db=db).kernels[-1].config == (first.config if stays else first.space.default)
+
+
+def test_an_imported_winner_counts_before_a_newer_default(db, races, tune, tmp_path):
+    races(lambda version, job: (0.5 if version.configs else 1.0) if job.workload.name == "cumsum" else 1e-6)
+    tuner.tune(network, X, db=(theirs := tmp_path / "theirs.db"), trials=5)
+    tuner.tune(network, X, db=db, trials=3)
+    assert tune("export", tmp_path / "best.jsonl", "--best", "--db", theirs)[0] == 0
+    assert tune("import", tmp_path / "best.jsonl", "--db", db)[0] == 0
+    own, other = (tuner.compile(network, X, db=each).kernels[-1] for each in (db, theirs))
+    assert (own.origin, own.config) == ("tuned", other.config)
+    assert tune("list", "--db", db)[1].count("untuned") == 2
+
+
 def test_a_lowering_that_wins_is_recorded_and_compiled(db, races):
     configs = [kernel.config for kernel in tuner.compile(siblings, X, db=db).kernels]
     races(lambda version, job: 0.1 if version.lowered.choices == {"siblings": False} else 1.0)
@@ -103,7 +128,8 @@ def test_a_lowering_with_more_kernels_may_win(db, races):
         return ops.cumsum(ops.softmax(x @ x.T) @ x, 0)
 
     races(lambda version, job: 0.1 if version.lowered.choices == {"attention": False} else 1.0)
-    for rows, count in ((24, 4), ("rows", 2)):  # with an open length, unfused scores could outgrow the memory
+    # With an open length, unfused scores could outgrow the memory.
+    for rows, count in ((24, 4), ("rows", 2), (tuner.Dim("rows", typical=24), 2)):
         spec = tuner.Spec((rows, 64), "float32")
         tuner.tune(program, spec, db=db, trials=8)
         assert len(tuner.compile(program, spec, db=db, strict=True).kernels) == count

@@ -34,6 +34,8 @@ class Answer(NamedTuple):
         else:
             inside = (result >= low) & (result <= high)
             right = inside.all() or (inside | ((result != result) & _allows_nan(low, high))).all()
+            if low.dtype == bool:  # any byte but 0 is true, and so is the poison
+                right = right and (_bytes(result) != _bytes(low) ^ POISON).all()
         return "" if right else "the result differs from the reference"
 
 

@@ -3,8 +3,11 @@
 import itertools
 import math
 import random
+import uuid
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,9 +18,12 @@ from tuner.search.knobs import Absent, Knobs, Matrix, Points, distinct
 from tuner.templates.scheduling.space import Config
 
 Flat: TypeAlias = dict[str, Any]
+Labelled: TypeAlias = dict[str, list[tuple[Any, str]]]
+"""The values that are neither numbers nor texts, by their looks, each with a label of its own."""
 Constraint: TypeAlias = Callable[[dict[Any, Any]], object]
 
 _MOST_VALUES = 100_000
+_MOST_MAGNITUDE = 1 << 63
 _MOST_LISTED = 20_000
 """A product of up to this many configs is searched as a list, which knows each one's nearest neighbours."""
 _MOST_TRIED = 1_000_000
@@ -29,27 +35,41 @@ class UsersSpace(NamedTuple):
     config: Callable[[Sequence[int]], Mapping[Any, Any]]  # the user's own for a point
 
 
-def flat(config: Mapping[Any, Any], prefix: str = "") -> Flat:
+def flat(config: Mapping[Any, Any], labelled: Labelled, prefix: str = "") -> Flat:
     """A config as it is searched and recorded. Each entry of a tuple, such as a work-group's shape, is a knob."""
     found: Flat = {}
     for key, value in config.items():
         name = f"{prefix}[{key}]" if prefix else key if isinstance(key, str) else f"<{key!r}>"
-        if type(value) in (int, str, bool):
-            found[name] = value
-        elif isinstance(value, list | tuple | Mapping) and value:
-            found |= flat(value if isinstance(value, Mapping) else dict(enumerate(value)), name or "''")
+        if isinstance(value, list | tuple | Mapping) and value:
+            found |= flat(value if isinstance(value, Mapping) else dict(enumerate(value)), labelled, name or "''")
         else:
-            found[name] = _plain(value)
+            found[name] = _plain(value, labelled)
     return found
 
 
-def _plain(value: Any) -> object:
-    if isinstance(value, np.bool_ | np.str_):
-        return value.item()
-    if isinstance(value, Real) and math.isfinite(value):
+def _plain(value: Any, labelled: Labelled) -> object:
+    value = value.item() if isinstance(value, np.bool_ | np.str_) else value
+    if type(value) is bool or (type(value) is str and value.isprintable()):
+        return value
+    if isinstance(value, Real) and -_MOST_MAGNITUDE < value < _MOST_MAGNITUDE:  # type: ignore[operator]
         return int(value) if isinstance(value, Integral) else float(value)
-    name = getattr(value, "__qualname__", "<")  # a function's repr has its address, which changes between runs
-    return f"<{name}>" if "<" not in name else f"<{value!r}>"
+    others = labelled.setdefault(label := _label(value), [])
+    for other, own in others:
+        if other is value or (type(other) is type(value) and (other == value) is True):
+            return own
+    # Values that only look alike get labels that no other run has, since their order may change.
+    others.append((value, f"{label} {uuid.uuid4().hex[:8]}" if others else label))
+    return others[-1][1]
+
+
+def _label(value: Any) -> str:
+    """A function has its name, since its repr has an address, which changes between runs."""
+    name, owner = getattr(value, "__qualname__", "<"), getattr(value, "__self__", None)
+    if "<" not in name and (owner is None or isinstance(owner, ModuleType)):
+        return f"<{getattr(value, '__module__', '')}.{name}>"
+    if isinstance(value, np.ndarray):
+        return f"<array {value.dtype} {value.shape} {zlib.crc32(value.tobytes()):08x}>"
+    return f"<{value!a}>"
 
 
 def users_space(configs: Any, constraint: Constraint | None) -> UsersSpace:
@@ -68,7 +88,8 @@ def users_space(configs: Any, constraint: Constraint | None) -> UsersSpace:
         raise ArgumentError("configs is empty; pass at least one dict of knobs")
     if constraint and not (listed := [config for config in listed if constraint(dict(config))]):
         raise ArgumentError("the constraint rejects every config")
-    knobs, points = _encoded(list(map(flat, listed)))
+    labelled: Labelled = {}
+    knobs, points = _encoded([flat(config, labelled) for config in listed])
     by_key = dict(zip(knobs.keys(points)[::-1].tolist(), listed[::-1], strict=True))
     return UsersSpace(ListDomain(knobs, points), lambda point: by_key[knobs.key(point)])
 
@@ -104,7 +125,8 @@ class ProductDomain:
     def __init__(self, values: Mapping[Any, Sequence[Any]], constraint: Constraint | None) -> None:
         self._values, self._constraint = values, constraint
         self._counts = [len(own) for own in values.values()]
-        self._parts = [_encoded([flat({name: value}) for value in own]) for name, own in values.items()]
+        labelled: Labelled = {}
+        self._parts = [_encoded([flat({name: value}, labelled) for value in own]) for name, own in values.items()]
         self.knobs = Knobs({name: own for knobs, _ in self._parts for name, own in knobs.values.items()})
         self._valid = self._accepted(self._sample(np.random.default_rng(0), 2000))
         if not len(self._valid):

@@ -43,6 +43,7 @@ class Allocation:
         self._deadline = budget.started + self._seconds
         self._heat_seconds = min(_MOST_HEAT_SECONDS, self._seconds / len(self.kernels) / 12)
         self._reserved: dict[object, float] = {}  # the time reserved for each pending play-off
+        self._numbers: dict[KernelTuning, int] = {}  # in the order in which they are first shown
         self._trials = 0
         self._busy = self._waiting = 0.0
 
@@ -207,7 +208,8 @@ class Allocation:
                 kernel.close(self._heat_seconds, self._seconds_left())
 
     def _show_kernel(self, kernel: KernelTuning) -> None:
-        stage = f"kernel {self.kernels.index(kernel) + 1} of {len(self.kernels)}: {kernel.task.name}"
+        number = self._numbers.setdefault(kernel, len(self._numbers) + 1)
+        stage = f"kernel {number} of {max(len(self.kernels), number)}: {kernel.task.name}"
         self._show(stage, f"{kernel.trials} trials, best {format_seconds(kernel.best_seconds)}" * bool(kernel.trials))
 
     def _show(self, stage: str, detail: str = "") -> None:

@@ -2,7 +2,9 @@
 
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -121,17 +123,19 @@ def _run(
                 records.add(proposal.config, taken, message, predicted)
             count, now = count + 1, time.monotonic()
             best = "".join(f", best {least:.3g} s" for _, least in search.leaders(1))
-            show(max(count / most, (now - budget.started) / seconds), f"{title!r}: {count} trials{best}")
+            show(max(count / most, (now - budget.started) / seconds), f"{title!r}: trial {count}{best}")
             if now + (now - started) / count / 2 > budget.started + seconds:
                 break
     return count, error
 
 
 def _checked_name(name: object, cost: Any, db: Database) -> str:
-    """A function's own name serves, but not a lambda's or a closure's, which may stand for several searches."""
-    own = getattr(cost, "__qualname__", "<")
-    if name is None and (db is None or own.isidentifier()):
-        return str(own) if own.isidentifier() else "minimize"
+    """A function's name and code serve, but not a lambda's or a closure's, which may stand for several searches."""
+    own, code = str(getattr(cost, "__qualname__", "<")), getattr(cost, "__code__", None)
+    if name is None and db is None:
+        return own if own.isidentifier() else "minimize"
+    if name is None and own.isidentifier() and code:
+        return f"{own}-{zlib.crc32(repr(_contents(code)).encode()):08x}"
     if name is None:
         raise ArgumentError('the records in db need a name for this search; pass one, such as name="gemm-1024"')
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
@@ -139,9 +143,16 @@ def _checked_name(name: object, cost: Any, db: Database) -> str:
     return name
 
 
+def _contents(constant: object) -> object:
+    """A function's code, without the addresses and the order of sets, which change between runs."""
+    if isinstance(constant, CodeType):
+        return constant.co_code, constant.co_names, list(map(_contents, constant.co_consts))
+    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+
+
 def _checked_history(history: Any) -> list[Trials]:
     try:
-        pairs = [[(flat(config), seconds) for config, seconds in task] for task in history]
+        pairs = [[(flat(config, {}), seconds) for config, seconds in task] for task in history]
     except (AttributeError, TypeError, ValueError):
         raise ArgumentTypeError("history must hold one list of (config, seconds) pairs for each task") from None
     return [[(config, _checked_seconds(seconds, "history holds")) for config, seconds in task] for task in pairs]

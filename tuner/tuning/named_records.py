@@ -1,11 +1,10 @@
 """The records of a search by `minimize`, which its name identifies."""
 
 import math
-from collections.abc import Iterable
 
 from tuner.backends.targets import backend_for, resolve
 from tuner.database.location import Database, locate
-from tuner.database.records import MINIMIZE, Record, Task
+from tuner.database.records import MINIMIZE, Task
 from tuner.database.sql.reader import Reader
 from tuner.measure.worker import Outcome
 from tuner.search.users_spaces import Flat
@@ -21,7 +20,7 @@ class NamedRecords:
         self._recorder = Recorder(locate(db), target.name, seed)
         self._recorder.check_writable([self._task])
         with Reader(self._recorder.location) as reader:
-            found = {task: _trials(reader.records(task, "search")) for task in reader.tasks(key=self._task.key)}
+            found = {task: _trials(reader, task) for task in reader.tasks(key=self._task.key)}
         self.earlier = found.pop(self._task, [])
         self.elsewhere = list(found.values())
 
@@ -37,8 +36,8 @@ def _storable(seconds: float) -> float:
     return min(max(seconds, 1e-12), 1e9)
 
 
-def _trials(records: Iterable[Record]) -> list[tuple[Flat, float]]:
+def _trials(reader: Reader, task: Task) -> list[tuple[Flat, float]]:
     """A run in which nothing worked is left out, since the fault was probably not in its configs."""
-    found = list(records)
+    found = [*reader.records(task, "winner"), *reader.records(task, "search")]  # an export may have only winners
     working = {record.run for record in found if record.seconds}
     return [(record.config, record.seconds or math.inf) for record in found if record.run in working]

@@ -35,7 +35,7 @@ class Recorder:
             # The time tells a run's records apart, so it must move on even if the clock does not.
             self._time = max(datetime.now(UTC), self._time + timedelta(microseconds=1))
             time = self._run.started if phase == "winner" else self._time
-            message = outcome.message.replace("\0", "")[:2000]
+            message = outcome.message.replace("\0", "").encode(errors="backslashreplace").decode()[:2000]
             record = Record(task, self._run, time, phase, config, *outcome[:3], predicted, message)
             if self.unsaved is None:
                 try:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Self, TypeVar
 from tuner.backends.runtime.device import Device
 from tuner.database.caches import record_caches
 from tuner.database.choosing.nearness import carry_over, distance
-from tuner.database.choosing.programs import program_task
+from tuner.database.choosing.programs import may_change, program_task
 from tuner.database.choosing.shipped import shipped_winners
 from tuner.database.location import Location
 from tuner.database.records import PROGRAM, Identity, Record, Task, is_default_only
@@ -100,7 +100,8 @@ class Lookup:
         if len(program.steps) < 2 or not self._read(self.location, lambda reader: reader.tasks(1, template=PROGRAM)):
             return {}
         task = program_task(program, device)
-        return next((each.config for each in self._read(self.location, lambda reader: reader.winners(task))), {})
+        won = next((each.config for each in self._read(self.location, lambda reader: reader.winners(task))), {})
+        return {name: value for name, value in won.items() if may_change(name, program)}
 
     def wrong_configs(self, task: Task) -> tuple[Config, ...]:
         verdicts = self._read(self.location, lambda reader: reader.verdicts(reader.as_recorded(task)).standing)
@@ -151,7 +152,7 @@ class Lookup:
         def first_valid(reader: Reader) -> list[Record]:
             if reader.id_of(recorded := reader.as_recorded(task)) is None:
                 return []
-            for record in reader.best(recorded):
+            for record in reader.best(recorded, schedule):
                 if record.config in wrong:
                     continue
                 if record.config in schedule.space:

@@ -9,6 +9,13 @@ from tuner.database.records import PROGRAM, Task
 from tuner.passes.program import Program
 from tuner.templates.operators.workload import digest
 
+_BOUNDS_MEMORY = ("attention", "resize_into_reduction")
+
+
+def may_change(choice: str, program: Program) -> bool:
+    """Without some rules, a size beyond the typical one may need far more memory."""
+    return not (choice in _BOUNDS_MEMORY and program.open_axes)
+
 
 def program_task(program: Program, device: Device, name: str = PROGRAM) -> Task:
     """`program` has the default lowering. Like a kernel's, its key does not depend on the values of its weights."""

@@ -25,6 +25,7 @@ from tuner.database.records import (
 )
 from tuner.database.sql.connections import connect
 from tuner.errors import BadDatabaseError, DatabaseError
+from tuner.templates.scheduling.schedule import Schedule
 
 _PAGE = 2000
 _FASTEST = 64
@@ -255,9 +256,12 @@ class Reader:
         found = self._not_ruled_out(task, f"{_MEASUREMENTS} WHERE {where} ORDER BY m.seconds", max(count, _FASTEST))
         return sorted(found, key=lambda record: -(record.speed_up or -math.inf))[:count]
 
-    def best(self, task: Task) -> Iterator[Record]:
-        """The winners, then the fastest measurements, which are all that an interrupted run leaves."""
-        yield from self.winners(task)
+    def best(self, task: Task, schedule: Schedule | None = None) -> Iterator[Record]:
+        """The winners, then the fastest measurements, which are all that an interrupted run leaves.
+
+        Given the `schedule`, a default that met no other config comes after the winners of real play-offs.
+        """
+        yield from sorted(self.winners(task), key=lambda winner: is_default_only(winner, schedule))
         yield from self.fastest(task)
 
     def in_use(self, task: Task) -> Record | None:
@@ -265,7 +269,8 @@ class Reader:
         schedule = task.schedule()
         judges = schedule is not None and schedule.version == task.version
         return next(
-            (each for each in self.best(task) if not (judges and schedule) or each.config in schedule.space), None
+            (each for each in self.best(task, schedule) if not (judges and schedule) or each.config in schedule.space),
+            None,
         )
 
     def records(self, task: Task, phase: Phase) -> Iterator[Record]:
@@ -302,6 +307,12 @@ class Reader:
         won = sorted((self._record(tasks[row[0]], row) for row in rows if row[0] in tasks), key=_recency)
         doubtful = {task.key for task in self.tasks_with_verdicts()}
         newest = {record.task: record for record in won if record.task.key not in doubtful}
+        searched = {record.task for record in won if record.default_seconds}
+        newest |= {
+            task: next(self.best(task, task.schedule()), record)
+            for task, record in newest.items()
+            if task in searched and not record.default_seconds
+        }
         return [Summary(task, trials[n], newest.get(task) or next(self.best(task), None)) for n, task in tasks.items()]
 
 

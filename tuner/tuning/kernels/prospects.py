@@ -45,7 +45,8 @@ def advice(kernels: Sequence[KernelTuning], saved: float, seconds: float) -> str
     total, headroom = sum(kernel.program_seconds for kernel in kernels), headrooms(kernels)
     rate = total / sum(kernel.program_seconds * kernel.trial_seconds for kernel in kernels)  # trials a second
     stakes = {kernel: kernel.program_seconds / total * headroom[kernel] for kernel in kernels}
-    waiting = [kernel for kernel in kernels if kernel.all_trials < _FEW_TRIALS and not kernel.is_done]
+    working = [kernel for kernel in kernels if not (kernel.result and kernel.result.error)]
+    waiting = [kernel for kernel in working if kernel.all_trials < _FEW_TRIALS and not kernel.is_done]
     searched = sum(stake * (1 - _remaining(kernel.all_trials)) for kernel, stake in stakes.items())
     # What a kernel gained with few trials was borrowed from other records, and says nothing about searching.
     borrowed = sum(kernel.program_seconds / total * (1 / min(kernel.best[1], 1) - 1) for kernel in waiting)
@@ -60,8 +61,8 @@ def advice(kernels: Sequence[KernelTuning], saved: float, seconds: float) -> str
     if share <= 0.2:
         return outlook
     return (
-        f"The budget was too small: {len(waiting)} of the {len(kernels)} kernels, with {share:.0%} of the time, "
-        f"have had fewer than {_FEW_TRIALS} trials. {outlook}"
+        f"The budget was too small for {_FEW_TRIALS} trials of each kernel: {len(waiting)} of {len(kernels)} had "
+        f"fewer, with {share:.0%} of the time. {outlook}"
     )
 
 

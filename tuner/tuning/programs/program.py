@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from tuner.backends.runtime.device import Array
 from tuner.database.choosing.lookup import Lookup
-from tuner.database.choosing.programs import program_task
+from tuner.database.choosing.programs import may_change, program_task
 from tuner.database.records import config_text
 from tuner.database.sql.reader import Reader
 from tuner.errors import InvalidKernelError
@@ -39,8 +39,6 @@ _KERNEL_MARGIN, _PROGRAM_MARGIN = 1.015, 1.005
 _STANDARD_ERRORS = 1.5
 _MOST_CLOSING = 2.5
 """The play-off gets at most this multiple of its races' time, unless even the shortest one takes longer."""
-_BOUNDS_MEMORY = ("attention", "resize_into_reduction")
-"""Without these rules, a size beyond the typical one may need far more memory."""
 
 _log = logging.getLogger("tuner")
 
@@ -149,7 +147,7 @@ class ProgramTuning:
             seconds = min(1.5, max(0.3, 30 * self._run_seconds))
             if time.monotonic() + seconds + self._least(2) > deadline:
                 break
-            if config_text(choices) in tried or (name in _BOUNDS_MEMORY and best.program.open_axes):
+            if config_text(choices) in tried or (not may_change(name, best.program)):
                 continue
             other = self._lower(choices)
             versions = [Version(best, {}), Version(other, {})]
@@ -242,11 +240,24 @@ class ProgramTuning:
         heats = self._race(versions, _HEATS, spare, math.inf).heats if versions[1:] else self._profile
         earlier = next(n for n, version in enumerate(versions) if version.is_same(self._earlier))
         winner, seconds, _ = self._judge(times_of(heats), 0, earlier or None, _PROGRAM_MARGIN)
-        self._record(versions[winner], heats, winner, choices)
+        if seconds[winner] > seconds[0]:
+            _log.warning("Other processes were using the cores, so the earlier best was kept. Tune again when quiet.")
+        self._record(self._with_standing(versions[winner], heats, winner, earlier), heats, winner, choices)
         self._context.recorder.add(
             self._task, "winner", self.lowered.choices, Outcome("ok", seconds[winner], seconds[0])
         )
         self._seconds = seconds[0], seconds[winner]
+
+    def _with_standing(self, version: Version, heats: Sequence[Heat[Array]], entrant: int, earlier: int) -> Version:
+        """Other programs may share a kernel, so its earlier winner gives way only to a default that has beaten it."""
+        configs, before = dict(version.configs), self._earlier.lowered.uses
+        for key, kernel in self.kernels(version.lowered).items():
+            if key in configs or not (kernel.has_won and kernel.earlier and kernel.earlier != kernel.default):
+                continue
+            own = _median(times_of(heats, version.lowered.uses[key]), entrant)
+            if key not in before or _median(times_of(heats, before[key]), earlier) < _KERNEL_MARGIN * own:
+                configs[key] = kernel.earlier
+        return Version(version.lowered, configs)
 
     def _record(
         self,
