@@ -46,7 +46,7 @@ def test_the_scripts_that_bind_plans_themselves_run():
         paths = floor.floor_paths(types.SimpleNamespace(arrays=[x], expected=x, threads=1), "cpu")
         print([path.run().shape for path in paths])
         configs = measure_spaces.draw(measure_spaces.schedules()["where-small"], 2)
-        print([seconds > 0 for seconds in measure_spaces.measure("where-small", configs)])
+        print([seconds > 0 for seconds in measure_spaces.measure("where-small", configs)[0]])
     """
     assert run_python(code, TUNER_THREADS=2).splitlines() == [str([(1024,)] * 3), "[True, True]"]
 

@@ -55,12 +55,14 @@ def draw(schedule: Schedule, count: int) -> list[Config]:
     return list(configs.values())
 
 
-def measure(bench: LocalBench, schedule: Schedule, configs: list[Config]) -> tuple[list[float], float]:
+def measure(name: str, configs: list[Config]) -> tuple[list[float], float]:
     """Seconds, from each config's ratio to the default timed just before and after it, and the noise.
 
     That is the relative difference that nine in ten configs stay within, between their odd and their even samples.
     """
-    plans = bench.build(map(schedule.plan, configs), True, 60, math.inf)
+    schedule = schedules()[name]
+    with closing(LocalBench(resolve("cpu", None))) as bench:
+        plans = bench.build(map(schedule.plan, configs), True, 60, math.inf)
     workload, backend, rng = schedule.workload, backend_for(resolve("cpu", None)), np.random.default_rng(0)
     inputs = [random_array(slot.shape, slot.dtype, rng) for slot in workload.inputs]
     outputs = [[allocator(workload.output.shape, workload.output.dtype)()] for _ in range(2)]
@@ -93,8 +95,7 @@ def main() -> None:
         if path.exists() or schedule.plan().counts:
             continue
         configs = draw(schedule, options.configs if name in IN_DEPTH else options.others)
-        with closing(LocalBench(resolve("cpu", None))) as bench:
-            times, noise = measure(bench, schedule, configs)
+        times, noise = measure(name, configs)
         with gzip.open(path, "wt", newline="") as file:
             writer = csv.DictWriter(file, [*schedule.space.knobs, "ms"])
             writer.writeheader()
