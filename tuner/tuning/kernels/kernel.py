@@ -101,10 +101,9 @@ class KernelTuning:
     @property
     def has_hint(self) -> bool:
         """Whether `compile` takes its config from another task's record, and it has not been tried here."""
-        is_new = (
-            self.earlier not in (None, self.default) and config_text(self.earlier or {}) not in self._history.measured
-        )
-        return is_new and self._context.budget.sampler == "model"
+        if not self.earlier or self.earlier == self.default or self._context.budget.sampler != "model":
+            return False
+        return config_text(self.earlier) not in self._history.measured
 
     @property
     def has_won(self) -> bool:

@@ -147,7 +147,7 @@ class ProgramTuning:
             seconds = min(1.5, max(0.3, 30 * self._run_seconds))
             if time.monotonic() + seconds + self._least(2) > deadline:
                 break
-            if config_text(choices) in tried or (not may_change(name, best.program)):
+            if config_text(choices) in tried or not may_change(name, best.program):
                 continue
             other = self._lower(choices)
             versions = [Version(best, {}), Version(other, {})]
