@@ -23,6 +23,9 @@ from tuner.errors import DeviceError
 class CpuExecutable:
     run: Callable[..., bool]
 
+    def direct(self, arrays: Sequence[Any]) -> None:
+        """The CPU has no device arrays."""
+
     def timer(self, calls: Iterator[Sequence[Array]]) -> Callable[[int], float]:
         run = self.run
 

@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import os
-import re
 import string
 import struct
 import time
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tuner.backends.cpu.builtin import TYPE_OFFSET, builtin, imports_of
 from tuner.backends.cpu.host import MAX_THREADS, Cpu, host_cpu
 from tuner.backends.cpu.library import Library
 from tuner.backends.cpu.translate import instruction_set
@@ -22,7 +22,6 @@ from tuner.backends.ir.sizes.lengths import Evaluator, Lengths
 from tuner.backends.runtime.output_pool import ALIGNMENT, Array, aligned_empty, workspace
 from tuner.backends.runtime.plan import Block, Code, Copy, Launch, Plan, Shape, Step
 
-_METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
 _COPY, _BLOCK, _CLOCK, _NO_FLAG = 1, 2, 3, 2
@@ -31,20 +30,6 @@ _KEEPS_GIL_BELOW = 32 << 10
 """A plan keeps the GIL if all its arrays have fewer bytes than this: releasing it would cost more than the work."""
 _POOLS_WORKSPACE_FROM = 8 << 20
 """Larger workspaces are pooled: malloc may map them on every call, and page faults cost more than most kernels."""
-
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
 
 _saved_runtimes: dict[str, bytes] = {}
 
@@ -56,7 +41,7 @@ def _source(name: str, cpu: Cpu) -> str:
         pause=isa.pause,
         pause_declaration=isa.pause_declaration,
         object_head=object.__basicsize__,
-        type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
+        type_offset=TYPE_OFFSET,
     )
 
 
@@ -85,21 +70,14 @@ def offer_runtime(digest: str, code: bytes) -> None:
 
 
 @cache
-def _method() -> int:
-    """Loads the runtime, and returns the address of the `PyMethodDef` of its entry point."""
-    source = runtime_source(host_cpu())
-    python = {
-        name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
-        for name in re.findall(r"^declare .* @(Py\w+)", source, re.MULTILINE)
-    }
+def _entry() -> Callable[[tuple[Any, ...]], Callable[..., bool]]:
+    """Loads the runtime, and returns a function that binds its entry point to a plan's records."""
+    python = imports_of(runtime_source(host_cpu()), "Py", ctypes.pythonapi)
     library = Library(runtime_object(host_cpu())[1], ("call_plan", "reset_pool"), python)
     reset = ctypes.PYFUNCTYPE(None)(library["reset_pool"])
     reset()
     os.register_at_fork(after_in_child=reset)
-    method = _MethodDef(b"run", library["call_plan"], _METH_FASTCALL, None)
-    # Never released: workers run this code until the process ends.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, method)))
-    return ctypes.addressof(method)
+    return builtin(library, "call_plan")
 
 
 def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
@@ -192,7 +170,7 @@ class Binding:
                         yield own
 
         self._running = list(placed(plan.steps))
-        self._kept, self._method, self._clock = (constants, self._arrays, libraries, clock), _method(), clock
+        self._kept, self._entry, self._clock = (constants, self._arrays, libraries, clock), _entry(), clock
 
     def at(self, lengths: Lengths) -> Callable[..., bool]:
         """A built-in function that runs the plan; see `Executable.run`. The plan's tables are filled now."""
@@ -218,7 +196,7 @@ class Binding:
             scratch_bytes = self._add_steps(words, steps, values, places, zero, scratch_at)
             head = len(arrays), id(np.ndarray), scratch_at + scratch_bytes, is_long, len(words) - start
             records = struct.pack(f"{len(head) + len(words)}q", *head, *words)
-            return _new_function(self._method, (records, tables, self._kept), None)
+            return self._entry((records, tables, self._kept))
 
         if self._filling:
             function(self._filling, [], 0)()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,34 @@ from tuner.backends.opencl.queues import Queue, region_of
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.memory import HOST, Memory, Span, clusters
 from tuner.backends.runtime.plan import Slot
+
+
+@cache
+def _attributes() -> dict[str, Any]:
+    """Those of an array that has no memory yet."""
+    return vars(DeviceArray(None, (0,), np.uint8))
+
+
+@lru_cache(maxsize=256)
+def layout_of(shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> dict[str, Any]:
+    """The attributes of a contiguous array, but for where it is."""
+    dtype, size = np.dtype(dtype), math.prod(shape)
+    strides = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+    return _attributes() | {
+        "shape": shape,
+        "dtype": dtype,
+        "strides": strides,
+        "size": size,
+        "nbytes": size * dtype.itemsize,
+    }
+
+
+def assembled(layout: dict[str, Any], commands: cl.CommandQueue, context: cl.Context, data: Any, allocator: Any) -> Any:
+    """A device array, made without its constructor, which takes as long as three launches."""
+    array = object.__new__(DeviceArray)
+    array.__dict__ = layout.copy()
+    array.queue, array.context, array.base_data, array.allocator, array.events = commands, context, data, allocator, []
+    return array
 
 
 class DeviceMemory(Memory):
@@ -47,10 +76,12 @@ class DeviceMemory(Memory):
                 for other in self._others:
                     cl.enqueue_barrier(other, done)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> DeviceArray:
-        with self._queue.driver:
-            self._queue.check_allocation(math.prod(shape) * np.dtype(dtype).itemsize)
-            return DeviceArray(self._commands, shape, dtype, allocator=self._allocator)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> Any:
+        queue, layout = self._queue, layout_of(shape, dtype)
+        with queue.driver:
+            queue.check_allocation(nbytes := layout["nbytes"])
+            data = (self._allocator or queue.allocate)(nbytes) if nbytes else None
+            return assembled(layout, self._commands, queue.context, data, self._allocator)
 
     def fits(self, array: Any, slot: Slot) -> bool:
         return isinstance(array, DeviceArray) and array.shape == slot.shape and self._queue.can_address(array)
@@ -67,8 +98,9 @@ class DeviceMemory(Memory):
     def viewed(self, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | str) -> Any:
         if not isinstance(array, DeviceArray):
             return HOST.viewed(array, shape, dtype)
-        data, offset = array.base_data, array.offset
-        return DeviceArray(self._commands, shape, dtype, data=data, offset=offset, events=array.events)
+        view = assembled(layout_of(shape, dtype), self._commands, self._queue.context, array.base_data, None)
+        view.offset, view.events = array.offset, array.events
+        return view
 
     def span(self, array: Any) -> Span:
         """An array at offset 0 spans its whole buffer: the kernel gets all of it, and OpenCL counts it as used."""
@@ -94,7 +126,7 @@ class DeviceMemory(Memory):
         elif target.size:
             with queue.driver, queue.launching:
                 to, origin = region_of(target), region_of(source)
-                target.events[:] = queue.last = [
+                target.events[:] = queue.last[:] = [
                     cl.enqueue_copy(
                         queue.commands,
                         to.owner,
@@ -106,15 +138,33 @@ class DeviceMemory(Memory):
                     )
                 ]
 
-    def placed(self, array: Array) -> DeviceArray:
-        with self._queue.driver:
-            return DeviceArray(self._commands, array.shape, array.dtype, data=self._queue.upload(array))
+    def placed(self, array: Any) -> Any:
+        if isinstance(array, DeviceArray):
+            return array
+        queue, placed = self._queue, self.empty(array.shape, array.dtype)
+        with queue.driver, queue.launching:
+            placed.events += queue.staging.send(placed.base_data, np.ascontiguousarray(array), [])
+            queue.staging.finish()
+        return placed
 
     def fetch(self, array: Any) -> Array:
         if not isinstance(array, DeviceArray):
             return HOST.fetch(array)
-        with self._queue.driver:
-            return array.get(self._commands)
+        return self._received(HOST.empty(array.shape, array.dtype.name), array, 0)
+
+    def last_of(self, array: Any) -> int:
+        if not isinstance(array, DeviceArray):
+            return HOST.last_of(array)
+        return int(self._received(np.empty(1, array.dtype), array, array.nbytes - array.dtype.itemsize)[0])
+
+    def _received(self, target: Array, array: DeviceArray, start: int) -> Array:
+        queue = self._queue
+        with queue.driver, queue.launching:
+            try:
+                queue.staging.receive(target, array.base_data, array.offset + start, array.events)
+            finally:
+                queue.staging.finish()
+        return target
 
 
 def _bytes_of(array: DeviceArray) -> Span:

@@ -1,6 +1,7 @@
 """When the driver may be called: not after a fork, and not by a daemon thread once Python shuts down."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,8 @@ _EXIT_SECONDS = 10.0
 
 class Work(Protocol):
     last: list[cl.Event]
+
+    def stop_direct_calls(self) -> None: ...
 
 
 in_flight: WeakSet[Work] = WeakSet()
@@ -70,6 +73,7 @@ class _Exit:
         if self.is_exiting and not inherited_driver.is_inherited:
             _exiting_thread, deadline = threading.get_ident(), time.monotonic() + _EXIT_SECONDS
             _wait(lambda: bool(_depths), deadline)
+            _stop_direct_calls()
             with suppress(cl.Error):
                 events = [event for work in list(in_flight) for event in work.last]
                 for event in events:
@@ -82,4 +86,10 @@ def _wait(is_busy: Callable[[], bool], deadline: float) -> None:
         time.sleep(0.001)
 
 
+def _stop_direct_calls() -> None:
+    for work in list(in_flight):
+        work.stop_direct_calls()
+
+
 atexit.register(_Exit())
+os.register_at_fork(after_in_child=_stop_direct_calls)

@@ -34,7 +34,8 @@ _environment = threading.Lock()
 
 
 class Built(NamedTuple):
-    kernel: cl.Kernel
+    program: cl.Program
+    name: str
     takes_any_group: bool  # the driver chooses the work-group
 
 
@@ -68,9 +69,10 @@ class Programs:
             self._check(kernel, source)
             # A saved binary whose source lacks the preamble may have been built with any options.
             saved = kernel.code if isinstance(kernel, Prebuilt) and source.startswith(PREAMBLE) else b""
-            built = Built(self._kernel(kernel.signature.name, source, saved, trial), False)
+            built = Built(self._loaded(source, saved, trial), kernel.signature.name, False)
             # A kernel that takes many registers has a lower limit than the device.
-            limit: Any = built.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+            most = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            limit: Any = cl.Kernel(built.program, built.name).get_work_group_info(most, self._device)
             if items > limit:
                 if not (any_group_source := for_any_group(source)):
                     raise GroupLimitError(
@@ -79,17 +81,17 @@ class Programs:
                         "smaller work-group",
                         limit,
                     )
-                built = Built(self._kernel(kernel.signature.name, any_group_source, b"", trial), True)
+                built = Built(self._loaded(any_group_source, b"", trial), built.name, True)
             self._built[kernel] = built
         return self._built[kernel]
 
-    def _kernel(self, name: str, source: str, saved: bytes, trial: bool) -> cl.Kernel:
+    def _loaded(self, source: str, saved: bytes, trial: bool) -> cl.Program:
         program = None
         if saved or not trial:
             binary = saved or self.binary(source)
             with suppress(cl.Error):  # a driver may reject its own binary even at the same version
                 program = self._program([self._device], [binary])
-        return cl.Kernel(program or self._program(source), name)
+        return program or self._program(source)
 
     def _program(self, *origin: Any) -> cl.Program:
         with _exact_options(), warnings.catch_warnings():

@@ -1,19 +1,21 @@
-"""The state of each command queue, ours or a caller's: built kernels, constants and temporary buffers."""
+"""The state of each command queue, ours or a caller's: built kernels, constants, temporary buffers and staging."""
 
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import pyopencl as cl
 
 from tuner.backends.opencl.lifetime import Driver, in_flight
 from tuner.backends.opencl.programs import Programs
+from tuner.backends.opencl.staging import Staging
 from tuner.backends.runtime.device import Array
 from tuner.errors import DeviceError
 
 _KEPT_BYTES = 256 << 20
-"""The maximum size of the temporary buffers that a queue keeps between calls."""
+"""The maximum size of the buffers that a pool keeps between calls."""
 
 
 class Region(NamedTuple):
@@ -32,6 +34,26 @@ def region_of(array: Any) -> Region:
     return Region(parent or data, start, start + array.nbytes)
 
 
+class Pool:
+    """Buffers that a queue's calls use in turn: GPU allocation is slow, and freeing may block."""
+
+    def __init__(self, context: cl.Context) -> None:
+        self._context, self._kept = context, list[cl.Buffer]()
+        self.generation = np.zeros(1, np.int64)  # while this stays the same, so do the buffers for any sizes
+
+    def take(self, sizes: Sequence[int]) -> list[cl.Buffer]:
+        kept, buffers = self._kept, []
+        for n, size in enumerate(sizes):
+            if n < len(kept) and kept[n].size >= size:
+                buffers.append(kept[n])
+            else:
+                buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(size, 1)))
+                self.generation += 1
+        if sum(buffer.size for buffer in (*buffers, *kept[len(buffers) :])) <= _KEPT_BYTES:
+            kept[: len(buffers)] = buffers
+        return buffers
+
+
 class Queue:
     def __init__(self, commands: cl.CommandQueue) -> None:
         # Use a new handle: a reference to the caller's would form a cycle, which keeps the buffers alive.
@@ -39,11 +61,13 @@ class Queue:
         self.programs = Programs(self.context, commands.device)
         self.device = self.programs.device
         self.driver = Driver(self.device.model)
+        self.is_in_order = not commands.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self.launching = threading.Lock()  # held while a whole plan is enqueued
         self.last: list[cl.Event] = []  # the latest command, which may still be using the temporaries
         self.loaded: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # by plan, and by executable
+        self.temporaries, self.mirrors = Pool(self.context), Pool(self.context)  # a mirror holds a NumPy array
+        self.staging = Staging(self.commands, not self.device.is_host)
         self._alignment = commands.device.mem_base_addr_align // 8
-        self._temporaries: list[cl.Buffer] = []
         in_flight.add(self)
 
     @classmethod
@@ -52,6 +76,10 @@ class Queue:
         attributes = vars(commands)
         queue: Queue = attributes.get("_tuner_queue") or attributes.setdefault("_tuner_queue", cls(commands))
         return queue
+
+    def stop_direct_calls(self) -> None:
+        """Sends each plan's next call through `Driver`."""
+        self.temporaries.generation += 1
 
     def check_allocation(self, nbytes: int) -> None:
         assert self.device.groups
@@ -69,16 +97,6 @@ class Queue:
             return self.allocate(0)
         self.check_allocation(array.nbytes)
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)
-
-    def temporaries(self, sizes: Sequence[int]) -> list[cl.Buffer]:
-        """Returns temporary buffers. This queue's plans share them: GPU allocation is slow, and freeing may block."""
-        kept = self._temporaries
-        buffers = [
-            kept[n] if n < len(kept) and kept[n].size >= size else self.allocate(size) for n, size in enumerate(sizes)
-        ]
-        if sum(buffer.size for buffer in (*buffers, *kept[len(buffers) :])) <= _KEPT_BYTES:
-            kept[: len(buffers)] = buffers
-        return buffers
 
     def can_address(self, array: Any) -> bool:
         """Whether a device array's offset is aligned well enough for a sub-buffer to start there."""

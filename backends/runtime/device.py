@@ -89,6 +89,12 @@ class Executable(Protocol):
         and the dtype of its slot, or else a device array that the backend's `Memory` has fitted.
         """
 
+    def direct(self, arrays: Sequence[Any]) -> list[Any] | None:
+        """Takes the inputs, and then all the outputs or none, as device arrays. Runs the plan, and returns its outputs.
+
+        Returns None unless the arrays fit as they are, on one queue, and the outputs overlap nothing.
+        """
+
     def timer(self, calls: Iterator[Sequence[Array]]) -> Callable[[int], float]:
         """Returns a function that runs the plan n times, on data already in place, and returns seconds per run.
 

@@ -103,13 +103,17 @@ class Memory:
     def copy(self, target: Any, source: Any) -> None:
         np.copyto(target, source)
 
-    def placed(self, array: NDArray[Any]) -> Any:
-        """Returns a host array in this memory."""
+    def placed(self, array: Any) -> Any:
+        """Returns the array in this memory."""
         return array
 
     def fetch(self, array: Any) -> NDArray[Any]:
         """Returns the array in host memory."""
         return np.asarray(array)
+
+    def last_of(self, array: Any) -> int:
+        """The last element of a vector of integers."""
+        return int(array[-1])
 
 
 def _interleaved_share(arrays: Sequence[NDArray[Any]]) -> bool:

@@ -64,6 +64,8 @@ class Runner:
             bodies = [Runner(backend, body.plan, trial, body.checks, clock) for body in nested]
             binder = _Binder(part, partial(backend.load, trial=trial, clock=clock), ready)
             self._stages.append(_Stage(part, lru_cache(KEPT_SIZES)(binder), then, bodies))
+        readers = Counter(slot.name for stage in self._stages for slot in stage.plan.inputs)
+        self._read_again = [slot.name for slot in plan.inputs if readers[slot.name] > 1]  # these go to a device once
 
     def bound(self, given: Given = ()) -> Bound:
         """The first stage, which is the whole plan unless that waits for a count."""
@@ -107,6 +109,7 @@ class Runner:
     ) -> tuple[dict[str, Any], list[Bound]]:
         """Returns every array that outlives a stage, by name, and the stages."""
         arrays = {slot.name: array for slot, array in zip(self.plan.inputs, inputs, strict=True)}
+        arrays |= {name: memory.placed(arrays[name]) for name in self._read_again}
         targets, stages = {self.plan.outputs[position].name: array for position, array in offered.items()}, []
         for plan, bound, then, bodies in self._stages:
             stages.append(bound(given))
@@ -115,7 +118,7 @@ class Runner:
                 outputs = self._run_stage(stages[-1], [arrays[slot.name] for slot in plan.inputs], own, memory)
                 arrays.update(zip([slot.name for slot in plan.outputs], outputs, strict=True))
             if isinstance(then, BindCount):
-                given += ((then.dim, int(memory.fetch(arrays[then.slot][-1:])[0])),)
+                given += ((then.dim, memory.last_of(arrays[then.slot])),)
             elif then:
                 read = [arrays[name] if name in arrays else self.plan.constants[name] for name in then.inputs]
                 if then.repeat:
@@ -128,6 +131,8 @@ class Runner:
         return arrays, stages
 
     def _run_stage(self, stage: Bound, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> list[Any]:
+        if not offered and (made := stage.executable.direct(inputs)):
+            return made
         outputs = [
             memory.fitted(offered[position], slot)
             if position in offered and memory.fits(offered[position], slot)

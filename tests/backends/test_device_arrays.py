@@ -142,7 +142,7 @@ def test_a_dropped_queue_frees_its_buffers(opencl):
     compiled = tuner.compile(lambda x: two_kernels(x)[0], x, target=opencl)
     queue = cl.CommandQueue(context)
     compiled(cla.to_device(queue, x)).get()
-    (temporary,) = Queue.of(queue).temporaries([1])
+    (temporary,) = Queue.of(queue).temporaries.take([1])
     watched = cl.Buffer.from_int_ptr(temporary.int_ptr)
     del temporary
     queue.finish()

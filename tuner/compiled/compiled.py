@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.runtime.device import Array, Backend, GroupLimitError
 from tuner.backends.runtime.linker import Part
 from tuner.backends.runtime.memory import HOST, Memory, is_on_device
-from tuner.backends.runtime.output_pool import allocator
 from tuner.backends.runtime.plan import BindCount, Launch, Shape, Slot
-from tuner.backends.runtime.runner import KEPT_SIZES, Bound, Given, Runner, new_faults, raise_fault
+from tuner.backends.runtime.runner import KEPT_SIZES, Given, Runner
 from tuner.backends.targets import Target, backend_for
 from tuner.compiled.arguments import check_array, checked_argument, checked_out
+from tuner.compiled.direct import Direct, direct_call
 from tuner.compiled.explanation import explain
 from tuner.compiled.group_limits import within_group_limits
 from tuner.compiled.kernel import Kernel, is_crop
@@ -47,13 +46,11 @@ class Compiled:
         self._program, self._backend, self._part = program, backend, part
         # There is no runner if it was built for another machine.
         self._runner = None if backend.refusal else Runner(backend, part.plan, checks=program.checks)
-        self._is_direct = (
-            backend.shares_host_memory
-            and not (backend.refusal or program.narrowed or program.pinned)
-            and all(spec.dtype in NUMBERS for spec in (*program.arguments, *(spec for _, spec in program.results)))
+        self._is_direct = not (backend.refusal or program.narrowed or program.pinned) and all(
+            spec.dtype in NUMBERS for spec in (*program.arguments, *(spec for _, spec in program.results))
         )
-        self._by_shapes: dict[tuple[Shape, ...], Callable[..., Any]] = {}
-        self._direct: Callable[..., Any] | None = None
+        self._by_shapes: dict[tuple[Shape, ...], Direct] = {}
+        self._direct: Direct | None = None
         if self._is_direct and not (program.open_axes or part.plan.choices):
             self._direct = self._direct_for(())
 
@@ -61,27 +58,9 @@ class Compiled:
     def _where(self) -> str:
         return str(self._backend.device)
 
-    def _direct_for(self, given: Given) -> Callable[..., Any]:
+    def _direct_for(self, given: Given) -> Direct:
         assert self._runner
-        program, (_, reads, writes, _) = self._program, self._part
-        order = [writes.index(number) for number, _ in program.results] if program.returns_tuple else None
-        if self._part.plan.waits:
-            call = _staged_call(self._runner, given, order)
-        else:
-            call = _direct_call(self._runner.bound(given), order)
-        if tuple(reads) == tuple(range(len(program.arguments))):
-            return call
-        lengths = Lengths(given)
-        unread = [(n, lengths.of(spec.shape), spec.dtype) for n, spec in enumerate(program.arguments) if n not in reads]
-
-        def call_with_read(*arrays: Any) -> Any:
-            fit = len(arrays) == len(program.arguments) and all(
-                type(arrays[n]) is np.ndarray and (arrays[n].shape, arrays[n].dtype) == (shape, dtype)
-                for n, shape, dtype in unread
-            )
-            return call(*(arrays[n] for n in reads)) if fit else None
-
-        return call_with_read
+        return direct_call(self._program, self._part, self._runner, self._backend, given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._program, self.kernels, self._target)
@@ -91,17 +70,14 @@ class Compiled:
 
         On OpenCL, given any `pyopencl.array.Array`, it runs on the first one's queue and leaves its results there.
         """
-        if out is None:
-            # With open lengths, the latest call's shapes are tried first.
-            result = direct(*arrays) if (direct := self._direct) else None
-            if result is None and (other := self._direct_by_shapes(arrays)) and other is not direct:
-                self._direct, result = other, other(*arrays)
-            if result is not None:
-                return result
-        return self._call_checked(arrays, out)
+        # With open lengths, the latest call's shapes are tried first.
+        result = direct(arrays, out) if (direct := self._direct) else None
+        if result is None and (other := self._direct_by_shapes(arrays)) and other is not direct:
+            self._direct, result = other, other(arrays, out)
+        return self._call_checked(arrays, out) if result is None else result
 
-    def _direct_by_shapes(self, arrays: Sequence[Any]) -> Callable[..., Any] | None:
-        shapes: Any = tuple([array.shape if type(array) is np.ndarray else None for array in arrays])
+    def _direct_by_shapes(self, arrays: Sequence[Any]) -> Direct | None:
+        shapes: Any = tuple([x.shape if type(x) is np.ndarray or is_on_device(x) else None for x in arrays])
         if (direct := self._by_shapes.get(shapes)) or not (self._is_direct and self._has_fixed_lengths(shapes)):
             return direct
         if len(self._by_shapes) >= KEPT_SIZES:
@@ -134,7 +110,7 @@ class Compiled:
         direct = self._direct_for(given) if self._is_direct else None
 
         def call(*arrays: Any) -> Any:
-            result = direct(*arrays) if direct else None
+            result = direct(arrays, None) if direct else None
             return self._call_checked(arrays, None, free) if result is None else result
 
         return call
@@ -304,41 +280,3 @@ class Compiled:
 
 def _is_view(array: object) -> bool:
     return isinstance(array, np.ndarray) and not array.flags.c_contiguous
-
-
-def _direct_call(stage: Bound, order: Sequence[int] | None) -> Callable[..., Any]:
-    """A call that goes straight to the native entry point, which checks the arrays. It gives None if they misfit.
-
-    `order` has the position of each result among the outputs, or is None for one result that is not in a tuple.
-    """
-    run, allocators = stage.executable.run, [allocator(slot.shape, slot.dtype) for slot in stage.outputs]
-    if order is None and not stage.checks_indices:
-        (allocate,) = allocators
-        return lambda *arrays: result if run(*arrays, result := allocate()) else None
-
-    def call(*arrays: Any) -> Any:
-        results, faults = [allocate() for allocate in allocators], new_faults(stage)
-        if not run(*arrays, *faults, *results):
-            return None
-        raise_fault(faults)
-        return results[0] if order is None else tuple(map(results.__getitem__, order))
-
-    return call
-
-
-def _staged_call(runner: Runner, given: Given, order: Sequence[int] | None) -> Callable[..., Any]:
-    """As `_direct_call`, for a plan of several stages."""
-    runner.bound(given)  # raises if the lengths fail a check
-    slots = [slot.at(Lengths(given)) for slot in runner.plan.inputs]
-
-    def call(*arrays: Any) -> Any:
-        if (
-            len(arrays) != len(slots)
-            or not all(type(x) is np.ndarray for x in arrays)
-            or not all(map(Slot.fits, slots, arrays))
-        ):
-            return None
-        results = runner([x.view(slot.dtype) for slot, x in zip(slots, arrays, strict=True)], {}, HOST, given)
-        return results[0] if order is None else tuple(map(results.__getitem__, order))
-
-    return call
