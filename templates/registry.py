@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tuner.backends.runtime.device import Device
+from tuner.templates.attention.groups import AttentionGroups
 from tuner.templates.attention.meaning import Attention
 from tuner.templates.attention.rows import AttentionRows
 from tuner.templates.attention.tiles import AttentionTiles
@@ -13,9 +14,11 @@ from tuner.templates.compaction.cpu import CpuCompaction
 from tuner.templates.compaction.gpu import GpuCompaction
 from tuner.templates.compaction.meaning import AsLength, Positions
 from tuner.templates.contraction.cpu import CpuContraction
-from tuner.templates.contraction.gpu import GpuContraction
+from tuner.templates.contraction.gpu.matrix_vector import MatrixVector
+from tuner.templates.contraction.gpu.tiles import GpuContraction
 from tuner.templates.contraction.meaning import Conv, Matmul
-from tuner.templates.contraction.winograd.schedule import Winograd2, Winograd4, Winograd6
+from tuner.templates.contraction.winograd.cpu import CpuWinograd2, CpuWinograd4, CpuWinograd6
+from tuner.templates.contraction.winograd.gpu import GpuWinograd2, GpuWinograd4, GpuWinograd6
 from tuner.templates.custom.schedule import CustomAlgorithm
 from tuner.templates.injective.cpu import CpuInjective
 from tuner.templates.injective.family import Empty
@@ -41,6 +44,7 @@ from tuner.templates.reduction.short_rows import ShortRows
 from tuner.templates.resize.cpu.planes import SmallPlanes
 from tuner.templates.resize.cpu.schedule import CpuResize
 from tuner.templates.resize.cpu.whole_ratio import WholeRatio
+from tuner.templates.resize.gpu.rolling_rows import RollingRows
 from tuner.templates.resize.gpu.schedule import GpuResize
 from tuner.templates.resize.meaning.operator import Resize
 from tuner.templates.resize.meaning.wide_pass import WidePass
@@ -92,11 +96,17 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (RoiAlignAlgorithm, [RoiAlign]),
     (AttentionTiles, [Attention]),
     (AttentionRows, [Attention]),
-    (Winograd2, [Conv]),
-    (Winograd4, [Conv]),
-    (Winograd6, [Conv]),
+    (CpuWinograd2, [Conv]),
+    (CpuWinograd4, [Conv]),
+    (CpuWinograd6, [Conv]),
+    (GpuWinograd2, [Conv]),
+    (GpuWinograd4, [Conv]),
+    (GpuWinograd6, [Conv]),
     (partial(WholeRatio, fill=fill_kernel), [Resize]),
     (SmallPlanes, [Resize]),
+    (MatrixVector, [Matmul, Conv]),
+    (AttentionGroups, [Attention]),
+    (partial(RollingRows, fill=fill_kernel), [Resize]),
 ]
 _INLINED = (
     *(Input, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Stencil),

@@ -19,8 +19,14 @@ from tuner.backends.cpu.library import Library
 _FIELDS = ("allocator", "base_data", "dtype", "events", "int_ptr", "offset", "queue", "shape", "strides")
 OBJECTS: dict[str, object] = {
     **{name: sys.intern(name) for name in _FIELDS},
-    "None": None, "False": False, "zero": 0, "list": list, "from_int_ptr": cl.Event.from_int_ptr,
-    "Array": DeviceArray, "Buffer": cl.Buffer, "PooledBuffer": cl.tools.PooledBuffer,
+    "None": None,
+    "False": False,
+    "zero": 0,
+    "list": list,
+    "from_int_ptr": cl.Event.from_int_ptr,
+    "Array": DeviceArray,
+    "Buffer": cl.Buffer,
+    "PooledBuffer": cl.tools.PooledBuffer,
 }
 """What `direct.ll` needs of Python. It refers to each by its position."""
 

@@ -13,6 +13,7 @@ from typing import assert_never
 from tuner.backends.ir import grammar as ir
 from tuner.backends.ir.expressions import known_factor
 from tuner.backends.ir.halves import convert_half
+from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.opencl.exact import CONVERSIONS, FUNCTIONS, Gap, gaps_affecting
 from tuner.errors import InvalidKernelError
 
@@ -22,6 +23,8 @@ PREAMBLE = """#pragma OPENCL FP_CONTRACT OFF
 #endif
 """
 _NEEDS = "// Needs float32 with "
+_WIDEST_LOCAL = 16
+"""The bytes that a GPU reads from local memory in one access."""
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _CONVERSIONS = {(ir.F32, ir.F64): "widen", (ir.F64, ir.F32): "narrow"}
 _SYMBOLS = {
@@ -115,15 +118,13 @@ class _Translator:
         self.names = 0
         self.emulates = False
         self.written: set[ir.Buffer] = set()
+        self.in_vectors: set[ir.Buffer] = set()  # those that are accessed through a pointer to a vector
 
     def program(self, kernel: ir.Kernel) -> str:
         self.sizes = {size: f"size{number}" for number, size in enumerate(kernel.sizes)}
-        for buffer, length in kernel.scratch:
-            if not isinstance(length, int):
-                raise InvalidKernelError(f"{buffer.name} needs a constant length in OpenCL")
-            self.line(f"{'__local ' * (buffer.space == 'local')}{_type(buffer.type)} {buffer.name}[{length}];")
         self.position(kernel.grid)
         self.block(kernel.body)
+        scratch = [f"    {self.declaration(buffer, length)};" for buffer, length in kernel.scratch]
         parameters = [
             f"__global {'const ' * (buffer not in self.written)}{_type(buffer.type)} *restrict {buffer.name}"
             for buffer in kernel.buffers
@@ -133,6 +134,7 @@ class _Translator:
             [
                 f"__kernel __attribute__((reqd_work_group_size({', '.join(map(str, group))})))",
                 f"void {kernel.name}({', '.join(parameters)}) {{",
+                *scratch,
                 *self.lines,
                 "}\n",
             ]
@@ -141,6 +143,12 @@ class _Translator:
         doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in text)
         functions = (FUNCTIONS + CONVERSIONS * bool(doubles)) * self.emulates
         return f"{PREAMBLE}{needs}{doubles}{functions}\n{text}"
+
+    def declaration(self, buffer: ir.Buffer, length: Size) -> str:
+        if not isinstance(length, int):
+            raise InvalidKernelError(f"{buffer.name} needs a constant length in OpenCL")
+        alignment = f" __attribute__((aligned({_WIDEST_LOCAL})))" * (buffer in self.in_vectors)
+        return f"{'__local ' * (buffer.space == 'local')}{_type(buffer.type)} {buffer.name}[{length}]{alignment}"
 
     def position(self, grid: Sequence[ir.GridAxis]) -> None:
         """Finds this work-item's place in the grid; see `launch_shape`."""
@@ -183,7 +191,7 @@ class _Translator:
                     if value.type.lanes == 1:
                         self.line(f"{buffer.name}[{where}] = {what};")
                     elif self.is_aligned(buffer, index, value.type):
-                        self.line(f"*(__global {_type(value.type)} *)({buffer.name} + {where}) = {what};")
+                        self.line(f"*(__{buffer.space} {_type(value.type)} *)({buffer.name} + {where}) = {what};")
                     else:
                         self.line(f"vstore{value.type.lanes}({what}, 0, {buffer.name} + {where});")
                 case ir.For(var, start, stop, step, unroll, body):
@@ -207,7 +215,10 @@ class _Translator:
                     assert_never(stmt)
 
     def is_aligned(self, buffer: ir.Buffer, index: ir.Expr, of: ir.Type) -> bool:
-        return self.aligned and buffer.space == "global" and known_factor(index, self.factors) % of.lanes == 0
+        may_be = buffer.space == "global" or (buffer.space == "local" and of.nbytes <= _WIDEST_LOCAL)
+        if is_so := self.aligned and may_be and known_factor(index, self.factors) % of.lanes == 0:
+            self.in_vectors.add(buffer)
+        return is_so
 
     def fresh(self) -> str:
         self.names += 1
@@ -241,7 +252,7 @@ class _Translator:
                     return f"{buffer.name}[{self.expr(index)}]"
                 return _vector(of, [f"{buffer.name}[{lane}]" for lane in self.lanes(index)])
             case ir.Load(of, buffer, index) if self.is_aligned(buffer, index, of):
-                return f"(*(__global const {_type(of)} *)({buffer.name} + {self.expr(index)}))"
+                return f"(*(__{buffer.space} const {_type(of)} *)({buffer.name} + {self.expr(index)}))"
             case ir.Load(of, buffer, index):
                 return f"vload{of.lanes}(0, {buffer.name} + {self.expr(index)})"
             case ir.Shuffle(of, args, picks):

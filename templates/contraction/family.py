@@ -33,6 +33,7 @@ class Product(NamedTuple):
     depth: Any
     columns: Any
     packed: bool
+    shares_right: bool = False  # every batch has the same right operand
 
     @property
     def rows(self) -> Any:
@@ -43,13 +44,17 @@ class Product(NamedTuple):
         """The number of multiply-adds for one output element."""
         return self.window.taps * self.depth
 
+    @property
+    def panel_depth(self) -> Any:
+        return self.steps
+
     def start(self, k: Builder, group: Index, column: Expr) -> Expr:
         """The `start` argument of `read_right` for the vector that begins at this column."""
         if not self.packed:
             return k.let(column + group * self.columns)
         width = panel_width(self.columns)
-        whole = ceil_div(self.columns, width) * self.steps * width
-        return k.let(packed_position(column, self.columns, self.steps) + group * whole)
+        whole = ceil_div(self.columns, width) * self.panel_depth * width
+        return k.let(packed_position(column, self.columns, self.panel_depth) + group * whole)
 
     def packed_step(self, start: Expr, tap: Index, channel: Index) -> Any:
         """A position in the packed weights.
@@ -103,7 +108,8 @@ class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
             groups, depth, columns = 1, x.shape[-1], self.node.shape[-1]
         batches = math.prod(x.shape[axis] for axis in left[0])
         operands = self.reader(0, left), self.reader(1, [range(4)] if packed else right)
-        products = [Product(*operands, self.writer(result), window, batches, groups, depth, columns, packed)]
+        sizes = batches, groups, depth, columns
+        products = [Product(*operands, self.writer(result), window, *sizes, packed, isinstance(op, Conv))]
         if groups == 1 and not packed and window == Window.pointwise(window.pixels):
             operands = self.reader(1, [right[0], right[3], right[2]]), self.reader(0, [left[0], [], left[2], left[1]])
             transposed = self.writer([result[0], result[2], result[1]])

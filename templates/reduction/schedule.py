@@ -5,15 +5,13 @@ If there are several parts, a second launch reduces their results.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import minimum
-from tuner.backends.ir.grammar import I32, I64, Buffer, Expr, Index, Kernel
+from tuner.backends.ir.grammar import I32, I64, Buffer, Expr, Kernel
 from tuner.backends.ir.sizes.symbols import least
 from tuner.backends.runtime.plan import Plan, Slot
 from tuner.templates.fusion.accessor import Accessor, Writer
@@ -21,9 +19,11 @@ from tuner.templates.fusion.formula import Anchored, Formula
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
 from tuner.templates.reduction.meaning import Normalise, OverAxes, Reduce, RowTotal
 from tuner.templates.reduction.normalisations import normalised
-from tuner.templates.reduction.sweep import Sweep, Vectorisation, VectorPosition
+from tuner.templates.reduction.sweep import MOST_KEPT, Sweep, Vectorisation, VectorPosition
+from tuner.templates.reduction.teams import Teams, team_items
 from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.grid import Grid, pick_grid
+from tuner.templates.scheduling.knobs import busy_group, pick_flat_group
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_above, power_below, share
 from tuner.templates.scheduling.space import Pick
@@ -91,16 +91,18 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         wanted = native if device.is_host else math.gcd(native, vector_extent)
         widest = min(vector_extent, 16 if limits else 2 * native)
         lanes = pick("lanes", (1, 2, 4, 8, 16, 32, 64), wanted, lambda n: min(widest, native // 4) // 2 < n <= widest)
-        team = 1
-        if limits:
-            most = min(limits.items, limits.items_by_axis[0], limits.local_bytes // 32, power_above(length // lanes))
-            wanted = 1 if device.is_host else min(256, length // lanes // 4) if length >= 16 * lanes else 1
-            team = pick("team", (1, 8, 32, 64, 128, 256), wanted, lambda n: n == 1 or (along and n <= most))
-        count = ceil_div(vector_extent, lanes * team)
+        results = outer * (inner if along else ceil_div(inner, lanes))
+        teams = Teams(device, along, lanes, self.element.itemsize, results, length)
+        team = teams.pick_size(pick) if limits else 1
+        count = ceil_div(vector_extent, lanes * (team if along else 1))
         wanted = min(4, count // 2) if along else 4 if count > 8 else math.gcd(count, 4)
-        copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= count)
+        most = count if along or team == 1 else 1
+        copies = pick("vectors", (1, 2, 4, 8), wanted if device.is_host else 1, lambda n: n <= most)
         held = length * (1 if along else lanes * copies) * self.element.itemsize
-        can_keep = isinstance(self.op, Normalise) and not limits and held <= device.cache_bytes[1] // 2
+        has_room = not limits and held <= device.cache_bytes[1] // 2
+        if team > 1:
+            has_room = along and isinstance(self.extents.length, int) and count <= MOST_KEPT
+        can_keep = isinstance(self.op, Normalise) and has_room
         keeps = pick("keep", (False, True), can_keep, lambda keep: can_keep or not keep)
         vectors = Vectorisation(along, lanes, copies, team, keeps)
 
@@ -110,15 +112,21 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         wanted = min(items // (outer * columns * team), nbytes >> 17 if device.is_host else rounds // 16)
         if device.is_host and not along and columns > 1 and nbytes > device.cache_bytes[1]:
             wanted = max(wanted, min(length // 16, length * inner * self.element.itemsize >> 16))
+        if not device.is_host and team > 1:
+            wanted = max(
+                wanted, min(power_above(ceil_div(device.threads * teams.in_a_group(team), results)), rounds // 4)
+            )
         splits = isinstance(self.op, Reduce) and not self.op.kind.startswith("arg")
         parts = pick("parts", (1, 2, 4, 8, 16, 64, 256, 1024), wanted, lambda n: n == 1 or (splits and 4 * n <= rounds))
         uncached = not limits and nbytes > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
-        # A team is a whole work-group, so the work-group's shape is not a knob.
         height, width = self.extents.outer * parts, ceil_div(self.extents.inner, 1 if along else lanes * copies)
         work = math.prod(self.extents) * self.element.itemsize * (1 + 3 * normalises)
-        grid = pick_grid(pick, device, 1, 1, work) if team > 1 else pick_grid(pick, device, height, width, work)
-        return Knobs(vectors, parts, ahead, replace(grid, rows=height, columns=width))
+        if team == 1:
+            return Knobs(vectors, parts, ahead, pick_grid(pick, device, height, width, work))
+        most = min(teams.most_items // team, power_above(results * parts))
+        group = pick_flat_group(pick, teams.in_a_group(team), most)
+        return Knobs(vectors, parts, ahead, Grid(height, width, 1, group))
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         vectors, (outer, length, inner), grid = knobs.vectors, self.extents, knobs.grid
@@ -126,7 +134,8 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         each = len(self.workload.nodes) * (4 if isinstance(self.op, Normalise) else 1) * registers + 2 / vectors.copies
         assert isinstance(grid.tasks, int)
         return LoopFeatures(
-            operations=items * (length / knobs.parts / vectors.lanes * each + 20 * vectors.along * vectors.team),
+            operations=items
+            * (length / knobs.parts / vectors.lanes * each + 20 * (vectors.along or vectors.team > 1) * vectors.team),
             vector_bytes=vectors.lanes * self.element.itemsize,
             inner_iterations=length / knobs.parts / vectors.stride,
             tasks=items if grid.group else grid.tasks,
@@ -144,15 +153,25 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         buffer = Buffer(slot.name, self.element)
         held = Formula.of_buffer(buffer, slot.shape)
         to_parts = Writer.bind(replace(held, terms=(Anchored(None, ()),)), [buffer], axes)
-        lanes = min(knobs.vectors.lanes, power_below(parts if inner == 1 else self.typical(inner)))
-        columns = ceil_div(inner, lanes)
-        grid = Grid(outer, columns, least(outer * columns, self.device.threads), knobs.grid.group)
-        last = Knobs(Vectorisation(inner == 1, lanes, 1, sums_partials=True), 1, 0, grid)
         kernels = [
             self._kernel(binder, self.source, to_parts, self.extents, knobs),
-            self._kernel(binder, Accessor.bind(held, axes), self.result, Extents(*slot.shape), last),
+            self._kernel(binder, Accessor.bind(held, axes), self.result, Extents(*slot.shape), self._joining(knobs)),
         ]
         return self.finish(binder, kernels, [slot])
+
+    def _joining(self, knobs: Knobs) -> Knobs:
+        """The knobs of the launch that reduces the parts."""
+        (outer, _, inner), parts, group, team = self.extents, knobs.parts, knobs.grid.group, 1
+        lanes = min(knobs.vectors.lanes, power_below(parts if inner == 1 else self.typical(inner)))
+        columns = ceil_div(inner, lanes)
+        if group:
+            teams = Teams(self.device, inner == 1, lanes, self.element.itemsize, self.typical(outer * columns), parts)
+            if (team := teams.pick_size(Pick.like({}))) > 1:
+                group = teams.in_a_group(team), 1
+            elif knobs.vectors.team > 1:
+                group = min(busy_group(self.device), power_above(self.typical(columns))), 1
+        grid = Grid(outer, columns, least(outer * columns, self.device.threads), group)
+        return Knobs(Vectorisation(inner == 1, lanes, 1, team, sums_partials=True), 1, 0, grid)
 
     def _kernel(self, binder: Binder, source: Accessor, result: Writer, extents: Extents, knobs: Knobs) -> Kernel:
         k, op, vectors = Builder(self.workload.symbol, binder.index_type), self.op, knobs.vectors
@@ -160,11 +179,11 @@ class Reduction(AnchoredAlgorithm[Knobs]):
         binder.need(length if vectors.along else inner, lanes)
         finds_place = isinstance(op, Reduce) and op.kind.startswith("arg")
         place_type = I32 if finds_place and binder.assumes_at_most(length, (1 << 31) - 1) else I64
-        with _items(k, knobs.grid, vectors.team) as (row, column, member):
+        with team_items(k, knobs.grid, vectors) as (row, column, team):
             outer, part = k.let(row // knobs.parts), k.let(row % knobs.parts)
             start, stop = (each * vectors.stride for each in share(k, part, knobs.parts, length // vectors.stride))
             is_last = part.eq(knobs.parts - 1) if knobs.parts > 1 else None
-            sweep = Sweep(k, vectors, self.element, place_type, length, start, stop, is_last, member)
+            sweep = Sweep(k, vectors, self.element, place_type, length, start, stop, is_last, team)
             columns = [
                 column if vectors.along else k.let(minimum((column * vectors.copies + copy) * lanes, inner - lanes))
                 for copy in range(vectors.copies)
@@ -174,7 +193,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
                 return source.along(k, [outer, vector.position, columns[vector.copy]], axis, lanes, knobs.ahead)
 
             if isinstance(op, Normalise):
-                values = normalised(op, sweep, read if source.plain else sweep.keep(read))
+                values = normalised(op, sweep, read if source.plain and vectors.team == 1 else sweep.keep(read))
                 for vector in sweep.vector_positions():
                     result.write(k, [outer, vector.position, columns[vector.copy]], k.let(values(vector)), axis)
             elif isinstance(op, RowTotal):
@@ -184,18 +203,7 @@ class Reduction(AnchoredAlgorithm[Knobs]):
             else:
                 assert isinstance(op, Reduce)
                 totals = sweep.fold(op.kind, read)
-                with k.when(k.index(member).eq(0)):
+                with k.when(k.index(team.member).eq(0)):
                     for at, total in dict(zip(columns, totals, strict=True)).items():
                         result.write(k, [outer, part, at], k.let(total))
         return k.finish()
-
-
-@contextmanager
-def _items(k: Builder, grid: Grid, team: int) -> Iterator[tuple[Expr, Expr, Index]]:
-    """Yields the grid row, the grid column, and the work-item's index in its team."""
-    if team == 1:
-        with grid.items(k) as (row, column):
-            yield row, column, 0
-    else:
-        with k.grid((team, grid.rows * grid.columns), (team, 1)) as (member, item):
-            yield k.let(item // grid.columns), k.let(item % grid.columns), member

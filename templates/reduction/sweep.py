@@ -13,8 +13,12 @@ from tuner.backends.ir.expressions import convert, lane_values, minimum, select
 from tuner.backends.ir.grammar import I32, I64, Const, Expr, Index, Type, Var, splat
 from tuner.backends.ir.sizes.symbols import Size, is_nonnegative
 from tuner.templates.lowering.folds import State, across_lanes, identity_element, merged
+from tuner.templates.lowering.teams import Team, tree
 from tuner.templates.operators.elementwise import magnitude
+from tuner.templates.scheduling.loops import ceil_div
 
+MOST_KEPT = 8
+"""The vectors that a member of a team keeps between passes."""
 _RUN = 4
 _BLOCK = 4 * _RUN
 """Compensated summation, in blocks of 16 steps. A block is summed as four runs of four."""
@@ -26,6 +30,7 @@ class VectorPosition(NamedTuple):
     copy: int  # which of the item's vectors
     position: Index
     unvisited: Expr | None = None  # in a tail vector that overlaps the previous one, the lanes not yet visited
+    turn: Index = 0  # how many vectors the item has visited before
 
 
 Values = Callable[[VectorPosition], Expr]
@@ -37,13 +42,13 @@ class Vectorisation:
     lanes: int
     copies: int
     team: int = 1  # work-items that share one result
-    keeps: bool = False  # values are held in scratch between passes
+    keeps: bool = False  # values are held between passes: in scratch, or in the registers of a team
     sums_partials: bool = False  # the terms are partial sums, so even a short sum is compensated
 
     @property
     def stride(self) -> int:
         """The number of reduced elements that one iteration covers."""
-        return self.lanes * self.copies * self.team if self.along else 1
+        return self.team * (self.lanes * self.copies if self.along else 1)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Sweep:
     start: Index  # this item's range: whole iterations, then the tail if it `is_last`
     stop: Index
     is_last: Expr | None  # None where there is one part
-    member: Index
+    team: Team
 
     def vector_positions(self) -> Iterator[VectorPosition]:
         yield from self._main_loop(self.start, self.stop)
@@ -64,15 +69,16 @@ class Sweep:
 
     def keep(self, values: Values) -> Values:
         """Stores the values in scratch for a later pass, if `keeps` is set, and returns a function that reads them."""
-        k, (along, lanes, copies) = (
-            self.k,
-            (self.vectors.along, self.vectors.lanes, self.vectors.copies),
-        )
+        k, vectors = self.k, self.vectors
+        along, lanes, copies, team = vectors.along, vectors.lanes, vectors.copies, vectors.team
         if not self.vectors.keeps:
             return values
-        kept = k.allocate("kept", self.element, self.length * (1 if along else lanes * copies))
+        length = self.length * (1 if along else lanes * copies)
+        kept = k.allocate("kept", self.element, ceil_div(length, lanes * team) * lanes if team > 1 else length)
 
         def place(vector: VectorPosition) -> Index:
+            if team > 1:
+                return vector.turn * lanes
             return vector.position if along else (vector.position * copies + vector.copy) * lanes
 
         for vector in self.vector_positions():
@@ -90,30 +96,36 @@ class Sweep:
         self._accumulate(kind, states, values, self._tail())
         ends: list[State] = [tuple(map(k.let, state)) for state in states]
         if vectors.along:
-            ends = [self._tree_reduce(kind, ends)] * vectors.copies
+            ends = [self.team.merged(k, kind, across_lanes(k, kind, tree(k, kind, ends)))] * vectors.copies
+        else:
+            ends = [self.team.merged(k, kind, end) for end in ends]
         return [convert(end[1], I64) if len(end) > 1 else end[0] for end in ends]
 
     def _main_loop(self, start: Index, stop: Index) -> Iterator[VectorPosition]:
         vectors = self.vectors
-        with self.k.loop("step", start, stop, vectors.stride) as step:
+        unroll = MOST_KEPT if vectors.keeps and vectors.team > 1 else 1  # so that the kept values can be registers
+        with self.k.loop("step", start, stop, vectors.stride, unroll) as step:
             for copy in range(vectors.copies):
-                yield VectorPosition(copy, self.k.let(step + self._offset(copy)) if vectors.along else step)
+                position = self.k.let(step + self._offset(copy)) if vectors.along else step + self.team.member
+                yield VectorPosition(copy, position, turn=step // (vectors.lanes * vectors.team) + copy)
 
     def _offset(self, copy: int) -> Index:
-        return (self.member + copy * self.vectors.team) * self.vectors.lanes
+        return (self.team.member + copy * self.vectors.team) * self.vectors.lanes
 
     def _tail(self) -> Iterator[VectorPosition]:
         k, lanes, tail_length = self.k, self.vectors.lanes, self.length % self.vectors.stride
-        step = lanes * self.vectors.team
+        step, first = lanes * self.vectors.team, self.length - tail_length
 
         def at(copy: int, wanted: Expr) -> VectorPosition:
             position = k.let(minimum(wanted, self.length - lanes))
             unvisited = lane_values(I32, range(lanes)) >= convert(wanted - position, I32)
-            return VectorPosition(copy, position, k.let(unvisited))
+            return VectorPosition(copy, position, k.let(unvisited), first // step + copy)
 
         def each() -> Iterator[VectorPosition]:
-            first = self.length - tail_length
-            if isinstance(tail_length, int):
+            if tail_length and not self.vectors.along:
+                with k.when((position := k.let(self.team.member + first)) < self.length):
+                    yield from (VectorPosition(copy, position) for copy in range(self.vectors.copies))
+            elif isinstance(tail_length, int):
                 yield from (at(n, k.let(self._offset(n) + first)) for n in range(math.ceil(tail_length / step)))
             else:
                 with k.loop("tail", self._offset(0) + first, self.length, step) as wanted:
@@ -176,23 +188,3 @@ class Sweep:
             before = self.k.let(total)
             self.k.assign(total, select(magnitude(error) < math.inf, total + error, total))
             self.k.assign(error, error - (total - before))
-
-    def _tree_reduce(self, kind: str, states: list[State]) -> State:
-        """Merges the copies, then the lanes, then the team's work-items, each by a tree reduction."""
-        k, team = self.k, self.vectors.team
-        while len(states) > 1:
-            states = [merged(k, kind, a, b) for a, b in zip(states[::2], states[1::2], strict=True)]
-        state = across_lanes(k, kind, states[0])
-        if team == 1:
-            return state
-        shared = [k.allocate("shared", x.type, team, "local") for x in state]
-        for buffer, x in zip(shared, state, strict=True):
-            k.store(buffer, self.member, x)
-        while team := team // 2:
-            k.barrier()
-            with k.when(k.index(self.member) < team):
-                low, high = (tuple(k.load(buffer, self.member + n) for buffer in shared) for n in (0, team))
-                for buffer, x in zip(shared, merged(k, kind, low, high), strict=True):
-                    k.store(buffer, self.member, x)
-        k.barrier()
-        return tuple(k.load(buffer, 0) for buffer in shared)

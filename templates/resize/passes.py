@@ -208,6 +208,11 @@ class Pass:
         result = arithmetic.finish(k, arithmetic.total(sums))
         return k.let(shuffle([result], np.argsort(order).tolist()))
 
+    def blend_held(self, k: Builder, pixel: Index, taps: Sequence[Expr]) -> Expr:
+        """As `blend`, given each tap's values. The pass must be unrolled."""
+        remaining = iter(taps)
+        return self.blend(k, pixel, taps[0].type.lanes, lambda _: next(remaining))
+
     def _interleave(self, a: Expr, b: Expr) -> tuple[list[int], Expr]:
         """The lanes of two taps as i16 pairs, and the order that they are then in.
 

@@ -9,11 +9,15 @@ from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal, upp
 from tuner.backends.ir.sizes.symbols import Size, least
 from tuner.backends.runtime.device import Device
 from tuner.templates.scheduling.algorithm import Algorithm
-from tuner.templates.scheduling.loops import power_above, round_up
+from tuner.templates.scheduling.loops import power_above, power_below, round_up
 from tuner.templates.scheduling.space import Pick
 
 Stores = Literal["plain", "prefetched", "aligned", "streaming"]
 
+BUSY_ITEMS = 64
+"""A GPU's default gives each compute unit a work-group of at least so many items, where there is that much work."""
+_SIDES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _THREAD_COST_BYTES = 96 << 10
 """Bytes of memory traffic that take about as long as waking another thread."""
 
@@ -107,11 +111,40 @@ def pick_group(
     """Picks a work-group shape for a grid of `width` by `height` work-items. `fits` must accept 8 by 1."""
     limits, width, height = device.groups, pick.typical(width), pick.typical(height)
     assert limits
-    sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-    items = min(limits.items, sizes[-1])
+    items = min(limits.items, _SIDES[-1])
     widest = min(items, limits.items_by_axis[0], power_above(width))
-    wanted = default[0] if default else 256 if height == 1 else 64
-    across = pick("group_width", sizes, wanted, lambda n: min(widest, 8) <= n <= widest and fits(n, 1))
+    usual = 256
+    while not device.is_host and usual > BUSY_ITEMS and width * height < usual * device.threads:
+        usual //= 2
+    wanted = default[0] if default else usual if height == 1 else 64
+    across = pick("group_width", _SIDES, wanted, lambda n: min(widest, 8) <= n <= widest and fits(n, 1))
     tallest = min(items // across, limits.items_by_axis[1], power_above(height))
-    wanted = default[1] if default else max(1, 256 // across)
-    return across, pick("group_height", sizes[:9], wanted, lambda n: n <= tallest and fits(across, n))
+    wanted = default[1] if default else max(1, usual // across)
+    return across, pick("group_height", _SIDES[:9], wanted, lambda n: n <= tallest and fits(across, n))
+
+
+def pick_flat_group(pick: Pick, default: int, most: int) -> tuple[int, int]:
+    """The knobs of `pick_group`, for a work-group of one row."""
+    width = pick("group_width", _SIDES, default, lambda n: n <= most)
+    return width, pick("group_height", _SIDES[:9], 1, lambda n: n == 1)
+
+
+def busy_group(device: Device) -> int:
+    """The work-group of a small launch that has no knobs."""
+    assert device.groups
+    return power_below(min(BUSY_ITEMS, device.groups.items, device.groups.items_by_axis[0]))
+
+
+def possible_parts(device: Device, outputs: int, pieces: int) -> list[int]:
+    """Into how many parts work-groups may split sums of so many `pieces`. All parts' results must fit one buffer."""
+    assert device.groups
+    most = min(device.groups.allocation_bytes // 8, 1 << 28) // outputs
+    return [n for n in _PARTS if n == 1 or n <= min(pieces, most)]
+
+
+def pick_parts(pick: Pick, outputs: Size, possible: Sequence[int], at_least: int) -> Any:
+    """A call with more results than are typical gets fewer parts, so that their sums take little more memory."""
+    count = pick("parts", _PARTS, next((n for n in possible if n >= at_least), possible[-1]), possible.__contains__)
+    if count == 1 or isinstance(outputs, int):
+        return count
+    return upper_bound(1, least(count, count * pick.typical(outputs) // upper_bound(1, outputs)))

@@ -16,6 +16,7 @@ from tuner.passes.layouts import channels_last
 from tuner.passes.program import Flow, Program, Scope
 from tuner.passes.rewrites.activations import activation
 from tuner.passes.rewrites.attention import attention
+from tuner.passes.rewrites.global_pools import global_pool
 from tuner.passes.rewrites.normalisation import normalisation
 from tuner.passes.rewrites.resize_reduction import resize_into_reduction
 from tuner.passes.rewrites.rewriter import Rule, rewrite
@@ -38,6 +39,7 @@ _RULES: dict[str, Rule] = {
     "separable": separable,
     "small_separable": any_separable,
     "siblings": siblings,
+    "global_pools": global_pool,
 }
 _OFF_BY_DEFAULT = {"small_separable"}
 

@@ -1,4 +1,4 @@
-"""Estimates whether a 3x3 layer is faster by Winograd's transforms, and with which tile."""
+"""Estimates whether a 3x3 layer is faster on a CPU by Winograd's transforms, and with which tile."""
 
 from tuner.backends.runtime.device import Device
 from tuner.templates.scheduling.loops import ceil_div
@@ -24,4 +24,4 @@ def best_tile(device: Device, batch: int, depth: int, columns: int, height: int,
     vectors = ceil_div(depth, lanes) + ceil_div(columns, lanes)
     costs: dict[int | None, float] = {None: cycles(9, batch * height * width, 0) / _LEAST_GAIN}
     costs |= {n: cycles((n + 2) ** 2, batch * ceil_div(height, n) * ceil_div(width, n), vectors) for n in _TILES}
-    return None if device.groups else min(costs, key=costs.__getitem__)
+    return min(costs, key=costs.__getitem__)

@@ -1,6 +1,7 @@
 """One launch of a resize on a GPU. Each work-item computes one vector in each of a few rows.
 
-With a tile, the work-group first stores in local memory the rows that the last pass will read.
+With a tile, the work-group first stores in local memory the rows that the last pass will read. Where rows roll, a
+work-item keeps those rows in registers.
 """
 
 import math
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import lane_values, minimum
+from tuner.backends.ir.expressions import lane_values, minimum, select
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Kernel, Type
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.resize.passes import Pass
@@ -42,6 +43,7 @@ class Layout:
     passes: tuple[tuple[int, Pass], ...]
     tiling: Tiling
     tile: Tile | None
+    rolls: bool
 
     @property
     def length(self) -> Index:
@@ -61,6 +63,8 @@ def kernel(layout: Layout) -> Kernel:
     k = Builder(layout.name, layout.index_type)
     if layout.tile:
         _through_tile(k, layout, layout.tile)
+    elif layout.rolls:
+        _rolling(k, layout)
     else:
         _direct(k, layout)
     return k.finish()
@@ -73,6 +77,35 @@ def _direct(k: Builder, layout: Layout) -> None:
             with k.loop("row", band * tiling.rows, minimum((band + 1) * tiling.rows, rows)) as row:
                 at = unflatten(k, row, layout.outer)
                 _write(k, layout, at, column, _blend(k, layout, layout.passes, [*at, column.pixel], column))
+
+
+def _rolling(k: Builder, layout: Layout) -> None:
+    tiling, (*earlier, (axis, last)) = layout.tiling, layout.passes
+    bands = [ceil_div(n, tiling.rows) if number == axis else n for number, n in enumerate(layout.outer)]
+    taps = last.taps
+    assert isinstance(taps, int)
+    with k.grid((ceil_div(layout.length, tiling.lanes), math.prod(bands)), tiling.group) as (item, item_y):
+        band = unflatten(k, item_y, bands)
+        top = k.let(band[axis] * tiling.rows, "top")
+
+        def in_row(row: Index) -> list[Index]:
+            return [*band[:axis], row, *band[axis + 1 :]]
+
+        def blended(row: Index, column: _Column) -> Expr:
+            nearest = row if last.last is None else minimum(row, last.last)
+            return _blend(k, layout, earlier, [*in_row(nearest), column.pixel], column)
+
+        for column in _columns(k, layout, item):
+            first = k.variable(k.load_index(last.starts, top), "first")
+            held = [k.variable(blended(first + tap, column), "held") for tap in range(taps)]
+            with k.loop("row", top, minimum(top + tiling.rows, layout.outer[axis])) as row:
+                start = k.load_index(last.starts, row)
+                overlaps = (start >= first) & (start < first + taps)
+                with k.loop("new", select(overlaps, first + taps, start), start + taps) as new:
+                    for variable, value in zip(held, [*held[1:], blended(new, column)], strict=True):
+                        k.assign(variable, value)
+                k.assign(first, start)
+                _write(k, layout, in_row(row), column, last.blend_held(k, row, held))
 
 
 def _through_tile(k: Builder, layout: Layout, tile: Tile) -> None:

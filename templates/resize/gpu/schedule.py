@@ -40,6 +40,7 @@ class Knobs:
 class GpuResize(BorderedResize[Knobs]):
     name = "resize"
     version = 2
+    rolls = False
 
     def applies(self) -> bool:
         return bool(self.device.groups)
@@ -193,6 +194,7 @@ class GpuResize(BorderedResize[Knobs]):
                     ),
                     tiling=knobs.tiling,
                     tile=self._tile(knobs, binder) if knobs.tiled else None,
+                    rolls=self.rolls,
                 )
             )
             if temporary:

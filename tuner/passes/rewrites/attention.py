@@ -30,8 +30,8 @@ _WIDEST = 512
 """The limit on a head's width, since a block of queries, keys and values should stay in the cache."""
 _FEW_ROWS = 8
 """With a fixed number of queries below this, the scores are small, and the products read any layout well."""
-_LARGE_ON_A_GPU = 1 << 26
-"""In scores. A GPU's products share their operands through local memory, which the attention kernels do not."""
+_WIDEST_ON_A_GPU, _LARGE_ON_A_GPU = 128, 1 << 26
+"""Local memory holds too few wider heads for a full work-group, so those are fused only if they have so many scores."""
 
 
 class _Match(NamedTuple):
@@ -54,7 +54,7 @@ def attention(context: Context, number: int) -> Replacement | None:
         isinstance(shape[-2], int) and shape[-2] < _FEW_ROWS
     ):
         return None
-    if not context.device.is_host and estimate(math.prod(shape)) < _LARGE_ON_A_GPU:
+    if not context.device.is_host and max(widths) > _WIDEST_ON_A_GPU and estimate(math.prod(shape)) < _LARGE_ON_A_GPU:
         return None
     chain = [match.first, *(n for n, _ in match.steps), number]
     if any(np.dtype(nodes[n].dtype).itemsize > np.dtype(nodes[match.last].dtype).itemsize for n in chain):

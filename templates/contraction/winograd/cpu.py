@@ -1,47 +1,40 @@
-"""A 3x3 convolution by Winograd's transforms, with channels in the lanes.
+"""A 3x3 convolution by Winograd's transforms on a CPU, with channels in the lanes.
 
 for each block of tiles and of columns:
     for each strip of tiles: stage its pixels, and transform them
     for each panel of columns:
         for each point: sums[point][tile][column] = pixels[point][tile] @ weights[point][column]
         for each strip of tiles: transform its sums into results, and write those
-
-The transforms would spread a NaN or an infinity over its tile, so a tile with such a result is computed again directly.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from operator import add
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import count, maximum, minimum, select, zeros
 from tuner.backends.ir.grammar import Expr, Index
 from tuner.backends.ir.sizes.functions import upper_bound
 from tuner.backends.ir.sizes.symbols import least
-from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.cpu_scratch import EpilogueBuffer
-from tuner.templates.contraction.family import ContractionAlgorithm, Product
-from tuner.templates.contraction.meaning import Conv
-from tuner.templates.contraction.packing import Panels, packed_position, panel_width
+from tuner.templates.contraction.packing import panel_width
 from tuner.templates.contraction.winograd.choice import best_tile
-from tuner.templates.contraction.winograd.transforms import TAPS, TransformedPanels, Transforms
+from tuner.templates.contraction.winograd.family import WinogradAlgorithm
+from tuner.templates.contraction.winograd.transforms import Transforms
 from tuner.templates.lowering.microkernel.cpu import ROWS, VECTORS, multiply, step_cycles, tile_shapes
-from tuner.templates.lowering.microkernel.sums import Sums, multiply_add
+from tuner.templates.lowering.microkernel.sums import Sums
 from tuner.templates.lowering.staged import Part, Staged
-from tuner.templates.lowering.windows import read_tap
-from tuner.templates.operators.tolerances import Bounds
 from tuner.templates.scheduling.grid import Grid, pick_grid
 from tuner.templates.scheduling.knobs import evened_out
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_below, share, unflatten
 from tuner.templates.scheduling.space import Pick
 
-_LEAST_CHANNELS = 8
 _STAGED_CHANNELS = 64
 
 
@@ -77,7 +70,7 @@ class _Points(NamedTuple):
     plane: int
 
     @classmethod
-    def allocate(cls, algorithm: "Winograd", k: Builder, knobs: Knobs, channels: int) -> "_Points":
+    def allocate(cls, algorithm: "CpuWinograd", k: Builder, knobs: Knobs, channels: int) -> "_Points":
         # An odd number of cache lines in a plane spreads a tile's points over the cache's sets.
         plane = 16 * (ceil_div(knobs.tiles * channels, 16) | 1) if knobs.lanes > 1 else knobs.tiles * channels
         buffer = k.allocate("points", algorithm.element, algorithm.transforms.side**2 * plane)
@@ -90,74 +83,41 @@ class _Points(NamedTuple):
         self.staged.store(tile, point * self.plane + channel, value)
 
 
-class Winograd(ContractionAlgorithm[Knobs]):
-    transforms: ClassVar[Transforms]
-
+class CpuWinograd(WinogradAlgorithm[Knobs]):
     def applies(self) -> bool:
-        op, weights = self.node.op, self.operands[1].shape
-        if not isinstance(op, Conv) or self.workload.constant_weights is None or op.skips_padding:
-            return False
-        is_plain = (op.kernel, op.strides, op.dilations, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        fits = not self.device.groups or 8 * self._item_bytes <= self.device.groups.private_bytes
-        return is_plain and fits and op.accumulator == "float32" and min(weights[:2]) >= _LEAST_CHANNELS
-
-    @property
-    def _item_bytes(self) -> int:
-        """A work-item's scratch, which holds one tile's points for every channel. A work-group has at least 8 items."""
-        return 4 * self.transforms.side**2 * (int(self.operands[1].shape[1]) + 3 * _STAGED_CHANNELS)
+        return not self.device.groups and super().applies()
 
     def is_preferred(self) -> bool:
         batch, columns, height, width = map(self.typical, self.node.shape)
         return best_tile(self.device, batch, self.product.depth, columns, height, width) == self.transforms.results
 
-    def packing(self) -> TransformedPanels:
-        plain = Panels.of((*self.operands[1].shape[:2], self.transforms.side**2 + TAPS), 1, "float32")
-        return TransformedPanels(plain.shape, plain.dtype, self.transforms)
-
-    def bounds(self, *operands: Array) -> Bounds:
-        assert isinstance(self.node.op, Conv)
-        return self.transforms.bounds(self.node.op, *operands)
-
-    @cached_property
-    def product(self) -> Product:
-        return self.products[0]
-
-    @cached_property
-    def _counts(self) -> list[Any]:
-        """The images, and the tiles down and across each."""
-        return [self.product.batches, *(ceil_div(n, self.transforms.results) for n in self.node.shape[2:])]
-
     def knobs(self, pick: Pick) -> Knobs:
         device, (depth, columns) = self.device, (self.product.depth, self.product.columns)
-        points, total = self.transforms.side**2, math.prod(self._counts)
-        widest = min(panel_width(min(depth, columns)), self.native_lanes) if device.is_host else 1
+        points, total = self.transforms.side**2, math.prod(self.counts)
+        widest = min(panel_width(min(depth, columns)), self.native_lanes)
         lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
         usual, registers = self.typical(total), device.vector_registers - (not device.has_fma)
-        shapes = [(1, 1)] if device.groups else tile_shapes(usual, 1, ceil_div(columns, lanes), registers, False)
+        shapes = tile_shapes(usual, 1, ceil_div(columns, lanes), registers, False)
         across = pick("tile_vectors", VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
         rows = pick("tile_rows", ROWS, next(m for m, n in shapes if n == across), lambda m: (m, across) in shapes)
         # Every block reads all the weights. Where those stay in the cache, the block's points should fit beside them.
         wanted = 24 if 4 * points * depth * columns <= device.cache_bytes[1] else 48
-        units = pick(
-            "block_tiles", (1, 2, 4, 6, 8, 12, 16, 32), ceil_div(wanted, rows), lambda n: n == 1 or not device.groups
-        )
+        units = pick("block_tiles", (1, 2, 4, 6, 8, 12, 16, 32), ceil_div(wanted, rows))
         all_units, panels = ceil_div(total, rows), ceil_div(columns, lanes * across)
         tile_blocks = ceil_div(all_units, units)
         by_columns = panels > 1 and ceil_div(usual, rows * units) < device.threads * (1 + (depth > 128))
-        if pick(
-            "split_columns", (False, True), by_columns or bool(device.groups), lambda split: panels > 1 or not split
-        ):
-            column_blocks = panels if device.groups else min(panels, max(2, device.threads))
+        if pick("split_columns", (False, True), by_columns, lambda split: panels > 1 or not split):
+            column_blocks = min(panels, max(2, device.threads))
             tile_blocks = upper_bound(tile_blocks, least(all_units, device.threads // column_blocks))
         else:
             column_blocks, tile_blocks = 1, evened_out(tile_blocks, all_units, tile_blocks, device.threads, 8)
         work = total * points * depth * columns // 2
-        grid = pick_grid(pick, device, column_blocks, tile_blocks, work, self._item_bytes)
+        grid = pick_grid(pick, device, column_blocks, tile_blocks, work)
         return Knobs(lanes, rows, across, rows * units, tile_blocks, column_blocks, grid)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         total, points, depth, columns = (
-            math.prod(self._counts),
+            math.prod(self.counts),
             self.transforms.side**2,
             self.product.depth,
             self.product.columns,
@@ -168,15 +128,14 @@ class Winograd(ContractionAlgorithm[Knobs]):
             operations=2 * steps * step_cycles(knobs.rows, knobs.vectors) + 10 * moved / knobs.lanes,
             vector_bytes=4 * knobs.lanes,
             inner_iterations=depth,
-            tasks=self.typical(knobs.tile_blocks * knobs.column_blocks if knobs.grid.group else knobs.grid.tasks),
-            group=math.prod(knobs.grid.group or ()),
+            tasks=self.typical(knobs.grid.tasks),
             working_bytes=4 * points * knobs.tiles * (depth + knobs.width),
             temporary_bytes=4 * moved,
             sums=knobs.rows * knobs.vectors,
         )
 
     def lower(self, knobs: Knobs) -> Plan:
-        binder, total, columns = self.binder(), math.prod(self._counts), self.product.columns
+        binder, total, columns = self.binder(), math.prod(self.counts), self.product.columns
         k = Builder(self.workload.symbol, binder.index_type)
         pixels, sums = (_Points.allocate(self, k, knobs, n) for n in (self.product.depth, knobs.width))
         with knobs.grid.items(k) as (column_block, tile_block):
@@ -192,16 +151,16 @@ class Winograd(ContractionAlgorithm[Knobs]):
 
     @contextmanager
     def _strips(self, k: Builder, tiles: tuple[Expr, Expr]) -> Iterator[_Strip]:
-        across, step = self._counts[2], self.transforms.results
+        across, step = self.counts[2], self.transforms.results
         with k.loop("strip", tiles[0] // across, ceil_div(tiles[1], across)) as strip:
-            (batch, down), start = unflatten(k, strip, self._counts[:2]), k.let(strip * across)
+            (batch, down), start = unflatten(k, strip, self.counts[:2]), k.let(strip * across)
             first, end = k.let(maximum(tiles[0], start)), k.let(minimum(tiles[1], start + across))
             yield _Strip(
                 batch, k.let(down * step), k.let((first - start) * step), k.let(end - first), k.let(first - tiles[0])
             )
 
     def _longest_strip(self, knobs: Knobs) -> int:
-        return min(knobs.tiles, self._counts[2]) if isinstance(self._counts[2], int) else knobs.tiles
+        return min(knobs.tiles, self.counts[2]) if isinstance(self.counts[2], int) else knobs.tiles
 
     def _transform_pixels(self, k: Builder, knobs: Knobs, strip: _Strip, points: _Points) -> None:
         window, side, step, lanes = self.product.window, self.transforms.side, self.transforms.results, knobs.lanes
@@ -239,21 +198,15 @@ class Winograd(ContractionAlgorithm[Knobs]):
         """The last vector overlaps the one before."""
         return k.let(minimum(panel * knobs.width + vector * knobs.lanes, self.product.columns - knobs.lanes))
 
-    def _weights_at(self, k: Builder, column: Expr, tap: Index) -> Expr:
-        """Where the packed weights have the first channel of a point, or of a tap after the points."""
-        depth, columns = self.product.depth, self.product.columns
-        start = packed_position(column, columns, (self.transforms.side**2 + TAPS) * depth)
-        return k.let(start + tap * (depth * panel_width(columns)))
-
     def _multiply(self, k: Builder, knobs: Knobs, pixels: _Points, held: _Points, tiles: Expr, panel: Expr) -> None:
         depth, weights, pitch = self.product.depth, self.product.right, panel_width(self.product.columns)
         assert weights.plain
         buffer = weights.plain.buffer
         assert buffer
         with k.loop("point", 0, self.transforms.side**2) as point, k.loop("tile", 0, tiles, knobs.rows) as tile:
-            starts = [self._weights_at(k, self._column(k, knobs, panel, n), point) for n in range(knobs.vectors)]
+            starts = [self.weights_at(k, self._column(k, knobs, panel, n), point) for n in range(knobs.vectors)]
             # Each register tile prefetches one vector's weights for the next point.
-            upcoming = self._weights_at(
+            upcoming = self.weights_at(
                 k, self._column(k, knobs, panel, tile // knobs.rows * pitch // knobs.lanes % knobs.vectors), point + 1
             )
             lines = [k.let(minimum(tile + row, tiles - 1)) for row in range(knobs.rows)]
@@ -296,7 +249,7 @@ class Winograd(ContractionAlgorithm[Knobs]):
                 k.loop("x", tile * step, (tile + 1) * step) as x,
             ):
                 pixel = [minimum(strip.top + y, height - 1), minimum(strip.left + x, width - 1)]
-                results.keep(y * pitch + x, column - columns[0], self._direct(k, strip.batch, pixel, column, lanes))
+                results.keep(y * pitch + x, column - columns[0], self.direct(k, strip.batch, pixel, column, lanes))
         length, widest = (
             k.let(minimum(strip.tiles * step, width - strip.left)),
             min(lanes, power_below(self.typical(width))),
@@ -309,31 +262,15 @@ class Winograd(ContractionAlgorithm[Knobs]):
                 branch.enter_context(k.otherwise())
             results.write(strip.batch, 0, (first, first + length), columns, widest, y * pitch)
 
-    def _direct(self, k: Builder, batch: Index, pixel: Sequence[Index], column: Expr, lanes: int) -> Expr:
-        product, total = self.product, k.variable(zeros(self.element.times(lanes)), "total")
-        with k.loop("tap", 0, TAPS) as tap, k.loop("channel", 0, product.depth) as channel:
-            x = read_tap(
-                k,
-                product.window,
-                product.left,
-                [batch, *pixel, channel],
-                unflatten(k, tap, (3, 3)),
-                zeros(self.element),
-            )
-            start = self._weights_at(k, column, self.transforms.side**2 + tap)
-            weights = product.right.read(k, [start + channel * panel_width(product.columns)], lanes)
-            k.assign(total, multiply_add(x, weights, total))
-        return k.let(total)
-
 
 # The weights are packed for one size of tile, so each size is an algorithm.
-class Winograd2(Winograd):
+class CpuWinograd2(CpuWinograd):
     name, transforms = "winograd_2", Transforms(2)
 
 
-class Winograd4(Winograd):
+class CpuWinograd4(CpuWinograd):
     name, transforms = "winograd_4", Transforms(4)
 
 
-class Winograd6(Winograd):
+class CpuWinograd6(CpuWinograd):
     name, transforms = "winograd_6", Transforms(6)
