@@ -136,9 +136,9 @@ class AttentionGroups(AttentionAlgorithm[Knobs]):
             lambda n: n == 1 or (n * team < 2 * length and self._fits(team, teams, rows, n)),
         )
         lanes = pick("lanes", (1, 2, 4), min(self.native_lanes, self.width // team), lambda n: self.width % n == 0)
-        possible = possible_parts(self.device, self.typical(self._outputs), ceil_div(length, team * keys))
+        possible = possible_parts(self.device, usual := batches * queries * self.width, ceil_div(length, team * keys))
         wanted = 1 if self.device.is_host else ceil_div(units, batches * ceil_div(queries, teams * rows))
-        return Knobs(team, teams, rows, keys, lanes, pick_parts(pick, self._outputs, possible, wanted))
+        return Knobs(team, teams, rows, keys, lanes, pick_parts(pick, self._outputs, usual, possible, wanted))
 
     def _extents(self, knobs: Knobs) -> list[Any]:
         """Of the work-groups."""

@@ -142,9 +142,9 @@ def possible_parts(device: Device, outputs: int, pieces: int) -> list[int]:
     return [n for n in _PARTS if n == 1 or n <= min(pieces, most)]
 
 
-def pick_parts(pick: Pick, outputs: Size, possible: Sequence[int], at_least: int) -> Any:
-    """A call with more results than are typical gets fewer parts, so that their sums take little more memory."""
+def pick_parts(pick: Pick, outputs: Size, usual: int, possible: Sequence[int], at_least: int) -> Any:
+    """A call with more results than `usual` gets fewer parts, so that their sums take little more memory."""
     count = pick("parts", _PARTS, next((n for n in possible if n >= at_least), possible[-1]), possible.__contains__)
     if count == 1 or isinstance(outputs, int):
         return count
-    return upper_bound(1, least(count, count * pick.typical(outputs) // upper_bound(1, outputs)))
+    return upper_bound(1, least(count, count * usual // upper_bound(1, outputs)))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tuner
-from families import FAMILIES, GPU, workload_of
+from families import FAMILIES, GPU, GROUP_SCHEDULES, workload_of
 from support import ROOT, lowered, unavailable
 from tuner import Spec, ops
 from tuner.backends.ir import grammar as ir
@@ -34,6 +34,7 @@ def under_oclgrind(code):
     checks = ["--data-races", "--max-wgsize", "64", "--local-mem-size", "4096", "--num-threads", "1"]
     checks += ["--build-options", "-cl-opt-disable"]  # its optimiser makes `llvm.abs`, which it cannot run
     start = "from tuner.backends.targets import backend_for, resolve\nbackend = backend_for(resolve('opencl', 1))\n"
+    start += "import tuner.backends.opencl.queues as q\nq._KEPT_BYTES = 0\n"  # so that no buffer has room to spare
     start += "assert 'Oclgrind' in backend.device.model and not backend.device.is_host\n"
     result = subprocess.run(
         ["oclgrind", *checks, sys.executable, "-c", start + code],
@@ -52,6 +53,14 @@ def test_sampled_configs_under_oclgrind(part):
     count = 6 * int(os.environ.get("TUNER_TEST_EFFORT", 1))
     names = list(FAMILIES)[part::4]
     code = f"from families import check_sampled\nfor name in {names}: check_sampled(name, backend, range({count}))"
+    assert under_oclgrind(code) == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(2))
+def test_schedules_for_work_groups_under_oclgrind(part):
+    seeds, names = range(5 * int(os.environ.get("TUNER_TEST_EFFORT", 1))), list(GROUP_SCHEDULES)[part::2]
+    code = f"from families import check_group_schedule\nfor n in {names}: check_group_schedule(n, backend, {seeds})"
     assert under_oclgrind(code) == ""
 
 
@@ -175,6 +184,7 @@ PLANE, MASK, PHOTO = ((1024, 1024), "float32"), ((1024, 1024), "bool"), ((720, 1
         (lambda x: x.sum(0), [PLANE]),
         (lambda x: x.sum(1), [PLANE]),
         (ops.softmax, [PLANE]),
+        (lambda x: ops.softmax(x, 0), [PLANE]),
         (ops.matmul, [PLANE, PLANE]),
         (lambda x: ops.max_pool(x[None, None], 3, pads=1), [PLANE]),
     ],

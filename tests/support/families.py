@@ -91,9 +91,71 @@ FAMILIES = {
 }
 
 
+def _attend(q, k, v, mask):
+    return ops.softmax(q @ k.transpose(0, 2, 1) + mask) @ v
+
+
+_CAUSAL = np.triu(np.full((9, 37), -np.inf, "float32"), 20)
+_SPLIT = {"parts": 3, "local_tile": 8, "prefetch": True}
+
+# What only work-groups have: a program, its inputs, and the knobs that every sampled config is fitted to.
+GROUP_SCHEDULES = {
+    "split": (lambda a, b: ops.relu(a @ b), [noise((19, 44)), noise((44, 24), seed=1)], _SPLIT),
+    "split in place": (*FAMILIES["conv"], {"parts": 3, "local_tile": 0}),
+    "transposed slabs": (lambda a, b: a.T @ b.T, [noise((28, 16)), noise((12, 28), seed=1)], _SPLIT),
+    "slabs across taps": (_layer, [noise((2, 3, 4, 9))], _SPLIT),
+    "skipped taps": (
+        lambda x: ops.conv(x, noise((8, 6, 3, 3)), dilations=4, pads=4),
+        [noise((1, 6, 5, 6))],
+        {"local_tile": 4, "parts": 2},
+    ),
+    "matrix_vector": (lambda a: a @ noise((76, 21)) + 1, [noise((3, 76))], {"algorithm": "matrix_vector"}),
+    "vector along the depth": (
+        lambda a, b: a @ b.T,
+        [noise((2, 1, 68), "int32"), noise((13, 68), "int32", 1)],
+        {"algorithm": "matrix_vector"},
+    ),
+    "winograd_2": (
+        lambda x: ops.conv(x.transpose(0, 3, 1, 2), noise((12, 8, 3, 3)), pads=1).transpose(0, 2, 3, 1),
+        [noise((1, 5, 6, 8))],
+        {"algorithm": "winograd_2"},
+    ),
+    "winograd_4": (_layer, [noise((1, 5, 3, 9))], {"algorithm": "winograd_4"}),
+    "attention_groups": (
+        _attend,
+        [noise((2, 9, 8)), noise((2, 37, 8), seed=1), noise((2, 37, 12), seed=2), _CAUSAL],
+        {"algorithm": "attention_groups"},
+    ),
+    "kept softmax": (ops.softmax, [noise((5, 203))], {"along": True, "team": 32, "keep": True}),
+    "teams across": (lambda x: x.argmax(0), [noise((71, 20), "int8")], {"along": False, "team": 16}),
+    "rolling_rows": (
+        lambda x: ops.resize(x, (29, 44), axes=(1, 2), mode="cubic")[:, ::-1],
+        [noise((2, 11, 23))],
+        {"algorithm": "rolling_rows"},
+    ),
+}
+
+
+def check_group_schedule(name, backend, seeds):
+    """Seed 0 leaves the other knobs at their defaults."""
+    program, given, wanted = GROUP_SCHEDULES[name]
+    workload, inputs = _workload(program, given)
+    schedule = schedule_for(workload, backend.device)
+    own = schedule.algorithms[wanted.get("algorithm", next(iter(schedule.algorithms)))]
+    drawn = (schedule.space.fit((own.space.sample(n) if n else {}) | {"algorithm": own.name} | wanted) for n in seeds)
+    configs = [config for config in drawn if config.items() >= wanted.items()]
+    assert configs, f"no config of {name} has {wanted}"
+    for config in configs:
+        runner = Runner(backend, schedule.plan(config), trial=True)
+        assert check_for(own, inputs).fault(runner) == "", (name, config)
+
+
 def workload_of(name):
     """The workload of a program that is one kernel, and its inputs."""
-    program, inputs = FAMILIES[name]
+    return _workload(*FAMILIES[name])
+
+
+def _workload(program, inputs):
     (step,) = (traced := lowered(program, inputs)).steps
     values = {**dict(enumerate(inputs)), **traced.constants}
     return step.workload.at(Lengths()), [values[number] for number in step.reads]

@@ -31,6 +31,10 @@ class Extents(NamedTuple):
     steps: int
     itemsize: int
 
+    @property
+    def outputs(self) -> int:
+        return self.matrices * self.rows * self.columns
+
     def tiles(self, tile: GroupTile) -> int:
         return self.matrices * ceil_div(self.rows, tile.height) * ceil_div(self.columns, tile.width)
 
@@ -47,6 +51,6 @@ def cycles(units: int, extents: Extents, tile: GroupTile, parts: int) -> float:
     resident = min(queued, _MOST_RESIDENT, max(1, _REGISTERS // (tile.items * (2 * sums + 48))))
     slabs = ceil_div(ceil_div(extents.steps, slab), parts)
     total = max(queued * busy * slabs, ceil_div(queued, resident) * (alone * slabs + 2 * _LOAD_CYCLES))
-    written = extents.matrices * extents.rows * extents.columns * extents.itemsize / (units * BYTES_PER_CYCLE)
+    written = extents.outputs * extents.itemsize / (units * BYTES_PER_CYCLE)
     joining = LAUNCH_CYCLES + 2 * parts * written + ceil_div(parts, 8) * _LOAD_CYCLES
     return total + written + joining * (parts > 1)

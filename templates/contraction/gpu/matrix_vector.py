@@ -15,6 +15,7 @@ from tuner.backends.ir.sizes.symbols import content
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.contraction.family import ContractionAlgorithm, Product
 from tuner.templates.contraction.gpu.parts import Parts, outputs_of
+from tuner.templates.contraction.gpu.tiles import FEW_ROWS
 from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.folds import across_lanes
 from tuner.templates.lowering.microkernel.gpu import QUAD
@@ -26,7 +27,6 @@ from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, power_above, power_below, unflatten
 from tuner.templates.scheduling.space import Pick
 
-_FEW_ROWS = 4
 _MOST_ROWS = 16
 _SIDES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_TURNS = 32
@@ -64,9 +64,9 @@ class MatrixVector(ContractionAlgorithm[Knobs]):
 
     def is_preferred(self) -> bool:
         product, sizing = self.product, self.sizing
-        has_few = sizing.expects_at_most(product.rows, _FEW_ROWS) and self._many not in sizing.relaxed
+        has_few = sizing.expects_at_most(product.rows, FEW_ROWS) and self._many not in sizing.relaxed
         rows = product.rows * (product.batches if product.shares_right else 1)
-        return not self.device.is_host and has_few and self.typical(rows) <= _FEW_ROWS
+        return not self.device.is_host and has_few and self.typical(rows) <= FEW_ROWS
 
     @cached_property
     def _along_depth(self) -> bool:
@@ -98,10 +98,10 @@ class MatrixVector(ContractionAlgorithm[Knobs]):
         wanted = max(wanted, BUSY_ITEMS // power_below(quads))
         across = pick("group_columns", _SIDES, wanted, lambda n: n == 1 or n <= min(items, power_above(vectors)))
         groups = blocks * ceil_div(vectors, across)
-        possible = possible_parts(self.device, self.typical(outputs_of(product)), quads)
+        possible = possible_parts(self.device, usual := batches * height * columns, quads)
         filling = min(ceil_div(units, groups), quads * across // BUSY_ITEMS)
         wanted = max(filling, min(ceil_div(8 * units, groups), quads * across // (items * _MOST_TURNS)))
-        parts = Parts(product, self.element, pick_parts(pick, outputs_of(product), possible, wanted))
+        parts = Parts(product, self.element, pick_parts(pick, outputs_of(product), usual, possible, wanted))
         own = ceil_div(quads, self.typical(parts.count))
 
         def is_allowed(team: int) -> bool:

@@ -28,6 +28,8 @@ _MOST_LOADS = 32
 """Of one slab, by one work-item. Each has its own code and its own registers."""
 _MOST_DEFAULT_HELD_BYTES = 160
 _LEAST_PART_STEPS = 32
+FEW_ROWS, _ROWS_BEYOND_FEW = 4, 64
+"""Where few rows are typical, `matrix_vector` takes those, and the tiles are for the calls that have more."""
 
 
 class _Estimate(NamedTuple):
@@ -55,8 +57,10 @@ class Tilings:
     @cached_property
     def _extents(self) -> Extents:
         product = self.product
-        sizes = matrices_of(product), rows_of(product), product.columns, product.steps
-        return Extents._make((*map(self.typical, sizes), self.element.itemsize))
+        matrices, rows, columns = map(self.typical, (matrices_of(product), rows_of(product), product.columns))
+        if rows <= FEW_ROWS and not (self.device.is_host or isinstance(product.rows, int)):
+            rows = _ROWS_BEYOND_FEW
+        return Extents(matrices, rows, columns, self.typical(product.steps), self.element.itemsize)
 
     @cached_property
     def _native(self) -> int:
@@ -89,7 +93,7 @@ class Tilings:
 
     def _possible_parts(self, slab: int) -> list[int]:
         steps = self.product.window.taps * self.typical(tap_steps(self.product, slab))
-        return possible_parts(self.device, self.typical(outputs_of(self.product)), ceil_div(steps, slab or QUAD))
+        return possible_parts(self.device, self._extents.outputs, ceil_div(steps, slab or QUAD))
 
     def estimate(self, tile: GroupTile) -> _Estimate:
         """With the best split. That gives every compute unit a work-group, if the depth allows."""
@@ -143,9 +147,8 @@ class Tilings:
         unroll = pick("unroll", (1, 2, 4, 8), 1 if host else 4, lambda n: n <= turns)
         prefetches = pick("prefetch", (False, True), not host, lambda p: bool(slab) or not p)
         tile = replace(self._tile(*shape, slab), unroll=unroll, prefetches=prefetches)
-        parts = pick_parts(
-            pick, outputs_of(self.product), self._possible_parts(slab), 1 if host else self.estimate(tile).parts
-        )
+        possible, parts = self._possible_parts(slab), 1 if host else self.estimate(tile).parts
+        parts = pick_parts(pick, outputs_of(self.product), self._extents.outputs, possible, parts)
         return Tiling(tile, rows_first, Parts(self.product, self.element, parts))
 
     def loop_features(self, tiling: Tiling) -> LoopFeatures:
