@@ -21,7 +21,8 @@ def main() -> None:
     suites = [SCRIPTS / "benchmarks" / name for name in ("workloads.toml", "large.toml", "dense.toml")]
     every_case = {"TUNER_TEST_EFFORT": "1", **os.environ}
     for step in (
-        ["-m", "pytest", "-k", "opencl or device_arrays", "-m", "not huge"],
+        ["-m", "pytest", "-k", "opencl or device_arrays or gpu_defaults", "-m", "not huge"],
+        [SCRIPTS / "benchmarks" / "opencl_calls.py"],
         [SCRIPTS / "upkeep" / "refresh_logs.py", "--target", "opencl", "--trials", options.trials],
         [SCRIPTS / "benchmarks" / "benchmark.py", *suites, "--target", "opencl", "--seconds", options.seconds],
     ):

@@ -1,5 +1,6 @@
 """Turns a strided position into vector code: a contiguous load, a broadcast, loads and a shuffle, or a gather."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import convert, lane_values, shuffle, zeros
+from tuner.backends.ir.expressions import convert, known_factor, lane_values, shuffle, zeros
 from tuner.backends.ir.grammar import I64, Buffer, Expr, Index, Type, literal
-from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.ir.sizes.symbols import Size, content
 from tuner.backends.runtime.plan import Shape
 from tuner.templates.fusion.formula import Formula
 from tuner.templates.operators.affine import Linear
@@ -157,8 +158,10 @@ class Read:
         if isinstance(extent, int) and extent <= SMALL:  # as in a row of RGB pixels
             cases = [(phase.eq(first), partial(in_phase, first, extent)) for first in range(1, extent)]
             return branches(k, self.type.times(lanes), cases, partial(in_phase, 0, extent))
-        in_one_run = (phase + min(steps) >= 0) & (phase + max(steps) < extent)
         load_in_run = partial(load, Along(run_index), Along(phase, steps))
+        if min(steps) >= 0 and max(steps) < math.gcd(known_factor(position, {}), content(extent)):
+            return load_in_run()
+        in_one_run = (phase + min(steps) >= 0) & (phase + max(steps) < extent)
         return branches(k, self.type.times(lanes), [(in_one_run, load_in_run)], partial(self._gather, k, where, lanes))
 
 

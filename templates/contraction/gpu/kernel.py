@@ -166,7 +166,8 @@ class _Block:
             tap, channel, conditions = self._step(number, step)
             seen, is_inside = nearest_pixel(k, product.window, pixel, unflatten(k, k.index(tap), product.window.kernel))
             with self._where([*conditions, is_inside]):
-                at = [batch, *seen, self.group * product.depth + channel]
+                aligned = channel // lanes * lanes if along_depth else channel  # the same, but the accessor can tell
+                at = [batch, *seen, self.group * product.depth + aligned]
                 yield product.left.along(k, at, -1 if along_depth else -2, lanes)
 
         return read
