@@ -82,12 +82,17 @@ class Binding:
         head = words.ctypes.data, inputs, *(each.ctypes.data for each in generations)
         return entries()[1]((_packed((*head, *map(id, objects))), plan, generations, objects))
 
+    def has_temporaries(self, queue: Queue) -> bool:
+        """Whether the next run allocates and frees none."""
+        return bool(self._generation[0] == queue.temporaries.generation[0])
+
     def enqueue(self, queue: Queue, handles: Sequence[int], log: list[int] | None = None) -> cl.Event:
         """Enqueues the plan, and returns its last event. The queue's `launching` lock must be held.
 
         `handles` has each array's buffer, then the events to wait for. The `log` gets each launch's owner and event.
         """
-        if self._generation[0] != (generation := queue.temporaries.generation[0]):
+        if not self.has_temporaries(queue):
+            generation = queue.temporaries.generation[0]
             buffers = queue.temporaries.take(self._temporaries)
             self._values[self._arrays : self._arrays + len(buffers)] = [buffer.int_ptr for buffer in buffers]
             self._generation[0], self._resident.holder[0] = generation, 0

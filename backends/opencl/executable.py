@@ -118,7 +118,9 @@ class OpenClExecutable:
         """The batch is held back until all of it is enqueued, so that the device never waits for Python."""
         binding, log, gate = self._binding(queue), list[int](), cl.UserEvent(queue.context)
         first, *others = ([buffer.int_ptr for buffer in buffers] for buffers in runs)
-        is_held = bool(others) and all(isinstance(step, Launch) for step in self._plan.steps)  # a block may wait
+        # A block may wait for the device, and so may freeing a buffer.
+        never_waits = binding.has_temporaries(queue) and all(isinstance(step, Launch) for step in self._plan.steps)
+        is_held = never_waits and bool(others)
         try:
             done = binding.enqueue(queue, first + [gate.int_ptr] * is_held, log=log)
             for handles in others:

@@ -16,6 +16,7 @@ from tuner.backends.runtime.device import Array
 _RING_BYTES = 8 << 20
 _PIECE_BYTES = 1 << 20
 _ALIGNMENT = 256
+_MOST_IDLE = 16
 
 
 class _Piece(NamedTuple):
@@ -33,7 +34,7 @@ class Staging:
         self._commands, self._is_pinned = commands, is_pinned
         self._ring: Array | None = None
         self._pending: deque[_Piece] = deque()
-        self._end = 0
+        self._end = self._awaited = 0  # the latter counts the pending pieces that involve a caller's array
 
     def send(self, buffer: Any, array: Array, after: Sequence[cl.Event]) -> list[cl.Event]:
         """Returns the events of the copy. The array may change once `finish` has returned."""
@@ -55,8 +56,9 @@ class Staging:
 
     def finish(self) -> None:
         """Waits for the pieces that involve a caller's array. Those that lie in the ring may still be on their way."""
-        pending = self._pending
-        while pending and not (self._is_pinned and all(piece.target is None for piece in pending)):
+        while self._awaited:
+            self._retire()
+        while len(self._pending) > _MOST_IDLE and self._pending[0].done.command_execution_status <= 0:
             self._retire()
 
     def _pieces(self, array: Array) -> Iterator[tuple[int, Array, Array]]:
@@ -80,11 +82,16 @@ class Staging:
 
     def _note(self, done: cl.Event, pinned: Array, target: Array | None, has_more: bool) -> None:
         self._pending.append(_Piece(self._end - len(pinned), done, pinned, target))
+        self._awaited += self._is_awaited(target)
         if has_more:
             self._commands.flush()
 
+    def _is_awaited(self, target: Array | None) -> bool:
+        return target is not None or not self._is_pinned
+
     def _retire(self) -> None:
         _, done, pinned, target = self._pending.popleft()
+        self._awaited -= self._is_awaited(target)
         done.wait()
         if target is not None:
             target[:] = pinned

@@ -131,7 +131,7 @@ class Runner:
         return arrays, stages
 
     def _run_stage(self, stage: Bound, inputs: Sequence[Any], offered: Mapping[int, Any], memory: Memory) -> list[Any]:
-        if not offered and (made := stage.executable.direct(inputs)):
+        if memory is not HOST and not offered and (made := stage.executable.direct(inputs)):
             return made
         outputs = [
             memory.fitted(offered[position], slot)

@@ -63,7 +63,10 @@ def main() -> None:
         for _ in range(options.rounds)
     ]
     times = np.reshape([statistics.median(each) for each in zip(*rounds, strict=True)], (-1, 2))
-    cells = ([f"{t * 1e6:.1f} us ({t / bare:.2f})" for t, bare in zip(row, times[1], strict=True)] for row in times)
+    cells = (
+        [f"{t * 1e6:.1f} us ({t / alone:.1f}, {t / both:.1f})" for t, alone, both in zip(row, *times[:2], strict=True)]
+        for row in times
+    )
     table(["Call", "Back to back", "Waiting for each"], [[name, *row] for name, row in zip(calls, cells, strict=True)])
 
 

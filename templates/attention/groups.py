@@ -229,7 +229,7 @@ class AttentionGroups(AttentionAlgorithm[Knobs]):
     def _stage(
         self, local: _Local, operand: int, batch: Index, first: Expr, count: int, number: Expr, items: int
     ) -> None:
-        """Copies so many queries, keys or values. Those past the end repeat the last one."""
+        """Copies so many queries, keys or values. Those past the end are zeros."""
         k, matrix, order = local.k, self.matrices[operand], -1 if operand == 1 else 1
         axis, extent = -2 if operand == 1 else -1, self.length if operand else self.rows
         is_contiguous = matrix.stride(axis) == 1
@@ -242,7 +242,8 @@ class AttentionGroups(AttentionAlgorithm[Knobs]):
         ):
             line, vector = (n // vectors, n % vectors) if is_contiguous else (n % count, n // count)
             at = (k.let(minimum(first + line, extent - 1)), k.let(vector * lanes))[::order]
-            local.store(line, vector * lanes, matrix.along(k, [batch, *at], axis, lanes))
+            value = matrix.along(k, [batch, *at], axis, lanes)
+            local.store(line, vector * lanes, select(first + line < extent, value, 0.0))
 
     def _products(
         self, k: Builder, queries: _Local, lines: Sequence[Expr], keys: _Local, own: Sequence[Expr]

@@ -10,7 +10,7 @@ from tuner.backends.ir.grammar import Expr, Index
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.lowering.windows import read_tap
 from tuner.templates.pooling.family import PoolingAlgorithm
-from tuner.templates.scheduling.knobs import pick_group
+from tuner.templates.scheduling.knobs import BUSY_ITEMS, pick_group
 from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import ceil_div, unflatten
 from tuner.templates.scheduling.space import Pick
@@ -34,18 +34,24 @@ class GpuPooling(PoolingAlgorithm[Knobs]):
         order = sorted(axes, key=lambda axis: (axis == self.vector_axis, axis > -len(self.extents), axis != -1))
         return {axis: ceil_div(self.extents[axis], steps.get(axis, 1)) for axis in order}
 
+    def _items(self, lanes: int, tile: int) -> int:
+        return self.typical(math.prod(self._counts(lanes, tile).values()))
+
     def knobs(self, pick: Pick) -> Knobs:
         wanted = min(self.native_lanes, 16)
         if not self.device.is_host:  # a vector of pixels needs a gather, and its loads do not coalesce
             wanted = math.gcd(wanted, self.most_lanes) if self.vector_axis == -1 else 1
         lanes = pick("lanes", (1, 2, 4, 8, 16), wanted, lambda n: n <= self.most_lanes)
-        tile = pick("tile", (1, 2, 4, 8), 4 if self.window.taps <= 25 else 1, lambda n: n <= self.most_tile)
+        wanted = 4 if self.window.taps <= 25 else 1
+        while wanted > 1 and not self.device.is_host and self._items(lanes, wanted) < BUSY_ITEMS * self.device.threads:
+            wanted //= 2
+        tile = pick("tile", (1, 2, 4, 8), wanted, lambda n: n <= self.most_tile)
         unrolled = pick("unrolled", (False, True), False, lambda u: self.window.taps <= 25 or not u)
         *outer, columns = self._counts(lanes, tile).values()
         return Knobs(lanes, tile, unrolled, pick_group(pick, self.device, columns, math.prod(outer)))
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
-        items = math.prod(self._counts(knobs.lanes, knobs.tile).values())
+        items = self._items(knobs.lanes, knobs.tile)
         return LoopFeatures(
             operations=items * self.window.taps * (knobs.tile + 6),
             vector_bytes=knobs.lanes * self.element.itemsize,

@@ -160,3 +160,21 @@ def test_only_timing_uses_a_profiling_queue(opencl):
     assert not backend.commands.properties & cl.command_queue_properties.PROFILING_ENABLE
     timer = Runner(backend, compiled.kernels[0].plan).timer([x], [[out]])
     assert 0 < timer(600) < 1
+
+
+def test_a_kernel_that_finds_a_count_is_timed_on_device_arrays(opencl):
+    backend, x = backend_for(resolve(opencl, 1)), noise((40, 9), "bool")
+    runner, memory = (
+        Runner(backend, tuner.compile(ops.argwhere, x, target=opencl).kernels[0].plan),
+        backend.memory((), True),
+    )
+    inputs = [memory.placed(x)]
+    assert 0 < runner.timer(inputs, [runner(inputs, {}, memory)])(4) < 1
+
+
+def test_pieces_that_have_been_sent_do_not_pile_up(queue):
+    own, memory = Queue.of(queue), DeviceMemory(queue)
+    own.staging = staging.Staging(own.commands, is_pinned=True)
+    for _ in range(100):
+        memory.placed(np.ones(1)).finish()
+    assert len(own.staging._pending) < 20

@@ -54,6 +54,10 @@ LAYERS = {
     "square": (ops.matmul, [(1024, 1024)] * 2),
     "transposed": (lambda a, b: a.T @ b.T, [(512, 512)] * 2),
     "attention": (attend, [(12, 128, 32)] * 3),
+    "depthwise": (
+        lambda x: ops.conv(x.transpose(0, 3, 1, 2), noise((960, 1, 3, 3)), pads=1, group=960).transpose(0, 2, 3, 1),
+        [(1, 7, 7, 960)],
+    ),
     "softmax": (ops.softmax, [(1536, 128)]),
     "global pool": (lambda x: ops.average_pool(x.transpose(0, 3, 1, 2), 7), [(1, 7, 7, 2048)]),
     "max pool": (
@@ -140,3 +144,12 @@ def test_a_split_product_is_saved_with_its_epilogue_and_repeats_its_bits(opencl,
         x = noise((rows, 300), seed=rows)
         np.testing.assert_allclose(loaded(x), np.maximum(x.astype("float64") @ weights + bias, 0), atol=1e-4)
         assert_same_bits(loaded(x), loaded(x))
+
+
+def test_an_infinite_last_value_is_not_multiplied_by_the_keys_past_the_end(opencl):
+    q, k, v = np.zeros((1, 8, 4), "float32"), np.zeros((1, 9, 4), "float32"), np.ones((1, 9, 4), "float32")
+    v[0, -1, 0] = np.inf
+    (kernel,) = tuner.compile(attend, q, k, v, target=opencl).kernels
+    config = kernel.space.fit({"algorithm": "attention_groups"})
+    result = tuner.compile(attend, q, k, v, target=opencl, configs=[config])(q, k, v)
+    np.testing.assert_allclose(result[0, 0], [np.inf, 1, 1, 1], rtol=1e-6)

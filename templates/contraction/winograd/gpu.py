@@ -98,7 +98,7 @@ class GpuWinograd(WinogradAlgorithm[Knobs]):
         wanted = 4 if product.left.stride(-1) == 1 else 1
         lanes = pick("transform_lanes", (1, 2, 4), wanted, lambda n: n == 1 or (whole % n == 0 and n <= most))
         items = min(limits.items, limits.items_by_axis[0])
-        group = pick("transform_group", (8, 32, 64, 128, 256), BUSY_ITEMS, lambda n: n == 8 or n <= items)
+        group = pick("transform_group", (1, 32, 64, 128, 256), BUSY_ITEMS, lambda n: n <= items)
         return Knobs(lanes, group, self._tilings.picked(pick))
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
