@@ -130,8 +130,8 @@ def test_a_parameter_called_out_is_the_functions():
         out += x
         return out
 
-    with pytest.raises(tuner.TunerError, match="would not reach the caller's array"):
-        tuner.jit(accumulate)(X, out=X.copy())
+    assert tuner.jit(accumulate)(X, out=(total := X.copy())) is total
+    assert_same_bits(total, X + X)
 
 
 def test_a_nested_call_writes_to_out():
@@ -146,7 +146,7 @@ def test_a_nested_call_writes_to_out():
     assert repr(tuner.jit(outer)(X)) == repr(outer(X))
 
 
-@pytest.mark.parametrize("out", [lambda x: x, lambda x: x[::-1], lambda x: X.copy(), lambda x: x.astype("int8")])
+@pytest.mark.parametrize("out", [lambda x: X.copy(), lambda x: x.astype("int8")])
 def test_a_nested_call_refuses_an_out_that_it_cannot_write(out):
     inner = tuner.jit(lambda x: x + 1)
     with pytest.raises(tuner.TunerError, match=r"out (must|is)"):

@@ -1,20 +1,25 @@
-"""In-place operators give NumPy's answer, or are refused."""
+"""Assignments and in-place operators give NumPy's answer, or are refused."""
 
 import operator
 
 import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
 import pytest
 
 import tuner
-from support import assert_same_bits
+from support import assert_same_bits, lowered
 from tuner import ops
+from tuner.backends.opencl.devices import choose_device
 
 X = np.arange(1, 13, dtype="float32").reshape(4, 3) / 7
 
 
-def assert_as_numpy(program, *inputs):
+def assert_as_numpy(program, *inputs, target=None):
     expected = program(*(x.copy() for x in inputs))
-    for actual, each in zip(tuner.compile(program, *inputs)(*inputs), expected, strict=True):
+    for actual, each in zip(
+        tuner.compile(program, *inputs, target=target)(*map(np.copy, inputs)), expected, strict=True
+    ):
         assert_same_bits(actual, each)
 
 
@@ -69,15 +74,70 @@ VIEWS = [
 
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("written", [0, 1])
-def test_what_shares_memory_with_a_written_tensor_is_refused(view, written):
-    def program(x, returned=written):
+def test_a_write_is_seen_through_every_view(view, written):
+    def program(x):
         both = [y := x + 1, view(y)]
         both[written] *= 2
-        return [both[returned]]
+        return both
 
     assert_as_numpy(program, X)
-    with pytest.raises(tuner.TunerError, match="cannot write through views"):
-        tuner.compile(lambda x: program(x, 1 - written), X)
+
+
+@pytest.mark.parametrize("shared", [lambda y: (y.T * 1).reshape(-1), lambda y: y[y[:, 0].argmax()]])
+def test_a_write_to_what_may_share_memory_is_refused(shared):
+    def program(x, returns_both=False):
+        y = x.T + 1
+        other = y.reshape(-1) if shared(y).size == y.size else shared(y)
+        other *= 2
+        return [other, y][: 1 + returns_both]
+
+    assert_as_numpy(program, X)
+    with pytest.raises(tuner.TunerError, match="may share its memory"):
+        tuner.compile(lambda x: program(x, True), X)
+
+
+def assign(x, key, value):
+    (y := x * 1)[key] = value
+    return [y]
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: assign(x, np.s_[1:-1, ::-2], x[2:, :1]),
+        lambda x: assign(x, np.s_[-1, None], [7, 8, 9]),
+        lambda x: assign(x, np.s_[::3], x[None, :1]),
+        lambda x: assign(x, np.s_[9:], 1),
+        lambda x: assign(x.astype("int16"), (..., 0), x[:, 1] * -3),
+        lambda x: assign(x, x > 1, 0),
+        lambda x: assign(x, x[:, 0] > 1, x[0]),
+        lambda x: assign(x, x > 1, x[x > 1] * 2),
+        lambda x: assign(x, np.s_[:, x[0] > 0.2], -1),
+        lambda x: assign(x, [0, 3, 0], x[:3]),
+        lambda x: assign(x, ([0, 1], [2, -1]), 5),
+        lambda x: assign(x, np.s_[1:, [2, 0]], x[:-1, :2]),
+        lambda x: assign(x, x[:, 0].argmax(), 3),
+    ],
+)
+def test_assignment(program, target, tmp_path):
+    assert_as_numpy(program, X, target=target)
+    tuner.compile(program, tuner.Spec(("n", 3), "float32"), target=target).save(tmp_path / "saved")
+    longer = np.concatenate([X, X + 1, X[:1]])
+    assert_same_bits(tuner.load(tmp_path / "saved")(longer)[0], program(longer)[0])
+
+
+def test_rows_that_are_filled_in_turn_are_not_copied_for_each():
+    def program(x):
+        rows = np.zeros_like(x)
+        rows[:2] = x[:2]
+        for n in range(2, len(x)):
+            rows[n] = rows[n - 1] - rows[n - 2] * x[n]
+        return [rows]
+
+    x = np.tile(X, (10, 100))
+    assert_as_numpy(program, x)
+    assert sum(slot.nbytes for step in lowered(program, [x]).steps for slot in step.workload.outputs) < 4 * x.nbytes
 
 
 def test_scalars_are_rebound_and_arrays_of_no_axes_are_written():
@@ -91,27 +151,76 @@ def test_scalars_are_rebound_and_arrays_of_no_axes_are_written():
     assert_as_numpy(program, X, np.array(2, "float32"))
 
 
-def test_a_write_to_an_argument_stays_inside_the_function():
-    def program(x):
-        alias = x
-        alias -= np.float64([0.1, 0.2, 0.3])
-        return [x]
+def centre(x, mean):
+    x -= mean
+    x[0] = 0
 
-    assert_as_numpy(program, x := X.copy())
+
+def test_a_write_to_an_argument_reaches_the_callers_array(target, tmp_path):
+    centre(expected := X.copy(), mean := np.float32([1, 2, 3]))
+    compiled = tuner.compile(centre, tuner.Spec((None, 3), "float32"), mean, target=target)
+    compiled.save(tmp_path / "saved")
+    assert compiled.outputs == {}
+    for program in (compiled, tuner.load(tmp_path / "saved"), tuner.jit(centre, target=target)):
+        for x in (X.copy(), np.asfortranarray(X), np.repeat(X, 2, 1)[:, ::2]):
+            assert program(x, mean) is None
+            assert_same_bits(x, expected)
+
+
+def test_a_written_argument_that_is_returned_is_the_callers_array():
+    @tuner.jit
+    def step(state, x, out):
+        state["total"] += x
+        np.sqrt(x, out=out)
+        return state["total"], x.sum()
+
+    state, out = {"total": X.copy()}, np.empty_like(X)
+    assert step(state, X, out=out)[0] is state["total"]
+    assert_same_bits(state["total"], X + X)
+    assert_same_bits(out, np.sqrt(X))
+
+
+def test_a_written_device_array_stays_there(opencl):
+    there = cla.to_device(cl.CommandQueue(cl.Context([choose_device(None)])), X)
+    tuner.jit(centre, target=opencl)(there, X[0])
+    assert_same_bits(there.get()[1:], (X - X[0])[1:])
+
+
+def test_an_argument_that_cannot_be_written_is_refused_and_nothing_is_lost():
+    program, x = tuner.jit(centre), X.copy()
+    with pytest.raises(ValueError, match="writes to x, which overlaps mean"):
+        program(x, x[1])
+    with pytest.raises(TypeError, match="writes to x, which is a list"):
+        tuner.compile(centre, X, X[1])(X.tolist(), X[1])
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="writes to x, which is read-only"):
+        program(x, X[1])
     assert_same_bits(x, X)
-    assert_same_bits(tuner.compile(program, tuner.Spec((None, 3), "float32"))(x)[0], program(X.copy())[0])
+    with pytest.raises(ValueError, match="read-only view"):
+        tuner.compile(lambda x: operator.iadd(np.broadcast_to(x, (2, 4, 3)), 1), X)
+
+
+def test_tuning_and_profiling_write_nothing(db):
+    tuner.tune(centre, x := X.copy(), X[1], db=db, trials=2)
+    tuner.compile(centre, x, X[1]).profile(x, X[1])
+    assert_same_bits(x, X)
+
+
+def test_jit_writes_once_when_it_opens_its_lengths():
+    program = tuner.jit(lambda x: operator.iadd(x, 1))
+    assert all((program(np.zeros(n)) == 1).all() for n in range(1, 14))
 
 
 def test_a_numpy_array_accumulates_in_its_own_dtype():
-    def program(x, returns_alias=False):
-        total = alias = np.zeros(3, "float32")
+    def program(x, start=lambda: np.zeros(3, "float32")):
+        total = alias = start()
         for row in x:
             total += row
-        return [alias[1:] if returns_alias else total]
+        return [total, alias[1:]]
 
     assert_as_numpy(program, X.astype("float64") / 3)
     with pytest.raises(tuner.TunerError, match="under another name"):
-        tuner.compile(lambda x: program(x, True), X)
+        tuner.compile(lambda x: program(x, X[0].copy), X)
 
 
 @pytest.mark.parametrize(

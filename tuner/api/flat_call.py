@@ -43,12 +43,6 @@ class FlatCall:
         remaining, results = iter(tensors), list[Any]()
         given, named = mapped((self._given, self._named), lambda x: x is _ARRAY, lambda *_: next(remaining))
         returned = self._function(*given, **named)
-        for tensor, name in zip(tensors, self.input_names, strict=True):
-            if name.partition("[")[0] == "out" and tensor.storage.writes:
-                raise ArgumentTypeError(
-                    "the function writes to its parameter out, which would not reach the caller's array; "
-                    "return the result and drop the parameter, since a jitted function takes out= by itself"
-                )
 
         def add(value: object, path: str) -> object:
             if not is_result(value):
@@ -57,6 +51,6 @@ class FlatCall:
             return _ARRAY
 
         self.layout = mapped(returned, lambda x: is_result(x) or not isinstance(x, _CONSTANTS), add, "the result")
-        if not results:
+        if not (results or any(tensor.storage.writes for tensor in tensors)):
             raise ArgumentTypeError(f"the function returned {returned!r:.60}; return a tensor, or several")
         return results[0] if self.layout is _ARRAY else tuple(results)

@@ -165,7 +165,7 @@ def _compile(
 
 def _results(entry: _Entry, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     """The structure of a call's result, and its arrays on the host."""
-    returned = entry.compiled(*inputs)
+    returned = entry.compiled._pure(*inputs)
     arrays = returned if isinstance(returned, tuple) else [returned]
     return mapped(entry.layout, is_result, lambda *_: _Entry), [x.get() if is_on_device(x) else x for x in arrays]
 
@@ -213,17 +213,17 @@ def _inlined(function: Callable[..., Any], arguments: Sequence[Any], named: Mapp
     results: list[Any] = []
     mapped(returned, is_result, lambda x, _: results.append(x.copy()))  # before any of them is overwritten
     written = list(map(_write, targets(out, returned), results))
-    if len({id(each.storage) for each in written}) < len(written):
+    if len(set(map(id, written))) < len(written):
         raise ArgumentError("two arrays of out overlap; give each result its own")
     remaining = iter(written)
     return mapped(returned, is_result, lambda *_: next(remaining))
 
 
 def _write(target: object, result: Any) -> Tensor:
-    if not isinstance(target, Tensor) or target.storage.is_argument:
+    if not isinstance(target, Tensor):
         raise ArgumentTypeError(
-            "inside a traced function, out must be a tensor that was computed there, since no write reaches an "
-            "argument or a NumPy array; use the result instead, or pass out= to the outermost call"
+            "inside a traced function, out must be a traced tensor; use the result instead, or pass out= to the "
+            "outermost call"
         )
     value = target.graph.tensor(result, "the result")
     if value.spec != target.spec:

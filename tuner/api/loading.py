@@ -40,6 +40,7 @@ from tuner.compiled.compiled import Compiled
 from tuner.compiled.saved_sizes import SizeReader
 from tuner.compiled.saving import as_path, encoded
 from tuner.errors import DeviceError, ModelError, TunerError
+from tuner.graph.graph import ArgumentWrites
 from tuner.graph.spec import Spec
 from tuner.passes.program import Program
 from tuner.templates.scheduling.space import Config
@@ -169,6 +170,7 @@ class _Archive:
             steps=(),
             results=tuple((each.value, self.spec(each)) for each in described.results),
             returns_tuple=described.returns_tuple,
+            writes=described.argument_writes and ArgumentWrites(*described.argument_writes),
             narrowed=tuple((position, np.dtype(dtype)) for position, dtype in described.narrowed),
             pinned={position: self.array(member) for position, member in described.pinned.items()},
             checks=tuple(map(self.check, described.checks)),

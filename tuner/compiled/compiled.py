@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress, pairwise
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from tuner.backends.runtime.memory import HOST, Memory, is_on_device
 from tuner.backends.runtime.plan import BindCount, Launch, Shape, Slot
 from tuner.backends.runtime.runner import KEPT_SIZES, Given, Runner
 from tuner.backends.targets import Target, backend_for
+from tuner.compiled.argument_writes import call_and_write
 from tuner.compiled.arguments import check_array, checked_argument, checked_out
 from tuner.compiled.direct import Direct, direct_call
 from tuner.compiled.explanation import explain
@@ -41,12 +43,14 @@ class Compiled:
             kernels = within_group_limits(kernels, target)
             self._start(program, kernels, backend, linked(program, kernels))
 
-    def _start(self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part) -> None:
+    def _start(
+        self, program: Program, kernels: Sequence[Any], backend: Backend, part: Part, runner: Runner | None = None
+    ) -> None:
         self.kernels = tuple(kernels)
         self._program, self._backend, self._part = program, backend, part
         # There is no runner if it was built for another machine.
-        self._runner = None if backend.refusal else Runner(backend, part.plan, checks=program.checks)
-        self._is_direct = not (backend.refusal or program.narrowed or program.pinned) and all(
+        self._runner = None if backend.refusal else runner or Runner(backend, part.plan, checks=program.checks)
+        self._is_direct = not (backend.refusal or program.narrowed or program.pinned or program.writes) and all(
             spec.dtype in NUMBERS for spec in (*program.arguments, *(spec for _, spec in program.results))
         )
         self._by_shapes: dict[tuple[Shape, ...], Direct] = {}
@@ -68,13 +72,25 @@ class Compiled:
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """Returns an array, or a tuple of them. `out`, an array or a tuple likewise, receives the result.
 
-        On OpenCL, given any `pyopencl.array.Array`, it runs on the first one's queue and leaves its results there.
+        An argument that the function writes to is written to. On OpenCL, given any `pyopencl.array.Array`, it runs on
+        the first one's queue and leaves its results there.
         """
         # With open lengths, the latest call's shapes are tried first.
         result = direct(arrays, out) if (direct := self._direct) else None
         if result is None and (other := self._direct_by_shapes(arrays)) and other is not direct:
             self._direct, result = other, other(arrays, out)
-        return self._call_checked(arrays, out) if result is None else result
+        if result is not None:
+            return result
+        if self._program.writes:
+            return call_and_write(self._pure, self._program, self._backend, arrays, out)
+        return self._call_checked(arrays, out)
+
+    @cached_property
+    def _pure(self) -> "Compiled":
+        """The program without its writes to arguments. It returns their new values after its other results."""
+        pure = object.__new__(Compiled)
+        pure._start(replace(self._program, writes=None), self.kernels, self._backend, self._part, self._runner)
+        return pure
 
     def _direct_by_shapes(self, arrays: Sequence[Any]) -> Direct | None:
         shapes: Any = tuple([x.shape if type(x) is np.ndarray or is_on_device(x) else None for x in arrays])
@@ -123,7 +139,7 @@ class Compiled:
     @property
     def outputs(self) -> dict[str, Spec]:
         """Each result's spec, in order, by its name in the model. A function's are "output 0" and so on."""
-        return dict(zip(self._result_names, (spec for _, spec in self._program.results), strict=True))
+        return dict(zip(self._result_names, (spec for _, spec in self._program.results), strict=False))
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """A call that takes the arrays of `inputs` by name, and returns those of `outputs` by name."""
@@ -135,11 +151,14 @@ class Compiled:
             faults += [f"has {name!r}, which is no input" for name in feed if name not in names]
             raise ArgumentError(f"feed {' and '.join(faults)}; pass a dict with the keys {list(names)}")
         results = self(*(feed[name] for name in names))
-        return dict(zip(self._result_names, results if self._program.returns_tuple else [results], strict=True))
+        arrays = results if isinstance(results, tuple) else [results] * (results is not None)
+        return dict(zip(self._result_names, arrays, strict=True))
 
     @cached_property
     def _result_names(self) -> Sequence[str]:
-        return self._program.result_names or [f"output {n}" for n in range(len(self._program.results))]
+        program = self._program
+        count = program.writes.returned if program.writes else len(program.results)
+        return program.result_names or [f"output {n}" for n in range(count)]
 
     def explain(self) -> str:
         """A summary, the kernels' shares of the time, then each one's operators, config and that config's origin."""

@@ -75,6 +75,7 @@ def members_of(program: Program, kernels: Sequence[Kernel], part: Part, backend:
         arguments=list(map(archive.tensor, program.names, range(len(program.names)), program.arguments)),
         results=[archive.tensor(name, *result) for name, result in zip(result_names, program.results, strict=True)],
         returns_tuple=program.returns_tuple,
+        argument_writes=program.writes,
         narrowed=[(position, dtype.name) for position, dtype in program.narrowed],
         refused_modes={position: sorted(modes) for position, modes in program.refused_modes.items()},
         pinned={position: archive.array(value) for position, value in program.pinned.items()},

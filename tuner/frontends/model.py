@@ -63,7 +63,7 @@ class Model:
     def __call__(self, *tensors: Tensor) -> Any:
         names = tuple(each.name for each in self.inputs)
         with tracing_user(None):
-            results = self.build(dict(zip(names, tensors, strict=True)))
+            results = self.build({name: +x for name, x in zip(names, tensors, strict=True)})
         return results[0] if len(self.outputs) == 1 else tuple(results)
 
     def fitted(self, graph: Tracer, given: Sequence[Any]) -> list[Tensor]:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tuner.errors import ModelError, OpenLengthError, TunerError, first_cause
+from tuner.errors import ArgumentError, ModelError, OpenLengthError, TunerError, first_cause
 from tuner.frontends.model import Model, chosen_outputs
+from tuner.frontends.numpy.tracing import trace_numpy
 from tuner.graph.control import RankError
 from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
@@ -30,8 +31,12 @@ def trace_inputs(program: Source, inputs: Sequence[Any], dims: Dims = None, outp
     if not is_model(program):
         names = argument_names(program, len(inputs))
         calls_model = getattr(program, "calls_model", False)
-        graph = _trace_model(program, inputs, names, dims) if calls_model else trace(program, inputs, names, dims=dims)
+        graph = (_trace_model if calls_model else trace_numpy)(program, inputs, names, dims)
         if outputs is not None:
+            if graph.writes:
+                raise ArgumentError(
+                    "outputs cannot choose among the results of a function that writes to its arguments"
+                )
             results = {f"output {number}": result for number, result in enumerate(graph.results)}
             graph.result_names = tuple(chosen_outputs(outputs, list(results)))
             graph.results, graph.returns_tuple = [results[name] for name in outputs], len(outputs) > 1

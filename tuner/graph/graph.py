@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,14 @@ class Held(NamedTuple):
     was_number: bool
 
 
+class ArgumentWrites(NamedTuple):
+    """What a program writes to its arguments. Its results are those that it returns, then the other new values."""
+
+    places: tuple[tuple[int, int], ...]  # each written argument's position, and that of its new value among the results
+    returned: int
+    returns: Literal["tuple", "array", "nothing"]
+
+
 class Graph:
     def __init__(self, folds: bool = True, parent: "Graph | None" = None) -> None:
         """The body of a loop or a branch has a `parent`, whose open lengths it shares."""
@@ -46,6 +54,7 @@ class Graph:
         self.results: list[Held] = []
         self.result_names: tuple[str, ...] = ()  # only a model has them
         self.returns_tuple = False
+        self.writes: ArgumentWrites | None = None
         # Assumptions that tracing made about the arguments, which each call must check:
         self.narrowed: list[tuple[int, np.dtype[Any]]] = []  # integers, and dtypes that they must fit in
         self.pinned: dict[int, Array] = {}  # values that shapes were taken from

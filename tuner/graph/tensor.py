@@ -3,28 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Symbolic, dims_of, tracing_user
+from tuner.backends.ir.sizes.symbols import Symbolic, calling_user, dims_of, tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Graph, Value
 from tuner.graph.operations import arithmetic, gathers, products, python_numbers, reductions, views, writes
-from tuner.graph.operations.arguments import as_axes
-from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested
+from tuner.graph.operations.arguments import as_axes, require_one_of
+from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested, number_as
+from tuner.graph.storage import ReadOnly, Reshaped, Sliced, Step, Storage, Transposed
 from tuner.templates.operators.workload import Operator
+
+
+class NumPy(Protocol):
+    """Traces NumPy's calls. It is built on `ops`, which are built on tensors."""
+
+    def ufunc(self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any: ...
+
+    def function(self, function: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Any: ...
+
+    def assign(self, x: Tensor, key: Sequence[Any], value: Tensor) -> None:
+        """`x[key] = value`, where the key has arrays or masks."""
 
 
 class Tracer(Graph):
     """A graph that is being traced."""
 
-    def __init__(self, folds: bool = True, parent: Graph | None = None) -> None:
+    def __init__(self, folds: bool = True, parent: Tracer | None = None, numpy: NumPy | None = None) -> None:
         super().__init__(folds, parent)
+        self.numpy: NumPy | None = parent.numpy if parent else numpy
         self.overwritten: list[Array] = []  # arrays on the left of an in-place operator, with a tensor on the right
+        self.array_uses = 0  # how often a tensor was written to an array, or wanted as one and had no values
+
+    @property
+    def root(self) -> Tracer:
+        return cast(Tracer, self.parent).root if self.parent else self
 
     def input(self, spec: Spec) -> Tensor:
         return Tensor(self, self.nodes.argument(*spec.storage_layout()), spec.dtype)
@@ -45,7 +63,9 @@ class Tracer(Graph):
                 f"{name} is a NumPy array that an in-place operator has combined with a traced tensor under "
                 "another name; write y = y + z, not y += z"
             )
-        return Tensor(self, *self.constant(array))
+        constant = Tensor(self, *self.constant(array))
+        constant.storage.is_c_ordered = array.ndim < 2 or array.flags.c_contiguous
+        return constant
 
     def operand(self, value: object, name: str) -> Any:
         """As `tensor`, but a Python number stays as it is, since it has no dtype yet."""
@@ -70,6 +90,9 @@ class Tracer(Graph):
             own: Any = (
                 tuple(Tensor(self, *x.held) for x in built) if type(built) is tuple else Tensor(self, *built.held)
             )
+            if not outer and not all(x.is_c_ordered for x in given if isinstance(x, Tensor)):
+                for result in own if type(own) is tuple else [own]:
+                    result.storage.is_c_ordered = result.ndim < 2  # NumPy would keep the operands' order
             return cast(Tensor, own)
         finally:
             self.label = outer
@@ -102,7 +125,10 @@ def _in_place(operator: Callable[[Tensor, Any], Tensor]) -> Callable[..., Tensor
 
 
 def _total(kind: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    def method(self: Tensor, axis: Any = None, dtype: Any = None, keepdims: bool = False, **others: Any) -> Tensor:
+        if others:
+            named = {"axis": axis, "keepdims": keepdims, **({} if dtype is None else {"dtype": dtype}), **others}
+            return _numpy(getattr(np, kind))(self, **named)
         settings = reductions.settings(kind, self.ndim, axis, dtype, keepdims)
         return self.graph.apply(kind, reductions.reduce, self, *settings)
 
@@ -110,7 +136,17 @@ def _total(kind: str) -> Callable[..., Tensor]:
 
 
 def _extreme(kind: str) -> Callable[..., Tensor]:
-    return lambda self, axis=None, keepdims=False: _total(kind)(self, axis, None, keepdims)
+    return lambda self, axis=None, keepdims=False, **others: _total(kind)(self, axis, None, keepdims, **others)
+
+
+def _numpy(function: Any) -> Callable[..., Tensor]:
+    """The method that does what this function of NumPy's does."""
+
+    def method(self: Tensor, *given: Any, **named: Any) -> Tensor:
+        assert self.graph.numpy, "operators call `ops`"
+        return cast(Tensor, self.graph.numpy.function(function, (self, *given), named))
+
+    return method
 
 
 class Tensor(Value):
@@ -125,42 +161,68 @@ class Tensor(Value):
     def __init__(self, graph: Tracer, number: int, dtype: np.dtype[Any], was_number: bool = False) -> None:
         super().__init__(graph, number, dtype, was_number)
         self.is_scalar = not self.ndim  # immutable, like a NumPy scalar and unlike a 0-d array
-        self.storage, self._writes = writes.Storage(), 0
+        self.storage, self._writes = Storage(Value(graph, number, dtype)), 0
+        self._steps: tuple[Step, ...] = ()  # from the storage's value to this one
         self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
+
+    def __array_function__(self, function: Any, types: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        if calling_user() and self.graph.numpy:
+            return self.graph.numpy.function(function, given, named)
+        with tracing_user(None):
+            return function._implementation(*given, **named)
 
     @property
     def number(self) -> int:
-        if self._writes != self.storage.writes:
-            raise ArgumentError(
-                f"a tensor of {self.spec} is used after an in-place operator changed a view of it, or what it is a "
-                "view of; a traced function cannot write through views, so write y = y + z, or take a .copy() first"
-            )
-        return super().number
+        if self._writes == self.storage.writes:
+            return super().number
+        with tracing_user(None):
+            current = self.storage.read(self._steps, self._whole)[-1]
+        if not self._graph.inner:
+            self._number, self._lease, self._writes = current._number, current._lease, self.storage.writes
+        return current.number
+
+    @property
+    def _whole(self) -> Tensor:
+        return Tensor(self.graph, self.storage.whole.number, self.dtype)
+
+    @property
+    def is_c_ordered(self) -> bool:
+        """Whether NumPy would lay out a result of it in C order."""
+        is_permuted = any(isinstance(step, Transposed | ReadOnly) for step in self._steps)
+        return self.ndim < 2 or (self.storage.is_c_ordered and not is_permuted)
 
     def overwrite(self, value: Tensor) -> Tensor:
-        """Replaces the tensor's value in place with one of the same shape and dtype, so that every alias sees it."""
-        if self._graph.inner:
+        """Replaces the tensor's elements with those of a value of its shape and dtype. Every view of them sees it."""
+        if self.storage.whole._graph.inner:
             raise ArgumentError("a body cannot change a tensor from outside in place; return the new value instead")
-        self._number, self.is_scalar = value.number, False
-        self._lease, self._writes = value._lease, self.storage.writes + 1
-        self.storage.writes = self._writes
+        value = +value
+        with tracing_user(None):
+            self.storage.write(self._steps, self._whole, value)
+        self._number, self._lease, self._writes = value.number, value._lease, self.storage.writes
+        self.is_scalar = False
         return self
 
-    def _view(self, result: Tensor) -> Tensor:
+    def _sharing(self, result: Tensor, step: Step) -> Tensor:
         if not self.is_scalar:
-            result.storage, result._writes, result.is_scalar = self.storage, self._writes, False
+            result.storage, result._steps, result.is_scalar = self.storage, (*self._steps, step), False
+            result._writes = self.storage.writes
         return result
 
-    def copy(self) -> Tensor:
+    def read_only(self, view: Callable[[Tensor], Tensor]) -> Tensor:
+        """A view that sees later writes to this tensor, and takes none."""
+        return self._sharing(view(self), ReadOnly(view))
+
+    def copy(self, order: str = "C") -> Tensor:
         """A copy that shares no storage, so in-place operators change only one of the two. It is free at run time."""
         result = Tensor(self.graph, self.number, self.dtype)
-        result.is_scalar = self.is_scalar
+        result.is_scalar, result.storage.is_c_ordered = self.is_scalar, _is_c_order(order, self)
         return result
 
-    __copy__ = copy
+    def __copy__(self) -> Tensor:
+        return self.copy("K")
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self.copy()
+        return self.copy("K")
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -169,48 +231,104 @@ class Tensor(Value):
     def size(self) -> Any:
         return math.prod(self.shape)
 
-    def astype(self, dtype: Any) -> Tensor:
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def real(self) -> Tensor:
+        return self
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """The same as `ops.cast`."""
         to = as_dtype(dtype)
         if to == self.dtype and to in NUMBERS:
-            return +self
+            return +self if copy else self
         return self.graph.apply("cast", arithmetic.cast, self, to)
 
     def transpose(self, *axes: Any) -> Tensor:
         """The same as `ops.transpose`."""
         given = axes[0] if len(axes) == 1 else axes or None
-        order = None if given is None else as_axes(given, self.ndim)
-        return self._view(self.graph.apply("transpose", views.transpose, self, order))
+        order = tuple(reversed(range(self.ndim))) if given is None else as_axes(given, self.ndim)
+        step = Reshaped(self.shape) if order == tuple(range(self.ndim)) else Transposed(order)
+        return self._sharing(self.graph.apply("transpose", views.transpose, self, order), step)
 
     @property
     def T(self) -> Tensor:
         return self.transpose()
 
-    def reshape(self, *shape: Any) -> Tensor:
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
         """The same as `ops.reshape`."""
         lengths = views.as_new_shape(shape[0] if len(shape) == 1 else shape, "shape", self.size)
-        return self._view(self.graph.apply("reshape", views.reshape, self, lengths))
+        return self._reshaped(lengths, order, False)
 
-    def ravel(self) -> Tensor:
-        return self.reshape(-1)
+    def ravel(self, order: str = "C") -> Tensor:
+        return self._reshaped((-1,), order, True)
 
-    def flatten(self) -> Tensor:
-        return self.ravel().copy()
+    def _reshaped(self, shape: Shape, order: str, needs_contiguous: bool) -> Tensor:
+        require_one_of(order, "order", ("C", "F"))
+        if order == "F":
+            return self.T._reshaped(shape[::-1], "C", needs_contiguous).T
+        result = self.graph.apply("reshape", views.reshape, self, shape)
+        if self.graph.label or (result.number == self.number and not needs_contiguous):
+            return self._sharing(result, Reshaped(result.shape))
+        with tracing_user(None):
+            is_view = self.storage.is_reshaped_in_place(self._steps, result.shape, needs_contiguous)
+        if is_view is None and not self.is_scalar:
+            self.storage.may_share(result.storage)
+        result.storage.is_c_ordered = is_view is not None or result.ndim < 2
+        return self._sharing(result, Reshaped(result.shape)) if is_view else result
+
+    def flatten(self, order: str = "C") -> Tensor:
+        return self.copy().ravel(order).copy()
 
     def squeeze(self, axis: Any = None) -> Tensor:
         """The same as `ops.squeeze`."""
-        return self._view(
-            self.graph.apply("squeeze", views.squeeze, self, None if axis is None else as_axes(axis, self.ndim))
-        )
+        result = self.graph.apply("squeeze", views.squeeze, self, None if axis is None else as_axes(axis, self.ndim))
+        return self._sharing(result, Reshaped(result.shape))
 
     def __getitem__(self, key: object) -> Tensor:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(map(gathers.is_basic, parts)):
-            return self.graph.apply("take", gathers.advanced_index, self, list(map(self._as_index, parts)))
-        result = self.graph.apply("slice", views.index, self, parts)
+            indices = list(map(self._as_index, parts))
+            result = self.graph.apply("take", gathers.advanced_index, self, indices)
+            result.storage.is_c_ordered = result.ndim < 2 or (self.is_c_ordered and isinstance(indices[0], Tensor))
+            if result.ndim and all(x.is_scalar for x in indices if isinstance(x, Tensor)):
+                self.storage.may_share(result.storage)  # NumPy takes a scalar as it takes an integer
+            return result
+        with tracing_user(None):
+            step = Sliced(views.slice_of(self, parts))
+        build: Any = step.read if self.storage.writes else lambda x: views.view(x, step.where, step.where.shape)
+        result = self.graph.apply("slice", build, self)
         if all(isinstance(part, slice) and (axis < 2 or views.is_whole(part)) for axis, part in enumerate(parts)):
             result.image = self.image
-        return self._view(result) if result.ndim or any(part is Ellipsis for part in parts) else result
+        return self._sharing(result, step) if result.ndim or any(part is Ellipsis for part in parts) else result
+
+    def __setitem__(self, key: object, value: object) -> None:
+        if self.is_scalar:
+            raise ArgumentTypeError("a scalar has no elements to assign to; assign to its name")
+        is_numbers = is_python_number(value) or (
+            isinstance(value, list | tuple) and not nested(value, Tensor | Symbolic)
+        )
+        new = self.graph.tensor(number_as(value, self.dtype, "the value") if is_numbers else value, "the value")
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(map(gathers.is_basic, parts)):
+            assert self.graph.numpy, "operators call `ops`"
+            self.graph.numpy.assign(self, list(map(self._as_index, parts)), new)
+            return
+        target = self[parts if any(part is Ellipsis for part in parts) else (*parts, ...)]
+        if (new.storage, new._steps) != (target.storage, target._steps):  # as it is after `x[key] += y`
+            target.overwrite(self.graph.apply("copy", writes.assigned, new, target.shape, self.dtype))
+
+    def fill(self, value: object) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **named: Any) -> None:
+        self[...] = _numpy(np.sort)(self, axis, **named)
 
     def _as_index(self, part: Any) -> Any:
         if gathers.is_basic(part):
@@ -223,9 +341,11 @@ class Tensor(Value):
         graph, own = (+self).origin
         needed = graph.arguments_of(own)
         if needed is None or self.dtype not in NUMBERS or not graph.examples.keys() >= needed:
+            self.graph.root.array_uses += 1
             raise ArgumentTypeError(
-                "a traced tensor has no values yet; inside a traced function use tuner.ops, such as ops.take(array, x) "
-                "for array[x], and call a model through tuner.jit(model)"
+                "a traced tensor has no values yet, so it cannot become an array or a Python number. Use "
+                "np.take(array, x) for array[x], np.zeros_like(x) for an array to assign to, and tuner.jit(model) to "
+                "call a model"
             )
         graph.pinned |= {number: graph.examples[number].copy() for number in sorted(needed - graph.pinned.keys())}
         return np.array(graph.nodes.value(own, graph.pinned), dtype)
@@ -236,8 +356,10 @@ class Tensor(Value):
     def __int__(self) -> int:
         return int(self.__array__())
 
-    def __bool__(self) -> NoReturn:
-        raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where or ops.cond")
+    def __bool__(self) -> bool:
+        if (known := self.constant) is None:
+            raise ArgumentTypeError("a traced tensor has no values to branch on; use ops.where or ops.cond")
+        return bool(known)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -254,7 +376,12 @@ class Tensor(Value):
         return self.graph.tensor(other, "an operand") @ self
 
     def __pos__(self) -> Tensor:
-        return Tensor(self.graph, *self.held)
+        result = Tensor(self.graph, *self.held)
+        result.storage.is_c_ordered = self.is_c_ordered
+        return result
+
+    def __divmod__(self, other: object) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -278,9 +405,15 @@ class Tensor(Value):
     __iand__, __ior__, __ixor__ = map(_in_place, (__and__, __or__, __xor__))
     min, max, argmin, argmax, any, all = map(_extreme, ("min", "max", "argmin", "argmax", "any", "all"))
     sum, mean, prod = map(_total, ("sum", "mean", "prod"))
+    std, var, cumsum, cumprod, trace = map(_numpy, (np.std, np.var, np.cumsum, np.cumprod, np.trace))
+    clip, round, dot, take, repeat = map(_numpy, (np.clip, np.round, np.dot, np.take, np.repeat))
+    swapaxes, diagonal, nonzero, argsort = map(_numpy, (np.swapaxes, np.diagonal, np.nonzero, np.argsort))
+    searchsorted = _numpy(np.searchsorted)
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise ArgumentTypeError("a traced tensor's elements cannot be assigned to; use ops.where or ops.scatter_nd")
+
+def _is_c_order(order: str, x: Tensor) -> bool:
+    require_one_of(order, "order", ("C", "F", "A", "K"))
+    return x.ndim < 2 or order == "C" or (order != "F" and x.is_c_ordered)
 
 
 def along(x: Tensor, axis: int, part: Any) -> Tensor:

@@ -3,14 +3,14 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from tuner.backends.ir.sizes.symbols import Dim, Symbolic, dims_of, tracing_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.dims import Dims, with_dims
-from tuner.graph.graph import Graph
+from tuner.graph.graph import ArgumentWrites, Graph
 from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
 from tuner.graph.tensor import Tensor, Tracer
 
@@ -46,22 +46,18 @@ def trace(
     pins: Pins = "nothing",
     dims: Dims = None,
     free: Sequence[Dim] = (),
+    graph: Tracer | None = None,
 ) -> Graph:
     """`inputs` are specs, arrays or Python numbers. `pins` says what may be taken from the values of those arrays.
 
-    `free` are open lengths that no input has, and that the caller of the program will supply.
+    `free` are open lengths that no input has, and that the caller of the program will supply. The nodes go into
+    `graph`, or else into a new one.
     """
-    graph, inputs = Tracer(folds), with_dims(inputs, names, dims)
+    graph, inputs = graph or Tracer(folds), with_dims(inputs, names, dims)
     graph.origins, graph.pins_lengths = dict.fromkeys(free, ""), pins == "lengths"
     arguments = [_argument(graph, value, name, pins != "nothing") for value, name in zip(inputs, names, strict=True)]
     returned = _call(graph, function, arguments)
-    graph.returns_tuple, results = isinstance(returned, tuple | list), list[Tensor]()
-    for value in returned if graph.returns_tuple else [returned]:
-        if not isinstance(value, Tensor | Symbolic | np.ndarray | np.generic):
-            raise ArgumentTypeError(f"the program returned {value!r:.60}; return a tensor or a tuple of tensors")
-        results.append(graph.tensor(value, "the result"))
-    if not results:
-        raise ArgumentTypeError("the program returned no tensor; return one, or a tuple of them")
+    results = _results(graph, returned, arguments)
     graph.results = [result.held for result in results]
 
     live = graph.nodes.sources(result.number for result in results)
@@ -82,6 +78,24 @@ def trace(
     return graph
 
 
+def _results(graph: Tracer, returned: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """What the function returned, and then the arguments that it wrote to and did not return."""
+    written = {position: x for position, x in enumerate(arguments) if x.storage.writes}
+    graph.returns_tuple, results = isinstance(returned, tuple | list), list[Tensor]()
+    for value in returned if graph.returns_tuple else [] if returned is None and written else [returned]:
+        if not isinstance(value, Tensor | Symbolic | np.ndarray | np.generic):
+            raise ArgumentTypeError(f"the program returned {value!r:.60}; return a tensor or a tuple of tensors")
+        results.append(graph.tensor(value, "the result"))
+    if not (results or written):
+        raise ArgumentTypeError("the program returned no tensor; return one, or a tuple of them")
+    if written:
+        count, returns = len(results), "tuple" if graph.returns_tuple else "array" if results else "nothing"
+        results += [x for x in written.values() if all(x is not each for each in results)]
+        places = tuple((position, [each is x for each in results].index(True)) for position, x in written.items())
+        graph.writes, graph.returns_tuple = ArgumentWrites(places, count, cast(Any, returns)), True
+    return results
+
+
 def _argument(graph: Tracer, value: object, name: str, pins: bool) -> Tensor:
     tensor = graph.input(spec := spec_of(value, name))
     graph.arguments[tensor.number] = name, spec
@@ -90,7 +104,6 @@ def _argument(graph: Tracer, value: object, name: str, pins: bool) -> Tensor:
             graph.origins.setdefault(length, f" (axis {axis} of {name})")
     tensor.was_number = is_python_number(value)
     tensor.is_scalar &= tensor.was_number or isinstance(value, np.generic | Spec)
-    tensor.storage.is_argument = True
     tensor.image = tensor.number, image_mode(value)
     if tensor.was_number:
         graph.number_examples[tensor.number] = np.asarray(value)

@@ -68,6 +68,7 @@ def lower(graph: Graph, device: Device, pick: Pick) -> Program:
         typical=lowering.typical,
         refused_modes=graph.refused_modes,
         result_names=graph.result_names,
+        writes=graph.writes,
     )
 
 

@@ -14,6 +14,7 @@ from tuner.backends.runtime.plan import Check, Found, Repeat, Shape, Slot
 from tuner.backends.runtime.runner import Given
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.dims import describe_range
+from tuner.graph.graph import ArgumentWrites
 from tuner.graph.spec import Spec, image_mode, number_as
 from tuner.passes.steps import Step
 from tuner.passes.typical import Typical
@@ -62,6 +63,7 @@ class Program:
     typical: tuple[Typical, ...] = ()
     refused_modes: Mapping[int, frozenset[str]] = field(default_factory=dict)  # Pillow image modes, by argument
     result_names: tuple[str, ...] = ()  # only a model has them
+    writes: ArgumentWrites | None = None
     order: tuple[int | Flow, ...] = ()  # what runs: positions in `steps`, which holds those of bodies too, and flows
 
     @cached_property

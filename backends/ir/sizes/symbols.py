@@ -48,7 +48,7 @@ def tracing_user(trace: UserTrace | None) -> Iterator[None]:
         _user.reset(outer)
 
 
-def _calling_user() -> UserTrace | None:
+def calling_user() -> UserTrace | None:
     """The trace, if the method that asks was called by the user's function itself, and not through an operator."""
     trace = _user.get()
     return trace if trace and not sys._getframe(2).f_globals.get("__name__", "").startswith("tuner.") else None
@@ -70,7 +70,7 @@ def _arithmetic(name: str, compute: Callable[[Size, Size], Any], swapped: bool =
                 return otherwise(self, other)
             other = int(other)
         a, b = (other, self) if swapped else (self, other)
-        if divides and isinstance(b, Symbolic) and (trace := _calling_user()):
+        if divides and isinstance(b, Symbolic) and (trace := calling_user()):
             trace.require(abs(b) - 1, lambda: f"{a} is divided by {b}, which is 0")
         return compute(a, b)
 
@@ -151,7 +151,7 @@ class Symbolic:
 
     def __hash__(self) -> int:
         # In a user's set or dict, a size would silently match no integer.
-        if _user.get() and _calling_user():
+        if _user.get() and calling_user():
             self.refuse(f"the value of {self}")
         return self.key
 

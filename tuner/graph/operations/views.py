@@ -31,6 +31,11 @@ def is_whole(part: slice) -> bool:
 
 def index(x: V, key: Sequence[Any]) -> V:
     """NumPy's basic indexing."""
+    op = slice_of(x, key)
+    return view(x, op, op.shape)
+
+
+def slice_of(x: Value, key: Sequence[Any]) -> Slice:
     parts = list(key)
     ellipses = [position for position, part in enumerate(parts) if part is Ellipsis]
     spare = x.ndim - sum(part is not None and part is not Ellipsis for part in parts)
@@ -56,7 +61,7 @@ def index(x: V, key: Sequence[Any]) -> V:
         starts.append(start)
         sources.append((axis, step))
         lengths.append(count)
-    return view(x, Slice(tuple(sources), tuple(starts), tuple(lengths)), tuple(lengths))
+    return Slice(tuple(sources), tuple(starts), tuple(lengths))
 
 
 def _position(x: Value, index: Size, length: Size) -> Size:

@@ -1,12 +1,14 @@
 """In-place operators on traced tensors, with NumPy's rules."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.symbols import calling_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import V, Value
+from tuner.graph.operations import views
+from tuner.graph.operations.arithmetic import cast
 from tuner.graph.spec import is_python_number
 
 _REFLECTED: dict[np.ufunc, str] = {
@@ -18,14 +20,6 @@ _REFLECTED: dict[np.ufunc, str] = {
     np.equal: "__eq__", np.not_equal: "__ne__",
 }  # fmt: skip
 """The ufuncs behind `array + tensor` and the like, and the tensor's method for each."""
-
-
-@dataclass
-class Storage:
-    """The memory that a tensor would share with its views in NumPy. After a write, only the written one is usable."""
-
-    is_argument: bool = False
-    writes: int = 0
 
 
 def fitted(result: V, target: Any, operand: object) -> V:
@@ -51,6 +45,15 @@ def fitted(result: V, target: Any, operand: object) -> V:
     return result.with_shape(target.shape)
 
 
+def assigned(value: V, shape: Any, dtype: np.dtype[Any]) -> V:
+    """A value as assignment stores it in this shape: cast in any case, broadcast, and without leading axes of 1."""
+    spare = max(0, value.ndim - len(shape))
+    try:
+        return views.broadcast_to(views.squeeze(cast(value, dtype), tuple(range(spare))), shape)
+    except ArgumentError:
+        raise ArgumentError(f"a value of shape {value.shape} cannot be assigned to shape {shape}") from None
+
+
 class UfuncHook:
     """`__array_ufunc__`. NumPy reads the class's. A masked array reads the instance's, and defers only to None."""
 
@@ -58,14 +61,16 @@ class UfuncHook:
         return _ufunc if instance is None else None
 
 
-def _ufunc(tensor: Value, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    """An operator with an array on its left is traced. Any other ufunc needs the values of its tensors."""
+def _ufunc(tensor: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """A user's call is traced. In the compiler's own code, any ufunc but an operator needs its tensors' values."""
     left, traced = inputs[0], type(tensor)
     if method == "__call__" and ufunc in _REFLECTED and isinstance(left, np.ndarray | np.generic):
         in_place = options.get("out", [None])[0] is left and options.keys() <= {"out", "axes"}  # `@=` passes axes
         if in_place or not options:
             result = getattr(tensor, _REFLECTED[ufunc])(left)
             return _written(left, result, tensor) if in_place else result
+    if calling_user() and tensor.graph.numpy:
+        return tensor.graph.numpy.ufunc(ufunc, method, inputs, options)
     if any(isinstance(x, traced) for x in options.get("out", ())):
         raise ArgumentTypeError(f"np.{ufunc.__name__} cannot write to a traced tensor; use tuner.ops")
     values = {name: np.asarray(x) if isinstance(x, traced) else x for name, x in options.items()}
@@ -78,4 +83,5 @@ def _written(array: Any, result: Any, operand: Value) -> Any:
         raise ArgumentError("an in-place operator cannot write to a read-only array; write y = y + z, not y += z")
     result = result.graph.apply("copy", fitted, result, array, operand)
     result.graph.overwritten.append(array)
+    result.graph.root.array_uses += 1
     return result.astype(array.dtype)

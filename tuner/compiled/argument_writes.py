@@ -1,0 +1,59 @@
+"""A call of a program that writes to its arguments. It computes their new values as results, and copies those back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.backends.runtime.device import Backend
+from tuner.backends.runtime.memory import is_on_device
+from tuner.errors import ArgumentError, ArgumentTypeError
+from tuner.graph.spec import as_array
+from tuner.passes.program import Program
+
+
+def call_and_write(
+    compute: Callable[..., Any], program: Program, backend: Backend, arrays: Sequence[Any], out: Any
+) -> Any:
+    """`compute` gives all the program's results. Nothing is written unless it succeeds."""
+    assert program.writes
+    places, count, returns = program.writes
+    outs = [] if out is None else list(out) if isinstance(out, tuple | list) and returns == "tuple" else [out]
+    if out is not None and len(outs) != count:
+        raise ArgumentTypeError(f"out must hold {count} arrays, one for each result")
+    if len(arrays) != len(program.arguments):
+        compute(*arrays)  # which says so
+    viewed = [x if is_on_device(x) else as_array(x, name) for x, name in zip(arrays, program.names, strict=True)]
+    targets = [(_writeable(arrays[n], viewed[n], program.names[n]), result) for n, result in places]
+    targets += [(_writeable(x, x if is_on_device(x) else as_array(x, "out"), "out"), n) for n, x in enumerate(outs)]
+    memory = backend.memory([*viewed, *outs], False)
+    for position, _ in places:
+        others = [*zip(viewed, program.names, strict=True), *((x, "out") for x, _ in targets[len(places) :])]
+        del others[position]
+        if shared := next((name for x, name in others if memory.any_shared([viewed[position], x])), None):
+            raise ArgumentError(
+                f"the program writes to {program.names[position]}, which overlaps {shared}; pass a copy"
+            )
+    results = list(compute(*arrays))
+    for target, position in targets[len(places) :]:
+        if (target.shape, target.dtype) != (results[position].shape, results[position].dtype):
+            raise ArgumentError(f"out must have shape {results[position].shape} and dtype {results[position].dtype}")
+    with memory:
+        for target, position in targets:
+            memory.copy(target, memory.placed(results[position]) if is_on_device(target) else results[position])
+    for argument, position in places:
+        results[position] = arrays[argument]
+    returned = outs or results[:count]
+    return tuple(returned) if returns == "tuple" else returned[0] if returned else None
+
+
+def _writeable(given: Any, array: Any, name: str) -> Any:
+    if is_on_device(given):
+        return given
+    if not hasattr(given, "__dlpack_device__"):
+        raise ArgumentTypeError(f"the program writes to {name}, which is a {type(given).__name__}; pass an array")
+    if not array.flags.writeable or any(
+        n > 1 and not step for n, step in zip(np.shape(array), array.strides, strict=True)
+    ):
+        raise ArgumentError(f"the program writes to {name}, which is read-only; pass a copy")
+    return array

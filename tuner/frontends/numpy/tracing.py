@@ -1,0 +1,38 @@
+"""Traces a function that may call NumPy.
+
+NumPy hands us a call only if it has a tensor among its arguments, and is not a constructor. So `np.zeros(n)` gives an
+array, to which no tensor can be assigned. A function that tries is traced again, with the constructors replaced.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tuner.errors import OpenLengthError, first_cause
+from tuner.frontends.numpy.constructors import traced_constructors
+from tuner.frontends.numpy.protocols import Protocols, UnsupportedError
+from tuner.graph.dims import Dims
+from tuner.graph.graph import Graph
+from tuner.graph.tensor import Tracer
+from tuner.graph.tracing import trace
+
+
+def trace_numpy(function: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], dims: Dims) -> Graph:
+    def again() -> Graph:
+        with traced_constructors():
+            return trace(function, inputs, names, dims=dims, graph=Tracer(numpy=Protocols()))
+
+    graph = Tracer(numpy=Protocols())
+    try:
+        trace(function, inputs, names, dims=dims, graph=graph)
+    except Exception as error:  # NumPy may have wrapped ours
+        if isinstance(error, UnsupportedError) or not (
+            graph.array_uses or isinstance(first_cause(error), OpenLengthError)
+        ):
+            raise
+    else:
+        if graph.overwritten:
+            with suppress(Exception):  # the first trace stands if the function needs its arrays to be real ones
+                return again()
+        return graph
+    return again()
