@@ -130,7 +130,8 @@ def test_a_parameter_called_out_is_the_functions():
         out += x
         return out
 
-    assert tuner.jit(accumulate)(X, out=(total := X.copy())) is total
+    total = X.copy()
+    assert tuner.jit(accumulate)(X, out=total) is total
     assert_same_bits(total, X + X)
 
 
