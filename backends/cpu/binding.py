@@ -25,6 +25,7 @@ from tuner.backends.runtime.plan import Block, Code, Copy, Launch, Plan, Shape, 
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _WRITEABLE = 0x400
 _COPY, _BLOCK, _CLOCK, _NO_FLAG = 1, 2, 3, 2
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")
 _BYTE = np.dtype(np.uint8)
 _KEEPS_GIL_BELOW = 32 << 10
 """A plan keeps the GIL if all its arrays have fewer bytes than this: releasing it would cost more than the work."""
@@ -70,14 +71,30 @@ def offer_runtime(digest: str, code: bytes) -> None:
 
 
 @cache
-def _entry() -> Callable[[tuple[Any, ...]], Callable[..., bool]]:
-    """Loads the runtime, and returns a function that binds its entry point to a plan's records."""
+def _runtime() -> Library:
     python = imports_of(runtime_source(host_cpu()), "Py", ctypes.pythonapi)
-    library = Library(runtime_object(host_cpu())[1], ("call_plan", "reset_pool"), python)
+    library = Library(runtime_object(host_cpu())[1], ("call_plan", "reset_pool", "use_openmp"), python)
     reset = ctypes.PYFUNCTYPE(None)(library["reset_pool"])
     reset()
     os.register_at_fork(after_in_child=reset)
-    return builtin(library, "call_plan")
+    return library
+
+
+@cache
+def _entry() -> Callable[[tuple[Any, ...]], Callable[..., bool]]:
+    """Returns a function that binds the entry point to a plan's records."""
+    return builtin(_runtime(), "call_plan")
+
+
+@cache
+def share_threads_with(library: str) -> None:
+    """From now on, runs all kernels on the threads of the OpenMP runtime that a library is linked to, if it has one.
+
+    A forked child goes back to our own threads, since OpenMP's do not survive a fork.
+    """
+    functions = [getattr(ctypes.CDLL(library), name, None) for name in _OPENMP]
+    if all(functions):
+        ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * len(_OPENMP))(_runtime()["use_openmp"])(*functions)
 
 
 def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:

@@ -23,8 +23,22 @@
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wake = internal global [128 x i8] zeroinitializer, align 64
 
+; GOMP_parallel, omp_get_thread_num and omp_get_max_threads, if an OpenMP runtime's threads are the workers
+@openmp = internal global { ptr, ptr, ptr } zeroinitializer
+
+; Two pools would each spin on the cores that the other needs.
+define void @use_openmp(ptr %parallel, ptr %number, ptr %most) {
+  %number.at = getelementptr ptr, ptr @openmp, i64 1
+  %most.at = getelementptr ptr, ptr @openmp, i64 2
+  store ptr %number, ptr %number.at
+  store ptr %most, ptr %most.at
+  store atomic ptr %parallel, ptr @openmp release, align 8
+  ret void
+}
+
 ; Called once after loading, and in the child of a fork, which inherits none of the workers.
 define void @reset_pool() {
+  store ptr null, ptr @openmp
   store i64 0, ptr @open
   store i64 0, ptr @dismissed
   store i64 0, ptr @active
@@ -157,6 +171,31 @@ leave:
   br label %idle
 }
 
+define internal void @openmp_member(ptr %unused) {
+  %number.at = getelementptr ptr, ptr @openmp, i64 1
+  %number = load ptr, ptr %number.at
+  %me.int = call i32 %number()
+  %me = zext i32 %me.int to i64
+  %own.mode = call i64 @get_float_mode()
+  %mode = load i64, ptr @float_mode
+  call void @set_float_mode(i64 %mode)
+  call void @work(i64 %me)
+  call void @set_float_mode(i64 %own.mode)
+  ret void
+}
+
+; The team is never smaller than OpenMP's usual one, since it would end the spare threads.
+define internal void @run_in_openmp(ptr %parallel, i64 %threads) {
+  %most.at = getelementptr ptr, ptr @openmp, i64 2
+  %most = load ptr, ptr %most.at
+  %usual = call i32 %most()
+  %wanted = trunc i64 %threads to i32
+  %is.more = icmp ugt i32 %wanted, %usual
+  %team = select i1 %is.more, i32 %wanted, i32 %usual
+  call void %parallel(ptr @openmp_member, ptr null, i32 %team, i32 0)
+  ret void
+}
+
 ; Starts workers until there are enough. If the system refuses one, the other threads take its range.
 define internal void @hire(i64 %threads) {
 entry:
@@ -217,7 +256,6 @@ one:
   %following = add i64 %task, 1
   br label %alone
 post:
-  call void @hire(i64 %threads)
   store %job %job, ptr @job
   %mode = call i64 @get_float_mode()
   store i64 %mode, ptr @float_mode
@@ -230,8 +268,16 @@ deal:
   store i64 %first, ptr %counter
   %after = add i64 %owner, 1
   %dealt = icmp eq i64 %after, %threads
-  br i1 %dealt, label %share, label %deal
+  br i1 %dealt, label %choose, label %deal
+choose:
+  %parallel = load atomic ptr, ptr @openmp acquire, align 8
+  %is.own = icmp eq ptr %parallel, null
+  br i1 %is.own, label %share, label %openmp
+openmp:
+  call void @run_in_openmp(ptr %parallel, i64 %threads)
+  br label %release
 share:
+  call void @hire(i64 %threads)
   store atomic i64 1, ptr @open seq_cst, align 8
   call void @announce()
   call void @work(i64 0)

@@ -135,6 +135,6 @@ def test_the_shipped_logs_are_small_current_and_valid():
     for path in (ROOT / "tuning_logs").glob("*.jsonl"):
         for record in read_log(path):
             schedule = record.task.schedule()
-            assert (record.phase, schedule.workload.key) == ("winner", record.task.key)
+            assert (record.phase, schedule.workload.key) == ("winner", record.task.current.key)
             assert record.config in schedule.space or schedule.version != record.task.version
         assert {record.phase for record in read_log(path.parent / "trials" / f"{path.name}.gz")} == {"search"}

@@ -48,6 +48,11 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def needs_torch():
+    """The README's command does not install it. `.ci/run` does."""
+    return pytest.importorskip("torch")
+
+
 def shared(name):
     path = ROOT.parent / "shared" / name
     if not path.exists():

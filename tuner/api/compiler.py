@@ -13,7 +13,7 @@ from tuner.database.choosing.lookup import Choice, Lookup
 from tuner.database.location import Database, locate
 from tuner.database.records import Task
 from tuner.errors import ArgumentError, NotTunedError
-from tuner.frontends.programs import Outputs, Source, trace_inputs
+from tuner.frontends.programs import Outputs, Source, is_torch, read_torch, trace_inputs
 from tuner.graph.dims import Dims
 from tuner.passes.lowering import lower_with
 from tuner.passes.program import Program
@@ -39,7 +39,7 @@ def compile(
     dims: Dims = None,
     outputs: Outputs = None,
 ) -> Compiled:
-    """Compiles a function over `ops`, or a model, for the shapes and dtypes of `inputs`. It never searches.
+    """Compiles a function, a model or a PyTorch module for the shapes and dtypes of `inputs`. It never searches.
 
     Each kernel gets the best config that `db` or a shipped log holds for it on this device, else one fitted from
     the nearest record, else its default; with `strict=True` a kernel without a record is an error. `configs` forces one
@@ -47,6 +47,14 @@ def compile(
     name of an open length to its value, or to a `Dim` that describes it. `outputs` names the results to
     compute, which in a model may be any of its values.
     """
+    if is_torch(program):
+        exported = read_torch(program, inputs, dims)
+        from tuner.api.torch.module import CompiledModule
+
+        if outputs is not None:
+            raise ArgumentError("outputs cannot choose among a module's results; wrap it in one that returns fewer")
+        options: Any = {"target": target, "threads": threads, "db": db, "strict": strict, "configs": configs}
+        return CompiledModule(exported, lambda function, specs: compile(function, *specs, casts=casts, **options))
     where, graph = resolve(target, threads), trace_inputs(program, inputs, dims, outputs)
     device = backend_for(where).device
     lowered = lower_with(graph, device, {"casts": casts})

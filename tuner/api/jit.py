@@ -21,7 +21,7 @@ from tuner.compiled.compiled import Compiled
 from tuner.database.caches import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
 from tuner.frontends.model import ModelFunction
-from tuner.frontends.programs import Source, is_model, read_model
+from tuner.frontends.programs import Source, is_model, is_torch, read_model
 from tuner.graph.spec import Spec, as_any_array, image_mode
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
@@ -60,6 +60,8 @@ def jit(function: Source = None, **options: Any) -> Any:
         raise not_one_of("the option", min(unknown), compile.__kwdefaults__ or {})
     if function is None:
         return functools.partial(jit, **options)
+    if is_torch(function):
+        raise ArgumentTypeError('jit does not take a module of PyTorch\'s; use torch.compile(module, backend="tuner")')
     if is_model(function):
         function = ModelFunction(read_model(function, options.pop("outputs", None)))
     if not callable(function) or options.get("outputs") is not None:

@@ -47,7 +47,8 @@ def for_each(what: str, words: Sequence[str], described: Sequence[str], work: Ca
             return [work(Given(function, [parse_input(word) for word in words], named[2], dims=dims))]
     if "." in what or "/" in what:
         raise ArgumentError(
-            f"cannot tell what {what!r} is; give an operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION"
+            f"cannot tell what {what!r} is; give an operator, FILE.toml, MODEL.onnx, MODEL.pt2, GRAPH.pb or "
+            "FILE.py:FUNCTION"
         )
     call = parse_words(what, words)
     return [work(Given(call, call.inputs, call.op, dims=dims))]

@@ -143,6 +143,9 @@ class Compiled:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """A call that takes the arrays of `inputs` by name, and returns those of `outputs` by name."""
+        return self._by_name(feed, self)
+
+    def _by_name(self, feed: Mapping[str, Any], call: Callable[..., Any]) -> dict[str, Any]:
         names = self._program.names
         if not isinstance(feed, Mapping):
             raise ArgumentTypeError(f"feed is a {type(feed).__name__}; pass a dict with the keys {list(names)}")
@@ -150,7 +153,7 @@ class Compiled:
             faults = [f"lacks {name!r}" for name in names if name not in feed]
             faults += [f"has {name!r}, which is no input" for name in feed if name not in names]
             raise ArgumentError(f"feed {' and '.join(faults)}; pass a dict with the keys {list(names)}")
-        results = self(*(feed[name] for name in names))
+        results = call(*(feed[name] for name in names))
         arrays = results if isinstance(results, tuple) else [results] * (results is not None)
         return dict(zip(self._result_names, arrays, strict=True))
 

@@ -1,14 +1,19 @@
-"""Arithmetic as ONNX and TensorFlow define it, where that is not NumPy's."""
+"""Arithmetic as ONNX, PyTorch and TensorFlow define it, where that is not NumPy's."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tuner import ops
+from tuner.graph.operations.arguments import require_one_of
 from tuner.graph.tensor import Tensor
+from tuner.ops.eager import elementwise
 
+_FOLDED_MEAN = 16
+"""In standard deviations. Batch normalisation folds a mean up to this into its bias, which cancels at most 4 bits."""
 _EXPONENT_STEP = 4096
 """Splits an integer exponent. It is even, and large enough that a float holds each multiple with a power in range."""
 
@@ -65,3 +70,23 @@ def _integer_power(x: Tensor, y: Tensor) -> Any:
     wide = x.dtype if np.can_cast(y.dtype, x.dtype) else np.dtype(np.uint64)
     result = x.astype(wide) ** ops.where(y < 0, y & 1, y).astype(wide)
     return ops.where((y < 0) & (abs(x) != 1), 0, result.astype(x.dtype))
+
+
+def by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    deviation = ops.sqrt(variance + epsilon)
+    factor, is_near = scale / deviation, (abs(mean) <= _FOLDED_MEAN * deviation).constant
+    if is_near is not None and is_near.all():
+        return x * by_channel(factor, x) + by_channel(bias - mean * factor, x)
+    return (x - by_channel(mean, x)) * by_channel(factor, x) + by_channel(bias, x)
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Any:
+    """GELU, written without 1 + erf or 1 + tanh, which would cancel below zero."""
+    require_one_of(approximate, "approximate", ("none", "tanh"))
+    if approximate == "tanh":
+        return x * ops.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return x * elementwise("normal_cdf", x)

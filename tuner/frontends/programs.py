@@ -1,9 +1,10 @@
 """Traces whatever `compile` and `tune` take: a function, a model's file, or an ONNX model in memory."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tuner.errors import ArgumentError, ModelError, OpenLengthError, TunerError, first_cause
 from tuner.frontends.model import Model, chosen_outputs
@@ -14,17 +15,37 @@ from tuner.graph.graph import Graph
 from tuner.graph.spec import Spec
 from tuner.graph.tracing import argument_names, trace
 
+if TYPE_CHECKING:
+    from tuner.frontends.torch.exported import Exported
+
 Source: TypeAlias = Any
-"""A function over `ops`, the path of an `.onnx` or a `.pb` file, or an `onnx.ModelProto`."""
+"""A function over `ops`, the path of an `.onnx`, `.pb` or `.pt2` file, an `onnx.ModelProto`, a `torch.nn.Module` or
+an exported program of PyTorch's."""
 
 Outputs: TypeAlias = Sequence[str] | None
 """The option `outputs`: the names of the results to keep."""
 
-MODEL_SUFFIXES = (".onnx", ".pb")
+MODEL_SUFFIXES = (".onnx", ".pb", ".pt2")
 
 
 def is_model(program: object) -> bool:
     return isinstance(program, str | os.PathLike | Model) or type(program).__name__ == "ModelProto"
+
+
+def is_torch(program: object) -> bool:
+    """Whoever has a module or an exported program has imported PyTorch."""
+    if isinstance(program, str | os.PathLike):
+        return Path(program).suffix.lower() == ".pt2"
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(program, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def read_torch(program: Source, inputs: Sequence[Any], dims: Dims) -> "Exported":
+    try:
+        from tuner.frontends.torch.exported import Exported
+    except ImportError as error:
+        raise TunerError(f"{error}; to read this model, install the extra: pip install '.[torch]'") from None
+    return Exported(program, inputs, dims)
 
 
 def trace_inputs(program: Source, inputs: Sequence[Any], dims: Dims = None, outputs: Outputs = None) -> Graph:
@@ -62,7 +83,10 @@ def _trace_model(
 def read_model(source: Source, outputs: Outputs = None) -> Model:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.suffix.lower() not in MODEL_SUFFIXES:
-        raise ModelError(f"cannot tell what {path} is; give an ONNX model (.onnx) or a frozen TensorFlow graph (.pb)")
+        raise ModelError(
+            f"cannot tell what {path} is; give an ONNX model (.onnx), a frozen TensorFlow graph (.pb) or an exported "
+            "program of PyTorch's (.pt2)"
+        )
     extra = "tensorflow" if path and path.suffix.lower() == ".pb" else "onnx"
     try:
         if path and extra == "tensorflow":

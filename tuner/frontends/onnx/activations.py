@@ -1,25 +1,14 @@
 """ONNX's activation functions that are formulas over our operators. See `operators.py` for the form of each."""
 
-import math
 from typing import Any
 
 from tuner import ops
-from tuner.frontends.arithmetic import rounded_once
-from tuner.graph.operations.arguments import require_one_of
+from tuner.frontends.arithmetic import gelu, rounded_once
 from tuner.graph.tensor import Tensor
-from tuner.ops.eager import elementwise
 
 
 def _elu(x: Tensor, alpha: float) -> Any:
     return ops.where(x < 0, alpha * ops.expm1(x), x)
-
-
-def _gelu(x: Tensor, approximate: str = "none") -> Any:
-    """GELU, written without 1 + erf or 1 + tanh, which would cancel below zero."""
-    require_one_of(approximate, "approximate", ("none", "tanh"))
-    if approximate == "tanh":
-        return x * ops.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-    return x * elementwise("normal_cdf", x)
 
 
 def _mish(x: Tensor) -> Any:
@@ -32,7 +21,7 @@ def _mish(x: Tensor) -> Any:
 _FORMULAS: dict[str, Any] = {
     "Celu": lambda x, alpha: ops.where(x < 0, alpha * ops.expm1(x / alpha), x),
     "Elu": _elu,
-    "Gelu": _gelu,
+    "Gelu": gelu,
     "HardSigmoid": lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1),
     "HardSwish": lambda x: x * ops.clip((x + 3) * (1 / 6), 0, 1),
     "LeakyRelu": lambda x, alpha: ops.where(x < 0, x * alpha, x),

@@ -10,15 +10,12 @@ import onnx
 
 from tuner import ops
 from tuner.errors import ModelError
-from tuner.frontends.arithmetic import rounded_once, widened
+from tuner.frontends.arithmetic import batch_norm, by_channel, rounded_once, widened
 from tuner.frontends.onnx.tensors import dtype_of
 from tuner.graph.operations.arguments import as_axis
 from tuner.graph.tensor import Tensor
 from tuner.ops.pooling import pool_of
 from tuner.ops.windows import Sliding
-
-_FOLDED_MEAN = 16
-"""In standard deviations. Batch normalisation folds a mean up to this into its bias, which cancels at most 4 bits."""
 
 
 @rounded_once
@@ -68,10 +65,6 @@ def _pooled_positions(
     return found + (ops.arange(math.prod(x.shape[:2])) * math.prod(lengths)).reshape(*x.shape[:2], *[1] * rank)
 
 
-def _by_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (x.ndim - 2))
-
-
 def _batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -95,12 +88,7 @@ def _batch_norm(
         own = x.mean(axes), ((x - x.mean(axes, keepdims=True)) ** 2).mean(axes)
         running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), own, strict=True)]
         mean, variance = own
-    deviation = ops.sqrt(variance + epsilon)
-    factor, is_near = scale / deviation, (abs(mean) <= _FOLDED_MEAN * deviation).constant
-    if is_near is not None and is_near.all():
-        y = x * _by_channel(factor, x) + _by_channel(bias - mean * factor, x)
-    else:
-        y = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+    y = batch_norm(x, scale, bias, mean, variance, epsilon)
     return [y.astype(dtype), *(each.astype(stored) for each in running)]
 
 
@@ -129,7 +117,7 @@ def _rms_norm(x: Tensor, scale: Tensor, epsilon: float, axis: int = -1, stash_ty
 
 @rounded_once
 def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Any:
-    return ops.layer_norm(x, _by_channel(scale, x), _by_channel(bias, x), 2, epsilon)
+    return ops.layer_norm(x, by_channel(scale, x), by_channel(bias, x), 2, epsilon)
 
 
 @rounded_once

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tuner.api.flat_call import FlatCall
 from tuner.api.structures import is_input
 from tuner.backends.runtime.memory import is_on_device
-from tuner.frontends.programs import Outputs, Source, trace_inputs
+from tuner.frontends.programs import Outputs, Source, is_torch, read_torch, trace_inputs
 from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
 
@@ -36,13 +36,14 @@ class Traced:
         A function may suit only one of the two, so it is an error only if neither can trace it.
         """
         graphs, errors = [], list[Exception]()
-        for as_jit in (False, True):
+        for function, own in read_torch(program, inputs, dims).programs() if is_torch(program) else ():
+            graphs.append((trace_inputs(function, own), own))
+        for as_jit in () if graphs else (False, True):
             if as_jit and not (callable(program) and (errors or not all(map(is_input, inputs)))):
                 break
             try:
                 source = FlatCall(program, inputs, {}) if as_jit else program
-                given = source.inputs if as_jit else inputs
-                given = [value.get() if is_on_device(value) else value for value in given]
+                given = [x.get() if is_on_device(x) else x for x in (source.inputs if as_jit else inputs)]
                 graphs.append((trace_inputs(source, given, dims, outputs), given))
             except Exception as error:  # the user's code may raise anything
                 errors.append(error)

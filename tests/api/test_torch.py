@@ -1,0 +1,234 @@
+"""PyTorch's modules under `torch.compile` and `tuner.compile`."""
+
+import gc
+import pickle
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+
+import tuner
+from support import needs_torch, run_python
+from tuner.api import compiler
+from tuner.compiled.compiled import Compiled
+
+torch = needs_torch()
+nn = torch.nn
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "tensor-tuner")
+        yield
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The programs that have been compiled."""
+    programs = []
+    monkeypatch.setattr(compiler, "Compiled", lambda *given: programs.append(Compiled(*given)) or programs[-1])
+    return programs
+
+
+def network():
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    net(torch.randn(4, 3, 9, 9))
+    return net.eval()
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+X = torch.randn(2, 3, 9, 10)
+BOTH_WAYS = pytest.mark.parametrize(
+    "way", [lambda net: torch.compile(net, backend="tuner"), lambda net: tuner.compile(net, X)]
+)
+
+
+def test_the_backend_needs_no_import_and_starts_no_threads_of_its_own():
+    code = """
+        import os, torch
+        x, threads = torch.ones(1000, 1000), lambda: len(os.listdir("/proc/self/task"))
+        double = torch.compile(lambda x: x * 2, backend="tuner", options={"threads": 2})
+        double(x[:2] + 1), double(x[:3] + 1)
+        torch.set_num_threads(2)
+        before = (x * 3).sum(), threads()
+        print(int(double(x).sum()), threads() - before[1])
+    """
+    assert run_python(code) == "2000000 0"
+
+
+@BOTH_WAYS
+def test_a_changed_weight_is_seen_by_the_next_call(way, built):
+    compiled = way(net := network())
+    changes = [
+        lambda: net[0].weight.mul_(2),
+        lambda: net[3].weight.data[1, 2].fill_(5),
+        lambda: net.load_state_dict(network().state_dict()),
+        lambda: net.load_state_dict(network().state_dict(), assign=True),
+        lambda: setattr(net[0].bias, "data", torch.ones(8)),
+        lambda: (net.train()(X), net.eval()),
+    ]
+    for change in (lambda: None, *changes):
+        change()
+        for _ in range(2):
+            assert_close(compiled(X), net(X))
+    assert len(built) == 1 + len(changes)
+    assert [len(each.inputs) for each in built] == [1] * len(built)
+
+
+def test_a_weight_that_numpy_holds_or_that_keeps_changing_is_an_input(built):
+    view, compiled = (net := network())[0].weight.detach().numpy(), tuner.compile(net, X)
+    for turn in range(6):
+        view[0] += 1
+        net[3].bias.data += turn
+        assert_close(compiled(X), net(X))
+    assert [len(each.inputs) for each in built] == [2, 2, 3]
+    assert_close(torch.from_numpy(pickle.loads(pickle.dumps(compiled))(X.numpy())), net(X))
+
+
+def test_programs_that_share_a_weight_each_see_its_change():
+    net = network()
+    first, second = tuner.compile(net, X), tuner.compile(net, X)
+    before = second(X)
+    net[0].weight.data *= 2
+    assert_close(first(X), second(X))
+    assert not torch.allclose(second(X), before)
+
+
+def test_modules_of_one_class_keep_their_own_weights_and_are_freed(built):
+    nets = [network(), network()]
+    for net in nets * 2:
+        assert_close(torch.compile(net, backend="tuner")(X), net(X))
+    assert len(built) == 2
+    program = weakref.ref(built.pop())
+    del net, nets[1]
+    gc.collect()
+    assert program() is None
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tensors_of_any_strides_go_in_and_out_without_a_copy(dynamic, monkeypatch):
+    def function(x):
+        return x.sin() * 2
+
+    calls, call = [], Compiled.__call__
+    monkeypatch.setattr(Compiled, "__call__", lambda self, *x: calls.append((x[0], call(self, *x))) or calls[-1][1])
+    compiled = torch.compile(function, backend="tuner", dynamic=dynamic)
+    for x in (X, X.contiguous(memory_format=torch.channels_last), X[:, 1:, ::2, 3:], X[:, :1].expand(X.shape)):
+        assert_close(result := compiled(x), expected := function(x))
+        assert result.stride() == expected.stride()
+        assert [array.ctypes.data for array in calls[-1]] == [x.data_ptr(), result.data_ptr()]
+        assert calls[-1][0].flags.c_contiguous
+
+
+def test_symbolic_sizes_compile_once(built):
+    compiled = torch.compile(lambda x, n: x.flatten(1)[:, :n].sum(1) / x.shape[0], backend="tuner", dynamic=True)
+    for batch, n in ((4, 20), (7, 33), (11, 8)):
+        x = torch.randn(batch, 5, 9)
+        assert_close(compiled(x, n), x.flatten(1)[:, :n].sum(1) / batch)
+    assert len(built) == 1
+
+
+def test_a_write_to_an_input_and_a_view_of_it_reach_the_caller():
+    x = torch.ones(3, 4)
+    view = torch.compile(lambda x: x.mul_(2)[1], backend="tuner")(x)
+    view += 1
+    assert x[:, 0].tolist() == [2, 3, 2]
+
+
+def _lacking(x):
+    y = torch.lgamma(x.abs() + 1) * 2
+    return torch.lgamma(y.exp()).cummax(1)[0] + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "named"),
+    [
+        (_lacking, X, ["aten.lgamma", "aten.cummax"]),
+        (lambda x: nn.functional.max_pool2d(x * 2, 2, return_indices=True)[1] + 1, X, ["result 1 of aten.max_pool2d"]),
+        (lambda x: (x * 2).bfloat16().sin().cos().float() + 1, X, ["torch.bfloat16"]),
+        (lambda x: x * 2, X.to("meta"), ["a meta tensor"]),
+        (lambda x: x * 2, X.clone().requires_grad_(), ["gradients"]),
+    ],
+)
+def test_what_we_lack_runs_in_pytorch_with_one_warning(function, x, named):
+    compiled = torch.compile(function, backend="tuner")
+    with warnings.catch_warnings(record=True) as caught, torch.enable_grad():
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_close(result := compiled(x), function(x))
+    ours = [str(each.message) for each in caught if "tensor-tuner" in str(each.message)]
+    assert len(ours) == len(named)
+    assert all(name in message for name, message in zip(named, ours, strict=True))
+    assert result.requires_grad == x.requires_grad
+
+
+class Branching(nn.Module):
+    def forward(self, x, scale):
+        return {"y": x * scale if x.shape[0] % 2 == 0 else -x, "total": x.sum(), "nothing": None}
+
+
+def test_compile_keeps_a_modules_structure_and_refuses_what_was_not_exported(tmp_path):
+    compiled, x = tuner.compile(Branching(), tuner.Spec((tuner.Dim("n", typical=4),), "float32"), 3), torch.ones(6)
+    assert_close(compiled(x, 3), Branching()(x, 3))
+    assert [type(each) for each in compiled(x.numpy(), 3)] == [np.ndarray] * 2
+    assert compiled.run({"x": x})["output 1"] == 6
+    compiled.save(tmp_path / "saved")
+    for call, message in (
+        (lambda: compiled(x, 4), "pass 3"),
+        (lambda: tuner.load(tmp_path / "saved")(x[:5]), "exported for"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda: tuner.compile(nn.Sequential(nn.AdaptiveMaxPool2d(2)), X),
+            "aten.adaptive_max_pool2d.* is not supported",
+        ),
+        (lambda: tuner.compile(network().train(), X), "call .eval"),
+        (lambda: tuner.compile(network()), "give an example"),
+        (lambda: tuner.compile(network(), X[:, :2]), "torch.export cannot export"),
+        (lambda: tuner.compile(network(), X)(X.transpose(2, 3)), "pass shape"),
+        (lambda: tuner.compile("absent.pt2"), "cannot read absent.pt2"),
+        (lambda: tuner.jit(network()), "use torch.compile"),
+    ],
+)
+def test_mistakes(make, message):
+    with pytest.raises(tuner.TunerError, match=message):
+        make()
+
+
+def test_records_of_a_module_are_found_under_torch_compile(db, built):
+    tuner.tune(net := network(), X, db=db, trials=4, threads=1)
+    assert_close(torch.compile(net, backend="tuner", options={"db": db, "threads": 1})(X), net(X))
+    assert [kernel.seconds is not None for kernel in built[-1].kernels] == [True, True]
+
+
+def test_the_option_seconds_tunes(db, built):
+    torch.compile(lambda x: x * 2, backend="tuner", options={"db": db, "seconds": 3})(X)
+    assert built[-1].kernels[0].seconds
+    with pytest.raises(Exception, match="the option 'second' is unknown"):
+        torch.compile(lambda x: x * 3, backend="tuner", options={"second": 1})(X)
+
+
+def test_an_exported_program_is_tuned_from_its_file_and_keeps_its_open_lengths(tune, db, tmp_path, target):
+    net = network()
+    torch.export.save(
+        torch.export.export(net, (X,), dynamic_shapes=[{0: torch.export.Dim("batch")}]), tmp_path / "net.pt2"
+    )
+    status, _, errors = tune("run", "net.pt2", "--trials", 2, "--target", target)
+    assert status == 0, errors
+    compiled = tuner.compile(tmp_path / "net.pt2", db=db, strict=True, target=target)
+    for x in (X[:1], torch.cat([X, X, X])):
+        assert_close(compiled(x), net(x))

@@ -1,0 +1,1 @@
+"""Runs PyTorch's graphs on its tensors. Importing this imports PyTorch."""

@@ -1,0 +1,68 @@
+"""Notices when a weight that a program holds as a constant has changed.
+
+A tensor's version counter misses writes through `.data`. So each weight's storage is marked as copy-on-write: PyTorch
+removes the mark before it lets anything write there, and copies nothing, since no one shares it. A weight without its
+mark may have changed, and a checksum decides.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuner.frontends.torch.nodes import refusal
+from tuner.graph.spec import as_array
+
+_C: Any = torch._C
+_marks = 0
+"""How many marks have been made. One program's new mark would hide a change from another that has the same weight."""
+
+
+def watch(weight: torch.Tensor) -> bool:
+    """Marks a weight. False if a change to it could go unseen, as in memory that is mapped, shared or lent to NumPy."""
+    global _marks
+    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or refusal(weight):
+        return False
+    if _C._is_cow_tensor(weight) or not weight.numel():
+        return True
+    storage = weight.untyped_storage()
+    if not storage.resizable() and _C._storage_Use_Count(storage._cdata) > 2:  # the weight, and `storage`
+        return False
+    try:
+        torch._lazy_clone(weight.detach())
+    except RuntimeError:
+        return False
+    _marks += 1
+    return True
+
+
+def _checksum(weight: torch.Tensor) -> object:
+    array = as_array(weight.detach().clone(memory_format=torch.contiguous_format), "a weight")
+    return array.shape, array.dtype, zlib.crc32(array.reshape(-1).view(np.uint8).data)
+
+
+class Snapshot:
+    """Of weights that are watched."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self._checksums = list(map(_checksum, weights))
+        self._addresses, self._marks = list(map(_C._data_address, weights)), _marks
+
+    def touched(self, weights: Sequence[torch.Tensor]) -> list[int]:
+        """The positions of those that may have been written to."""
+        addresses = list(map(_C._data_address, weights))
+        if addresses == self._addresses and all(map(_C._is_cow_tensor, weights)):
+            return []
+        pairs = enumerate(zip(weights, self._addresses, strict=True))
+        return [n for n, (x, old) in pairs if x.numel() and (addresses[n] != old or not _C._is_cow_tensor(x))]
+
+    def holds(self, weights: Sequence[torch.Tensor], touched: Sequence[int]) -> bool:
+        """Whether all have their old values, and are watched again."""
+        doubted = touched if self._marks == _marks else range(len(weights))
+        if not all(_checksum(weights[n]) == self._checksums[n] and watch(weights[n]) for n in doubted):
+            return False
+        if doubted:
+            self._addresses, self._marks = list(map(_C._data_address, weights)), _marks
+        return True
