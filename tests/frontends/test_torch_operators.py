@@ -96,6 +96,7 @@ GROUPS = {
         F.avg_pool2d(x[0], 2, padding=1, count_include_pad=False),
         F.max_pool1d(x[0], 2),
         F.adaptive_avg_pool2d(x, (3, 4)) + F.adaptive_avg_pool2d(x, 1),
+        F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),
     ),
     "normalisations": lambda x: (
         F.batch_norm(x, x[0, :, 0, 0], x[0, :, 0, 1].abs()) + F.instance_norm(x) + F.group_norm(x, 2, x[0, :, 0, 2]),

@@ -152,7 +152,7 @@ def _loaded(source: Any) -> ExportedProgram:
         with Path(source).open("rb") as file:
             program = torch.export.load(file)
         for weight in (*program.state_dict.values(), *program.constants.values()):
-            weight.data = weight.data.clone()  # type: ignore[union-attr]  # into memory that can be watched
+            weight.data = weight.data.clone()  # into memory that can be watched
         return program
     except OSError as error:
         raise ModelError(f"cannot read {source}: {error.strerror}") from None

@@ -19,8 +19,8 @@ def _addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float 
 
 def _each(values: Any, rank: int) -> list[Any]:
     """One value stands for all axes."""
-    values = list(values) if isinstance(values, Sequence) else [values]
-    return values * rank if len(values) == 1 else values
+    given = list(values) if isinstance(values, Sequence) else [values]
+    return given * rank if len(given) == 1 else given
 
 
 def _convolution(
@@ -87,7 +87,7 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tenso
     scale, shift = (
         tensor(np.full(mean.shape, n, mean.dtype)) if each is None else each for each, n in ((weight, 1), (bias, 0))
     )
-    return [batch_norm(*map(widened, (x, scale, shift, mean, variance)), eps)]  # type: ignore[call-arg]
+    return [batch_norm(widened(x), widened(scale), widened(shift), widened(mean), widened(variance), eps)]
 
 
 def _batch_norm_of_batch(x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
@@ -137,7 +137,7 @@ def _resize(mode: Any, coordinates: Any = None, antialias: bool = False) -> Call
     def convert(x: Tensor, output_size: Any, *rest: Any) -> Any:
         *corners, scales = rest
         own = "align_corners" if any(corners) else coordinates
-        options = {"coordinate_transformation_mode": own} if own else {}
+        options: dict[str, Any] = {"coordinate_transformation_mode": own} if own else {}
         return ops.resize(
             x,
             output_size,

@@ -18,6 +18,7 @@ from tuner.frontends.arithmetic import widened
 from tuner.frontends.numpy.arrays import tensor
 from tuner.frontends.torch.layers import LAYERS
 from tuner.frontends.torch.pointwise import BINARY, COMPARISONS, POINTWISE
+from tuner.frontends.torch.sizes import expression
 from tuner.frontends.torch.tensors import TENSORS
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
@@ -36,7 +37,7 @@ _ON_SIZES: dict[Any, Callable[..., Any]] = {
 _ON_FLOATS: dict[Any, Callable[..., Any]] = {
     **{each: each for each in (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, operator.pow)},
     torch.sym_float: operator.pos,
-    torch._sym_sqrt: ops.sqrt,
+    vars(torch)["_sym_sqrt"]: ops.sqrt,
 }
 
 
@@ -96,6 +97,8 @@ def _called(node: Node, name: str, given: list[Any], named: Mapping[str, Any]) -
         if isinstance(wanted, torch.SymFloat | float) and node.target in _ON_FLOATS:
             return _ON_FLOATS[node.target](*(tensor(x).astype(np.float64).copy() for x in given))
         raise NotImplementedError
+    if packet == "as_strided" and _same_elements(node.all_input_nodes[0].meta["val"], wanted):
+        return given[0]
     if packet in POINTWISE or packet in COMPARISONS:
         return _pointwise(node, packet, given, named)
     if (convert := _CONVERTERS.get(name) or _CONVERTERS.get(packet)) is None or name == "view.dtype":
@@ -103,6 +106,16 @@ def _called(node: Node, name: str, given: list[Any], named: Mapping[str, Any]) -
     if _takes_dtype(convert):
         named = {**named, "dtype": DTYPES[node.meta["val"].dtype]}
     return convert(*given, **named)
+
+
+def _same_elements(*values: Any) -> bool:
+    """Of two views of one storage. They may differ in the strides of axes of length 1."""
+    a, b = (
+        [expression(x.storage_offset())]
+        + [1 if expression(n) == 1 else (expression(n), expression(x.stride(axis))) for axis, n in enumerate(x.shape)]
+        for x in values
+    )
+    return bool(a == b)
 
 
 @cache

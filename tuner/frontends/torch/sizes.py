@@ -1,7 +1,7 @@
 """PyTorch's symbolic sizes as ours."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -11,7 +11,7 @@ from tuner import ops
 from tuner.backends.ir.sizes.functions import is_equal
 from tuner.backends.ir.sizes.symbols import Dim, Size
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
     "Pow": lambda base, exponent: math.prod([base] * exponent),

@@ -39,8 +39,9 @@ def _replaced(x: Tensor, dim: int, part: Any, value: Tensor) -> Tensor:
 
 
 def _expand(x: Tensor, size: Sequence[Size], implicit: bool = False) -> Any:
-    own = [None] * (len(size) - x.ndim) + list(x.shape)
-    return ops.broadcast_to(x, [m if n == -1 else n for n, m in zip(size, own, strict=True)])
+    own: list[Any] = [None] * (len(size) - x.ndim) + list(x.shape)
+    shape: Any = [m if n == -1 else n for n, m in zip(size, own, strict=True)]
+    return ops.broadcast_to(x, shape)
 
 
 def _squeeze(x: Tensor, dim: Any = None) -> Tensor:
