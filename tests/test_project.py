@@ -15,7 +15,7 @@ import zipfile
 import onnx.parser
 import pytest
 
-from support import ROOT, run_python, unavailable
+from support import ROOT, needs_torch, run_python, unavailable
 from tuner import ops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,6 +60,8 @@ def test_examples_on_a_page(page, tmp_path, request, tune, db):
     text = re.sub(r"seconds([= ])\d+", r"seconds\g<1>1", page.read_text())
     if any("opencl" in block for block in re.findall(r"```(?:python|sh)\n(.*?)```", text, re.DOTALL)):
         request.getfixturevalue("opencl")
+    if "import torch" in text:
+        needs_torch()
     if "```c\n" in text and not shutil.which("cc"):
         unavailable("there is no C compiler")
     for language, block in re.findall(r"```(toml|c)\n(.*?)```", text, re.DOTALL):

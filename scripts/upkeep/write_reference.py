@@ -3,11 +3,14 @@
 import inspect
 import itertools
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
 from tuner import ops
+from tuner.frontends.numpy import table as numpy
 from tuner.frontends.onnx import operators as onnx
 from tuner.frontends.tensorflow import operators as tensorflow
+from tuner.frontends.torch import layers, pointwise, tensors
 from tuner.templates.operators.ufuncs import DEFINITIONS
 
 PATH = Path(__file__).parents[2] / "docs" / "reference.md"
@@ -58,6 +61,10 @@ def entry(function: object) -> str:
     return f"### {name}\n\n`{call}`\n\n{text}\n\n```pycon\n>>> {example}\n```\n"
 
 
+def _listed(title: str, names: Iterable[str]) -> str:
+    return textwrap.fill(f"**{title}:** {', '.join(sorted(names))}.", 120) + "\n"
+
+
 def page() -> str:
     functions = dict.fromkeys(getattr(ops, name) for name in ops.__all__)
     order = {f"tuner.ops.{module}": title for module, title in _SECTIONS.items()}
@@ -68,9 +75,15 @@ def page() -> str:
     parts.append("## Imported operators\n")
     fused = [name.removeprefix("com.microsoft.") for name in onnx.FUSED]
     lists = {"ONNX": onnx.OPERATORS.keys() - onnx.FUSED, "ONNX Runtime's fused operators": fused}
-    for name, imported in (lists | {"TensorFlow": tensorflow.OPERATORS}).items():
-        parts.append(textwrap.fill(f"**{name}:** {', '.join(sorted(imported))}.", 120) + "\n")
-    parts.append(_DEFINED)
+    parts += itertools.starmap(_listed, (lists | {"TensorFlow": tensorflow.OPERATORS}).items())
+    parts += [_DEFINED, "## NumPy and PyTorch\n"]
+    aten = layers.LAYERS | pointwise.POINTWISE | pointwise.COMPARISONS | tensors.TENSORS
+    lists = {
+        "Ufuncs of NumPy and scipy.special": list(numpy.UFUNCS),
+        "NumPy's other functions": [each.__name__ for each in numpy.FUNCTIONS],
+        "ATen, after decomposition": {f"`{name.partition('.')[0]}`" for name in aten},
+    }
+    parts += itertools.starmap(_listed, lists.items())
     return "\n".join(parts)
 
 

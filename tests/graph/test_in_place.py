@@ -1,6 +1,7 @@
 """Assignments and in-place operators give NumPy's answer, or are refused."""
 
 import operator
+import runpy
 
 import numpy as np
 import pyopencl as cl
@@ -241,3 +242,19 @@ def test_what_numpy_refuses_is_refused(program, kind):
         program(X.copy())
     with pytest.raises(kind, match="an in-place operator cannot"):
         tuner.compile(program, X)
+
+
+def test_the_command_tunes_what_jit_runs(tune, db, tmp_path):
+    source = tmp_path / "heat.py"
+    source.write_text("def heat(steps, u, rate):\n    for _ in range(steps):\n        u[1:] += rate * u[:-1]\n")
+    assert tune("run", f"{source}:heat", "float32:999", "rate=0.25", "steps=2", "--trials", 4, "--db", db)[0] == 0
+    jitted, u = tuner.jit(runpy.run_path(str(source))["heat"], db=db, strict=True), np.ones(999, "float32")
+    jitted(2, u, 0.5)
+    assert u[:3].tolist() == [1, 2, 2.25]
+    for words, cause in [
+        (["step=2"], "'steps'"),
+        (["steps=2"], "'rate'"),
+        (["steps=2", "rate=1", "bool:1"], "2 inputs"),
+    ]:
+        status, _, errors = tune("run", f"{source}:heat", "float32:9", *words)
+        assert (status, cause in errors) == (2, True)

@@ -23,7 +23,8 @@ Db = Annotated[
     typer.Option(help="A SQLite file, a PostgreSQL URL or a .jsonl log. Default: TUNER_DB, or your own file."),
 ]
 What = Annotated[
-    str, typer.Argument(metavar="WHAT", help="An operator, FILE.toml, MODEL.onnx, GRAPH.pb or FILE.py:FUNCTION.")
+    str,
+    typer.Argument(metavar="WHAT", help="An operator, FILE.toml, MODEL.onnx, MODEL.pt2, GRAPH.pb or FILE.py:FUNCTION."),
 ]
 Words = Annotated[
     list[str] | None,

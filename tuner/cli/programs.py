@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from tuner.backends.ir.sizes.symbols import dims_of
 from tuner.errors import ArgumentError
 from tuner.frontends.programs import MODEL_SUFFIXES, Source
-from tuner.frontends.text.calls import parse_dims, parse_input, parse_words
-from tuner.frontends.text.functions import read_function, users_code
+from tuner.frontends.text.calls import parse_arguments, parse_dims, parse_input, parse_words
+from tuner.frontends.text.functions import read_function, users_code, with_arguments
 from tuner.frontends.text.workload_file import read_workloads
 from tuner.graph.dims import Dims
 
@@ -44,7 +44,7 @@ def for_each(what: str, words: Sequence[str], described: Sequence[str], work: Ca
     if named := re.fullmatch(r"(.+\.py)(?::(\w*))?", what):
         function = read_function(path := Path(named[1]), named[2] or "")
         with users_code(path):
-            return [work(Given(function, [parse_input(word) for word in words], named[2], dims=dims))]
+            return [work(Given(*with_arguments(function, *parse_arguments(words)), named[2], dims=dims))]
     if "." in what or "/" in what:
         raise ArgumentError(
             f"cannot tell what {what!r} is; give an operator, FILE.toml, MODEL.onnx, MODEL.pt2, GRAPH.pb or "

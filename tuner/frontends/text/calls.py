@@ -133,7 +133,11 @@ def _parse_value(text: str) -> object:
 
 
 def parse_words(op: str, words: Sequence[str]) -> Call:
-    """Parses a call from inputs and `name=value` arguments, in any order."""
+    return Call(op, *parse_arguments(words))
+
+
+def parse_arguments(words: Sequence[str]) -> tuple[tuple[Spec | Array, ...], dict[str, object]]:
+    """Parses inputs and `name=value` arguments, in any order."""
     inputs, arguments = [], {}
     for word in words:
         name, equals, value = word.partition("=")
@@ -143,4 +147,4 @@ def parse_words(op: str, words: Sequence[str]) -> Call:
             raise ArgumentError(f"{name} is given twice; keep one")
         else:
             arguments[name] = _parse_value(value)
-    return Call(op, tuple(inputs), arguments)
+    return tuple(inputs), arguments

@@ -1,9 +1,10 @@
 """Loads the function that `FILE.py:NAME` names."""
 
+import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,37 @@ def read_function(path: Path, name: str) -> Callable[..., Any]:
         raise not_one_of(f"in {path}, the function", name, functions)
     function: Callable[..., Any] = names[name]
     return function
+
+
+def with_arguments(
+    function: Callable[..., Any], inputs: Sequence[Any], arguments: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Sequence[Any]]:
+    """A program and its inputs, which go to the parameters that are not named. As under `jit`, a float is an input."""
+    if not arguments:
+        return function, inputs
+    signature = inspect.signature(function)
+    if unknown := arguments.keys() - signature.parameters.keys():
+        raise not_one_of("the argument", min(unknown), signature.parameters)
+    unnamed = [name for name in signature.parameters if name not in arguments]
+    if len(inputs) > len(unnamed):
+        raise ArgumentError(f"{len(inputs)} inputs were given, but only {len(unnamed)} of {signature} have no value")
+    values = dict(zip(unnamed, inputs, strict=False)) | dict(arguments)
+    names = [name for name in signature.parameters if name in values and not _is_setting(name, arguments)]
+    try:
+        signature.bind(**values)
+    except TypeError as error:
+        raise ArgumentError(f"the function takes {signature}: {error}") from None
+
+    def program(*tensors: Any) -> Any:
+        return function(**values | dict(zip(names, tensors, strict=True)))
+
+    program.__name__ = getattr(function, "__name__", "program")
+    vars(program)["input_names"] = names
+    return program, [values[name] for name in names]
+
+
+def _is_setting(name: str, arguments: Mapping[str, Any]) -> bool:
+    return name in arguments and not isinstance(arguments[name], float)
 
 
 @contextmanager

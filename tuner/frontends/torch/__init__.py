@@ -1,1 +1,1 @@
-"""PyTorch's graphs, in core ATen. Importing this imports PyTorch."""
+"""PyTorch's graphs, in core ATen."""
