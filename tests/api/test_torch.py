@@ -232,3 +232,40 @@ def test_an_exported_program_is_tuned_from_its_file_and_keeps_its_open_lengths(t
     compiled = tuner.compile(tmp_path / "net.pt2", db=db, strict=True, target=target)
     for x in (X[:1], torch.cat([X, X, X])):
         assert_close(compiled(x), net(x))
+
+
+def test_outputs_that_share_memory_still_do_after_a_break():
+    def function(x):
+        y = (x * 2).transpose(0, 1)
+        row, (_, half) = y[0], y.chunk(2, 1)
+        torch._dynamo.graph_break()
+        row.add_(1)
+        half.mul_(3)
+        return y, row.sum(), (x + 1)[1].as_strided((3, 3), (1, 2), 5)
+
+    with pytest.warns(UserWarning, match="as_strided"):
+        assert_close(torch.compile(function, backend="tuner")(X), function(X))
+
+
+def test_an_assertion_on_values_is_not_dropped():
+    compiled = torch.compile(lambda x: nn.functional.one_hot(x, 3), backend="tuner")
+    with pytest.warns(UserWarning, match="_assert_async"):
+        assert compiled(torch.tensor([1])).tolist() == [[0, 1, 0]]
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        compiled(torch.tensor([5]))
+
+
+def test_an_integer_argument_may_turn_negative():
+    compiled = torch.compile(lambda x, k: x * k, backend="tuner")
+    for k in (2, 3, -1, -2, 5):
+        assert_close(compiled(X, k), X * k)
+
+
+@BOTH_WAYS
+def test_a_weight_that_moves_within_its_storage_is_seen(way):
+    net, pair = nn.Linear(10, 10), torch.randn(2, 10, 10)
+    net.weight.data = pair[0]
+    compiled = way(net)
+    for weight in (pair[0], pair[1], pair[1].t()):
+        net.weight.data = weight
+        assert_close(compiled(X), net(X))

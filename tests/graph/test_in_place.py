@@ -2,6 +2,7 @@
 
 import operator
 import runpy
+import types
 
 import numpy as np
 import pyopencl as cl
@@ -258,3 +259,58 @@ def test_the_command_tunes_what_jit_runs(tune, db, tmp_path):
     ]:
         status, _, errors = tune("run", f"{source}:heat", "float32:9", *words)
         assert (status, cause in errors) == (2, True)
+
+
+def test_a_write_that_an_array_would_miss_is_refused():
+    state = types.SimpleNamespace(total=X.copy())
+
+    def to_an_attribute(x):
+        state.total += x
+
+    def to_a_capture(x):
+        total = state.total
+        total += x
+        return total
+
+    def in_a_helper(x):
+        def add(total):
+            total += x
+
+        add(own := X.copy())
+        return own / 2
+
+    def to_its_only_name(x):
+        own = X.copy().reshape(4, 3)
+        own += x
+        return [own / 2, x]
+
+    for program in (to_an_attribute, to_a_capture, in_a_helper):
+        with pytest.raises(tuner.TunerError, match="under another name"):
+            tuner.compile(program, X)
+    assert_same_bits(state.total, X)
+    assert_as_numpy(to_its_only_name, X)
+
+
+@pytest.mark.parametrize("flat", [lambda x: x.ravel(), lambda x: x.reshape(-1), lambda x: np.ascontiguousarray(x)])
+def test_a_write_that_depends_on_an_arguments_strides_needs_c_order(flat, tmp_path):
+    tuner.compile(lambda x: flat(x).fill(7), X).save(tmp_path / "saved")
+    program = tuner.load(tmp_path / "saved")
+    with pytest.raises(tuner.TunerError, match="in C order"):
+        program(x := np.asfortranarray(X))
+    assert (x == X).all()
+    program(x := X.copy())
+    assert (x == 7).all()
+
+
+def test_views_and_copies_that_numpy_chooses():
+    def copied(x):
+        (y := np.asarray(x, order="F"))[0] = 7
+        return [x, y]
+
+    assert_as_numpy(copied, X)
+    with pytest.raises(tuner.TunerError, match="may share its memory"):
+        tuner.compile(lambda x: np.einsum("ij->ji", x).fill(0), X)
+    with pytest.raises(tuner.TunerError, match="shape cannot be assigned"):
+        tuner.compile(lambda x: setattr(x, "shape", (12,)), X)
+    with pytest.raises(tuner.TunerError, match="cannot combine floats"):
+        tuner.compile(lambda x: np.add.at(x.astype(int), [0], -1.5), X)

@@ -161,4 +161,6 @@ class Manifest(Header):
     atoms: list[Dim | Function]
     checks: list[Check]
     refused_modes: dict[Count, list[str]] = field(default_factory=dict)  # Pillow image modes, by argument
-    argument_writes: tuple[tuple[tuple[Count, Count], ...], Count, Literal["tuple", "array", "nothing"]] | None = None
+    argument_writes: (
+        tuple[tuple[tuple[Count, Count], ...], Count, Literal["tuple", "array", "nothing"], tuple[Count, ...]] | None
+    ) = None

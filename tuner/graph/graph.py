@@ -40,6 +40,7 @@ class ArgumentWrites(NamedTuple):
     places: tuple[tuple[int, int], ...]  # each written argument's position, and that of its new value among the results
     returned: int
     returns: Literal["tuple", "array", "nothing"]
+    in_c_order: tuple[int, ...]  # the written arguments whose strides would decide between a view and a copy
 
 
 class Graph:

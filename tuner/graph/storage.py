@@ -73,6 +73,7 @@ Step: TypeAlias = Sliced | Transposed | Reshaped | ReadOnly
 class Storage:
     whole: Value
     is_c_ordered: bool = True  # NumPy would lay it out in C order, given arguments in that order
+    needs_c_order: bool = False  # a view was chosen over a copy on that assumption
     writes: int = 0
     rivals: list["Storage"] = field(default_factory=list)  # with itself: those that may or may not share its memory
     is_unknown: bool = False  # a rival has been written to

@@ -19,6 +19,8 @@ from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number
 from tuner.graph.storage import ReadOnly, Reshaped, Sliced, Step, Storage, Transposed
 from tuner.templates.operators.workload import Operator
 
+_OF_ARRAYS = frozenset({"shape", "dtype", "strides", "flat"})
+
 
 class NumPy(Protocol):
     """Traces NumPy's calls. It is built on `ops`, which are built on tensors."""
@@ -37,7 +39,7 @@ class Tracer(Graph):
     def __init__(self, folds: bool = True, parent: Tracer | None = None, numpy: NumPy | None = None) -> None:
         super().__init__(folds, parent)
         self.numpy: NumPy | None = parent.numpy if parent else numpy
-        self.overwritten: list[Array] = []  # arrays on the left of an in-place operator, with a tensor on the right
+        self.lost_writes: dict[int, object] = {}  # see `writes._written`
         self.array_uses = 0  # how often a tensor was written to an array, or wanted as one and had no values
 
     @property
@@ -58,11 +60,6 @@ class Tracer(Graph):
         if isinstance(value, list | tuple) and nested(value, Tensor | Symbolic):
             return self.apply("stack", views.stack, *(self.tensor(part, name).copy() for part in value), 0)
         array = as_array(value, name)
-        if any(np.shares_memory(array, other) for other in self.overwritten):
-            raise ArgumentError(
-                f"{name} is a NumPy array that an in-place operator has combined with a traced tensor under "
-                "another name; write y = y + z, not y += z"
-            )
         constant = Tensor(self, *self.constant(array))
         constant.storage.is_c_ordered = array.ndim < 2 or array.flags.c_contiguous
         return constant
@@ -164,6 +161,11 @@ class Tensor(Value):
         self.storage, self._writes = Storage(Value(graph, number, dtype)), 0
         self._steps: tuple[Step, ...] = ()  # from the storage's value to this one
         self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OF_ARRAYS and "image" in vars(self):
+            raise ArgumentTypeError(f"a traced tensor's .{name} cannot be assigned; use reshape, astype or x[...] =")
+        object.__setattr__(self, name, value)
 
     def __array_function__(self, function: Any, types: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
         if calling_user() and self.graph.numpy:
@@ -274,6 +276,7 @@ class Tensor(Value):
         if order == "F":
             return self.T._reshaped(shape[::-1], "C", needs_contiguous).T
         result = self.graph.apply("reshape", views.reshape, self, shape)
+        self.storage.needs_c_order |= not self.graph.label and (needs_contiguous or self.ndim > 1)
         if self.graph.label or (result.number == self.number and not needs_contiguous):
             return self._sharing(result, Reshaped(result.shape))
         with tracing_user(None):

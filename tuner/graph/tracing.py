@@ -11,6 +11,7 @@ from tuner.backends.ir.sizes.symbols import Dim, Symbolic, dims_of, tracing_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.dims import Dims, with_dims
 from tuner.graph.graph import ArgumentWrites, Graph
+from tuner.graph.operations.writes import LOST_WRITE
 from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
 from tuner.graph.tensor import Tensor, Tracer
 
@@ -57,6 +58,8 @@ def trace(
     graph.origins, graph.pins_lengths = dict.fromkeys(free, ""), pins == "lengths"
     arguments = [_argument(graph, value, name, pins != "nothing") for value, name in zip(inputs, names, strict=True)]
     returned = _call(graph, function, arguments)
+    if graph.lost_writes:
+        raise ArgumentError(LOST_WRITE)
     results = _results(graph, returned, arguments)
     graph.results = [result.held for result in results]
 
@@ -92,7 +95,8 @@ def _results(graph: Tracer, returned: Any, arguments: Sequence[Tensor]) -> list[
         count, returns = len(results), "tuple" if graph.returns_tuple else "array" if results else "nothing"
         results += [x for x in written.values() if all(x is not each for each in results)]
         places = tuple((position, [each is x for each in results].index(True)) for position, x in written.items())
-        graph.writes, graph.returns_tuple = ArgumentWrites(places, count, cast(Any, returns)), True
+        ordered = tuple(position for position, x in written.items() if x.storage.needs_c_order)
+        graph.writes, graph.returns_tuple = ArgumentWrites(places, count, cast(Any, returns), ordered), True
     return results
 
 

@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from tuner.api.torch.programs import Build, Programs
-from tuner.frontends.torch.nodes import UnsupportedNodeError
+from tuner.frontends.torch.aliases import retaken, shared_views
+from tuner.frontends.torch.nodes import UnsupportedNodeError, is_assertion
 from tuner.frontends.torch.segment import Segment
 
 
@@ -29,13 +30,15 @@ class GraphRunner:
         self._weights = {self._placeholders[position] for position in weights}
         self._output = next(reversed(module.graph.nodes))
         self._interpreter = Interpreter(module)
-        self._steps = self._steps_of([node for node in module.graph.nodes if node.op not in ("placeholder", "output")])
+        nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+        views = shared_views(self._output)
+        self._steps = [*self._steps_of(nodes), *views]
 
     def _steps_of(self, nodes: Sequence[Node]) -> list[tuple[Segment, Programs] | Node]:
         inside = set(nodes)
         inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
         if not (outputs := [node for node in nodes if not inside.issuperset(node.users)]):
-            return []
+            return list(nodes) if any(map(is_assertion, nodes)) else []
         segment, weights = (
             Segment(nodes, inputs, outputs, {}),
             [n for n, node in enumerate(inputs) if node in self._weights],
@@ -73,7 +76,9 @@ class GraphRunner:
             nodes[: nodes.index(node)],
             [each for each in nodes[nodes.index(node) + 1 :] if each not in picks],
         )
-        parts = [*self._steps_of(before), node, *picks, *self._steps_of(after)]
+        # This operator may read any part of its operand's storage.
+        views = retaken(node, node.all_input_nodes[0]) if "as_strided" in str(node.target) else []
+        parts = [*self._steps_of(before), *views, node, *picks, *self._steps_of(after)]
         with self._lock:
             self._steps = [part for each in self._steps for part in (parts if each is step else [each])]
         if error.what not in self._announced:

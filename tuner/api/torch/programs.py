@@ -29,7 +29,7 @@ class _Frozen(NamedTuple):
     constants: list[int]  # positions among the segment's inputs
     given: list[int]  # all others
     snapshot: Snapshot
-    by_layouts: dict[tuple[Layout, ...], Compiled]
+    by_layouts: dict[tuple[object, ...], Compiled]
 
 
 class Programs:
@@ -56,15 +56,15 @@ class Programs:
         is_open = self._segment.is_open
         with self._lock:
             frozen = self._current(values)
-            layouts = tuple([Layout.of(values[n], is_open) for n in frozen.given])
-            if (compiled := frozen.by_layouts.get(layouts)) is None:
-                program = self._segment.program(
-                    values, dict(zip(frozen.given, layouts, strict=True)), self._keeps_strides
-                )
+            # A length cannot be negative, so such an integer is a constant.
+            fixed = {n: values[n] for n in frozen.given if type(values[n]) is int and values[n] < 0}
+            layouts = {n: Layout.of(values[n], is_open) for n in frozen.given if n not in fixed}
+            if (compiled := frozen.by_layouts.get(key := (*layouts.values(), *fixed.items()))) is None:
+                program = self._segment.program(values, layouts, self._keeps_strides)
                 if len(frozen.by_layouts) == _MOST_LAYOUTS:
                     frozen.by_layouts.clear()
-                compiled = frozen.by_layouts[layouts] = self._build(*program)
-        pairs = zip(frozen.given, layouts, strict=True) if needs_arrays else ()
+                compiled = frozen.by_layouts[key] = self._build(*program)
+        pairs = layouts.items() if needs_arrays else ()
         return compiled, [array for n, layout in pairs for array in _arrays(values[n], layout, is_open)]
 
     def _current(self, values: Sequence[Any]) -> _Frozen:

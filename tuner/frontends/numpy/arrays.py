@@ -115,7 +115,7 @@ def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Te
     if not np.ndim(count := indices_or_sections):
         each, extra = divmod(ary.shape[axis], count)
         indices_or_sections = [n * each + ops.minimum(n, extra) for n in range(1, count)]
-    return split(ary, indices_or_sections, axis) if count != 1 else [ary[...]]
+    return split(ary, indices_or_sections, axis) if np.ndim(count) or count != 1 else [ary[...]]
 
 
 def concatenate(arrays: Any, axis: int | None = 0, out: Any = None, *, dtype: Any = None) -> Tensor:

@@ -36,7 +36,9 @@ def combine(ufunc: str, x: Any, key: Any, value: Any) -> None:
         graph.root.array_uses += 1
         raise ArgumentTypeError(f"np.{ufunc}.at cannot write traced values to an array; make it with np.zeros_like(x)")
     parts = list(map(x._as_index, key if isinstance(key, tuple) else [key]))
-    updates = graph.tensor(value, "the value").astype(x.dtype)
+    if (updates := graph.tensor(value, "the value")).dtype.kind == "f" and x.dtype.kind != "f":
+        raise ArgumentTypeError(f"np.{ufunc}.at cannot combine floats with {x.dtype}; cast one of them first")
+    updates = updates.astype(x.dtype)
     x.overwrite(
         graph.apply("assign", _assigned, x, -updates if ufunc == "subtract" else updates, parts, COMBINING[ufunc])
     )

@@ -18,7 +18,7 @@ import numpy as np
 from tuner import ops
 from tuner.backends.ir.sizes.symbols import Symbolic
 from tuner.frontends.numpy.arrays import filled, linspace
-from tuner.frontends.numpy.protocols import Protocols
+from tuner.frontends.numpy.protocols import Protocols, UnsupportedError
 from tuner.graph.spec import nested
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import tracing
@@ -53,7 +53,7 @@ def _as_tensor(function: Callable[..., Any]) -> Callable[..., Tensor]:
 def _array(given: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K") -> Tensor:
     x, is_given = _graph().tensor(given, "the array"), isinstance(given, Tensor)
     if is_given and not (copy or x.is_scalar) and np.dtype(x.dtype if dtype is None else dtype) == x.dtype:
-        return x if order != "C" or x.is_c_ordered else x.copy()
+        return x.ravel(order).reshape(x.shape, order=order) if order in ("C", "F") else x
     result: Tensor = x.astype(x.dtype if dtype is None else dtype).copy(order)
     result.is_scalar = False
     return result
@@ -64,7 +64,9 @@ def _as_array(given: Any, dtype: Any = None, order: str | None = None) -> Tensor
 
 
 def _of_a_float(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    def traced(x: Any) -> Tensor:
+    def traced(x: Any, *others: Any) -> Tensor:
+        if others:
+            raise UnsupportedError(f"math.{function.__name__} with {1 + len(others)} arguments")
         result: Tensor = function(_graph().tensor(x).astype(np.float64))
         result.was_number = True
         return result

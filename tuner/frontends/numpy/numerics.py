@@ -248,6 +248,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     high = ops.minimum(low + 1, xp.shape[0] - 1)
     line = (fp[high] - fp[low]) / (xp[high] - xp[low]) * (x - xp[low]) + fp[low]
     line = ops.where(x < xp[0], fp[0] if left is None else left, ops.where(x == xp[-1], fp[-1], line))
+    line = ops.where((x == xp[low]) & (x != xp[-1]), fp[low], line)
     return ops.where(x > xp[-1], fp[-1] if right is None else right, line)
 
 

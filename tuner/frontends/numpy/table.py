@@ -73,15 +73,24 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
     return ops.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
+def _einsum(subscripts: Any, *operands: Any, **named: Any) -> Any:
+    """Of one operand, NumPy gives a view unless it sums."""
+    result, (read, arrow, kept) = tensor(ops.einsum(subscripts, *operands, **named)), str(subscripts).partition("->")
+    if len(operands) == 1 and (set(read.strip()) <= set(kept) if arrow else result.ndim == operands[0].ndim):
+        operands[0].storage.may_share(result.storage)
+    return result
+
+
 FUNCTIONS: dict[Any, Traced] = {
     # Those of `ops`:
     **{getattr(np, name): getattr(ops, name) for name in ("argwhere", "nonzero", "unravel_index", "bincount", "pad")},
     **{getattr(np, name): getattr(ops, name) for name in ("repeat", "roll", "tile", "tril", "triu", "unique")},
-    **{getattr(np, name): getattr(ops, name) for name in ("einsum", "meshgrid", "searchsorted", "take_along_axis")},
+    **{getattr(np, name): getattr(ops, name) for name in ("meshgrid", "searchsorted", "take_along_axis")},
     **{getattr(np, name): _over_axes(getattr(ops, name)) for name in ("all", "any", "argmax", "argmin")},
     np.argsort: lambda a, axis=-1, kind=None, *, stable=None: ops.argsort(a, axis, kind, stable=stable),
     np.sort: lambda a, axis=-1, kind=None, *, stable=None: ops.sort(a, axis, kind, stable=stable),
     np.clip: _clip,
+    np.einsum: _einsum,
     np.cumprod: lambda a, axis=None, dtype=None, out=None: ops.cumprod(a, axis, dtype),
     np.cumsum: lambda a, axis=None, dtype=None, out=None: ops.cumsum(a, axis, dtype),
     **dict.fromkeys((np.round, np.around), lambda a, decimals=0, out=None: ops.round(a, decimals)),

@@ -5,7 +5,6 @@ array, to which no tensor can be assigned. A function that tries is traced again
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from tuner.errors import OpenLengthError, first_cause
@@ -18,21 +17,13 @@ from tuner.graph.tracing import trace
 
 
 def trace_numpy(function: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], dims: Dims) -> Graph:
-    def again() -> Graph:
-        with traced_constructors():
-            return trace(function, inputs, names, dims=dims, graph=Tracer(numpy=Protocols()))
-
     graph = Tracer(numpy=Protocols())
     try:
-        trace(function, inputs, names, dims=dims, graph=graph)
+        return trace(function, inputs, names, dims=dims, graph=graph)
     except Exception as error:  # NumPy may have wrapped ours
         if isinstance(error, UnsupportedError) or not (
             graph.array_uses or isinstance(first_cause(error), OpenLengthError)
         ):
             raise
-    else:
-        if graph.overwritten:
-            with suppress(Exception):  # the first trace stands if the function needs its arrays to be real ones
-                return again()
-        return graph
-    return again()
+    with traced_constructors():
+        return trace(function, inputs, names, dims=dims, graph=Tracer(numpy=Protocols()))

@@ -61,6 +61,11 @@ def refusal(value: object) -> str:
     return "" if value.dtype in DTYPES else f"the dtype {value.dtype}"
 
 
+def is_assertion(node: Node) -> bool:
+    """On a tensor's values."""
+    return str(node.target).startswith("aten._assert_async")
+
+
 def converted(node: Node, value_of: Callable[[Node], Any]) -> Any:
     """The node's value: a tensor, a size, or a list of tensors. A float that is not known yet is a float64 tensor."""
     wanted = node.meta.get("val")
@@ -74,6 +79,8 @@ def converted(node: Node, value_of: Callable[[Node], Any]) -> Any:
             source = node.all_input_nodes[0]
             raise UnsupportedNodeError(source, f"result {position} of {source.target}")
         return results[position]
+    if is_assertion(node) and (known := given[0].constant) is not None and known:
+        return None
     name = getattr(node.target, "__name__", str(node.target))
     try:
         result = _called(node, name, list(given), {key: x for key, x in named.items() if key not in _STORAGE})

@@ -13,7 +13,7 @@ from torch.fx import Node
 from tuner.backends.ir.sizes.symbols import Dim, Size, tracing_user
 from tuner.frontends.numpy.arrays import tensor
 from tuner.frontends.torch.layouts import Layout, dense_order, lengths_spec
-from tuner.frontends.torch.nodes import DTYPES, UnsupportedNodeError, converted, refusal
+from tuner.frontends.torch.nodes import DTYPES, UnsupportedNodeError, converted, is_assertion, refusal
 from tuner.frontends.torch.sizes import expression, hint, length_of, size_of
 from tuner.graph.spec import Spec, as_array
 from tuner.graph.tensor import Tensor
@@ -137,7 +137,7 @@ def _constant(value: Any) -> Any:
 
 
 def _needed(nodes: Sequence[Node], outputs: Collection[Node]) -> list[Node]:
-    needed = set(outputs)
+    needed = {*outputs, *filter(is_assertion, nodes)}
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.all_input_nodes)

@@ -43,20 +43,24 @@ def _checksum(weight: torch.Tensor) -> object:
     return array.shape, array.dtype, zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
+def _places(weights: Sequence[torch.Tensor]) -> list[object]:
+    return [(_C._data_address(x), x.storage_offset(), x.shape, x.stride()) for x in weights]
+
+
 class Snapshot:
     """Of weights that are watched."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._checksums = list(map(_checksum, weights))
-        self._addresses, self._marks = list(map(_C._data_address, weights)), _marks
+        self._places, self._marks = _places(weights), _marks
 
     def touched(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """The positions of those that may have been written to."""
-        addresses = list(map(_C._data_address, weights))
-        if addresses == self._addresses and all(map(_C._is_cow_tensor, weights)):
+        places = _places(weights)
+        if places == self._places and all(map(_C._is_cow_tensor, weights)):
             return []
-        pairs = enumerate(zip(weights, self._addresses, strict=True))
-        return [n for n, (x, old) in pairs if x.numel() and (addresses[n] != old or not _C._is_cow_tensor(x))]
+        pairs = enumerate(zip(weights, self._places, strict=True))
+        return [n for n, (x, old) in pairs if x.numel() and (places[n] != old or not _C._is_cow_tensor(x))]
 
     def holds(self, weights: Sequence[torch.Tensor], touched: Sequence[int]) -> bool:
         """Whether all have their old values, and are watched again."""
@@ -64,5 +68,5 @@ class Snapshot:
         if not all(_checksum(weights[n]) == self._checksums[n] and watch(weights[n]) for n in doubted):
             return False
         if doubted:
-            self._addresses, self._marks = list(map(_C._data_address, weights)), _marks
+            self._places, self._marks = _places(weights), _marks
         return True

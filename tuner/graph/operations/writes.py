@@ -1,5 +1,9 @@
 """In-place operators on traced tensors, with NumPy's rules."""
 
+import dis
+import sys
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +24,10 @@ _REFLECTED: dict[np.ufunc, str] = {
     np.equal: "__eq__", np.not_equal: "__ne__",
 }  # fmt: skip
 """The ufuncs behind `array + tensor` and the like, and the tensor's method for each."""
+LOST_WRITE = (
+    "an in-place operator cannot write traced values to a NumPy array that is captured, or kept under another name; "
+    "pass it as an argument, make it with np.zeros, or write y = y + z"
+)
 
 
 def fitted(result: V, target: Any, operand: object) -> V:
@@ -78,10 +86,25 @@ def _ufunc(tensor: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: A
 
 
 def _written(array: Any, result: Any, operand: Value) -> Any:
-    """After `array += tensor` the name refers to a tensor, so the array itself is marked as stale."""
+    """After `array += tensor` the name refers to a tensor, and the array keeps its old values.
+
+    That is right only if storing to a local name frees the array. Otherwise the write stays in `lost_writes`.
+    """
     if not array.flags.writeable:
         raise ArgumentError("an in-place operator cannot write to a read-only array; write y = y + z, not y += z")
     result = result.graph.apply("copy", fitted, result, array, operand)
-    result.graph.overwritten.append(array)
-    result.graph.root.array_uses += 1
+    root, user = result.graph.root, sys._getframe(2)
+    root.array_uses += 1
+    code, owner = user.f_code, array if array.base is None else array.base
+    store = next(each for each in dis.get_instructions(code) if each.offset > user.f_lasti)
+    if not (store.opname.startswith("STORE_FAST") and isinstance(owner, np.ndarray)):
+        raise ArgumentError(LOST_WRITE)
+
+    def freed(reference: object) -> None:
+        with suppress(ValueError):  # there may be no frame
+            if (sys._getframe(1).f_code, sys._getframe(1).f_lasti) == (code, store.offset):
+                del lost[id(reference)]
+
+    lost, reference = root.lost_writes, weakref.ref(owner, freed)
+    lost[id(reference)] = reference
     return result.astype(array.dtype)
