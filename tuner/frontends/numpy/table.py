@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
+import numpy
 
 from tuner import ops
 from tuner.frontends.numpy import arrays, numerics
 from tuner.frontends.numpy.arrays import tensor
 from tuner.frontends.numpy.numerics import on_floats
 
+np: Any = numpy  # mypy takes minutes to join the types of so many overloaded keys
 Traced = Callable[..., Any]
 
 

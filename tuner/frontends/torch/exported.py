@@ -147,7 +147,7 @@ def _export(module: torch.nn.Module, given: Sequence[Any], specs: Sequence[Spec]
 
 def _loaded(source: Any) -> ExportedProgram:
     if not isinstance(source, str | os.PathLike):
-        return source  # type: ignore[no-any-return]
+        return source
     try:
         with Path(source).open("rb") as file:
             program = torch.export.load(file)
