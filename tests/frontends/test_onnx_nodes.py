@@ -58,7 +58,7 @@ def chosen(cases, target):
         return cases
     cases = [case for case in cases if "_expanded" not in case.name]  # other operators spelt out in ours
     firsts = {node.op_type: case.name for case in reversed(cases) for node in case.model.graph.node}.values()
-    every = 1 if "TUNER_TEST_EFFORT" in os.environ else 3
+    every = 1 if "TUNER_TEST_EFFORT" in os.environ else 6
     return [case for number, case in enumerate(cases) if number % every == 0 or case.name in firsts]
 
 

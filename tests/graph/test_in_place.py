@@ -314,3 +314,12 @@ def test_views_and_copies_that_numpy_chooses():
         tuner.compile(lambda x: setattr(x, "shape", (12,)), X)
     with pytest.raises(tuner.TunerError, match="cannot combine floats"):
         tuner.compile(lambda x: np.add.at(x.astype(int), [0], -1.5), X)
+
+
+def test_compiled_libraries_keep_their_own_constructors():
+    def program(x):
+        y = np.zeros(x.shape)
+        y[1:] = x[1:] + np.random.default_rng(0).random(3)
+        return [y, x]
+
+    assert_as_numpy(program, X)

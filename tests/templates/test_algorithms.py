@@ -88,8 +88,9 @@ def test_the_choice_is_a_knob(register, target, tmp_path):
     released = tuner.compile(layer, X, target=target).kernels[0].config
     register(Dots)
     (kernel,) = tuner.compile(layer, X, target=target).kernels
-    assert (kernel.config, kernel.space.knobs["algorithm"]) == (released, ("contraction", "dots"))
-    assert {kernel.space.sample(seed).get("algorithm") for seed in range(20)} == {None, "dots"}
+    others = ("matrix_vector",) if target == "opencl" else ()
+    assert (kernel.config, kernel.space.knobs["algorithm"]) == (released, ("contraction", *others, "dots"))
+    assert {kernel.space.sample(seed).get("algorithm") for seed in range(40)} == {None, *others, "dots"}
     compiled = tuner.compile(layer, X, target=target, configs=[kernel.space.fit({"algorithm": "dots", "unroll": 3})])
     assert compiled.kernels[0].plan.inputs[1].shape == (21, 40)
     assert compiled.kernels[0].description == kernel.description
