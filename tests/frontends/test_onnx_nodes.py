@@ -53,7 +53,7 @@ def as_arrays(values):
 
 
 def chosen(cases, target):
-    """OpenCL builds slowly. It gets each operator's first case and a third of the rest; TUNER_TEST_EFFORT adds all."""
+    """OpenCL builds slowly. It gets each operator's first case and a sixth of the rest; TUNER_TEST_EFFORT adds all."""
     if target != "opencl":
         return cases
     cases = [case for case in cases if "_expanded" not in case.name]  # other operators spelt out in ours
