@@ -26,8 +26,8 @@ def call_and_write(
     viewed = [x if is_on_device(x) else as_array(x, name) for x, name in zip(arrays, program.names, strict=True)]
     targets = [(_writeable(arrays[n], viewed[n], program.names[n]), result) for n, result in places]
     targets += [(_writeable(x, x if is_on_device(x) else as_array(x, "out"), "out"), n) for n, x in enumerate(outs)]
-    for n in (n for n in in_c_order if not viewed[n].flags.c_contiguous):
-        raise ArgumentError(f"the program reshapes {program.names[n]} and writes to it; pass an array in C order")
+    if strided := [program.names[n] for n in in_c_order if not viewed[n].flags.c_contiguous]:
+        raise ArgumentError(f"the program reshapes {strided[0]} and writes to it; pass an array in C order")
     memory = backend.memory([*viewed, *outs], False)
     for position, _ in places:
         others = [*zip(viewed, program.names, strict=True), *((x, "out") for x, _ in targets[len(places) :])]

@@ -43,7 +43,8 @@ def with_arguments(
     if len(inputs) > len(unnamed):
         raise ArgumentError(f"{len(inputs)} inputs were given, but only {len(unnamed)} of {signature} have no value")
     values = dict(zip(unnamed, inputs, strict=False)) | dict(arguments)
-    names = [name for name in signature.parameters if name in values and not _is_setting(name, arguments)]
+    fixed = {name for name, value in arguments.items() if not isinstance(value, float)}
+    names = [name for name in signature.parameters if name in values and name not in fixed]
     try:
         signature.bind(**values)
     except TypeError as error:
@@ -55,10 +56,6 @@ def with_arguments(
     program.__name__ = getattr(function, "__name__", "program")
     vars(program)["input_names"] = names
     return program, [values[name] for name in names]
-
-
-def _is_setting(name: str, arguments: Mapping[str, Any]) -> bool:
-    return name in arguments and not isinstance(arguments[name], float)
 
 
 @contextmanager

@@ -163,9 +163,9 @@ def _loaded(source: Any) -> ExportedProgram:
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about PyTorch's own calls
         program = program.run_decompositions(dict(decompositions()))
-    for each in (each for each in program.graph_signature.output_specs if each.kind != OutputKind.USER_OUTPUT):
-        advice = "" if each.kind == OutputKind.USER_INPUT_MUTATION else "call .eval() on it first, or "
-        raise ModelError(f"the module writes to {each.target}; {advice}use torch.compile")
+    if written := [each for each in program.graph_signature.output_specs if each.kind != OutputKind.USER_OUTPUT]:
+        advice = "" if written[0].kind == OutputKind.USER_INPUT_MUTATION else "call .eval() on it first, or "
+        raise ModelError(f"the module writes to {written[0].target}; {advice}use torch.compile")
     return program
 
 
