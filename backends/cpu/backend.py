@@ -60,6 +60,7 @@ class CpuBackend:
             cache_bytes=COMMON_CACHES if self.refusal else host_caches(),
             has_fma=cpu.has_fma,
             vector_registers=32 if cpu.is_arm or "avx512f" in cpu.features else 16,
+            dot_product=cpu.dot_product,
         )
 
     @classmethod

@@ -5,18 +5,30 @@ from dataclasses import replace
 
 from tuner.backends.cpu.cpuid import CPUID, EAX, ECX, EXTENDED, FEATURE_BITS, OSXSAVE, SAVED_REGISTERS
 from tuner.backends.cpu.emitter import Emitter
-from tuner.backends.cpu.host import Cpu
+from tuner.backends.cpu.host import AT_HWCAP, HWCAP_DOTPROD, Cpu
+
+_HAS_DOT_PRODUCT = f"""define i1 @cpu_is_supported() nounwind {{
+  %features = call i64 @getauxval(i64 {AT_HWCAP})
+  %bit = and i64 %features, {HWCAP_DOTPROD}
+  %has = icmp ne i64 %bit, 0
+  ret i1 %has
+}}
+declare i64 @getauxval(i64)"""
 
 
 def baseline(cpu: Cpu) -> Cpu:
-    """The CPU with only the features that its whole architecture has. arm64 has a single level."""
-    return cpu if cpu.is_arm else replace(cpu, name="x86-64", features=frozenset({"sse2"}))
+    """The CPU with only the features that its whole architecture has."""
+    if cpu.is_arm:
+        return replace(cpu, features=frozenset({"neon"}))
+    return replace(cpu, name="x86-64", features=frozenset({"sse2"}))
 
 
 def check_source(cpu: Cpu) -> str:
     """Returns the LLVM IR of the check, which must be compiled for the baseline CPU."""
-    if cpu.features == baseline(cpu).features:
+    if cpu.features == baseline(cpu).features or (cpu.is_arm and "linux" not in cpu.triple):
         return "define i1 @cpu_is_supported() { ret i1 true }"
+    if cpu.is_arm:
+        return _HAS_DOT_PRODUCT
     masks = defaultdict[tuple[int, int], int](int)
     for place, bit in map(FEATURE_BITS.__getitem__, sorted(cpu.features)):
         masks[place] |= 1 << bit

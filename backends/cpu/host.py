@@ -1,5 +1,6 @@
 """Describes the CPU that this process runs on, and the CPUs that a target can name."""
 
+import ctypes
 import math
 import os
 import platform
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.backends.cpu.cpuid import host_features
+from tuner.backends.runtime.device import DotProduct
 
 MAX_THREADS = 256
 COMMON_CACHES = (32 << 10, 512 << 10, 8 << 20)
@@ -21,8 +23,10 @@ _V2 = frozenset({"sse2", "ssse3", "sse4.1", "sse4.2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": frozenset({"sse2"})}
-_EXTENSIONS = frozenset({"avx512vbmi", "avx512vbmi2", "avx512vnni"})
-"""The features beyond x86-64-v4 that kernels use. No others are enabled, so a saved program requires no others."""
+_EXTENSIONS = frozenset({"avx512vbmi", "avx512vbmi2", "avx512vnni", "dotprod"})
+"""What kernels use beyond x86-64-v4 and arm64. No other feature is enabled, so a saved program requires no other."""
+AT_HWCAP, HWCAP_DOTPROD = 16, 1 << 20
+"""The key for `getauxval` on arm64 Linux, and the bit of its answer that stands for `sdot`."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,12 @@ class Cpu:
         return self.is_arm or "fma" in self.features
 
     @property
+    def dot_product(self) -> DotProduct:
+        if self.is_arm:
+            return "alike_bytes" if "dotprod" in self.features else "none"
+        return "mixed_bytes" if "avx512vnni" in self.features else "none" if self.level == "x86-64" else "pairs"
+
+    @property
     def feature_string(self) -> str:
         return ",".join([f"+{f}" for f in sorted(self.features)])
 
@@ -65,7 +75,9 @@ NAMED_CPUS = {
     "x86-64-v2": Cpu("x86_64-unknown-linux-gnu", "x86-64-v2", _V2),
     "x86-64-v3": Cpu("x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
     "x86-64-v4": Cpu("x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
+    "x86-64-v4-vnni": Cpu("x86_64-unknown-linux-gnu", "x86-64-v4", _V4 | {"avx512vnni"}),
     "arm64": Cpu("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+    "arm64-dotprod": Cpu("aarch64-unknown-linux-gnu", "generic", frozenset({"neon", "dotprod"})),
 }
 
 
@@ -91,7 +103,8 @@ def host_cpu() -> Cpu:
         True,
     )
     if found.is_arm:
-        return replace(NAMED_CPUS["arm64"], triple=found.triple, is_host=True)
+        has_dot = sys.platform == "darwin" or ctypes.CDLL(None).getauxval(ctypes.c_ulong(AT_HWCAP)) & HWCAP_DOTPROD
+        return replace(NAMED_CPUS["arm64-dotprod" if has_dot else "arm64"], triple=found.triple, is_host=True)
     found = replace(found, features=host_features())
     extensions = found.extensions if found.level == "x86-64-v4" else ()
     return replace(found, name=found.level, features=_LEVELS[found.level].union(extensions))

@@ -12,3 +12,9 @@ class Neon(Portable):
 
     def permute_block(self, table: Value, picks: Value) -> Value:
         return self.out.call(table.type, "llvm.aarch64.neon.tbl1.v16i8", table, picks)
+
+    def dot_quads(self, a: Value, b: Value, total: Value) -> Value:
+        if total.type.nbytes % 16 or self.cpu.dot_product != "alike_bytes" or a.type != b.type:
+            return super().dot_quads(a, b, total)
+        name = "sdot" if a.type.kind == "i" else "udot"
+        return self.by_quads(f"llvm.aarch64.neon.{name}.v4i32.v16i8", 16, total, a, b)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tuner.backends.cpu.emitter import Emitter, Value, constant, overload, type_name
 from tuner.backends.cpu.host import Cpu
-from tuner.backends.ir.grammar import BOOL, I32, I64, U8, Type
+from tuner.backends.ir.grammar import BOOL, I16, I32, I64, U8, Type
 
 
 class Portable:
@@ -39,6 +39,25 @@ class Portable:
         products = out.binary("mul", out.resized(a, I32), out.resized(b, I32))
         even, odd = (out.shuffle([products], range(first, a.type.lanes, 2)) for first in (0, 1))
         return out.binary("add", even, odd)
+
+    def dot_quads(self, a: Value, b: Value, total: Value) -> Value:
+        """Widens the even and the odd bytes to 16 bits. x86's `pmaddubsw` would take them as they are, and saturate."""
+        for pair in zip(self._widened_bytes(a), self._widened_bytes(b), strict=True):
+            total = self.out.binary("add", total, self.dot_pairs(*pair))
+        return total
+
+    def by_quads(self, intrinsic: str, width: int, total: Value, a: Value, b: Value) -> Value:
+        """Calls an intrinsic that takes a total and two registers of `width` bytes."""
+        out = self.out
+        factors = (out.split(out.cast("bitcast", x, U8.times(x.type.nbytes)), width) for x in (a, b))
+        parts = zip(out.split(total, width // 4), *factors, strict=True)
+        return out.join([out.call(I32.times(width // 4), intrinsic, *part) for part in parts])
+
+    def _widened_bytes(self, words: Value) -> list[Value]:
+        out, shorts = self.out, I16.times(2 * words.type.lanes)
+        odd, eight = out.cast("bitcast", words, shorts), constant(shorts, 8)
+        shift = "ashr" if words.type.kind == "i" else "lshr"
+        return [out.binary(shift, x, eight) for x in (out.binary("shl", odd, eight), odd)]
 
     def narrow(self, value: Value, to: Type) -> Value:
         limits = np.iinfo(to.dtype)

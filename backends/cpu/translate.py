@@ -234,6 +234,8 @@ class _Translator:
                 return self.isa.count(first)
             case "dot_pairs":
                 return self.isa.dot_pairs(*args)
+            case "dot_quads":
+                return self.isa.dot_quads(*args)
             case "permute":
                 return self.isa.permute(*args)
             case "compress":

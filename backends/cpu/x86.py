@@ -60,6 +60,13 @@ class X86(Portable):
     def dot_pairs(self, a: Value, b: Value) -> Value:
         return self._by_register(_DOT_PAIRS, I32, a, b) if self._width(a.type.nbytes) else super().dot_pairs(a, b)
 
+    def dot_quads(self, a: Value, b: Value, total: Value) -> Value:
+        width = self._width(total.type.nbytes)
+        if not width or self.cpu.dot_product != "mixed_bytes" or a.type == b.type:
+            return super().dot_quads(a, b, total)
+        factors = (a, b) if a.type.kind == "u" else (b, a)
+        return self.by_quads(f"llvm.x86.avx512.vpdpbusd.{8 * width}", width, total, *factors)
+
     def narrow(self, value: Value, to: Type) -> Value:
         out, ratio = self.out, value.type.bits // to.bits
         width = self._width(value.type.nbytes // ratio)

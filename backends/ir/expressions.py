@@ -93,6 +93,14 @@ def dot_pairs(a: Expr, b: Expr) -> Expr:
     return Op(ir.I32.times(a.type.lanes // 2), "dot_pairs", (a, b))
 
 
+def dot_quads(a: Expr, b: Expr, total: Expr) -> Expr:
+    """Adds to each i32 lane of `total` the products of the four bytes in that lane of `a` and of `b`.
+
+    The bytes of a u32 are unsigned, and those of an i32 signed. Nothing saturates, and the total wraps.
+    """
+    return Op(total.type, "dot_quads", unify(a, b, total))
+
+
 def permute(table: Expr, picks: Expr) -> Expr:
     """Lanes of `table` chosen at run time.
 

@@ -45,6 +45,9 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
             return args == [ir.Type("i", first.bits, result.lanes)] and smaller
         case "dot_pairs":
             return args == [ir.I16.times(2 * result.lanes)] * 2 and result.scalar == ir.I32
+        case "dot_quads":
+            are_words = all(arg in (result, result.unsigned) for arg in args[:2])
+            return are_words and args[2:] == [result] and result.scalar == ir.I32
         case "permute":
             of_bytes = args == [result] * 2 and result.scalar == ir.U8 and result.lanes % 16 == 0
             return of_bytes or (args[1:] == [result] and first.scalar == result.scalar == ir.U32)

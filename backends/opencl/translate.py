@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import assert_never
 
 from tuner.backends.ir import grammar as ir
-from tuner.backends.ir.expressions import known_factor
+from tuner.backends.ir.expressions import bitcast, known_factor
 from tuner.backends.ir.halves import convert_half
 from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.opencl.exact import CONVERSIONS, FUNCTIONS, Gap, gaps_affecting
@@ -61,6 +61,13 @@ def _literal(of: ir.Type, value: float) -> str:
 
 def _vector(of: ir.Type, lanes: Sequence[str]) -> str:
     return f"(({_type(of)})({', '.join(lanes[:1] if len(set(lanes)) == 1 else lanes)}))"
+
+
+def _dot_quads(a: ir.Expr, b: ir.Expr, total: ir.Expr) -> ir.Expr:
+    def byte(words: ir.Expr, number: int) -> ir.Expr:
+        return bitcast(bitcast(bitcast(words, ir.U32) << (24 - 8 * number), words.type) >> 24, ir.U32)
+
+    return bitcast(sum((byte(a, n) * byte(b, n) for n in range(4)), bitcast(total, ir.U32)), ir.I32)
 
 
 def launch_shape(signature: ir.Signature, extents: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -263,6 +270,8 @@ class _Translator:
                 return self.expr(convert_half(arg, self.bind))
             case ir.Op(of, "dot_pairs" | "permute" | "compress" | "count" as name, args):
                 return self.across_lanes(of, name, [self.lanes(arg) for arg in args])
+            case ir.Op(of, "dot_quads", (a, b, total)):
+                return self.expr(_dot_quads(self.bind(a), self.bind(b), total))
             case ir.Op(of, "mad", (a, b, c) as args):
                 return self.expr(ir.Op(of, "fma", args) if self.has_fma else a * b + c)
             case ir.Op(of, name, args):
@@ -315,7 +324,7 @@ class _Translator:
                     # C computes on small scalars as signed ints, which the product of two ushorts overflows.
                     return f"(({result})({'(uint)' * (of.kind == 'u')}{args[0]} {_SYMBOLS[name]} {args[1]}))"
                 return f"({args[0]} {_SYMBOLS[name]} {args[1]})"
-            case "mad" | "dot_pairs" | "permute" | "compress" | "count":
+            case "mad" | "dot_pairs" | "dot_quads" | "permute" | "compress" | "count":
                 raise AssertionError(f"{name} is not a single operation on each lane")
             case _:
                 assert_never(name)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -14,6 +14,9 @@ from tuner.backends.runtime.plan import Plan
 from tuner.errors import DeviceError
 
 Array: TypeAlias = NDArray[Any]
+DotProduct: TypeAlias = Literal["none", "pairs", "mixed_bytes", "alike_bytes"]
+"""The most that one instruction sums in a 32-bit lane: two products of int16, or four of bytes, whose signedness must
+differ or be alike."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Device:
     has_float64: bool = True
     groups: GroupLimits | None = None  # None where work is shared between threads, not work-groups
     vector_registers: int = 16
+    dot_product: DotProduct = "none"
 
     @property
     def is_host(self) -> bool:

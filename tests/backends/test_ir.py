@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -83,6 +84,11 @@ def operations(n):
     """For vectors of n bytes: an operation, its operands and its answer."""
     a, b = noise([n // 2], "int16", 1), noise([n // 2], "int16", 2)
     yield e.dot_pairs, [a, b], (a.astype("int32") * b).reshape(-1, 2).sum(1, dtype="int32")
+    for left, right in itertools.product("ui", repeat=2):
+        a, b, total = noise([n], f"{left}1", 1), noise([n], f"{right}1", 2), noise([n // 4], "int32")
+        a[:8], b[:4], b[4:8] = np.iinfo(a.dtype).max, np.iinfo(b.dtype).max, np.iinfo(b.dtype).min
+        sums = (a.astype("int32") * b).reshape(-1, 4).sum(1, dtype="int32")
+        yield e.dot_quads, [a.view(f"{left}4"), b.view(f"{right}4"), total], total + sums
     table, picks = noise([n], "uint8"), noise([n], "uint8", 3) % 16
     picks[::5] = 128
     yield e.permute, [table, picks], np.where(picks < 128, table[np.arange(n) // 16 * 16 + picks % 16], 0)

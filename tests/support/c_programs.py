@@ -9,6 +9,7 @@ import numpy as np
 from support import unavailable
 
 TOOLS = {"cpu": ("cc", []), "cpu:arm64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64"])}
+TOOLS["cpu:arm64-dotprod"] = TOOLS["cpu:arm64"]
 _START = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,7 +23,7 @@ int main(void) {{
 """
 
 
-def run_in_c(folder, library, calls, target="cpu", threads=3):
+def run_in_c(folder, library, calls, target="cpu", threads=3, emulated="max"):
     """Each call is a function and its lengths and arrays, which are changed in place. Returns the statuses."""
     compiler, emulator = TOOLS[target]
     for tool in (compiler, *emulator):
@@ -44,7 +45,7 @@ def run_in_c(folder, library, calls, target="cpu", threads=3):
     words = ["-Wall", "-Wextra", "-Werror", "-std=c99", "main.c", f"tuner_{library}.o", "-lm", "-pthread"]
     subprocess.run([compiler, *words, *["-static"] * bool(emulator)], cwd=folder, check=True)
     data = b"".join(array.tobytes() for array in given)
-    command = [*map(shutil.which, emulator), "./a.out"]
+    command = [*map(shutil.which, emulator), *["-cpu", emulated] * bool(emulator), "./a.out"]
     result = subprocess.run(command, cwd=folder, input=data, capture_output=True, check=True, env={}, timeout=120)
     for array, end in zip(given, np.cumsum([array.nbytes for array in given]), strict=True):
         array[...] = np.frombuffer(result.stdout[end - array.nbytes : end], array.dtype).reshape(array.shape)
