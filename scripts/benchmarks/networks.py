@@ -1,6 +1,7 @@
 """The networks of the benchmark, each with an input such as it would really get. Downloads are cached."""
 
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -33,6 +34,15 @@ def cached(name: str, write: Callable[[Path], object]) -> Path:
             write(staged / path.name)
             staged.rename(path.parent)
     return path
+
+
+@functools.cache
+def admit_torchvision() -> None:
+    """Defines the operators that PyPI's torchvision cannot load beside PyTorch's CPU build."""
+    import torch
+
+    for operator in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 
 def _normalised(image: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from networks import admit_torchvision
 from timing import log, race, table
 
 from tuner.compiled.explanation import format_seconds
@@ -69,8 +70,7 @@ def _first(result: Any) -> torch.Tensor:
 
 
 def measure(name: str, backends: list[str], rounds: int) -> dict[str, Any]:
-    for operator in ("nms", "qnms"):  # PyPI's torchvision cannot load its own beside PyTorch's CPU build
-        torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    admit_torchvision()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     warnings.filterwarnings("error", "tensor-tuner")  # a fallback
