@@ -13,9 +13,14 @@ from tuner.templates.compaction.as_length import AsLengthAlgorithm
 from tuner.templates.compaction.cpu import CpuCompaction
 from tuner.templates.compaction.gpu import GpuCompaction
 from tuner.templates.compaction.meaning import AsLength, Positions
+from tuner.templates.contraction.blocks.family import BlocksMatrixVector, CpuBlocks, GpuBlocks
+from tuner.templates.contraction.blocks.few_rows import FewRows
+from tuner.templates.contraction.blocks.meaning import BlockMatmul
 from tuner.templates.contraction.cpu import CpuContraction
 from tuner.templates.contraction.gpu.matrix_vector import MatrixVector
 from tuner.templates.contraction.gpu.tiles import GpuContraction
+from tuner.templates.contraction.integer.algorithms import CpuPairs, CpuQuads, GpuQuads, QuadsMatrixVector
+from tuner.templates.contraction.integer.winograd import IntegerWinograd
 from tuner.templates.contraction.meaning import Conv, Matmul
 from tuner.templates.contraction.winograd.cpu import CpuWinograd2, CpuWinograd4, CpuWinograd6
 from tuner.templates.contraction.winograd.gpu import GpuWinograd2, GpuWinograd4, GpuWinograd6
@@ -31,6 +36,7 @@ from tuner.templates.operators.custom import CustomElementwise, CustomTemplate
 from tuner.templates.operators.elementwise import Where
 from tuner.templates.operators.gates import GeluGate, SiluGate
 from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
+from tuner.templates.operators.quantisation import Centre, Dequantize, Quantize
 from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import Reshape, Slice, Transpose
@@ -107,10 +113,19 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (MatrixVector, [Matmul, Conv]),
     (AttentionGroups, [Attention]),
     (partial(RollingRows, fill=fill_kernel), [Resize]),
+    (CpuPairs, [Matmul, Conv]),
+    (CpuQuads, [Matmul, Conv]),
+    (GpuQuads, [Matmul, Conv]),
+    (QuadsMatrixVector, [Matmul, Conv]),
+    (IntegerWinograd, [Conv]),
+    (CpuBlocks, [BlockMatmul]),
+    (GpuBlocks, [BlockMatmul]),
+    (FewRows, [BlockMatmul]),
+    (BlocksMatrixVector, [BlockMatmul]),
 ]
 _INLINED = (
     *(Input, Concatenate, Gather, Iota, Length, Reshape, Slice, Transpose, Stencil),
-    *(Bitcast, Cast, GeluGate, SiluGate, Threefry, Ufunc, Where),
+    *(Bitcast, Cast, GeluGate, SiluGate, Threefry, Ufunc, Where, Centre, Dequantize, Quantize),
 )
 _OPERATORS = {op.__name__: op for op in (*_INLINED, *(anchor for _, anchors in ALGORITHMS for anchor in anchors))}
 

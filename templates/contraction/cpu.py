@@ -17,7 +17,7 @@ from operator import or_
 from typing import NamedTuple
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import minimum, zeros
+from tuner.backends.ir.expressions import minimum
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Var
 from tuner.backends.ir.sizes.functions import is_at_least
 from tuner.backends.ir.sizes.symbols import Size, least
@@ -144,7 +144,7 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
                 spans = [("tile", tiles), ("panel", panels)][::order]
                 number, panel = [loops.enter_context(k.loop(name, *span)) for name, span in spans][::order]
                 tile = _tile_at(k, knobs, block, number, panel)
-                sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes))
+                sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), product.step)
                 _accumulate(sums, knobs, left, scratch.panels, block, tile)
                 _finish(sums, knobs, scratch, block, tile)
         if knobs.stores == "block":
@@ -159,7 +159,7 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
         interleaved = product.left.stride(-1) == 1 or product.left.stride(-2) != 1
         lanes = min(lanes, power_below(knobs.least_depth)) if interleaved else lanes
         lines = least(product.window.results[0], ceil_div(tiles * knobs.rows - 1, line) + 1)
-        staging = Staging(k, product.window, zeros(self.element), lines, channels, interleaved, lanes)
+        staging = Staging(k, product.window, product.padding(self.element), lines, channels, interleaved, lanes)
         first, end = (block.group * product.depth + each for each in block.channels)
         part = (block.rows[0] // line, ceil_div(block.rows[1], line)), (first, end)
         with _unless_packed(k, knobs, block, packed_id, row_block, knobs.row_blocks):

@@ -13,11 +13,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.ir.expressions import zeros
+from tuner.backends.ir.grammar import Const, Expr, Index, Type
 from tuner.templates.contraction.meaning import Conv
 from tuner.templates.contraction.packing import Panels, packed_position, panel_width
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
+from tuner.templates.lowering.microkernel.sums import MultiplyAdd, multiply_add
 from tuner.templates.operators.window import Window, is_depthwise
 from tuner.templates.scheduling.loops import ceil_div
 from tuner.templates.scheduling.space import Knobs, Pick
@@ -34,6 +36,11 @@ class Product(NamedTuple):
     columns: Any
     packed: bool
     shares_right: bool = False  # every batch has the same right operand
+    fill: int = 0  # what the left operand's padding holds
+    step: MultiplyAdd = multiply_add
+
+    def padding(self, of: Type) -> Expr:
+        return Const(of, self.fill) if self.fill else zeros(of)
 
     @property
     def rows(self) -> Any:
@@ -109,7 +116,8 @@ class ContractionAlgorithm(AnchoredAlgorithm[Knobs]):
         batches = math.prod(x.shape[axis] for axis in left[0])
         operands = self.reader(0, left), self.reader(1, [range(4)] if packed else right)
         sizes = batches, groups, depth, columns
-        products = [Product(*operands, self.writer(result), window, *sizes, packed, isinstance(op, Conv))]
+        fill = op.fill if isinstance(op, Conv) else 0
+        products = [Product(*operands, self.writer(result), window, *sizes, packed, isinstance(op, Conv), fill)]
         if groups == 1 and not packed and window == Window.pointwise(window.pixels):
             operands = self.reader(1, [right[0], right[3], right[2]]), self.reader(0, [left[0], [], left[2], left[1]])
             transposed = self.writer([result[0], result[2], result[1]])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
 from tuner.templates.operators.tolerances import Summation, widened
 from tuner.templates.operators.window import Windowed
-from tuner.templates.operators.workload import Epilogue, Operator
+from tuner.templates.operators.workload import OPTIONAL, Epilogue, Operator
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Conv(Contraction, Windowed):
     """The second operand is (outputs, channels / groups, kernel axes)."""
 
     groups: int
+    fill: int = field(default=0, kw_only=True, metadata=OPTIONAL)  # of the padding: a quantised input's zero point
 
     def arguments(self) -> str:
         return super().arguments() + f" group={self.groups}" * (self.groups > 1)
@@ -68,7 +69,7 @@ class Conv(Contraction, Windowed):
     def _products(self, x: Array, w: Array) -> Array:
         groups, depth, window = self.groups, x.shape[1] // self.groups, self.window(x.shape)
         if len(x) * window.pixels <= len(w) and not self.skips_padding:  # the weights outweigh a copy of each window
-            windows = np.stack([seen for _, seen in self.seen(x, 0)], 2)
+            windows = np.stack([seen for _, seen in self.seen(x, self.fill)], 2)
             columns = windows.reshape(len(x), groups, depth * window.taps, window.pixels)
             total = w.reshape(groups, len(w) // groups, depth * window.taps) @ columns
             return np.asarray(total).reshape(len(x), len(w), *window.results)
@@ -78,4 +79,4 @@ class Conv(Contraction, Windowed):
             total = np.ascontiguousarray(by_tap[tap]) @ seen.reshape(len(x), groups, depth, window.pixels)
             return np.asarray(total).reshape(len(x), -1, *window.results)
 
-        return self.weighted(x, products)
+        return self.weighted(x, products, self.fill)

@@ -56,7 +56,11 @@ class AnchoredAlgorithm(Algorithm[Knobs]):
             slot = self.inputs[number]
             return Formula.of_buffer(Buffer(slot.name, type_of(slot.dtype)), slot.shape)
         dtype = self.workload.nodes[number].dtype
-        return inline(self.workload, number, self.strides).converted(dtype, self.node.op.working_dtype(dtype))
+        return inline(self.workload, number, self.strides).converted(dtype, self.read_as(dtype))
+
+    def read_as(self, dtype: str) -> str:
+        """The dtype in which the readers give an operand of this one."""
+        return self.node.op.working_dtype(dtype)
 
     def reader(self, operand: int, groups: Groups) -> Accessor:
         """An accessor for an operand, as type `element`. Packed weights keep their packing's axes and dtype."""

@@ -63,15 +63,18 @@ class Summation(NamedTuple):
     terms: int  # the number of terms in one result
     roundings: int  # the maximum number of roundings between a term and the result
     accumulator: str | None = None  # the dtype of the sums, if it is not the operands'
+    factors: Callable[[Sequence[Array]], Sequence[Array]] = list  # decodes operands that are not plain numbers
 
     def bounds(self, operands: Sequence[Array]) -> Bounds:
         """Worst-case bounds, which hold for any data."""
+        operands = self.factors(operands)
         dtype, size = self._dtype(operands), self._size(operands)
         bounds = around(self.total(*map(widened, operands)), size, self.roundings, dtype)
         return unbounded_where(may_overflow(size, dtype), bounds)
 
     def typical_bounds(self, operands: Sequence[Array]) -> Bounds:
         """Tighter bounds for terms with independent random signs, whose partial sums and errors are random walks."""
+        operands = self.factors(operands)
         dtype, size, wide = self._dtype(operands), self._size(operands), list(map(widened, operands))
         walk = _TYPICAL_MULTIPLE * np.sqrt(self.total(*(x * x for x in wide)) / self.roundings)
         underflows = size < math.sqrt(float(np.finfo(np.float64).tiny)) * 2**64  # the squares have lost their digits
@@ -80,6 +83,7 @@ class Summation(NamedTuple):
 
     def is_exact(self, operands: Sequence[Array]) -> bool:
         """Whether every product and every partial sum, in any order, is exact in the accumulator's dtype."""
+        operands = self.factors(operands)
         if not all(np.isfinite(x).all() for x in operands):
             return False
         limits, unit = np.finfo(self._dtype(operands)), math.prod(map(_common_unit, operands))

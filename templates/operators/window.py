@@ -96,11 +96,11 @@ class Windowed(Operator):
             steps = zip(tap, self.dilations, self.strides, results, strict=True)
             yield tap, padded[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps)]
 
-    def weighted(self, x: Array, products: Callable[[Shape, Array], Array]) -> Array:
+    def weighted(self, x: Array, products: Callable[[Shape, Array], Array], fill: int = 0) -> Array:
         """Sums `products(tap, input values of that tap)` over all taps."""
         everywhere = np.ones((1, 1, *x.shape[2:]), bool)
         terms = (
             np.where(inside, products(tap, seen), 0) if self.skips_padding else products(tap, seen)
-            for (tap, seen), (_, inside) in zip(self.seen(x, 0), self.seen(everywhere, False), strict=True)
+            for (tap, seen), (_, inside) in zip(self.seen(x, fill), self.seen(everywhere, False), strict=True)
         )
         return reduce(np.add, terms)

@@ -9,6 +9,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from tuner.backends.ir.sizes.functions import substituted
 from tuner.backends.ir.sizes.lengths import Lengths
 from tuner.backends.ir.sizes.symbols import Dim, Size, Symbolic, dims_of
@@ -43,6 +45,8 @@ class Operator:
     """An anchor has algorithms of its own. Other operators are inlined into its loads and stores."""
     epilogue: ClassVar[Epilogue] = Epilogue.NONE
     copies_bits: ClassVar[bool] = False
+    decodes: ClassVar[bool] = False
+    """Whether it widens its first operand's codes. Each reader does that anew, so that only the codes are stored."""
     finds_count: ClassVar[bool] = False
     """Whether one length of its result depends on the data."""
     is_control: ClassVar[bool] = False
@@ -86,6 +90,10 @@ class Operator:
     def index_limits(self, shapes: Sequence[Shape]) -> dict[int, int]:
         """Maps each operand that holds indices to the length of the axis that it indexes."""
         return {}
+
+    def random_weights(self, shape: Shape, rng: np.random.Generator) -> Array | None:
+        """For weights in a format that random bits do not fit."""
+        return None
 
     def row_axis(self, order: Sequence[int]) -> int:
         """For `Epilogue.WHOLE_ROWS`: the outermost axis of a row, when the axes are looped over in this order."""

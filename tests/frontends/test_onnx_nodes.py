@@ -14,11 +14,13 @@ from onnx.backend.test.runner import Runner
 import tuner
 from tuner import onnx_backend
 from tuner.frontends.onnx.operators import FUSED, OPERATORS, RANDOM, SEQUENCES
+from tuner.frontends.onnx.quantised import QUANTISED, RUNTIME_QUANTISED
+from tuner.frontends.onnx.tensors import NARROW_CODES
 from tuner.graph.spec import NUMBERS
 
 TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in NUMBERS}
 SHARDS = 16
-WHOLE = ("Resize", "Upsample", "Where", "NonZero")
+WHOLE = ("Resize", "Upsample", "Where", "NonZero", *QUANTISED)
 LEFT_OUT = re.compile(
     "test_training_dropout|test_bernoulli"  # these expect NumPy's random numbers
     "|test_scan_sum$"  # the Scan of opset 8
@@ -33,7 +35,8 @@ def applies(case):
     graph = case.model.graph
     types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
     types += [each.i for node in graph.node for each in node.attribute if each.name == "to"]
-    return TYPES.issuperset(types) and not LEFT_OUT.search(case.name) and onnx_backend.is_compatible(case.model)
+    known = TYPES.union(NARROW_CODES) if graph.node[0].op_type in QUANTISED else TYPES
+    return known.issuperset(types) and not LEFT_OUT.search(case.name) and onnx_backend.is_compatible(case.model)
 
 
 @pytest.fixture(scope="session")
@@ -107,7 +110,12 @@ def test_node_cases_with_open_lengths(cases, shard):
 @pytest.mark.slow
 def test_the_cases_cover_every_operator(cases, all_cases):
     covered = {node.op_type for case in chosen(cases, "opencl") for node in case.model.graph.node}
-    assert covered >= OPERATORS.keys() - {*SEQUENCES, *RANDOM, *FUSED}  # those have tests of their own
+    assert covered >= OPERATORS.keys() - {
+        *SEQUENCES,
+        *RANDOM,
+        *FUSED,
+        *RUNTIME_QUANTISED,
+    }  # those have tests of their own
     assert all(
         applies(case) for case in all_cases if [node.op_type in WHOLE for node in case.model.graph.node] == [True]
     )

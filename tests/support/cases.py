@@ -4,6 +4,7 @@ from functools import partial
 from typing import get_args
 
 import numpy as np
+from quantised import integer_layer, weight_only_layer
 
 import layers
 from support import DTYPES, any_bits, noise
@@ -235,4 +236,6 @@ DRAWS = {
     "positions": draw_positions,
     "move": draw_move,
     **{name: partial(layers.random_layer, getattr(layers, f"draw_{name}")) for name in layers.KINDS},
+    "integer": lambda seed: integer_layer(seed)[:2],
+    "weight_only": lambda seed: weight_only_layer(seed)[:2],
 }

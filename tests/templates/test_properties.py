@@ -31,6 +31,8 @@ COUNTS = {
     "conv": 30,
     "conv_3x3": 18,
     "separable": 8,
+    "integer": 18,
+    "weight_only": 11,
     "pool": 30,
     "reduction": 36,
 }

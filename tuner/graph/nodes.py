@@ -116,6 +116,8 @@ class Nodes(list[Node]):
 
     def _worth_folding(self, node: Node) -> bool:
         """Whether to evaluate a constant node now. A range or a broadcast is not folded, since it needs no memory."""
+        if node.op.decodes and _is_narrow_matrix(self[node.operands[0]]):
+            return False
         stored = max((self.constants[each].size for each in node.operands if each in self.constants), default=-1)
         room = stored if isinstance(node.op, View) else max(stored, _FOLDED_ELEMENTS)
         if not (self.folds and node.operands and math.prod(node.shape) <= room):
@@ -144,3 +146,8 @@ class Nodes(list[Node]):
             for spent in {operand for operand in self[each].operands if last_reader[operand] == each}:
                 del values[spent]
         return values[number]
+
+
+def _is_narrow_matrix(codes: Node) -> bool:
+    """Quantised weights stay narrow, where a quantised bias is folded."""
+    return np.dtype(codes.dtype).itemsize < 4 and sum(n != 1 for n in codes.shape) > 1

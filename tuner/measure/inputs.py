@@ -82,6 +82,9 @@ def random_inputs(workload: Workload, rng: np.random.Generator, constants: Mappi
         constants[n] if n in constants and n != signs else random_array(slot.shape, slot.dtype, rng, limits.get(n))
         for n, slot in enumerate(workload.inputs)
     ]
+    if (weights := workload.constant_weights) is not None and weights not in constants and workload.anchor:
+        drawn = workload.nodes[workload.anchor].op.random_weights(inputs[weights].shape, rng)
+        inputs[weights] = inputs[weights] if drawn is None else drawn
     # Scale sums to near 1, so that they do not saturate a following activation. Real weights are scaled already.
     if summation and signs is not None and (signs in constants or not constants):
         inputs[signs] = inputs[signs] * _sum_scale(summation.terms, 1)

@@ -11,6 +11,7 @@ from tuner.templates.evaluation import evaluate_node
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.custom import CustomElementwise
 from tuner.templates.operators.elementwise import Elementwise, Where
+from tuner.templates.operators.quantisation import Dequantize, Quantize
 from tuner.templates.operators.tolerances import Bounds, unbounded_where
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.workload import Node, Workload
@@ -99,6 +100,8 @@ def _not_monotonic(
     at_zero = [varies & (low <= 0) & (high >= 0) for (low, high), varies in zip(operands, varying, strict=True)]
     if isinstance(op, Where) or op == Cast("bool") or op.name == "logical_not":
         return at_zero[0] if dtype.kind != "b" else never
+    if isinstance(op, Quantize | Dequantize):
+        return varying[1]
     if isinstance(op, CustomElementwise):
         return reduce(np.logical_or, at_zero)
     if isinstance(op, Cast):

@@ -58,6 +58,7 @@ from tuner.ops.logic import (
 )
 from tuner.ops.ordering import argsort, non_max_suppression, searchsorted, sort, top_k, unique
 from tuner.ops.pooling import average_pool, max_pool
+from tuner.ops.quantising import dequantize, quantize
 from tuner.ops.random import random_normal, random_uniform
 from tuner.ops.rearranging import (
     diagonal,
@@ -145,6 +146,7 @@ __all__ = [
     "cosh",
     "cumprod",
     "cumsum",
+    "dequantize",
     "diagonal",
     "divide",
     "einsum",
@@ -200,6 +202,7 @@ __all__ = [
     "power",
     "prod",
     "put_along_axis",
+    "quantize",
     "random_normal",
     "random_uniform",
     "relu",

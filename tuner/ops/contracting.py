@@ -2,16 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tuner.backends.ir.sizes.symbols import Size, dims_of, greatest, is_nonnegative
-from tuner.errors import ArgumentError
+from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import products, views
-from tuner.graph.operations.arguments import fixed_lengths, whole_number, whole_numbers
+from tuner.graph.operations.arguments import fixed_lengths, require_numbers, whole_number, whole_numbers
+from tuner.graph.spec import as_dtype
 from tuner.graph.tensor import Tensor
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.joining import pad
@@ -26,13 +29,32 @@ _WEIGHTS = Fixed(("w", "bias"))
 _WIDE_DILATION = 4
 
 
-def matmul(x: Any, y: Any) -> Any:
+def matmul(x: Any, y: Any, *, dtype: DTypeLike | None = None) -> Any:
     """`x @ y`. Axes before the last two broadcast, and a vector is a row on the left and a column on the right.
+
+    `dtype` is that of the products, their sums and the result. 8-bit operands with int32 use dot product instructions.
 
     >>> matmul([[1, 2], [3, 4]], [[1, 0], [1, 1]]).tolist()
     [[3, 2], [7, 4]]
+    >>> matmul(np.uint8([[255, 255]]), np.int8([[127, -1], [127, 0]]), dtype="int32").tolist()
+    [[64770, -255]]
     """
-    return dispatch("matmul", products.matmul, {"x": as_operand(x, "x"), "y": as_operand(y, "y")})
+    operands = {"x": as_operand(x, "x"), "y": as_operand(y, "y")}
+    return dispatch("matmul", _matmul, operands, _accumulator(dtype, operands))
+
+
+def _accumulator(dtype: DTypeLike | None, operands: Mapping[str, Operand]) -> np.dtype[Any] | None:
+    if dtype is None:
+        return None
+    to = require_numbers(as_dtype(dtype), "the result")
+    for name, operand in operands.items():
+        if not np.can_cast(operand.dtype, to, "same_kind"):
+            raise ArgumentTypeError(f"{name} has dtype {operand.dtype}, which dtype {to} cannot hold; cast it first")
+    return to
+
+
+def _matmul(x: Tensor, y: Tensor, dtype: np.dtype[Any] | None) -> Tensor:
+    return products.matmul(x, y) if dtype is None else products.matmul(x.astype(dtype), y.astype(dtype))
 
 
 def conv(
@@ -46,10 +68,12 @@ def conv(
     group: int = 1,
     auto_pad: str = "NOTSET",
     kernel_shape: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Any:
     """ONNX's Conv. `x` is (batch, channels, spatial axes), and `w` is (outputs, channels / group, kernel axes).
 
-    `pads` has the start of each spatial axis, then each end. One number stands for all axes.
+    `pads` has the start of each spatial axis, then each end. One number stands for all axes. `dtype` is as in
+    `matmul`.
 
     >>> conv([[[1, 2, 3, 4]]], [[[1, 1]], [[1, -1]]], strides=2).tolist()
     [[[3, 7], [-1, -1]]]
@@ -61,9 +85,8 @@ def conv(
             f"x has {channels} channels and group is {group}, but w has shape {shape}; pass w as "
             "(outputs, channels / group, kernel axes), with outputs a multiple of group"
         )
-    return dispatch(
-        "conv", _conv, operands, Sliding.of(len(shape) - 2, strides, dilations, pads, auto_pad), group, fixed=_WEIGHTS
-    )
+    sliding = Sliding.of(len(shape) - 2, strides, dilations, pads, auto_pad)
+    return dispatch("conv", _conv, operands, sliding, group, _accumulator(dtype, operands), fixed=_WEIGHTS)
 
 
 def conv_transpose(
@@ -129,7 +152,9 @@ def _biased(y: Tensor, bias: list[Tensor], dtype: np.dtype[Any]) -> Tensor:
 
 
 def _conv(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
-    *bias, sliding, group = rest
+    *bias, sliding, group, dtype = rest
+    if dtype is not None:
+        x, w, *bias = (each.astype(dtype) for each in (x, w, *bias))
     x, w, accumulator = products.factors(_with_channels(x, w.shape[1] * group), w)
     kernel = w.shape[2:]
     op = Conv(kernel, sliding.strides, sliding.dilations, sliding.padding(x, kernel), accumulator.name, group)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.backends.ir.sizes.lengths import estimate
@@ -14,6 +14,7 @@ from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.bits import Threefry
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Iota, Length
+from tuner.templates.operators.quantisation import Quantize
 from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.views import Reshape, View
 from tuner.templates.operators.workload import Epilogue, Input
@@ -64,6 +65,7 @@ def fuse(nodes: Nodes, results: Sequence[int], moved: Collection[int], several_r
             for group, step in zip(groups, steps, strict=True)
             if group.anchor is not None and group.anchor != group.root and not can_fuse_epilogue(step.workload)
         }
+        misfits |= {number for group in groups for number in fusion.stray_codes(group)}
         if not misfits:
             return steps
         fusion.unfused |= misfits
@@ -99,13 +101,23 @@ class _Fusion:
                     uses[operand][group] |= paths if in_place else {(*path, (number, position)) for path in paths}
         return groups[::-1]
 
+    def stray_codes(self, group: _Group) -> Iterator[int]:
+        """Quantisations in the group that belong to another kernel's epilogue, which would then store wide values."""
+        for number in group.members.difference(group.results):
+            if isinstance(self.nodes[number].op, Quantize) and number in self.epilogues:
+                source = number
+                while not self.nodes[source].op.is_anchor:
+                    operands = self.nodes[source].operands
+                    source = next(filter(self.epilogues.__contains__, operands), operands[0])
+                yield from [number] * (source != group.anchor)
+
     def _groups_to_join(self, number: int, used: Mapping[_Group, set[Path]]) -> Mapping[_Group, set[Path]]:
         """The reading kernels that the node is fused into. If there are none, it gets a kernel of its own."""
         node = self.nodes[number]
         if number in self.unfused or not used:
             return {}
         is_large_mask = number in self.positional and estimate(math.prod(node.shape)) >= _LARGE_MASK
-        repeats = isinstance(node.op, View | Iota | Length) or is_widening(self.nodes, node) or is_large_mask
+        repeats = isinstance(node.op, View | Iota | Length) or self._widens(number) or is_large_mask
         if number not in self.results and (len(used) == 1 or repeats):
             return used if all(self._can_join(group, number, paths) for group, paths in used.items()) else {}
         first = min(used, key=lambda group: group.root)
@@ -144,6 +156,8 @@ class _Fusion:
             return group.anchor is None and can_fuse_epilogue(
                 step_of(nodes, group.results, {*group.members, number}, self.moved).workload
             )
+        if isinstance(node.op, Quantize) and group.anchor is not None and any(paths):
+            return False  # the anchor reads its codes many times
         if self._is_on_both_sides(group, paths) and (node.op.approximates(node.dtype) or is_transposing(nodes, number)):
             return False  # it would be computed twice, which costs more than storing it
         if number not in self.epilogues:
@@ -155,6 +169,9 @@ class _Fusion:
         # An epilogue stays with its layer if this kernel would recompute it for each element that it broadcasts to.
         is_smaller = estimate(math.prod(node.shape)) < estimate(math.prod(nodes[group.root].shape))
         return not (is_smaller and self.epilogues[number] is Epilogue.ANY_ORDER)
+
+    def _widens(self, number: int) -> bool:
+        return self.nodes[number].op.decodes or is_widening(self.nodes, self.nodes[number])
 
     def _is_on_both_sides(self, group: _Group, paths: set[Path]) -> bool:
         """Whether a reduction and its epilogue both read the node that these paths lead to."""
@@ -186,7 +203,7 @@ class _Fusion:
             node = nodes[number]
             if node.op.epilogue is not Epilogue.NONE:
                 found[number] = node.op.epilogue
-            elif isinstance(node.op, Elementwise) and not is_widening(nodes, node):
+            elif isinstance(node.op, Elementwise) and not self._widens(number):
                 for each in filter(found.__contains__, node.operands):
                     in_place = math.prod(nodes[each].shape) == math.prod(node.shape)
                     if in_place and self._has_elementwise_readers(each):

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from tuner.backends.ir.sizes.lengths import estimate
 from tuner.graph.nodes import Nodes
 from tuner.passes.steps import step_of
+from tuner.templates.contraction.blocks.meaning import BlockMatmul
 from tuner.templates.contraction.meaning import Conv, Matmul
 from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.affine import dense_strides
@@ -61,7 +62,7 @@ def _channel_axis(nodes: Nodes, number: int, channels: Mapping[int, int]) -> int
     source = next((operand for operand in sources if operand in channels), None)
     if source is None and isinstance(op, Windowed | Resize) and _is_from_tokens(nodes, operands[0]):
         return 1
-    if source is None or isinstance(op, Matmul):
+    if source is None or isinstance(op, Matmul | BlockMatmul):
         return None
     axis, before = channels[source], nodes[source].shape
     if isinstance(op, View):

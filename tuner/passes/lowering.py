@@ -14,6 +14,9 @@ from tuner.passes.casts import flood_fill
 from tuner.passes.fusion import fuse
 from tuner.passes.layouts import channels_last
 from tuner.passes.program import Flow, Program, Scope
+from tuner.passes.quantised.moves import moved_codes
+from tuner.passes.quantised.products import integer_product
+from tuner.passes.quantised.weights import narrow_weights
 from tuner.passes.rewrites.activations import activation
 from tuner.passes.rewrites.attention import attention
 from tuner.passes.rewrites.global_pools import global_pool
@@ -41,6 +44,7 @@ _RULES: dict[str, Rule] = {
     "siblings": siblings,
     "global_pools": global_pool,
 }
+_QUANTISED: Sequence[Sequence[Rule]] = ([moved_codes, integer_product], [narrow_weights])
 _OFF_BY_DEFAULT = {"small_separable"}
 
 
@@ -128,6 +132,8 @@ class _Lowering:
     def _fused(self, graph: Graph, results: list[int]) -> tuple[Nodes, list[int], Sequence[Step], list[int]]:
         """Runs the passes. Returns the new nodes, the results among them, their steps, and all that must be stored."""
         nodes, numbers, passes = graph.nodes, [*results, *_counting(graph.nodes, results)], self.passes
+        for rules in _QUANTISED:
+            nodes, numbers = rewrite(nodes, numbers, rules, self.device, self.typical[0].lengths)
         if passes.moves_casts:
             nodes, numbers = flood_fill(nodes, numbers)
         nodes, numbers = rewrite(nodes, numbers, passes.rules, self.device, self.typical[0].lengths)

@@ -8,7 +8,7 @@ from operator import and_
 from typing import Any
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import maximum, minimum, zeros
+from tuner.backends.ir.expressions import maximum, minimum
 from tuner.backends.ir.grammar import Expr, Index, Kernel
 from tuner.backends.ir.sizes.symbols import content
 from tuner.templates.contraction.family import Product
@@ -63,7 +63,7 @@ class Tiling:
             down, across = (x // first, number)[::order]
             place = map(k.let, (x % first, y % second)[::order])
             item = Item(tile, k.let(y % second * first + x % first, "member"), *place)
-            sums = Sums.zeroed(k, tile.rows, tile.vectors, self.parts.element.times(tile.lanes))
+            sums = Sums.zeroed(k, tile.rows, tile.vectors, self.parts.element.times(tile.lanes), product.step)
             corner = k.let(down * tile.height), k.let(across * tile.width)
             block = _Block(k, self.parts, item, sums, part, batch, group, *corner)
             if tile.slab:
@@ -119,7 +119,7 @@ class _Block:
         k, tile, product, depth = self.k, self.item.tile, self.product, self.product.depth
         pixels = [self._pixel(self.item.row(n)) for n in range(tile.rows)]
         starts = [product.start(k, self.group, self._column(self.item.vector(n))) for n in range(tile.vectors)]
-        (first, end), zero = self.parts.span(k, self.part, product.steps), zeros(self.parts.element)
+        (first, end), fill = self.parts.span(k, self.part, product.steps), product.padding(self.parts.element)
         with k.loop("tap", 0, product.window.taps) as tap, self._skipping(tap):
             taps = unflatten(k, tap, product.window.kernel)
             own = maximum(first - tap * depth, 0), minimum(end - tap * depth, depth)
@@ -128,7 +128,7 @@ class _Block:
                 columns = [product.read_right(k, self.batch, tap, step, start, tile.lanes) for start in starts]
                 places = ([*pixel, self.group * depth + step] for pixel in pixels)
                 self.sums.add_products(
-                    [read_tap(k, product.window, product.left, at, taps, zero) for at in places], columns
+                    [read_tap(k, product.window, product.left, at, taps, fill) for at in places], columns
                 )
 
     @cached_property
@@ -169,6 +169,9 @@ class _Block:
                 aligned = channel // lanes * lanes if along_depth else channel  # the same, but the accessor can tell
                 at = [batch, *seen, self.group * product.depth + aligned]
                 yield product.left.along(k, at, -1 if along_depth else -2, lanes)
+            if product.fill and is_inside is not None:
+                with k.otherwise():
+                    yield product.padding(self.parts.element.times(lanes))
 
         return read
 

@@ -172,7 +172,8 @@ class MatrixVector(ContractionAlgorithm[Knobs]):
     ) -> list[Expr]:
         """One work-item's share of each row's sum."""
         product, quad, start = self.product, self._quad, self.product.start(k, 0, column)
-        sums = Sums.zeroed(k, knobs.rows, 1, self.element.times(quad if self._along_depth else knobs.lanes))
+        lanes = quad if self._along_depth else knobs.lanes
+        sums = Sums.zeroed(k, knobs.rows, 1, self.element.times(lanes), product.step)
         with k.loop("step", (span[0] + member) * quad, span[1] * quad, knobs.team * quad, knobs.unroll) as step:
             lefts = [k.let(product.left.read(k, [batch, row, step], quad)) for row in rows]
             if self._along_depth:

@@ -1,5 +1,7 @@
 """Estimates whether a 3x3 layer is faster on a CPU by Winograd's transforms, and with which tile."""
 
+from collections.abc import Sequence
+
 from tuner.backends.runtime.device import Device
 from tuner.templates.scheduling.loops import ceil_div
 
@@ -12,7 +14,9 @@ _BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 6, 32
 _LEAST_GAIN = 1.15
 
 
-def best_tile(device: Device, batch: int, depth: int, columns: int, height: int, width: int) -> int | None:
+def best_tile(
+    device: Device, batch: int, depth: int, columns: int, height: int, width: int, tiles: Sequence[int] = _TILES
+) -> int | None:
     """None if a direct convolution is about as fast."""
     lanes = device.vector_bytes // 4
 
@@ -23,5 +27,5 @@ def best_tile(device: Device, batch: int, depth: int, columns: int, height: int,
 
     vectors = ceil_div(depth, lanes) + ceil_div(columns, lanes)
     costs: dict[int | None, float] = {None: cycles(9, batch * height * width, 0) / _LEAST_GAIN}
-    costs |= {n: cycles((n + 2) ** 2, batch * ceil_div(height, n) * ceil_div(width, n), vectors) for n in _TILES}
+    costs |= {n: cycles((n + 2) ** 2, batch * ceil_div(height, n) * ceil_div(width, n), vectors) for n in tiles}
     return min(costs, key=costs.__getitem__)

@@ -178,7 +178,7 @@ class CpuWinograd(WinogradAlgorithm[Knobs]):
                 is_inside = k.let((y >= 0) & (y < window.lengths[0]) & (low < high))
                 for span in ((0, select(is_inside, low, high)), (high, length)):
                     with k.loop("x", span[0] * staged.pitch, span[1] * staged.pitch, lanes) as x:
-                        own.store(0, x, zeros(self.element.times(lanes)))
+                        own.store(0, x, self.product.padding(self.element.times(lanes)))
                 with k.when(is_inside):
                     own.from_line(low).fill(
                         self.product.left, [strip.batch, y], Part(start + low, high - low), Part(first, chunk), -1
@@ -210,7 +210,7 @@ class CpuWinograd(WinogradAlgorithm[Knobs]):
                 k, self._column(k, knobs, panel, tile // knobs.rows * pitch // knobs.lanes % knobs.vectors), point + 1
             )
             lines = [k.let(minimum(tile + row, tiles - 1)) for row in range(knobs.rows)]
-            sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes))
+            sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), self.product.step)
             multiply(
                 sums,
                 lambda row, channel: pixels.load(point, lines[row], channel),
@@ -230,6 +230,7 @@ class CpuWinograd(WinogradAlgorithm[Knobs]):
             self.node.shape[2:],
         )
         pitch, half = self._longest_strip(knobs) * step, Staged.allocate(k, self.element, step, side * lanes, lanes)
+        is_float = self.element.kind == "f"
         results = EpilogueBuffer(k, self.product, self.element, step * pitch, knobs.width, lanes)
         columns = self._column(k, knobs, panel, 0), k.let(self._column(k, knobs, panel, knobs.vectors - 1) + lanes)
         with k.loop("tile", 0, strip.tiles) as tile, k.loop("vector", 0, knobs.vectors) as vector:
@@ -242,14 +243,16 @@ class CpuWinograd(WinogradAlgorithm[Knobs]):
                 row = self.transforms.of_sums(k, [half.load(y, n * lanes, lanes) for n in range(side)])
                 for n, value in enumerate(row):
                     results.keep(y * pitch + tile * step + n, column - columns[0], value)
-                k.assign(probe, probe + reduce(add, row))
-            with (
-                k.when(count((probe - probe).eq(0.0)) < lanes),
-                k.loop("y", 0, step) as y,
-                k.loop("x", tile * step, (tile + 1) * step) as x,
-            ):
-                pixel = [minimum(strip.top + y, height - 1), minimum(strip.left + x, width - 1)]
-                results.keep(y * pitch + x, column - columns[0], self.direct(k, strip.batch, pixel, column, lanes))
+                if is_float:
+                    k.assign(probe, probe + reduce(add, row))
+            if is_float:
+                with (
+                    k.when(count((probe - probe).eq(0.0)) < lanes),
+                    k.loop("y", 0, step) as y,
+                    k.loop("x", tile * step, (tile + 1) * step) as x,
+                ):
+                    pixel = [minimum(strip.top + y, height - 1), minimum(strip.left + x, width - 1)]
+                    results.keep(y * pitch + x, column - columns[0], self.direct(k, strip.batch, pixel, column, lanes))
         length, widest = (
             k.let(minimum(strip.tiles * step, width - strip.left)),
             min(lanes, power_below(self.typical(width))),

@@ -26,19 +26,24 @@ _LEAST_CHANNELS = 8
 
 class WinogradAlgorithm(ContractionAlgorithm[Knobs]):
     transforms: ClassVar[Transforms]
+    accumulator: ClassVar[str] = "float32"
 
     def applies(self) -> bool:
         op, weights = self.node.op, self.operands[1].shape
         if not isinstance(op, Conv) or self.workload.constant_weights is None or op.skips_padding:
             return False
         is_plain = (op.kernel, op.strides, op.dilations, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        return is_plain and op.accumulator == "float32" and min(weights[:2]) >= _LEAST_CHANNELS
+        return is_plain and op.accumulator == self.accumulator and min(weights[:2]) >= _LEAST_CHANNELS
 
-    def packing(self) -> TransformedPanels:
-        plain = Panels.of((*self.operands[1].shape[:2], self.transforms.side**2 + TAPS), 1, "float32")
+    @property
+    def packed_taps(self) -> int:
+        return self.transforms.side**2 + TAPS
+
+    def packing(self) -> Panels:
+        plain = Panels.of((*self.operands[1].shape[:2], self.packed_taps), 1, "float32")
         return TransformedPanels(plain.shape, plain.dtype, self.transforms)
 
-    def bounds(self, *operands: Array) -> Bounds:
+    def bounds(self, *operands: Array) -> Bounds | None:
         assert isinstance(self.node.op, Conv)
         return self.transforms.bounds(self.node.op, *operands)
 
@@ -54,7 +59,7 @@ class WinogradAlgorithm(ContractionAlgorithm[Knobs]):
     def weights_at(self, k: Builder, column: Expr, tap: Index) -> Expr:
         """Where the packed weights have the first channel of a point, or of a tap after the points."""
         depth, columns = self.product.depth, self.product.columns
-        start = packed_position(column, columns, (self.transforms.side**2 + TAPS) * depth)
+        start = packed_position(column, columns, self.packed_taps * depth)
         return k.let(start + tap * (depth * panel_width(columns)))
 
     def direct(self, k: Builder, batch: Index, pixel: Sequence[Index], column: Expr, lanes: int) -> Expr:

@@ -1,6 +1,6 @@
 """A tile of accumulators that stays in registers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +10,9 @@ from tuner.backends.ir.expressions import bitcast, mad, select, zeros
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Operand, Type, Var, unify
 from tuner.templates.lowering.folds import combined
 from tuner.templates.operators.elementwise import bits_of
+
+MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
+"""Takes an element of the left operand, a vector of the right one, and a total. Returns the new total."""
 
 
 def multiply_add(a: Expr, b: Operand, total: Operand) -> Expr:
@@ -24,12 +27,13 @@ def multiply_add(a: Expr, b: Operand, total: Operand) -> Expr:
 class Sums:
     k: Builder
     rows: tuple[tuple[Var, ...], ...]  # each has the same number of vectors
+    step: MultiplyAdd = multiply_add
 
     @classmethod
-    def zeroed(cls, k: Builder, rows: int, vectors: int, accumulator: Type) -> Self:
+    def zeroed(cls, k: Builder, rows: int, vectors: int, accumulator: Type, step: MultiplyAdd = multiply_add) -> Self:
         """`accumulator` is the type of one vector."""
         totals = tuple(tuple(k.variable(zeros(accumulator), "sum") for _ in range(vectors)) for _ in range(rows))
-        return cls(k, totals)
+        return cls(k, totals, step)
 
     def __iter__(self) -> Iterator[Var]:
         """Yields the accumulators in row-major order."""
@@ -43,7 +47,7 @@ class Sums:
         """Accumulates one outer product: a scalar for each row, times a vector for each column."""
         for row, scalar in zip(self.rows, left, strict=True):
             for total, vector in zip(row, right, strict=True):
-                self.k.assign(total, multiply_add(scalar, vector, total))
+                self.k.assign(total, self.step(scalar, vector, total))
 
     def store(self, buffer: Buffer, start: Index) -> None:
         for number, total in enumerate(self):

@@ -19,6 +19,7 @@ from tuner.frontends.onnx.control import CONTROL
 from tuner.frontends.onnx.fused import FUSED
 from tuner.frontends.onnx.indexing import INDEXING
 from tuner.frontends.onnx.layers import LAYERS
+from tuner.frontends.onnx.quantised import QUANTISED
 from tuner.frontends.onnx.random import RANDOM
 from tuner.frontends.onnx.reductions import REDUCTIONS
 from tuner.frontends.onnx.resizing import resize, upsample
@@ -97,6 +98,7 @@ OPERATORS: dict[str, Any] = {
     **SEQUENCES,
     **CONTROL,
     **FUSED,
+    **QUANTISED,
     "BitCast": _bitcast,
     "Einsum": lambda *arrays, equation: ops.einsum(equation, *arrays),
     "BitShift": lambda x, y, direction: {"LEFT": ops.left_shift, "RIGHT": ops.right_shift}[direction](x, y),

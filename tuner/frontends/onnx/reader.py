@@ -15,7 +15,7 @@ from tuner.frontends.onnx.external_data import load_external_data
 from tuner.frontends.onnx.nodes import LAST_OPSET, Inliner, Node, Value, everywhere, needed_for
 from tuner.frontends.onnx.operators import OPERATORS
 from tuner.frontends.onnx.random import Stream
-from tuner.frontends.onnx.tensors import Stored, dtype_of
+from tuner.frontends.onnx.tensors import Stored, stored_dtype
 from tuner.frontends.onnx.walk import Walk
 from tuner.graph.tensor import Tensor
 
@@ -98,4 +98,4 @@ def _declared(source: str, value: onnx.ValueInfoProto) -> Declared:
         kind = value.type.tensor_type
         lengths = (n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param for n in kind.shape.dim)
         shape = tuple(None if n in ("", "?", "-1", "None") else n for n in lengths)  # exporters' placeholders
-        return Declared(value.name, shape if kind.HasField("shape") else None, dtype_of(kind.elem_type))
+        return Declared(value.name, shape if kind.HasField("shape") else None, stored_dtype(kind.elem_type))

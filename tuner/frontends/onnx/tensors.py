@@ -13,6 +13,27 @@ from tuner.graph.spec import NUMBERS, check_size
 Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 _DTYPES: dict[int, np.dtype[Any]] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in NUMBERS}
+_NARROW = (
+    "INT4",
+    "UINT4",
+    "INT2",
+    "UINT2",
+    "FLOAT4E2M1",
+    "FLOAT8E4M3FN",
+    "FLOAT8E4M3FNUZ",
+    "FLOAT8E5M2",
+    "FLOAT8E5M2FNUZ",
+)
+NARROW_CODES: dict[int, np.dtype[Any]] = {
+    number: onnx.helper.tensor_dtype_to_np_dtype(number)
+    for name, number in onnx.TensorProto.DataType.items()
+    if name in _NARROW
+}
+"""The types that only QuantizeLinear writes and DequantizeLinear reads. An element takes a byte."""
+
+
+def stored_dtype(element_type: int) -> np.dtype[Any]:
+    return NARROW_CODES[element_type] if element_type in NARROW_CODES else dtype_of(element_type)
 
 
 def dtype_of(element_type: int) -> np.dtype[Any]:
@@ -25,7 +46,7 @@ def dtype_of(element_type: int) -> np.dtype[Any]:
 def array_of(tensor: Stored) -> Array:
     if isinstance(tensor, onnx.SparseTensorProto):
         return _dense(tensor)
-    dtype_of(tensor.data_type)
+    stored_dtype(tensor.data_type)
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ModelError(f"the data of {tensor.name!r} is in another file, and was not loaded; pass the model's path")
     return onnx.numpy_helper.to_array(tensor)

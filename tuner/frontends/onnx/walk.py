@@ -82,7 +82,7 @@ class Walk:
         keywords |= {name: self._closure(name, graph, values, stream) for name, graph in node.graphs.items()}
         outputs = max((count for count, value in enumerate(node.outputs, 1) if value), default=1)
         context = {"opset": node.opset, "outputs": outputs, "stream": stream}
-        keywords |= {name: each for name, each in context.items() if name in _parameters(convert)}
+        keywords |= {name: each for name, each in context.items() if name in _parameters(convert).keys() - keywords}
         with np.errstate(all="ignore"):
             results = convert(*inputs, **keywords)
         return list(results) if type(results) in (list, tuple) else [results]

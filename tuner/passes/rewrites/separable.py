@@ -37,6 +37,8 @@ def any_separable(context: Context, number: int) -> Replacement | None:
         return None
     if {dtype, nodes[x].dtype, nodes[weights].dtype} != {"float32"} or not _feeds_pointwise(context, number):
         return None
+    if nodes[x].op.decodes:  # a stencil reads stored floats, which would replace the codes
+        return None
     if x not in context.channels_last or not (nodes[x].op.is_anchor or isinstance(nodes[x].op, Elementwise)):
         return None
     by_tap = aligned_empty((math.prod(op.kernel), shape[1]), np.dtype(dtype))

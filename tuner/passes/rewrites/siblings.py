@@ -13,6 +13,7 @@ import numpy as np
 
 from tuner.graph.nodes import Nodes
 from tuner.passes.rewrites.rewriter import Context, Replacement
+from tuner.templates.contraction.blocks.meaning import BlockMatmul
 from tuner.templates.contraction.meaning import Matmul
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.views import Slice, View
@@ -41,7 +42,11 @@ def siblings(context: Context, number: int) -> Replacement | None:
 def _layer(context: Context, number: int) -> _Layer | None:
     """A product with weights of its own, and perhaps a bias. It has no other epilogue, which merging would lose."""
     nodes, (op, operands, shape, *_) = context.nodes, context.nodes[number]
-    if not isinstance(op, Matmul) or operands[1] not in nodes.constants or len(nodes[operands[1]].shape) != 2:
+    if (
+        not isinstance(op, Matmul | BlockMatmul)
+        or operands[1] not in nodes.constants
+        or len(nodes[operands[1]].shape) != 2
+    ):
         return None
     layer = _Layer(number, None, number)
     if (reader := context.only_reader(number)) is not None and nodes[reader].op == Ufunc("add"):

@@ -1,0 +1,1 @@
+"""Products of floats with weights that are quantised in blocks, and widened in registers."""

@@ -1,0 +1,1 @@
+"""Contractions of narrow integers, whose sums are exact in int32."""
