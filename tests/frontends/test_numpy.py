@@ -1,6 +1,7 @@
 """NumPy's calls on traced tensors give NumPy's results."""
 
 import math
+import numbers
 import threading
 
 import numpy as np
@@ -269,3 +270,19 @@ def test_other_threads_keep_numpys_constructors():
 
     assert len(lowered(program, [X]).steps) == 1
     assert (seen, np.zeros) == ([np.ndarray] * 2, zeros)
+
+
+def test_a_test_of_a_type_takes_the_branch_that_it_takes_untraced():
+    kinds = (np.ndarray, np.generic, np.float32, float, int, bool, numbers.Real, numbers.Integral, list)
+
+    def program(x, s, n, scalar, no_axes):
+        values = (x, x[0], x[0, 0], x.sum(), x.argmax(), s, s * 2, s > 0, np.sqrt(s), n, n / 2, scalar, no_axes)
+        values += (no_axes + 1, np.where(s > 0, s, 0), x[0, 0, ...])
+        return np.array([[np.isscalar(each), *(isinstance(each, kind) for kind in kinds)] for each in values])
+
+    assert_as_numpy(program, X, 2.0, 3, np.float64(1), np.array(1.0))
+
+
+def test_an_open_length_does_not_take_a_traced_integer_for_a_known_one():
+    program = tuner.compile(lambda x, n: x.shape[0] + n, Spec(("rows",), "float32"), 3)
+    assert program(V, 4) == 10

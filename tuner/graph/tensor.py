@@ -162,6 +162,15 @@ class Tensor(Value):
         self._steps: tuple[Step, ...] = ()  # from the storage's value to this one
         self.image: tuple[int, str] | None = None  # for an argument or a crop of one: its number and its Pillow mode
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """In a user's function, `isinstance` also sees the type that the value would have without tracing."""
+        if not calling_user():
+            return type(self)
+        if not self.is_scalar:
+            return np.ndarray
+        return type(self.dtype.type(0).item()) if self.was_number else self.dtype.type
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _OF_ARRAYS and "image" in vars(self):
             raise ArgumentTypeError(f"a traced tensor's .{name} cannot be assigned; use reshape, astype or x[...] =")

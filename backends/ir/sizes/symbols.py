@@ -50,8 +50,12 @@ def tracing_user(trace: UserTrace | None) -> Iterator[None]:
 
 def calling_user() -> UserTrace | None:
     """The trace, if the method that asks was called by the user's function itself, and not through an operator."""
-    trace = _user.get()
-    return trace if trace and not sys._getframe(2).f_globals.get("__name__", "").startswith("tuner.") else None
+    if not (trace := _user.get()):
+        return None
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    if caller == "abc":  # `isinstance` with an abstract class, which asks for its own caller
+        caller = sys._getframe(3).f_globals.get("__name__", "")
+    return None if caller.startswith("tuner.") else trace
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:

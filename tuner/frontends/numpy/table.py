@@ -74,6 +74,14 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
     return ops.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
+def _where(condition: Any, *sides: Any) -> Any:
+    if not sides:
+        return ops.nonzero(condition)
+    result = ops.where(condition, *sides)
+    result.is_scalar = False  # NumPy gives an array even of no axes
+    return result
+
+
 def _einsum(subscripts: Any, *operands: Any, **named: Any) -> Any:
     """Of one operand, NumPy gives a view unless it sums."""
     result, (read, arrow, kept) = tensor(ops.einsum(subscripts, *operands, **named)), str(subscripts).partition("->")
@@ -141,7 +149,7 @@ FUNCTIONS: dict[Any, Traced] = {
     np.flatnonzero: lambda a: ops.nonzero(a.ravel())[0],
     np.isclose: numerics.isclose,
     np.nan_to_num: numerics.nan_to_num,
-    np.where: lambda condition, *sides: ops.where(condition, *sides) if sides else ops.nonzero(condition),
+    np.where: _where,
     np.select: arrays.select,
     # New arrays:
     np.astype: lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
