@@ -202,6 +202,28 @@ def test_an_argument_that_cannot_be_written_is_refused_and_nothing_is_lost():
         tuner.compile(lambda x: operator.iadd(np.broadcast_to(x, (2, 4, 3)), 1), X)
 
 
+@pytest.mark.parametrize("held", [np.asarray, memoryview])
+def test_a_written_argument_that_overlaps_a_captured_array_is_refused(held):
+    grid = X.copy()
+    edge = held(grid[0])
+
+    @tuner.jit
+    def program(x):
+        x += 1
+        return x + np.asarray(edge) * 2
+
+    program(grid[1])
+    with pytest.raises(ValueError, match="writes to x, which overlaps the captured array edge"):
+        program(grid[0])
+    assert_same_bits(grid[:2], np.stack([X[0], X[1] + 1]))
+
+
+def test_a_written_argument_may_be_an_attribute_that_the_function_does_not_read():
+    state = types.SimpleNamespace(u=X.copy(), rate=2)
+    tuner.jit(lambda u: operator.imul(u, (lambda owner: owner.rate)(state)))(state.u)
+    assert_same_bits(state.u, X * 2)
+
+
 def test_tuning_and_profiling_write_nothing(db):
     tuner.tune(centre, x := X.copy(), X[1], db=db, trials=2)
     tuner.compile(centre, x, X[1]).profile(x, X[1])

@@ -42,6 +42,7 @@ from tuner.api.snapshots import (
     same_foreign_array,
     same_items,
     same_layout,
+    shares_memory,
 )
 from tuner.api.structures import holds_array
 from tuner.graph.tensor import Tensor
@@ -80,7 +81,11 @@ class Captures:
         search.call(function, arguments, named, Place(getattr(function, "__name__", "the function")))
         search.finish()
         self._attributes = search.attributes
+        self._arrays = [(array, place) for array, place in search.arrays if self._is_read(place)]
         self._keep(search.references, search.checks)
+
+    def _is_read(self, place: Place) -> bool:
+        return place.guessed <= self._attributes
 
     def _keep(self, references: list[tuple[Callable[[], Any], Any, Place]], checks: list[tuple[Check, Place]]) -> None:
         self._references, self._checks = references, checks
@@ -88,13 +93,9 @@ class Captures:
 
     def ignore_side_effects(self) -> None:
         """After tracing, stops watching the attributes that the function changes but never reads, such as a log."""
-
-        def is_read(place: Place) -> bool:
-            return place.guessed <= self._attributes
-
         self._keep(
-            [each for each in self._references if is_read(each[2]) or is_same(each[0](), each[1])],
-            [(check, place) for check, place in self._checks if is_read(place) or check()],
+            [each for each in self._references if self._is_read(each[2]) or is_same(each[0](), each[1])],
+            [(check, place) for check, place in self._checks if self._is_read(place) or check()],
         )
 
     def changed(self) -> str | None:
@@ -107,6 +108,10 @@ class Captures:
             if not check():
                 return place.path
         return None
+
+    def overlapping(self, array: Any) -> str | None:
+        """The path of a captured array that shares memory with this one, or None if none does."""
+        return next((place.path for held, place in self._arrays if shares_memory(held, array)), None)
 
 
 def _package(module: object) -> str:
@@ -128,6 +133,7 @@ class _Search:
     def __init__(self) -> None:
         self.references: list[tuple[Callable[[], Any], Any, Place]] = []  # a getter, and the value it returned
         self.checks: list[tuple[Check, Place]] = []
+        self.arrays: list[tuple[Any, Place]] = []  # those whose contents are watched
         self.attributes: set[object] = set()  # the names that some code reads
         self._seen: dict[object, object] = {}  # keeps the objects alive, so that their ids are not reused
         # Calls are followed first, so that a value counts as guessed only if no code names it.
@@ -347,6 +353,8 @@ class _Search:
             checks = [same_answer(partial(pickle.dumps, value))]
         elif holds_array(value):
             checks = [same_foreign_array(value)]
+        if checks and holds_array(value):
+            self.arrays.append((value, place))
         self.checks += [(check, place) for check in checks]
         return parts
 

@@ -17,6 +17,7 @@ from tuner.api.varying import Family, agree
 from tuner.backends.ir.sizes.symbols import dims_of
 from tuner.backends.runtime.memory import is_on_device
 from tuner.backends.runtime.plan import Shape
+from tuner.compiled.argument_writes import overlap_error
 from tuner.compiled.compiled import Compiled
 from tuner.database.caches import program_caches
 from tuner.errors import ArgumentError, ArgumentTypeError, not_one_of
@@ -129,6 +130,10 @@ def jit(function: Source = None, **options: Any) -> Any:
                     if (changed is not None or not family.opened) and next(warnings_due) == 0:
                         warnings.warn(_advice(function, changed, family.refusal), stacklevel=2)
             slot[0] = entry
+        if (program := entry.compiled._program).writes:
+            for position, _ in program.writes.places:
+                if path := entry.captures.overlapping(inputs[position]):
+                    raise overlap_error(program.names[position], f"the captured array {path}")
         if type(entry.layout) is np.ndarray:
             return entry.compiled(*inputs, out=out)
         results = iter(entry.compiled(*inputs, out=None if out is None else tuple(targets(out, entry.layout))))

@@ -90,6 +90,15 @@ def same_foreign_array(value: Any) -> Check:
     return lambda: (now := read())[0] == layout and before.startswith(now[1].data)
 
 
+def shares_memory(value: Any, array: Any) -> bool:
+    """Whether any library's array overlaps a NumPy array. Only host memory can."""
+    try:
+        held = as_array(value.detach() if hasattr(value, "detach") else value, "it")
+    except TunerError:
+        return False
+    return isinstance(array, np.ndarray) and np.shares_memory(held, array)
+
+
 def _state(value: Any) -> object:
     """A snapshot of a value that cannot be read as a numeric array, such as a table with a column of text."""
     if hasattr(value, "_version"):  # PyTorch counts the writes to a tensor, whatever its dtype and its device

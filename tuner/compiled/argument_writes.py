@@ -33,9 +33,7 @@ def call_and_write(
         others = [*zip(viewed, program.names, strict=True), *((x, "out") for x, _ in targets[len(places) :])]
         del others[position]
         if shared := next((name for x, name in others if memory.any_shared([viewed[position], x])), None):
-            raise ArgumentError(
-                f"the program writes to {program.names[position]}, which overlaps {shared}; pass a copy"
-            )
+            raise overlap_error(program.names[position], shared)
     results = list(compute(*arrays))
     for target, position in targets[len(places) :]:
         if (target.shape, target.dtype) != (results[position].shape, results[position].dtype):
@@ -47,6 +45,10 @@ def call_and_write(
         results[position] = arrays[argument]
     returned = outs or results[:count]
     return tuple(returned) if returns == "tuple" else returned[0] if returned else None
+
+
+def overlap_error(written: str, other: str) -> ArgumentError:
+    return ArgumentError(f"the program writes to {written}, which overlaps {other}; pass a copy")
 
 
 def _writeable(given: Any, array: Any, name: str) -> Any:
