@@ -89,7 +89,7 @@ def test_structures_go_in_and_out(target):
         given = Pair(X, np.int8([1, 2, 3])), [X[0], X.astype("int32")]
         result = jitted(*given, extra=OrderedDict(gain=gain))
         assert repr(result) == repr(program(*given, extra=OrderedDict(gain=gain)))
-    assert not np.shares_memory(*result["y"])
+    assert result["y"].left is result["y"].right
 
 
 def test_subclasses_keep_their_type_and_attributes():

@@ -182,6 +182,22 @@ def test_a_written_argument_that_is_returned_is_the_callers_array():
     assert_same_bits(out, np.sqrt(X))
 
 
+def test_an_array_that_is_returned_twice_is_one_array():
+    def program(x):
+        x += 1
+        y, total = x * 2, x.sum()
+        return x, x, y, y, y.copy(), total, total
+
+    jitted = tuner.jit(program)
+    results = jitted(x := X.copy())
+    assert [[each is other for other in results].index(True) for each in (x, *results)] == [0, 0, 0, 2, 2, 4, 5, 6]
+    assert jitted.compile(x)(x)[1] is x
+    out = tuple(map(np.zeros_like, results))
+    for given, returned, expected in zip(out, jitted(X.copy(), out=out), jitted(X.copy()), strict=True):
+        assert given is returned
+        assert_same_bits(given, expected)
+
+
 def test_a_written_device_array_stays_there(opencl):
     there = cla.to_device(cl.CommandQueue(cl.Context([choose_device(None)])), X)
     tuner.jit(centre, target=opencl)(there, X[0])

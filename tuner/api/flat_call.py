@@ -25,6 +25,7 @@ class FlatCall:
         self.input_names: list[str] = []
         self.calls_model = isinstance(function, ModelFunction)
         self.layout: Any = None  # set by tracing: the results' structure, with an empty array for each tensor
+        self.firsts: list[int] = []  # set by tracing: for each result, the first one that is the same array
         self._function, own = function, inspect.signature(function, follow_wrapped=False)
         try:
             bound = own.bind(*range(len(arguments)), **dict.fromkeys(named)).arguments
@@ -53,4 +54,13 @@ class FlatCall:
         self.layout = mapped(returned, lambda x: is_result(x) or not isinstance(x, _CONSTANTS), add, "the result")
         if not (results or any(tensor.storage.writes for tensor in tensors)):
             raise ArgumentTypeError(f"the function returned {returned!r:.60}; return a tensor, or several")
+        seen: dict[int, int] = {}
+        self.firsts = [
+            n if self.calls_model or _is_scalar(x) else seen.setdefault(id(x), n) for n, x in enumerate(results)
+        ]
         return results[0] if self.layout is _ARRAY else tuple(results)
+
+
+def _is_scalar(result: Any) -> bool:
+    """A scalar comes back as an array of no axes, which can be written to, so each needs its own."""
+    return result.is_scalar if isinstance(result, Tensor) else isinstance(result, np.generic)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class _Entry(NamedTuple):
     compiled: Compiled
     captures: Captures
     layout: Any  # the structure of the results
+    firsts: Sequence[int]  # see `FlatCall`
     others: object  # the arguments that are not inputs, kept alive so that their ids are not reused
 
 
@@ -136,7 +137,10 @@ def jit(function: Source = None, **options: Any) -> Any:
                     raise overlap_error(program.names[position], f"the captured array {path}")
         if type(entry.layout) is np.ndarray:
             return entry.compiled(*inputs, out=out)
-        results = iter(entry.compiled(*inputs, out=None if out is None else tuple(targets(out, entry.layout))))
+        if out is None:
+            results: Iterator[Any] = map(entry.compiled(*inputs).__getitem__, entry.firsts)
+        else:
+            results = iter(entry.compiled(*inputs, out=tuple(targets(out, entry.layout))))
         return mapped(entry.layout, is_result, lambda *_: next(results))
 
     def compiled_for(*arguments: Any, **named: Any) -> Compiled:
@@ -167,7 +171,7 @@ def _compile(
             inputs[position] = Spec(shape, as_any_array(inputs[position], "an input").dtype)
     compiled = compile(flat, *inputs, **options)
     captures.ignore_side_effects()
-    return _Entry(compiled, captures, flat.layout, others)
+    return _Entry(compiled, captures, flat.layout, flat.firsts, others)
 
 
 def _results(entry: _Entry, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:

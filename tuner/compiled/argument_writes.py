@@ -18,24 +18,25 @@ def call_and_write(
     """`compute` gives all the program's results. Nothing is written unless it succeeds."""
     assert program.writes
     places, count, returns, in_c_order = program.writes
+    written = dict(places)  # an argument that is returned twice has two places
     outs = [] if out is None else list(out) if isinstance(out, tuple | list) and returns == "tuple" else [out]
     if out is not None and len(outs) != count:
         raise ArgumentTypeError(f"out must hold {count} arrays, one for each result")
     if len(arrays) != len(program.arguments):
         compute(*arrays)  # which says so
     viewed = [x if is_on_device(x) else as_array(x, name) for x, name in zip(arrays, program.names, strict=True)]
-    targets = [(_writeable(arrays[n], viewed[n], program.names[n]), result) for n, result in places]
+    targets = [(_writeable(arrays[n], viewed[n], program.names[n]), result) for n, result in written.items()]
     targets += [(_writeable(x, x if is_on_device(x) else as_array(x, "out"), "out"), n) for n, x in enumerate(outs)]
     if strided := [program.names[n] for n in in_c_order if not viewed[n].flags.c_contiguous]:
         raise ArgumentError(f"the program reshapes {strided[0]} and writes to it; pass an array in C order")
     memory = backend.memory([*viewed, *outs], False)
-    for position, _ in places:
-        others = [*zip(viewed, program.names, strict=True), *((x, "out") for x, _ in targets[len(places) :])]
+    for position in written:
+        others = [*zip(viewed, program.names, strict=True), *((x, "out") for x, _ in targets[len(written) :])]
         del others[position]
         if shared := next((name for x, name in others if memory.any_shared([viewed[position], x])), None):
             raise overlap_error(program.names[position], shared)
     results = list(compute(*arrays))
-    for target, position in targets[len(places) :]:
+    for target, position in targets[len(written) :]:
         if (target.shape, target.dtype) != (results[position].shape, results[position].dtype):
             raise ArgumentError(f"out must have shape {results[position].shape} and dtype {results[position].dtype}")
     with memory:

@@ -94,7 +94,7 @@ def _results(graph: Tracer, returned: Any, arguments: Sequence[Tensor]) -> list[
     if written:
         count, returns = len(results), "tuple" if graph.returns_tuple else "array" if results else "nothing"
         results += [x for x in written.values() if all(x is not each for each in results)]
-        places = tuple((position, [each is x for each in results].index(True)) for position, x in written.items())
+        places = tuple((position, n) for position, x in written.items() for n, each in enumerate(results) if each is x)
         ordered = tuple(position for position, x in written.items() if x.storage.needs_c_order)
         graph.writes, graph.returns_tuple = ArgumentWrites(places, count, cast(Any, returns), ordered), True
     return results
