@@ -286,3 +286,13 @@ def test_a_test_of_a_type_takes_the_branch_that_it_takes_untraced():
 def test_an_open_length_does_not_take_a_traced_integer_for_a_known_one():
     program = tuner.compile(lambda x, n: x.shape[0] + n, Spec(("rows",), "float32"), 3)
     assert program(V, 4) == 10
+
+
+def test_small_integers_and_bools_promote_as_in_numpy():
+    def program(signed, unsigned, n):
+        mask = signed > 0
+        pairs = [(signed, unsigned), (unsigned, 300), (unsigned, n), (mask, 2), (unsigned, 1.5), (signed, True)]
+        floats = [ufunc(*pair) for ufunc in (np.hypot, np.copysign, np.heaviside) for pair in pairs]
+        return *floats, mask**2, mask**3, mask**2.0, mask[0] ** 2, np.power(mask, 2), 2**mask
+
+    assert_as_numpy(program, np.int8([3, -4, 0]), np.uint8([4, 200, 0]), 300)

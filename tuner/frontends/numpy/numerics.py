@@ -10,9 +10,10 @@ import numpy as np
 from tuner import ops
 from tuner.errors import ArgumentError
 from tuner.frontends.numpy.arrays import at_least, concatenate, moveaxis, tensor
-from tuner.graph.operations.arguments import as_axes, as_axis
-from tuner.graph.operations.arithmetic import promoted, ufunc
+from tuner.graph.operations.arguments import as_axes, as_axis, require_numbers
+from tuner.graph.operations.arithmetic import in_dtype, promoted, ufunc
 from tuner.graph.operations.reductions import computable
+from tuner.graph.spec import is_python_number
 from tuner.graph.tensor import Tensor, along
 from tuner.templates.operators.identities import neutral
 
@@ -23,11 +24,18 @@ def on_floats(formula: Callable[..., Any]) -> Callable[..., Tensor]:
     """A ufunc that takes its operands to a float dtype, as `np.sqrt` does. Halves are computed in float32."""
 
     def traced(*operands: Any) -> Tensor:
-        given = promoted(operands)
-        dtype = np.result_type(given[0].dtype, np.float16)
-        return tensor(formula(*(computable(x.astype(dtype)) for x in given))).astype(dtype)
+        like = np.sqrt if len(operands) == 1 else np.arctan2
+        dtype = like.resolve_dtypes((*map(promotes_as, operands), None))[-1]
+        return tensor(formula(*map(computable, in_dtype(operands, dtype)))).astype(dtype)
 
     return traced
+
+
+def promotes_as(x: Any) -> Any:
+    """What `resolve_dtypes` takes for an operand: its dtype, or the type of a Python int or float."""
+    if is_python_number(x) or x.was_number:
+        return {"i": int, "u": int, "f": float}.get(np.dtype(getattr(x, "dtype", type(x))).kind, np.dtype(bool))
+    return require_numbers(x.dtype, "an operand")
 
 
 def named(name: str) -> Callable[..., Tensor]:

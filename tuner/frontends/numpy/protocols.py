@@ -13,6 +13,7 @@ from tuner import ops
 from tuner.backends.ir.sizes.symbols import tracing_user
 from tuner.errors import ArgumentTypeError
 from tuner.frontends.numpy import assignment
+from tuner.frontends.numpy.numerics import promotes_as
 from tuner.frontends.numpy.table import FUNCTIONS, REDUCTIONS, UFUNCS
 from tuner.graph.operations import writes
 from tuner.graph.spec import is_python_number, nested
@@ -72,7 +73,7 @@ class Protocols:
             left, right = map(graph.tensor, operands)
             operands = [left[(..., *[None] * right.ndim)], right]
         if dtype is not None:
-            kinds = [type(x) if type(x) in (int, float) else np.result_type(getattr(x, "dtype", x)) for x in operands]
+            kinds = map(promotes_as, operands)
             signature = (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)
             wanted = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), signature=signature, casting=casting)
             operands = [graph.tensor(x).astype(each) for x, each in zip(operands, wanted, strict=False)]

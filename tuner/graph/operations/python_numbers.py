@@ -19,6 +19,8 @@ _LARGEST = 0.999 * 2.0**63
 def operate(name: str, *given: Any) -> Any:
     """Like `arithmetic.ufunc`, but with Python's rules if all operands were Python numbers, or the exponent was."""
     if not all(is_python_number(x) or x.was_number for x in given):
+        if name == "power" and type(given[1]) is int and given[1] == 2 and _is_array_of_bools(given[0]):
+            return cast(given[0], np.int8)  # NumPy's ** calls `square` here
         result = ufunc(name, *given)
         may_be_fraction = name == "power" and result.dtype.kind == "i" and getattr(given[1], "was_number", False)
         return _checked(result, ufunc("greater_equal", given[1], 0)) if may_be_fraction else result
@@ -44,6 +46,10 @@ def operate(name: str, *given: Any) -> Any:
         if condition is not True:
             result = _checked(result, first.literal(False) if condition is False else condition)
     return result
+
+
+def _is_array_of_bools(x: Any) -> bool:
+    return x.dtype == bool and not x.is_scalar
 
 
 def _is_whole(x: Any) -> bool:
