@@ -43,6 +43,10 @@ def direct_call(program: Program, part: Part, runner: Runner, backend: Backend, 
     return call_with_read
 
 
+def _in_order(outputs: Sequence[Any], order: Order) -> Any:
+    return outputs[0] if order is None else tuple(map(outputs.__getitem__, order))
+
+
 def _host_call(stage: Bound, order: Order) -> Direct:
     """On NumPy arrays, which `run` checks."""
     run, allocators = stage.executable.run, [allocator(slot.shape, slot.dtype) for slot in stage.outputs]
@@ -65,7 +69,7 @@ def _host_call(stage: Bound, order: Order) -> Direct:
         if not run(*arrays, *faults, *results):
             return None
         raise_fault(faults)
-        return results[0] if order is None else tuple(map(results.__getitem__, order))
+        return _in_order(results, order)
 
     return call
 
@@ -91,7 +95,7 @@ def _device_call(stage: Bound, order: Order) -> Direct:
             return None
         if results is None:
             return on_host(arrays, out) if all(type(x) is np.ndarray for x in arrays) else None
-        return results[0] if order is None else tuple(map(results.__getitem__, order))
+        return _in_order(results, order)
 
     return call
 
@@ -117,6 +121,6 @@ def _staged_call(runner: Runner, backend: Backend, given: Given, order: Order) -
                 results = runner(list(map(memory.fitted, arrays, slots)), {}, memory, given)
         else:
             return None
-        return results[0] if order is None else tuple(map(results.__getitem__, order))
+        return _in_order(results, order)
 
     return call
