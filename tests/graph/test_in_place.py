@@ -198,6 +198,14 @@ def test_an_array_that_is_returned_twice_is_one_array():
         assert_same_bits(given, expected)
 
 
+def test_a_wrong_out_is_refused_before_an_argument_is_written():
+    program = tuner.compile(lambda x: operator.iadd(x, 1) * 2, tuner.Spec((None, 3), "float32"))
+    for out, cause in [(X[:2].copy(), "out has shape"), (X.astype("float64"), "out has dtype"), ([], "out is a list")]:
+        with pytest.raises(tuner.TunerError, match=cause):
+            program(x := X.copy(), out=out)
+        assert_same_bits(x, X)
+
+
 def test_a_written_device_array_stays_there(opencl):
     there = cla.to_device(cl.CommandQueue(cl.Context([choose_device(None)])), X)
     tuner.jit(centre, target=opencl)(there, X[0])
