@@ -10,7 +10,7 @@ import numpy as np
 from tuner.api.fingerprint import fingerprint
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.grammar import Expr
-from tuner.backends.ir.sizes.symbols import tracing_user
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.device import Array, Device
 from tuner.errors import ArgumentTypeError
 from tuner.graph.operations.arguments import broadcast, require_numbers

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Dim, Symbolic, tracing_user
+from tuner.backends.ir.sizes.symbols import Dim, Symbolic
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.memory import is_on_device
 from tuner.compiled.arguments import checked_argument
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError, not_one_of

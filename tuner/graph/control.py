@@ -8,7 +8,8 @@ import numpy as np
 
 from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal, substituted
 from tuner.backends.ir.sizes.lengths import estimate
-from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, greatest, least, tracing_user
+from tuner.backends.ir.sizes.symbols import Dim, Size, dims_of, greatest, least
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.plan import Found, Repeat, Shape
 from tuner.errors import ArgumentError, ArgumentTypeError, TunerError, first_cause
 from tuner.graph.graph import Graph, Value

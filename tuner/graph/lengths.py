@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Size, dims_of, least, tracing_user
+from tuner.backends.ir.sizes.symbols import Size, dims_of, least
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentTypeError
 from tuner.graph import shape_arithmetic

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Symbolic, calling_user, dims_of, tracing_user
+from tuner.backends.ir.sizes.symbols import Symbolic, dims_of
+from tuner.backends.ir.sizes.user_code import calling_user, tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError

@@ -7,7 +7,8 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Dim, Symbolic, dims_of, tracing_user
+from tuner.backends.ir.sizes.symbols import Dim, Symbolic, dims_of
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.dims import Dims, with_dims
 from tuner.graph.graph import ArgumentWrites, Graph

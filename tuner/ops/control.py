@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuner.backends.ir.sizes.symbols import tracing_user
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentTypeError
 from tuner.graph import control
 from tuner.graph.tensor import Tensor

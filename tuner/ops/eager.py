@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Symbolic, tracing_user
+from tuner.backends.ir.sizes.symbols import Symbolic
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.device import Array
 from tuner.backends.targets import Target, backend_for, resolve
 from tuner.compiled.compiled import Compiled

@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from tuner.backends.ir.sizes.functions import upper_bound
-from tuner.backends.ir.sizes.symbols import Size, Symbolic, is_nonnegative, tracing_user
+from tuner.backends.ir.sizes.symbols import Size, Symbolic, is_nonnegative
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views

@@ -13,14 +13,12 @@ import ctypes
 import hashlib
 import math
 import operator
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Any, Literal, NoReturn, Protocol, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
+from tuner.backends.ir.sizes.user_code import calling_user, user_trace
 from tuner.errors import ArgumentError, ArgumentTypeError, OpenLengthError
 
 MAX_LENGTH = 1 << 40
@@ -28,39 +26,9 @@ Kind: TypeAlias = Literal["dim", "//", "min", "max", "==", "if", "broadcast", "f
 Monomial: TypeAlias = tuple["Atom", ...]
 
 
-class UserTrace(Protocol):
-    def tensor(self, value: object) -> Any: ...
-
-    def require(self, margin: Size, message: Callable[[], str]) -> None: ...
-
-
-_user: ContextVar[UserTrace | None] = ContextVar("user", default=None)
-"""Set while a user's function is traced."""
-
-
-@contextmanager
-def tracing_user(trace: UserTrace | None) -> Iterator[None]:
-    """Marks a block as a user's code, or with None as the compiler's own."""
-    outer = _user.set(trace)
-    try:
-        yield
-    finally:
-        _user.reset(outer)
-
-
-def calling_user() -> UserTrace | None:
-    """The trace, if the method that asks was called by the user's function itself, and not through an operator."""
-    if not (trace := _user.get()):
-        return None
-    caller = sys._getframe(2).f_globals.get("__name__", "")
-    if caller == "abc":  # `isinstance` with an abstract class, which asks for its own caller
-        caller = sys._getframe(3).f_globals.get("__name__", "")
-    return None if caller.startswith("tuner.") else trace
-
-
 def _on_tensor(name: str) -> Callable[..., Any]:
     def method(self: Symbolic, *others: object) -> Any:
-        return getattr(trace.tensor(self), name)(*others) if (trace := _user.get()) else NotImplemented
+        return getattr(trace.tensor(self), name)(*others) if (trace := user_trace()) else NotImplemented
 
     return method
 
@@ -111,7 +79,7 @@ def _multiply(a: Size, b: Size) -> Size:
 def _divide(a: Size, b: Size) -> Size:
     if not same(b, 0):
         return _quotient(a, b)
-    if _user.get():
+    if user_trace():
         raise ArgumentError(f"the length {a} is divided by 0")
     return 0
 
@@ -155,14 +123,14 @@ class Symbolic:
 
     def __hash__(self) -> int:
         # In a user's set or dict, a size would silently match no integer.
-        if _user.get() and calling_user():
+        if user_trace() and calling_user():
             self.refuse(f"the value of {self}")
         return self.key
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Symbolic) and self.key == other.key:
             return True
-        if _user.get() and isinstance(other, Integral | float | Symbolic):
+        if user_trace() and isinstance(other, Integral | float | Symbolic):
             gap = self - (int(other) if isinstance(other, float) else other)
             if decide(gap) is not False and decide(-gap) is not False:
                 self.refuse(f"whether {self} == {other}")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.backends.ir.sizes.symbols import Symbolic, tracing_user
+from tuner.backends.ir.sizes.symbols import Symbolic
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentError
 from tuner.graph.operations import views, writes
 from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes

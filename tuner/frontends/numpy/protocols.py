@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tuner import ops
-from tuner.backends.ir.sizes.symbols import tracing_user
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentTypeError
 from tuner.frontends.numpy import assignment
 from tuner.frontends.numpy.numerics import promotes_as

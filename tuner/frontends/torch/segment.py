@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from tuner.backends.ir.sizes.symbols import Dim, Size, tracing_user
+from tuner.backends.ir.sizes.symbols import Dim, Size
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.frontends.numpy.arrays import tensor
 from tuner.frontends.torch.layouts import Layout, dense_order, lengths_spec
 from tuner.frontends.torch.nodes import DTYPES, UnsupportedNodeError, converted, is_assertion, refusal

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tuner.backends.ir.sizes.functions import either, is_at_least, is_equal
-from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, greatest, least, same, tracing_user
+from tuner.backends.ir.sizes.symbols import MAX_LENGTH, Size, Symbolic, greatest, least, same
+from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, IndexRangeError, OpenLengthError
 from tuner.graph.graph import V, Value

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import calling_user
+from tuner.backends.ir.sizes.user_code import calling_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import V, Value
 from tuner.graph.operations import views
