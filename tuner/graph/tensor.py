@@ -14,6 +14,7 @@ from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Graph, Value
+from tuner.graph.ndarray.ufunc_hook import UfuncHook
 from tuner.graph.operations import arithmetic, gathers, products, python_numbers, reductions, views, writes
 from tuner.graph.operations.arguments import as_axes, require_one_of
 from tuner.graph.spec import NUMBERS, Spec, as_array, as_dtype, is_python_number, nested, number_as
@@ -40,7 +41,7 @@ class Tracer(Graph):
     def __init__(self, folds: bool = True, parent: Tracer | None = None, numpy: NumPy | None = None) -> None:
         super().__init__(folds, parent)
         self.numpy: NumPy | None = parent.numpy if parent else numpy
-        self.lost_writes: dict[int, object] = {}  # see `writes._written`
+        self.lost_writes: dict[int, object] = {}  # see `ufunc_hook._written`
         self.array_uses = 0  # how often a tensor was written to an array, or wanted as one and had no values
 
     @property
@@ -149,7 +150,7 @@ def _numpy(function: Any) -> Callable[..., Tensor]:
 
 class Tensor(Value):
     __array_priority__ = 1000  # so that another library's `array + tensor` comes here
-    __array_ufunc__ = writes.UfuncHook()
+    __array_ufunc__ = UfuncHook()
 
     if TYPE_CHECKING:
 

@@ -12,7 +12,7 @@ from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.dims import Dims, with_dims
 from tuner.graph.graph import ArgumentWrites, Graph
-from tuner.graph.operations.writes import LOST_WRITE
+from tuner.graph.ndarray.ufunc_hook import LOST_WRITE
 from tuner.graph.spec import NUMBERS, Spec, as_array, image_mode, is_python_number, spec_of
 from tuner.graph.tensor import Tensor, Tracer
 

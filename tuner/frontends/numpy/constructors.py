@@ -3,7 +3,6 @@
 A replacement acts only for that function's own code, in its thread. For anyone else it calls the original.
 """
 
-import dis
 import functools
 import math
 import sys
@@ -12,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from tuner import ops
 from tuner.backends.ir.sizes.symbols import Symbolic
 from tuner.frontends.numpy.arrays import filled, linspace
 from tuner.frontends.numpy.protocols import Protocols, UnsupportedError
+from tuner.graph.ndarray.call_site import CallSite
 from tuner.graph.spec import nested
 from tuner.graph.tensor import Tensor, Tracer
 from tuner.graph.tracing import tracing
@@ -101,14 +100,6 @@ _IF_TRACED: dict[tuple[Any, str], Callable[..., Any]] = {
 """These are replaced in a call that has a tensor or an open length among its arguments."""
 
 
-@functools.lru_cache(maxsize=64)
-def _calls(code: CodeType, name: str) -> set[int]:
-    """The offsets in the calls of an attribute. Compiled code has no frames, so its calls seem to be its caller's."""
-    starts = [(line, column) for line, _, column, _ in code.co_positions()]
-    own = {starts[each.offset // 2] for each in dis.get_instructions(code) if each.argval == name}
-    return {2 * n for n, start in enumerate(starts) if start in own}
-
-
 def _replacement(original: Any, traced: Callable[..., Any], is_always: bool) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(*given: Any, **named: Any) -> Any:
@@ -119,7 +110,7 @@ def _replacement(original: Any, traced: Callable[..., Any], is_always: bool) -> 
             return original(*given, **named)
         has_traced = bool(nested([*given, *named.values()], Tensor | Symbolic))
         is_users = not caller.f_code.co_filename.startswith(_LIBRARIES)
-        is_own_call = is_always and is_users and caller.f_lasti in _calls(caller.f_code, original.__name__)
+        is_own_call = is_always and is_users and CallSite.of(caller).calls(original.__name__)
         return (traced if has_traced or is_own_call else original)(*given, **named)
 
     return call

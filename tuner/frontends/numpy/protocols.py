@@ -1,10 +1,7 @@
 """`__array_ufunc__` and `__array_function__`: looks a call up in the table, and applies the keywords that all share."""
 
 import inspect
-import os
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,18 +12,16 @@ from tuner.errors import ArgumentTypeError
 from tuner.frontends.numpy import assignment
 from tuner.frontends.numpy.numerics import promotes_as
 from tuner.frontends.numpy.table import FUNCTIONS, REDUCTIONS, UFUNCS
+from tuner.graph.ndarray.call_site import CallSite
 from tuner.graph.operations import writes
 from tuner.graph.spec import is_python_number, nested
 from tuner.graph.tensor import Tensor, Tracer
 
-_NOT_USERS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
-
 
 class UnsupportedError(ArgumentTypeError):
     def __init__(self, call: str) -> None:
-        frames = [each for each in traceback.extract_stack() if not each.filename.startswith(_NOT_USERS)]
-        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        super().__init__(f"{call} cannot be traced{place}; write it with other functions, or call it outside")
+        place = CallSite.of_user()
+        super().__init__(f"{call} cannot be traced ({place}); write it with other functions, or call it outside")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArgumentTypeError, self.args
