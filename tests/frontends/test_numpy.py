@@ -225,7 +225,16 @@ def test_the_keywords_and_methods_of_ufuncs(program):
         (lambda x: np.nextafter(x, 1), "np.nextafter"),
         (lambda x: np.subtract.reduce(x), "np.subtract.reduce"),
         (lambda x: x * np.array_equal(x, x), "np.array_equal"),
-        (lambda x: np.take(x, [0], mode="wrap"), "np.take with these arguments .*mode.*"),
+        (lambda x: np.cov(x, fweights=[1] * 6), "np.cov with these arguments .*fweights.*"),
+        (lambda x: np.tri(3, like=x), "np.tri with like="),
+        (lambda x: np.float32(x.sum()), r"np.float32\(x.sum\(\)\)"),
+        (lambda x: np.sqrt([x, x]), r"np.sqrt\(\[x, x\]\)"),
+        (lambda x: np.array([1.0]).__setitem__(0, x[0, 0]), r"np.array\(\[1.0\]\).__setitem__.*"),
+        (lambda x: x.flat[0], "ndarray.flat"),
+        (lambda x: x.view("int32"), "ndarray.view from float32 to int32"),
+        (lambda x: x.ravel("K"), "ravel with order='K' over several axes"),
+        (lambda x: x.astype(x.dtype, "F", copy=False), "astype with order='F' and copy=False"),
+        (lambda x: round(x), "round of an array.*"),
     ],
 )
 def test_an_unsupported_call_is_named_with_its_line(program, call):
@@ -233,6 +242,50 @@ def test_an_unsupported_call_is_named_with_its_line(program, call):
         TypeError, match=rf"{call} cannot be traced \(.*test_numpy.py, line {program.__code__.co_firstlineno}\)"
     ):
         tuner.compile(program, X)
+
+
+def _through_views(x, s):
+    y, z = x / (x > 0), x.astype("float64", order="F")
+    assert np.nan_to_num(y, copy=False, posinf=7, neginf=-7) is y
+    y.view()[0] = y.conj().real[1]
+    z.T[0] = 3
+    return y, z
+
+
+def _like(x, s):
+    y = np.zeros((2, 3), like=x)
+    y[0] = np.array([1, 2, 3], like=x) * s
+    return y, np.arange(3, like=x), np.eye(2, like=x), np.full(2, s, like=x), np.asarray(x, like=x)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        _through_views,
+        _like,
+        lambda x, s: (np.max([x, -x], axis=0), np.sum([x[0, 0], s]), x.max(initial=9), np.max(x), *_like(x, s)),
+        lambda x, s: (np.linalg.norm([x[0, 0], s]), scipy.special.softmax(x, axis=1)),
+        lambda x, s: (x.imag, np.imag(x[0, 0]), x * s.imag, x * s.real, x[:1].ravel("K"), x[0, ::-1].flatten("A")),
+        lambda x, s: (round(s), round(s + 1), x * round(x.sum()), round(x[0, 0], 1), round(x.argmax())),
+        lambda x, s: (np.max(x[:0], 0, initial=2), x[:, :0].min(initial=s, keepdims=True)),
+        lambda x, s: (np.std(x, where=x > 0), x.var(1, ddof=1, keepdims=True, where=[True, False] * 3)),
+        lambda x, s: [x.take([-7, -1, 5, 30], axis, mode=mode) for mode in ("wrap", "clip") for axis in (None, 1)],
+    ],
+)
+def test_rarer_methods_and_keywords(program):
+    assert_as_numpy(program, X, 2.5)
+
+
+def test_an_extreme_with_an_initial_value_takes_an_open_axis_that_is_empty():
+    program = tuner.compile(lambda x: x.max(initial=-1), Spec(("n",), "float32"))
+    assert (program(V[:0]), program(V)) == (-1, V.max())
+
+
+def test_round_refuses_what_has_no_integer():
+    program = tuner.jit(lambda s: round(s))
+    assert program(-3.5) == -4
+    with pytest.raises(ValueError, match="no answer in int64"):
+        program(math.nan)
 
 
 def test_a_call_on_constants_is_left_to_numpy():
@@ -245,6 +298,7 @@ def _built_up(x, scale):
     out, weights = np.zeros((rows, columns + 1)), np.ones(3) / 3
     out[:, 1:] = x * math.sqrt(scale)
     out[0, 0] = x.max()
+    assert np.prod(x.shape) == x.size
     if weights[0] > 0:
         np.add(out[:, 0], np.arange(rows), out=out[:, 0])
     total = alias = np.zeros(2, np.float32)

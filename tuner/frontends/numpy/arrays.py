@@ -11,20 +11,23 @@ from tuner.backends.ir.sizes.symbols import Symbolic
 from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentError
 from tuner.graph.operations import views, writes
-from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes
+from tuner.graph.operations.arguments import as_axes, as_axis, as_sizes, require_one_of
 from tuner.graph.spec import as_dtype, is_python_number, nested, number_as
 from tuner.graph.tensor import Tensor, Tracer, along
 from tuner.graph.tracing import tracing
 from tuner.ops.counting import positions
+from tuner.ops.indexing import as_indices
+
+
+def current_graph() -> Tracer:
+    graph = tracing.get()
+    assert graph
+    return graph
 
 
 def tensor(value: Any) -> Tensor:
     """Any operand as a tensor of the graph that is being traced."""
-    if isinstance(value, Tensor):
-        return value
-    graph = tracing.get()
-    assert graph
-    return graph.tensor(value, "an operand")
+    return value if isinstance(value, Tensor) else current_graph().tensor(value, "an operand")
 
 
 def filled(graph: Tracer, shape: Any, value: Any, dtype: Any = None) -> Tensor:
@@ -161,6 +164,15 @@ def fill_diagonal(a: Any, val: Any) -> None:
     """A square of any rank, or a matrix."""
     steps = positions(nested([a, val], Tensor)[0].graph, ops.minimum(*a.shape[:2]))
     a[(steps,) * a.ndim] = val
+
+
+def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
+    require_one_of(mode, "mode", ("raise", "wrap", "clip"))
+    if mode != "raise":
+        a, indices = tensor(a), tensor(as_indices(indices)).astype(np.int64)
+        length = a.size if axis is None else a.shape[as_axis(axis, a.ndim)]
+        indices = indices % length if mode == "wrap" else ops.clip(indices, 0, length - 1)
+    return ops.take(a, indices, axis)
 
 
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:

@@ -17,11 +17,13 @@ import numpy as np
 
 from tuner import ops
 from tuner.backends.ir.sizes.symbols import Symbolic
-from tuner.frontends.numpy.arrays import filled, linspace
-from tuner.frontends.numpy.protocols import Protocols, UnsupportedError
+from tuner.frontends.numpy.arrays import linspace, tensor
+from tuner.frontends.numpy.creation import FROM_SHAPES, FROM_VALUES
+from tuner.frontends.numpy.protocols import Protocols
 from tuner.graph.ndarray.call_site import CallSite
+from tuner.graph.ndarray.refusals import UnsupportedError
 from tuner.graph.spec import nested
-from tuner.graph.tensor import Tensor, Tracer
+from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -29,68 +31,44 @@ _is_active = ContextVar("is_active", default=False)
 _lock, _depth, _originals = threading.Lock(), 0, list[tuple[Any, str, Any]]()
 
 
-def _graph() -> Tracer:
-    graph = tracing.get()
-    assert graph
-    return graph
+def _dispatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the first argument a tensor, which NumPy would hand the call to."""
+
+    def traced(*given: Any, **named: Any) -> Any:
+        return Protocols().function(function, (*map(tensor, given[:1]), *given[1:]), named)
+
+    return traced
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
-    return filled(_graph(), shape, fill_value, dtype).copy(order)
-
-
-def _of(value: int) -> Callable[..., Tensor]:
-    return lambda shape, dtype=None, order="C": _full(shape, value, np.dtype(dtype), order)
-
-
-def _traced_like(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *given, **named: Protocols().function(function, (_graph().tensor(x, "x"), *given), named)
-
-
-def _as_tensor(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    return lambda *given, **named: _graph().tensor(function(*given, **named))
-
-
-def _array(given: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K") -> Tensor:
-    x, is_given = _graph().tensor(given, "the array"), isinstance(given, Tensor)
-    if is_given and not (copy or x.is_scalar) and np.dtype(x.dtype if dtype is None else dtype) == x.dtype:
-        return x.ravel(order).reshape(x.shape, order=order) if order in ("C", "F") else x
-    result: Tensor = x.astype(x.dtype if dtype is None else dtype).copy(order)
-    result.is_scalar = False
-    return result
-
-
-def _as_array(given: Any, dtype: Any = None, order: str | None = None) -> Tensor:
-    return _array(given, dtype, copy=None, order=order or "K")
+def _of_a_list(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Open lengths alone are left to NumPy, so that `np.prod(x.shape)` stays a length."""
+    traced = _dispatched(function)
+    return lambda *given, **named: (traced if nested([*given, *named.values()], Tensor) else function)(*given, **named)
 
 
 def _of_a_float(function: Callable[..., Any]) -> Callable[..., Tensor]:
     def traced(x: Any, *others: Any) -> Tensor:
         if others:
             raise UnsupportedError(f"math.{function.__name__} with {1 + len(others)} arguments")
-        result: Tensor = function(_graph().tensor(x).astype(np.float64))
+        result: Tensor = function(tensor(x).astype(np.float64))
         result.was_number = True
         return result
 
     return traced
 
 
+_COPIES = ("zeros_like", "empty_like", "ones_like", "full_like", "copy")
+_OF_LISTS = ("all", "any", "argmax", "argmin", "max", "mean", "median", "min", "prod", "std", "sum", "var")
+"""NumPy does not look for a tensor inside a list, as in `np.max([x, y])`."""
+
 _ALWAYS: dict[tuple[Any, str], Callable[..., Any]] = {
-    (np, "zeros"): _of(0),
-    (np, "empty"): _of(0),
-    (np, "ones"): _of(1),
-    (np, "full"): _full,
-    **{(np, f"{kind}_like"): _traced_like(getattr(np, f"{kind}_like")) for kind in ("zeros", "empty", "ones", "full")},
-    (np, "copy"): _traced_like(np.copy),
-    (np, "eye"): _as_tensor(np.eye),
-    (np, "identity"): _as_tensor(np.identity),
+    **{(np, name): traced for name, traced in FROM_SHAPES.items()},
+    **{(np, name): _dispatched(getattr(np, name)) for name in _COPIES},
 }
 _IF_TRACED: dict[tuple[Any, str], Callable[..., Any]] = {
-    (np, "array"): _array,
-    (np, "asarray"): _as_array,
-    (np, "asanyarray"): _as_array,
-    (np, "ascontiguousarray"): lambda given, dtype=None: _as_array(given, dtype, "C"),
-    (np, "arange"): ops.arange,
+    **{(np, name): traced for name, traced in FROM_VALUES.items()},
+    **{(np, name): _of_a_list(getattr(np, name)) for name in _OF_LISTS},
+    (np.linalg, "norm"): _of_a_list(np.linalg.norm),
     (np, "linspace"): linspace,
     **{
         (math, name): _of_a_float(getattr(ops, name))
@@ -111,7 +89,10 @@ def _replacement(original: Any, traced: Callable[..., Any], is_always: bool) -> 
         has_traced = bool(nested([*given, *named.values()], Tensor | Symbolic))
         is_users = not caller.f_code.co_filename.startswith(_LIBRARIES)
         is_own_call = is_always and is_users and CallSite.of(caller).calls(original.__name__)
-        return (traced if has_traced or is_own_call else original)(*given, **named)
+        if not (has_traced or is_own_call):
+            return original(*given, **named)
+        named.pop("like", None)
+        return traced(*given, **named)
 
     return call
 

@@ -10,9 +10,10 @@ import numpy as np
 from tuner import ops
 from tuner.errors import ArgumentError
 from tuner.frontends.numpy.arrays import at_least, concatenate, moveaxis, tensor
+from tuner.graph.operations import views
 from tuner.graph.operations.arguments import as_axes, as_axis, require_numbers
 from tuner.graph.operations.arithmetic import in_dtype, promoted, ufunc
-from tuner.graph.operations.reductions import computable
+from tuner.graph.operations.reductions import computable, extreme
 from tuner.graph.spec import is_python_number
 from tuner.graph.tensor import Tensor, along
 from tuner.templates.operators.identities import neutral
@@ -94,7 +95,12 @@ def reduction(kind: str, has_dtype: bool) -> Callable[..., Any]:
     def traced(a: Any, axis: Any, dtype: Any, keepdims: bool, initial: Any, where: Any) -> Any:
         a = tensor(a)
         a = a if where is True else ops.where(where, a, np.array(neutral(kind, a.dtype), a.dtype))
-        result = total(a, axis, **({"dtype": dtype} if has_dtype else {}), keepdims=keepdims)
+        if has_dtype:
+            result = total(a, axis, dtype, keepdims)
+        elif initial is _NOTHING:
+            result = total(a, axis, keepdims)
+        else:
+            result = a.graph.apply(kind, _extreme_or_neutral, a, kind, axis, keepdims)
         return result if initial is _NOTHING else combine(result, tensor(initial).astype(result.dtype))
 
     def with_dtype(
@@ -116,6 +122,15 @@ def reduction(kind: str, has_dtype: bool) -> Callable[..., Any]:
     return with_dtype if has_dtype else without
 
 
+def _extreme_or_neutral(a: Tensor, kind: str, axis: Any, keepdims: bool) -> Tensor:
+    """Over no elements it is the dtype's lowest or highest, where `ops` gives an error."""
+    axes = tuple(range(a.ndim)) if axis is None else tuple(sorted(as_axes(axis, a.ndim)))
+    shape = tuple(1 if each in axes else n for each, n in enumerate(a.shape) if keepdims or each not in axes)
+    if any(a.shape[each] == 0 for each in axes):
+        return views.broadcast_to(a.literal(np.array(neutral(kind, a.dtype), a.dtype)), shape)
+    return views.reshape(extreme(a, kind, axes), shape)
+
+
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
@@ -124,6 +139,31 @@ def mean(
         return plain
     count = ops.sum(ops.broadcast_to(tensor(where), a.shape), axis, plain.dtype, keepdims)
     return ops.sum(ops.where(where, a, 0), axis, plain.dtype, keepdims) / count
+
+
+def deviation(kind: str) -> Callable[..., Any]:
+    """`std` or `var`, with `where`."""
+
+    def traced(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+    ) -> Any:
+        plain = getattr(ops, kind)(a := tensor(a), axis, dtype, ddof, keepdims)
+        if where is True:
+            return plain
+        a = a.astype(np.result_type(plain.dtype, np.float32))
+        squares = ops.where(where, (a - mean(a, axis, keepdims=True, where=where)) ** 2, 0)
+        count = ops.sum(ops.broadcast_to(tensor(where), a.shape), axis, a.dtype, keepdims)
+        variance = ops.sum(squares, axis, keepdims=keepdims) / ops.maximum(count - ddof, 0)
+        return (ops.sqrt(variance) if kind == "std" else variance).astype(plain.dtype)
+
+    return traced
 
 
 def nan_extreme(kind: str) -> Callable[..., Any]:
@@ -274,12 +314,17 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return close | ((a != a) & (b != b)) if equal_nan else close
 
 
-def nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Any:
-    if x.dtype.kind != "f":
-        return x.copy("K")
-    largest = float(np.finfo(x.dtype).max)
-    finite = ops.where(x == -math.inf, -largest if neginf is None else neginf, x)
-    return ops.where(x != x, nan, ops.where(x == math.inf, largest if posinf is None else posinf, finite))
+def nan_to_num(
+    x: Tensor, copy: bool | None = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    result = x.copy("K")
+    if x.dtype.kind == "f":
+        largest = float(np.finfo(x.dtype).max)
+        finite = ops.where(x == -math.inf, -largest if neginf is None else neginf, x)
+        result = ops.where(x != x, nan, ops.where(x == math.inf, largest if posinf is None else posinf, finite))
+    if copy or x.is_scalar:
+        return result
+    return x.overwrite(result.astype(x.dtype)) if x.dtype.kind == "f" else x
 
 
 def result_type(*arrays_and_dtypes: Sequence[Any]) -> np.dtype[Any]:

@@ -10,21 +10,13 @@ from tuner import ops
 from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.errors import ArgumentTypeError
 from tuner.frontends.numpy import assignment
+from tuner.frontends.numpy.creation import CONSTRUCTORS
 from tuner.frontends.numpy.numerics import promotes_as
 from tuner.frontends.numpy.table import FUNCTIONS, REDUCTIONS, UFUNCS
-from tuner.graph.ndarray.call_site import CallSite
+from tuner.graph.ndarray.refusals import UnsupportedError
 from tuner.graph.operations import writes
 from tuner.graph.spec import is_python_number, nested
 from tuner.graph.tensor import Tensor, Tracer
-
-
-class UnsupportedError(ArgumentTypeError):
-    def __init__(self, call: str) -> None:
-        place = CallSite.of_user()
-        super().__init__(f"{call} cannot be traced ({place}); write it with other functions, or call it outside")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArgumentTypeError, self.args
 
 
 class Protocols:
@@ -32,10 +24,14 @@ class Protocols:
 
     def function(self, function: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
         name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
-        graph = _graph_of(given, named)
-        if (traced := FUNCTIONS.get(function)) is None:
-            return _on_values(graph, name, lambda: function._implementation(*given, **named))
+        traced = FUNCTIONS.get(function) or CONSTRUCTORS.get(name.removeprefix("np."))
+        if traced is None and not hasattr(function, "_implementation"):  # another constructor, given like=
+            raise UnsupportedError(f"{name} with like=")
+        if traced is None:
+            return _on_values(_graph_of(given, named), name, lambda: function._implementation(*given, **named))
         named = {key: value for key, value in named.items() if value is not np._NoValue}
+        if named.get("device") in (None, "cpu"):  # NumPy has no other
+            named.pop("device", None)
         signature, out = inspect.signature(traced), named.pop("out", None)
         try:
             bound = signature.bind(*given, **named)

@@ -62,10 +62,6 @@ UFUNCS: dict[str, Traced] = {
 _sum, _max, _min = numerics.reduction("sum", True), numerics.reduction("max", False), numerics.reduction("min", False)
 
 
-def _deviation(function: Traced) -> Traced:
-    return lambda a, axis=None, dtype=None, out=None, ddof=0, keepdims=False: function(a, axis, dtype, ddof, keepdims)
-
-
 def _over_axes(function: Traced) -> Traced:
     return lambda a, axis=None, out=None, keepdims=False: function(a, axis, keepdims)
 
@@ -104,15 +100,15 @@ FUNCTIONS: dict[Any, Traced] = {
     np.cumsum: lambda a, axis=None, dtype=None, out=None: ops.cumsum(a, axis, dtype),
     **dict.fromkeys((np.round, np.around), lambda a, decimals=0, out=None: ops.round(a, decimals)),
     np.stack: lambda arrays, axis=0, out=None: ops.stack(list(arrays), axis),
-    np.take: lambda a, indices, axis=None, out=None: ops.take(a, indices, axis),
+    np.take: arrays.take,
     # Reductions:
     np.sum: _sum,
     np.prod: numerics.reduction("prod", True),
     **dict.fromkeys((np.max, np.amax), _max),
     **dict.fromkeys((np.min, np.amin), _min),
     np.mean: numerics.mean,
-    np.std: _deviation(ops.std),
-    np.var: _deviation(ops.var),
+    np.std: numerics.deviation("std"),
+    np.var: numerics.deviation("var"),
     np.average: numerics.average,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: ops.sum(a != 0, axis, keepdims=keepdims),
     np.median: numerics.median,

@@ -7,11 +7,12 @@ array, to which no tensor can be assigned. A function that tries is traced again
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuner.errors import OpenLengthError, first_cause
+from tuner.errors import OpenLengthError, TunerError, first_cause
 from tuner.frontends.numpy.constructors import traced_constructors
-from tuner.frontends.numpy.protocols import Protocols, UnsupportedError
+from tuner.frontends.numpy.protocols import Protocols
 from tuner.graph.dims import Dims
 from tuner.graph.graph import Graph
+from tuner.graph.ndarray.refusals import NoValuesError, UnsupportedError
 from tuner.graph.tensor import Tracer
 from tuner.graph.tracing import trace
 
@@ -25,5 +26,11 @@ def trace_numpy(function: Callable[..., Any], inputs: Sequence[Any], names: Sequ
             graph.array_uses or isinstance(first_cause(error), OpenLengthError)
         ):
             raise
-    with traced_constructors():
-        return trace(function, inputs, names, dims=dims, graph=Tracer(numpy=Protocols()))
+    try:
+        with traced_constructors():
+            return trace(function, inputs, names, dims=dims, graph=Tracer(numpy=Protocols()))
+    except Exception as error:
+        cause = first_cause(error)
+        if isinstance(cause, NoValuesError) and (cause is error or not isinstance(error, TunerError)):
+            raise cause.located().with_traceback(error.__traceback__) from None
+        raise

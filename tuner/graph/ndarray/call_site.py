@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import linecache
 import os
 import sys
 from pathlib import Path
@@ -37,6 +38,13 @@ class CallSite(NamedTuple):
     @property
     def _span(self) -> dis.Positions:
         return _span(next(each for each in reversed(_instructions(self.code)) if each.offset <= self.offset))
+
+    @property
+    def source(self) -> str:
+        """The first line of its expression, or "" if there is no file to read."""
+        line, last, start, stop = self._span
+        text = linecache.getline(self.code.co_filename, line or 0).encode()  # the columns count bytes
+        return text[start : stop if line == last else None].decode(errors="replace").strip()
 
     def calls(self, attribute: str) -> bool:
         """Whether its expression starts by loading this attribute, as `np.zeros(n)` does."""

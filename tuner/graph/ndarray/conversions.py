@@ -9,6 +9,7 @@ import numpy as np
 from tuner.backends.ir.sizes.user_code import calling_user
 from tuner.backends.runtime.device import Array
 from tuner.errors import ArgumentTypeError
+from tuner.graph.ndarray.refusals import NoValuesError
 from tuner.graph.ndarray.stored import Stored
 from tuner.graph.spec import NUMBERS
 
@@ -28,11 +29,7 @@ class Conversions(Stored):
         needed = graph.arguments_of(own)
         if needed is None or self.dtype not in NUMBERS or not graph.examples.keys() >= needed:
             self.graph.root.array_uses += 1
-            raise ArgumentTypeError(
-                "a traced tensor has no values yet, so it cannot become an array or a Python number. Use "
-                "np.take(array, x) for array[x], np.zeros_like(x) for an array to assign to, and tuner.jit(model) to "
-                "call a model"
-            )
+            raise NoValuesError
         graph.pinned |= {number: graph.examples[number].copy() for number in sorted(needed - graph.pinned.keys())}
         return np.array(graph.nodes.value(own, graph.pinned), dtype)
 

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tuner.backends.ir.sizes.symbols import Symbolic
+from tuner.backends.ir.sizes.symbols import Symbolic, same
 from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentTypeError
+from tuner.graph.ndarray.refusals import UnsupportedError
 from tuner.graph.ndarray.stored import Stored
 from tuner.graph.operations import gathers, views, writes
 from tuner.graph.operations.arguments import as_axes, require_one_of
@@ -40,6 +41,10 @@ class Indexing(Stored):
         return self._reshaped(lengths, order, False)
 
     def ravel(self, order: str = "C") -> Self:
+        if order in ("A", "K"):  # the order in memory, which only a call knows
+            if sum(not same(n, 1) for n in self.shape) > 1:
+                raise UnsupportedError(f"ravel with order={order!r} over several axes", "pass 'C' or 'F'")
+            order = "C"
         return self._reshaped((-1,), order, True)
 
     def _reshaped(self, shape: Shape, order: str, needs_contiguous: bool) -> Self:

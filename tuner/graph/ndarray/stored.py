@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast, overload
 import numpy as np
 
 from tuner.backends.ir.sizes.user_code import tracing_user
-from tuner.errors import ArgumentError
+from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Graph, Value
+from tuner.graph.ndarray.refusals import UnsupportedError
 from tuner.graph.operations import arithmetic
 from tuner.graph.operations.arguments import require_one_of
 from tuner.graph.spec import NUMBERS, as_dtype
@@ -100,12 +101,22 @@ class Stored(Value):
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Self:
         """The same as `ops.cast`."""
         to = as_dtype(dtype)
-        if to == self.dtype and to in NUMBERS:
-            return +self if copy else self
-        return self._apply("cast", arithmetic.cast, self, to)
+        if casting != "unsafe" and not np.can_cast(self.dtype, to, casting):
+            raise ArgumentTypeError(f"astype cannot cast {self.dtype} to {to} under the rule {casting!r}")
+        if to != self.dtype or to not in NUMBERS:
+            result = self._apply("cast", arithmetic.cast, self, to)
+        elif copy:
+            result = +self
+        elif order == "K":
+            return self
+        else:  # whether NumPy copies depends on the strides
+            raise UnsupportedError(f"astype with order={order!r} and copy=False", "use np.asarray(x, order=...)")
+        return result if order == "K" else result.copy(order)
 
 
 T = TypeVar("T", bound=Stored)

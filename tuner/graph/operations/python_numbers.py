@@ -48,6 +48,14 @@ def operate(name: str, *given: Any) -> Any:
     return result
 
 
+def rounded(x: Any) -> Any:
+    """Python's `round`, which gives an int."""
+    if x.dtype.kind != "f" and x.dtype != np.uint64:
+        return _as(+x, np.int64)
+    whole = ufunc("rint", x) if x.dtype.kind == "f" else x
+    return _checked(_as(whole, np.int64), ufunc("less", ufunc("absolute", cast(whole, np.float64)), 2.0**63))
+
+
 def _is_array_of_bools(x: Any) -> bool:
     return x.dtype == bool and not x.is_scalar
 
