@@ -4,6 +4,7 @@ import gc
 import pickle
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -189,6 +190,83 @@ def test_compile_keeps_a_modules_structure_and_refuses_what_was_not_exported(tmp
             call()
 
 
+class Settable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scale, self.t, self.table = nn.ReLU(), 2.0, torch.ones(10), np.ones(10, np.float32)
+        self.config = SimpleNamespace(shifts=[1])
+        self.register_buffer("b", torch.ones(10), persistent=False)
+
+    def forward(self, x):
+        y = self.layer(x) * self.scale + self.t + torch.tensor(self.table) + self.b * len(self.b)
+        return y + sum(self.config.shifts) + self.training
+
+
+def test_a_changed_layer_or_attribute_is_seen_by_the_next_call(built):
+    compiled = tuner.compile(net := Settable(), X)
+    changes = [
+        lambda: setattr(net, "layer", nn.Tanh()),
+        lambda: setattr(net, "scale", 3.0),
+        lambda: (net.t.add_(1), net.b.add_(1)),
+        lambda: setattr(net.b, "data", torch.ones(1)),
+        lambda: net.table.fill(4),
+        lambda: net.config.shifts.append(5),
+        lambda: net.layer.register_forward_hook(lambda _, given, y: -y),
+        net.eval,
+    ]
+    for change in (*changes, lambda: setattr(net, "scale", float("3"))):
+        change()
+        assert_close(compiled(X), net(X))
+    assert len(built) == 1 + len(changes)
+
+
+class Assigning(nn.Module):
+    def __init__(self, name, value):
+        super().__init__()
+        self.name, self.value, self.t, self.calls, self.options = name, value, torch.ones(1), 0, {}
+
+    def forward(self, x):
+        setattr(self, self.name, self.value(self))
+        return x * self.t + self.calls
+
+
+def test_compiling_leaves_the_module_as_it_was():
+    before = dict(vars(net := Assigning("added", lambda net: net.options.update(a=net.t * 2))))
+    with pytest.raises(tuner.TunerError, match="changes self"):
+        tuner.compile(net, X)
+    assert list(map(id, vars(net).values())) == list(map(id, before.values()))
+    assert not net.options
+
+
+class Sharing(nn.Module):
+    def forward(self, x):
+        y = x.transpose(0, 1) * 2
+        return y, y, y.transpose(0, 1).view(-1)[x.shape[0] :], x, x.chunk(2, 1)[1]
+
+
+def test_results_share_memory_where_the_modules_do():
+    compiled = tuner.compile(Sharing(), tuner.Spec(("n", 4), "float32"))
+    found, expected = (way(torch.arange(12.0).view(3, 4)) for way in (compiled, Sharing()))
+    assert_close(tuple(map(torch.from_numpy, compiled(found[3].numpy()))), expected)
+    for result in (*found, *expected):
+        result += 1
+    assert_close(found, expected)
+
+
+class Keywords(nn.Module):
+    def forward(self, x, bias=None, pair=None):
+        return x + pair["a"] - pair["b"]
+
+
+def test_arguments_are_matched_by_name():
+    pair = {"a": X * 2, "b": X * 5}
+    exported = torch.export.export(Keywords(), (X,), {"pair": pair})
+    for compiled in (tuner.compile(Keywords(), X, None, pair), tuner.compile(exported)):
+        assert_close(compiled(pair=dict(reversed(pair.items())), x=X), X * -2)
+        with pytest.raises(TypeError, match=r"y was given, but the module was compiled for \(x, "):
+            compiled(X, pair=pair, y=X)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -197,6 +275,8 @@ def test_compile_keeps_a_modules_structure_and_refuses_what_was_not_exported(tmp
             "aten.adaptive_max_pool2d.* is not supported",
         ),
         (lambda: tuner.compile(network().train(), X), "call .eval"),
+        (lambda: tuner.compile(Assigning("t", lambda net: net.t + 1), X), "changes self.t when"),
+        (lambda: tuner.compile(Assigning("calls", lambda net: net.calls + 1), X), "changes self.calls when"),
         (lambda: tuner.compile(network()), "give an example"),
         (lambda: tuner.compile(network(), X[:, :2]), "torch.export cannot export"),
         (lambda: tuner.compile(network(), X)(X.transpose(2, 3)), "pass shape"),

@@ -2,8 +2,12 @@
 
 import operator
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 
 def _chain(node: Node) -> list[Node]:
@@ -22,9 +26,21 @@ def retaken(user: Node, node: Node) -> list[Node]:
     return list(copies.values())
 
 
-def shared_views(output: Node) -> list[Node]:
-    """Retakes the outputs that share a base. PyTorch itself restores the views of inputs."""
+def _shared(output: Node, with_inputs: bool) -> list[Node]:
+    """The outputs that share a base, and those whose base is an input if `with_inputs`."""
     bases = {node: _chain(node)[-1] for node in output.all_input_nodes}
     counts = Counter(bases.values())
-    shared = [node for node, base in bases.items() if counts[base] > 1 and base.op != "placeholder"]
-    return [view for node in shared for view in retaken(output, node)]
+    return [node for node, base in bases.items() if (with_inputs if base.op == "placeholder" else counts[base] > 1)]
+
+
+def shared_views(output: Node, with_inputs: bool = False) -> list[Node]:
+    """Retakes the outputs that share memory. Under `torch.compile`, PyTorch itself restores the views of inputs."""
+    return [view for node in _shared(output, with_inputs) for view in retaken(output, node)]
+
+
+def take(views: Sequence[Node], values: dict[Node, Any]) -> None:
+    """Adds the views' values. An input may have other strides than the example had, so a reshape may need a copy."""
+    for view in views:
+        function: Any = torch.reshape if view.target is torch.ops.aten.view.default else view.target
+        arguments: Any = map_arg((view.args, view.kwargs), values.__getitem__)
+        values[view] = function(*arguments[0], **arguments[1])

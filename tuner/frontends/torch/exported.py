@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,12 @@ from torch.utils import _pytree as pytree
 from tuner.backends.ir.sizes.lengths import estimate
 from tuner.backends.ir.sizes.symbols import Dim
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
+from tuner.frontends.torch.aliases import shared_views, take
+from tuner.frontends.torch.attributes import Attributes, left_unchanged
 from tuner.frontends.torch.decomposition import decompositions
 from tuner.frontends.torch.layouts import PLAIN, Layout
 from tuner.frontends.torch.nodes import DTYPES, refusal
+from tuner.frontends.torch.parameters import Parameters
 from tuner.frontends.torch.segment import Segment
 from tuner.frontends.torch.sizes import expression, length_of
 from tuner.frontends.torch.weights import watch
@@ -41,37 +45,42 @@ class Exported:
         specs = with_dims(
             [_spec_of(x) for x in leaves if is_array(x)], [""] * sum(map(is_array, leaves)), dims if given else None
         )
-        program = _decomposed(_export(module, given, specs) if module else _loaded(source))
+        program = _decomposed(_loaded(source) if module is None else _export(module, given, specs))
+        self.attributes, self.again = Attributes(module), partial(Exported, source, given, dims)
         placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
         kinds = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
         arguments = [node for node in placeholders if kinds[node].kind == InputKind.USER_INPUT]
         arrays = [node for node in arguments if torch.is_tensor(node.meta["val"])]
+        self._parameters = Parameters(program, module)
         self._settings = [None if node in arrays else [node.meta["val"]] for node in arguments]
         if not given:
             found = dict[str, Dim]()
             values = [node.meta["val"] for node in arrays]
             specs = [Spec([length_of(n, found) for n in x.shape], _spec_of(x, ()).dtype) for x in values]
             specs = with_dims(specs, [node.name for node in arrays], dims)
-        self.examples = self.arrays(given) if given else specs
+        self.examples = self.arrays(given, {}) if given else specs
         for node, spec in zip(arrays, specs, strict=True):
             _require_fit(node, spec)
         weights = [node for node in placeholders if node not in arguments]
-        self._lookups = [_lookup(module, program, str(kinds[node].target)) for node in weights]
-        results: Any = next(reversed(program.graph.nodes)).args[0]
-        self._results, self._structure = list(results), program.call_spec.out_spec
-        nodes = [node for node in program.graph.nodes if node.op not in ("placeholder", "output")]
-        outputs = [each for each in results if isinstance(each, Node)]
-        self.segment = Segment(
+        self._lookups = [_lookup(program, str(kinds[node].target)) for node in weights]
+        *nodes, output = (node for node in program.graph.nodes if node.op != "placeholder")
+        outputs = [each for each in output.args[0] if isinstance(each, Node)]
+        self.segment = self.for_tensors = Segment(
             nodes, [*arrays, *weights], outputs, dict(zip(arrays, specs, strict=True)), _guards(program)
         )
+        self._views = shared_views(output, with_inputs=True)
+        self._results, self._structure = list(output.args[0]), program.call_spec.out_spec
+        read = dict.fromkeys(each for user in (*self._views, output) for each in user.all_input_nodes)
+        self._passed = {node: n for n, node in enumerate(self.segment.inputs) if node in read}
+        if self._views:  # then the program for tensors stops at their bases
+            computed = set(nodes)
+            self.for_tensors = replace(self.segment, outputs=[each for each in read if each in computed] or outputs)
 
-    def arrays(self, given: Sequence[Any]) -> list[Any]:
+    def arrays(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """The arrays among a call's arguments. Any other argument must have the value that it was exported with."""
-        leaves = given if all(map(is_array, given)) else pytree.tree_leaves(list(given))
-        if len(leaves) == self._settings.count(None) and all(map(is_array, leaves)):
-            return list(leaves)
-        if len(leaves) != len(self._settings):
-            raise ArgumentTypeError(f"{len(leaves)} inputs were given, but the module takes {len(self._settings)}")
+        if not named and len(given) == self._settings.count(None) and all(map(is_array, given)):
+            return list(given)
+        leaves = self._parameters.leaves(given, named)
         for position, (value, setting) in enumerate(zip(leaves, self._settings, strict=True)):
             if is_array(value) != (setting is None) or (setting and value != setting[0]):
                 wanted = repr(setting[0]) if setting else "a tensor"
@@ -81,21 +90,24 @@ class Exported:
     def weights(self) -> list[torch.Tensor]:
         return [lookup() for lookup in self._lookups]
 
-    def structured(self, outputs: Sequence[Any]) -> Any:
-        """The outputs in the tuples, dicts and classes that the module returns."""
-        remaining = iter(outputs)
-        leaves = [next(remaining) if isinstance(each, Node) else each for each in self._results]
+    def structured(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """What the module returns, in its tuples, dicts and classes, from the inputs and outputs of `for_tensors`."""
+        values = dict(zip(self.for_tensors.outputs, outputs, strict=True))
+        values |= {node: torch.as_tensor(inputs[position]) for node, position in self._passed.items()}
+        take(self._views, values)
+        leaves = [values[each] if isinstance(each, Node) else each for each in self._results]
         return pytree.tree_unflatten(leaves, self._structure)
 
     def programs(self) -> list[tuple[Callable[..., Any], list[Any]]]:
         """With their inputs: what `compile` runs for the examples and, if that differs, what `torch.compile` does."""
-        segment, values = self.segment, [*self.examples, *self.weights()]
+        values, is_open = [*self.examples, *self.weights()], self.segment.is_open
         given = [n for n, x in enumerate(values) if n < len(self.examples) or not watch(x)]
-        layouts = {n: Layout.of(values[n], segment.is_open) for n in given}
+        layouts = {n: Layout.of(values[n], is_open) for n in given}
         programs = []
-        for keeps_strides in {False, any(segment.output_orders)}:
+        ways = (self.segment, False), (self.for_tensors, any(self.for_tensors.output_orders))
+        for segment, keeps_strides in dict.fromkeys(ways):
             function, inputs = segment.program(values, layouts, keeps_strides)
-            if not (segment.is_open or any(isinstance(x, Spec) for x in self.examples)):
+            if not (is_open or any(isinstance(x, Spec) for x in self.examples)):
                 inputs = [array for n in given for array in layouts[n].arrays(values[n], False)]
             programs.append((function, inputs))
         return programs
@@ -134,7 +146,8 @@ def _export(module: torch.nn.Module, given: Sequence[Any], specs: Sequence[Spec]
 
     examples = tuple(pytree.tree_map(example, list(given)))
     try:
-        with torch.no_grad():
+        with torch.no_grad(), left_unchanged(module), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             return torch.export.export(module, examples, dynamic_shapes=shapes if len(shapes) else None)
     except TunerError:
         raise
@@ -179,15 +192,9 @@ def _require_fit(node: Node, spec: Spec) -> None:
         raise ArgumentError(f"{spec} was given for {node.name}, which was exported as {example.dtype} {tuple(lengths)}")
 
 
-def _lookup(module: torch.nn.Module | None, program: ExportedProgram, name: str) -> Callable[[], Any]:
+def _lookup(program: ExportedProgram, name: str) -> Callable[[], Any]:
     """Finds a weight by its name each time, since it may be replaced."""
-    if name in program.constants and not (module and name in dict(module.named_buffers(remove_duplicate=False))):
-        return partial(program.constants.get, name)
-    if module is None:
-        return partial(program.state_dict.get, name)
-    path, _, own = name.rpartition(".")
-    owner = module.get_submodule(path)
-    return partial((owner._parameters if own in owner._parameters else owner._buffers).get, own)
+    return partial((program.constants if name in program.constants else program.state_dict).get, name)
 
 
 def _guards(program: ExportedProgram) -> list[Any]:
