@@ -349,3 +349,9 @@ def test_a_weight_that_moves_within_its_storage_is_seen(way):
     for weight in (pair[0], pair[1], pair[1].t()):
         net.weight.data = weight
         assert_close(compiled(X), net(X))
+
+
+def test_a_watched_weight_can_be_resized():
+    compiled = tuner.compile(net := Settable(), X)
+    net.b.resize_(9, 10).fill_(3)
+    assert_close(compiled(X), net(X))

@@ -5,8 +5,10 @@ removes the mark before it lets anything write there, and copies nothing, since 
 mark may have changed, and a checksum decides.
 """
 
+import warnings
 import zlib
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,19 +25,40 @@ _marks = 0
 def watch(weight: torch.Tensor) -> bool:
     """Marks a weight. False if a change to it could go unseen, as in memory that is mapped, shared or lent to NumPy."""
     global _marks
-    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or refusal(weight):
+    if not _is_plain(weight):
         return False
     if _C._is_cow_tensor(weight) or not weight.numel():
         return True
     storage = weight.untyped_storage()
     if not storage.resizable() and _C._storage_Use_Count(storage._cdata) > 2:  # the weight, and `storage`
         return False
+    _unmark_before_resizing()
     try:
         torch._lazy_clone(weight.detach())
     except RuntimeError:
         return False
     _marks += 1
     return True
+
+
+@cache
+def _unmark_before_resizing() -> Any:
+    """PyTorch's `resize_` replaces a storage's memory but leaves its mark, and then every write fails an assertion."""
+    key, library = "ADInplaceOrView", torch.library.Library("aten", "IMPL")  # operators' own calls skip this key
+    resize = torch.library.get_kernel("aten::resize_", key)
+
+    def unmarking(keys: Any, x: torch.Tensor, *given: Any, **named: Any) -> Any:
+        if _is_plain(x) and _C._has_storage(x) and _C._is_cow_tensor(x):
+            x.data_ptr()  # counts as a write
+        return resize.call_boxed(keys, x, *given, **named)
+
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+        library.impl("resize_", unmarking, key, with_keyset=True)
+    return library
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and not (refusal(x) or torch._is_functional_tensor(x))
 
 
 def _checksum(weight: torch.Tensor) -> object:
