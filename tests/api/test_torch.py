@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import warnings
 import weakref
 from types import SimpleNamespace
@@ -355,3 +356,18 @@ def test_a_watched_weight_can_be_resized():
     compiled = tuner.compile(net := Settable(), X)
     net.b.resize_(9, 10).fill_(3)
     assert_close(compiled(X), net(X))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+@BOTH_WAYS
+def test_weights_that_a_loader_mapped_are_constants_but_numpys_are_not(way, built, tmp_path):
+    torch.save((net := nn.Linear(10, 10)).state_dict(), tmp_path / "net.pt")
+    net.load_state_dict(torch.load(tmp_path / "net.pt", mmap=True), assign=True)
+    np.save(tmp_path / "bias.npy", np.ones(10, np.float32))
+    net.bias.data = torch.from_numpy(bias := np.load(tmp_path / "bias.npy", mmap_mode="c"))
+    compiled = way(net)
+    for change in (lambda: None, lambda: bias.fill(2), lambda: net.weight.data.mul_(2)):
+        change()
+        assert_close(compiled(X), net(X))
+    assert net.bias[0] == 2
+    assert [len(each.inputs) for each in built] == [2, 2]

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from tuner.backends.cpu.binding import share_threads_with
 from tuner.compiled.compiled import Compiled
 from tuner.frontends.torch.layouts import Layout, inverse, lengths_array
 from tuner.frontends.torch.segment import Segment
-from tuner.frontends.torch.weights import Snapshot, watch
+from tuner.frontends.torch.weights import Snapshot, watched
 
 _RESTLESS = 3
 """A weight that is touched before so many calls in a row becomes an input."""
@@ -82,7 +83,8 @@ class Programs:
         else:
             for n in self._weights:
                 weakref.finalize(values[n], _forget, weakref.ref(self), key)
-        constants = [n for n in self._weights if n not in self._restless and watch(values[n])]
+        calm = [n for n in self._weights if n not in self._restless]
+        constants = list(compress(calm, watched([values[n] for n in calm])))
         given = sorted(set(range(len(values))).difference(constants))
         self._frozen[key] = frozen = _Frozen(constants, given, Snapshot([values[n] for n in constants]), {})
         return frozen

@@ -27,7 +27,7 @@ from tuner.frontends.torch.nodes import DTYPES, refusal
 from tuner.frontends.torch.parameters import Parameters
 from tuner.frontends.torch.segment import Segment
 from tuner.frontends.torch.sizes import expression, length_of
-from tuner.frontends.torch.weights import watch
+from tuner.frontends.torch.weights import watched
 from tuner.graph.dims import Dims, with_dims
 from tuner.graph.spec import Spec, as_array
 
@@ -101,7 +101,8 @@ class Exported:
     def programs(self) -> list[tuple[Callable[..., Any], list[Any]]]:
         """With their inputs: what `compile` runs for the examples and, if that differs, what `torch.compile` does."""
         values, is_open = [*self.examples, *self.weights()], self.segment.is_open
-        given = [n for n, x in enumerate(values) if n < len(self.examples) or not watch(x)]
+        are_constant = [False] * len(self.examples) + watched(self.weights())
+        given = [n for n, is_constant in enumerate(are_constant) if not is_constant]
         layouts = {n: Layout.of(values[n], is_open) for n in given}
         programs = []
         ways = (self.segment, False), (self.for_tensors, any(self.for_tensors.output_orders))

@@ -6,14 +6,16 @@ mark may have changed, and a checksum decides.
 """
 
 import warnings
+import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from tuner.frontends.torch.mapped import loaded_ranges
 from tuner.frontends.torch.nodes import refusal
 from tuner.graph.spec import as_array
 
@@ -22,16 +24,23 @@ _marks = 0
 """How many marks have been made. One program's new mark would hide a change from another that has the same weight."""
 
 
-def watch(weight: torch.Tensor) -> bool:
-    """Marks a weight. False if a change to it could go unseen, as in memory that is mapped, shared or lent to NumPy."""
+def watched(weights: Sequence[torch.Tensor]) -> list[bool]:
+    """Marks weights. False for one whose change could go unseen, as in memory that is shared or lent to NumPy."""
+    ranges = cache(loaded_ranges)
+    return [_watch(weight, ranges) for weight in weights]
+
+
+def _watch(weight: torch.Tensor, ranges: Callable[[], list[range]]) -> bool:
     global _marks
     if not _is_plain(weight):
         return False
     if _C._is_cow_tensor(weight) or not weight.numel():
         return True
-    storage = weight.untyped_storage()
-    if not storage.resizable() and _C._storage_Use_Count(storage._cdata) > 2:  # the weight, and `storage`
-        return False
+    if not (storage := weight.untyped_storage()).resizable():
+        if _C._storage_Use_Count(storage._cdata) > 2:  # the weight, and `storage`
+            return False
+        if any(storage.data_ptr() in each for each in ranges()):
+            _move_off_file(storage)
     _unmark_before_resizing()
     try:
         torch._lazy_clone(weight.detach())
@@ -39,6 +48,12 @@ def watch(weight: torch.Tensor) -> bool:
         return False
     _marks += 1
     return True
+
+
+def _move_off_file(storage: Any) -> None:
+    """Only PyTorch's own memory can be marked. The mapping stays, in case a raw pointer still leads there."""
+    storage._swap_data_ptr_(other := storage.clone())
+    weakref.finalize(storage, id, other)
 
 
 @cache
@@ -88,8 +103,11 @@ class Snapshot:
     def holds(self, weights: Sequence[torch.Tensor], touched: Sequence[int]) -> bool:
         """Whether all have their old values, and are watched again."""
         doubted = touched if self._marks == _marks else range(len(weights))
-        if not all(_checksum(weights[n]) == self._checksums[n] and watch(weights[n]) for n in doubted):
+        if not doubted:
+            return True
+        if any(_checksum(weights[n]) != self._checksums[n] for n in doubted):
             return False
-        if doubted:
-            self._places, self._marks = _places(weights), _marks
+        if not all(watched([weights[n] for n in doubted])):
+            return False
+        self._places, self._marks = _places(weights), _marks
         return True
