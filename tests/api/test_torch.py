@@ -278,6 +278,7 @@ def test_arguments_are_matched_by_name():
         (lambda: tuner.compile(network().train(), X), "call .eval"),
         (lambda: tuner.compile(Assigning("t", lambda net: net.t + 1), X), "changes self.t when"),
         (lambda: tuner.compile(Assigning("calls", lambda net: net.calls + 1), X), "changes self.calls when"),
+        (lambda: tuner.compile(nn.Dropout(), X), "call .eval"),
         (lambda: tuner.compile(network()), "give an example"),
         (lambda: tuner.compile(network(), X[:, :2]), "torch.export cannot export"),
         (lambda: tuner.compile(network(), X)(X.transpose(2, 3)), "pass shape"),
@@ -328,12 +329,15 @@ def test_outputs_that_share_memory_still_do_after_a_break():
         assert_close(torch.compile(function, backend="tuner")(X), function(X))
 
 
-def test_an_assertion_on_values_is_not_dropped():
-    compiled = torch.compile(lambda x: nn.functional.one_hot(x, 3), backend="tuner")
-    with pytest.warns(UserWarning, match="_assert_async"):
-        assert compiled(torch.tensor([1])).tolist() == [[0, 1, 0]]
-    with pytest.raises(RuntimeError, match="smaller than num_classes"):
-        compiled(torch.tensor([5]))
+@pytest.mark.parametrize("error", [RuntimeError, ValueError])
+def test_an_assertion_on_values_is_not_dropped(error):
+    net, good = nn.Module(), torch.tensor([1])
+    net.forward = lambda x: nn.functional.one_hot(x, 3)
+    compiled = torch.compile(net, backend="tuner") if error is RuntimeError else tuner.compile(net, good)
+    for bad, message in ((3, "smaller than num_classes"), (-1, "non-negative")):
+        assert compiled(good).tolist() == [[0, 1, 0]]
+        with pytest.raises(error, match=message):
+            compiled(torch.tensor([bad]))
 
 
 def test_an_integer_argument_may_turn_negative():

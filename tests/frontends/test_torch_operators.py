@@ -148,3 +148,20 @@ def test_a_negative_index_is_refused_where_pytorch_refuses_it():
     compiled = tuner.compile(nn.Embedding(5, 3), np.array([1]))
     with pytest.raises(IndexError, match="out of range"):
         compiled(np.array([-1]))
+
+
+def test_the_fused_encoder_layer_and_attention():
+    torch.manual_seed(0)
+    first = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    second = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True, norm_first=True).eval()
+    padding, causal = torch.arange(5) > torch.tensor([[2], [4]]), torch.ones(5, 5).triu(1).bool()
+
+    def function(x):
+        y = second(first(x, src_key_padding_mask=padding), causal)
+        return first.self_attn(y, y, y, padding)
+
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "tensor-tuner")
+        for weight in (*first.parameters(), *second.parameters()):
+            weight.normal_(std=0.4)
+        assert_close(torch.compile(function, backend="tuner", fullgraph=True)(x := torch.randn(2, 5, 8)), function(x))

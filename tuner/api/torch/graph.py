@@ -10,8 +10,9 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from tuner.api.torch.programs import Build, Programs
+from tuner.errors import ArgumentError
 from tuner.frontends.torch.aliases import retaken, shared_views
-from tuner.frontends.torch.nodes import UnsupportedNodeError, is_assertion
+from tuner.frontends.torch.nodes import UnsupportedNodeError, assertion_message, is_assertion
 from tuner.frontends.torch.segment import Segment
 
 
@@ -65,6 +66,11 @@ class GraphRunner:
                     )
                 except UnsupportedNodeError as error:
                     waiting += reversed(self._cut(step, error))
+                except ArgumentError as error:
+                    messages = map(assertion_message, filter(is_assertion, segment.nodes))
+                    if str(error).startswith(tuple(messages)):
+                        raise RuntimeError(str(error)) from None  # as PyTorch does
+                    raise
 
     def _cut(
         self, step: tuple[Segment, Programs], error: UnsupportedNodeError

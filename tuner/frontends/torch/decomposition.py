@@ -10,6 +10,7 @@ from torch._decomp import get_decompositions
 from torch._export.utils import _special_op_to_preserve_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from tuner.frontends.torch.encoders import FUSED
 from tuner.frontends.torch.layers import RESIZES
 
 _aten: Any = torch.ops.aten
@@ -26,6 +27,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
         **get_decompositions([getattr(_aten, name) for name in _BEYOND_CORE]),
         **torch.export.default_decompositions(),
+        **FUSED,
     }
     return {op: function for op, function in table.items() if op not in _WHOLE}
 

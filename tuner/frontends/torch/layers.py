@@ -11,6 +11,8 @@ from tuner.frontends.arithmetic import batch_norm, by_channel, widened
 from tuner.frontends.numpy.arrays import tensor
 from tuner.graph.tensor import Tensor
 
+TRAINING = "dropout is random in training mode; call .eval() on the module"
+
 
 def _addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     product = x @ y if alpha == 1 else (x @ y) * alpha
@@ -118,7 +120,7 @@ def _attention(
 ) -> Any:
     """A query whose keys are all masked gets zeros."""
     if dropout_p:
-        raise NotImplementedError("dropout")
+        raise NotImplementedError(TRAINING)
     if enable_gqa:
         key, value = (ops.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = (widened(query) @ widened(key).mT) * (query.shape[-1] ** -0.5 if scale is None else scale)

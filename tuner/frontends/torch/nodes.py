@@ -12,19 +12,21 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tuner import ops
-from tuner.backends.ir.sizes.symbols import Symbolic
+from tuner.backends.ir.sizes.symbols import Size, Symbolic
 from tuner.errors import ModelError, TunerError
 from tuner.frontends.arithmetic import widened
 from tuner.frontends.numpy.arrays import tensor
-from tuner.frontends.torch.layers import LAYERS
+from tuner.frontends.torch.layers import LAYERS, TRAINING
 from tuner.frontends.torch.pointwise import BINARY, COMPARISONS, POINTWISE
 from tuner.frontends.torch.sizes import expression
 from tuner.frontends.torch.tensors import TENSORS
+from tuner.graph.lengths import as_length
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 
 DTYPES = {getattr(torch, name): dtype for dtype, name in NUMBERS.items()}
 _CONVERTERS = TENSORS | LAYERS
+_RANDOM = ("native_dropout", "bernoulli")
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _ON_SIZES: dict[Any, Callable[..., Any]] = {
     **{
@@ -66,6 +68,17 @@ def is_assertion(node: Node) -> bool:
     return str(node.target).startswith("aten._assert_async")
 
 
+def assertion_message(node: Node) -> str:
+    return str(node.args[1]).rstrip(".") if node.args[1:] else "an assertion on a tensor failed"
+
+
+def _failures(condition: Tensor, message: str) -> Size:
+    """1 if an assertion fails, and else 0. A call that needs this length finds it, and raises if it is 1."""
+    failures = as_length((condition.reshape(()) == 0).astype(np.int64), "the number of failed assertions")
+    condition.graph.require(-failures, lambda: message)
+    return failures
+
+
 def converted(node: Node, value_of: Callable[[Node], Any]) -> Any:
     """The node's value: a tensor, a size, or a list of tensors. A float that is not known yet is a float64 tensor."""
     wanted = node.meta.get("val")
@@ -79,8 +92,6 @@ def converted(node: Node, value_of: Callable[[Node], Any]) -> Any:
             source = node.all_input_nodes[0]
             raise UnsupportedNodeError(source, f"result {position} of {source.target}")
         return results[position]
-    if is_assertion(node) and (known := given[0].constant) is not None and known:
-        return None
     name = getattr(node.target, "__name__", str(node.target))
     try:
         result = _called(node, name, list(given), {key: x for key, x in named.items() if key not in _STORAGE})
@@ -104,6 +115,10 @@ def _called(node: Node, name: str, given: list[Any], named: Mapping[str, Any]) -
         if isinstance(wanted, torch.SymFloat | float) and node.target in _ON_FLOATS:
             return _ON_FLOATS[node.target](*(tensor(x).astype(np.float64).copy() for x in given))
         raise NotImplementedError
+    if is_assertion(node):
+        return _failures(given[0], assertion_message(node))
+    if packet in _RANDOM:
+        raise NotImplementedError(TRAINING)
     if packet == "as_strided" and _same_elements(node.all_input_nodes[0].meta["val"], wanted):
         return given[0]
     if packet in POINTWISE or packet in COMPARISONS:

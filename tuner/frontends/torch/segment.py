@@ -1,5 +1,6 @@
 """A run of an ATen graph's nodes, as a function that can be traced."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from tuner import ops
+from tuner.backends.ir.sizes.lengths import estimate
 from tuner.backends.ir.sizes.symbols import Dim, Size
 from tuner.backends.ir.sizes.user_code import tracing_user
 from tuner.frontends.numpy.arrays import tensor
@@ -117,7 +120,18 @@ class Segment:
             for each in node.all_input_nodes:
                 if all(user in known for user in each.users) and each not in self.outputs:
                     known[each] = None  # so that a constant which has been folded is freed
-        return list(map(value_of, self.outputs))
+        failures = sum(known[node] for node in self.nodes if is_assertion(node))
+        return _after(failures, list(map(value_of, self.outputs)))
+
+
+def _after(failures: Size, results: list[Any]) -> list[Any]:
+    """Makes the smallest result depend on the number of failed assertions, or no kernel would compute that."""
+    if isinstance(failures, int):
+        return results
+    tensors = list(map(tensor, results))
+    n = min(range(len(tensors)), key=lambda n: estimate(tensors[n].size) or math.inf)
+    gated = ops.where(tensor(failures) == 0, tensors[n], np.zeros((), tensors[n].dtype))
+    return [*results[:n], gated, *results[n + 1 :]]
 
 
 def _refusal(guard: Any, sizes: Mapping[str, Size]) -> str:
