@@ -272,7 +272,7 @@ def test_arguments_are_matched_by_name():
     ("make", "message"),
     [
         (
-            lambda: tuner.compile(nn.Sequential(nn.AdaptiveMaxPool2d(2)), X),
+            lambda: tuner.compile(nn.AdaptiveMaxPool2d(2, return_indices=True), X),
             "aten.adaptive_max_pool2d.* is not supported",
         ),
         (lambda: tuner.compile(network().train(), X), "call .eval"),

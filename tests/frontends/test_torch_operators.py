@@ -73,6 +73,8 @@ GROUPS = {
         x.index_select(1, steps(x))[:, steps(x), :, steps(x)],
         x.gather(2, x.argmax(2, keepdim=True)[:1]),
         x.scatter(1, x.argmin(1, keepdim=True), 7) + x.scatter_add(2, x.argsort(2) % 2, x),
+        F.embedding_bag(steps(x), W.view(4, 12), torch.tensor([0, 2, 2]), padding_idx=1),
+        F.embedding_bag(steps(x), W.view(4, 12), torch.tensor([0, 4, 6, 6]), mode="max", include_last_offset=True),
         *x.topk(2, 1),
         *x.sort(2, descending=True),
         *_written(x),
@@ -95,6 +97,7 @@ GROUPS = {
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x[0], 2, padding=1, count_include_pad=False),
         F.max_pool1d(x[0], 2),
+        F.adaptive_max_pool2d(x, (2, 3)),
         F.adaptive_avg_pool2d(x, (3, 4)) + F.adaptive_avg_pool2d(x, 1),
         F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),
     ),
@@ -165,3 +168,18 @@ def test_the_fused_encoder_layer_and_attention():
         for weight in (*first.parameters(), *second.parameters()):
             weight.normal_(std=0.4)
         assert_close(torch.compile(function, backend="tuner", fullgraph=True)(x := torch.randn(2, 5, 8)), function(x))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True),
+        lambda: nn.GRU(8, 4),
+        lambda: nn.RNN(8, 4, bias=False, nonlinearity="relu"),
+    ],
+)
+def test_a_recurrent_layer_takes_any_number_of_steps(make):
+    torch.manual_seed(0)
+    compiled = tuner.compile(net := make().eval(), tuner.Spec(("a", "b", 8), "float32"))
+    for x in (torch.randn(5, 3, 8), torch.randn(1, 7, 8)):
+        assert_close(compiled(x), net(x))

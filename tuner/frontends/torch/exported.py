@@ -21,7 +21,7 @@ from tuner.backends.ir.sizes.symbols import Dim
 from tuner.errors import ArgumentError, ArgumentTypeError, ModelError, TunerError
 from tuner.frontends.torch.aliases import shared_views, take
 from tuner.frontends.torch.attributes import Attributes, left_unchanged
-from tuner.frontends.torch.decomposition import decompositions
+from tuner.frontends.torch.decomposition import decompositions, kept_whole
 from tuner.frontends.torch.layouts import PLAIN, Layout
 from tuner.frontends.torch.nodes import DTYPES, refusal
 from tuner.frontends.torch.parameters import Parameters
@@ -147,7 +147,7 @@ def _export(module: torch.nn.Module, given: Sequence[Any], specs: Sequence[Spec]
 
     examples = tuple(pytree.tree_map(example, list(given)))
     try:
-        with torch.no_grad(), left_unchanged(module), warnings.catch_warnings():
+        with torch.no_grad(), kept_whole(is_export=True), left_unchanged(module), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             return torch.export.export(module, examples, dynamic_shapes=shapes if len(shapes) else None)
     except TunerError:
@@ -175,7 +175,8 @@ def _loaded(source: Any) -> ExportedProgram:
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about PyTorch's own calls
+    # The warnings are about PyTorch's own calls.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), kept_whole(is_export=True):
         program = program.run_decompositions(dict(decompositions()))
     if written := [each for each in program.graph_signature.output_specs if each.kind != OutputKind.USER_OUTPUT]:
         advice = "" if written[0].kind == OutputKind.USER_INPUT_MUTATION else "call .eval() on it first, or "

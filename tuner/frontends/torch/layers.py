@@ -9,7 +9,7 @@ import numpy as np
 from tuner import ops
 from tuner.frontends.arithmetic import batch_norm, by_channel, widened
 from tuner.frontends.numpy.arrays import tensor
-from tuner.graph.tensor import Tensor
+from tuner.graph.tensor import Tensor, along
 
 TRAINING = "dropout is random in training mode; call .eval() on the module"
 
@@ -78,6 +78,17 @@ def _average_pool(
 
 def _adaptive_pool(x: Tensor, output_size: Sequence[Any]) -> Any:
     return ops.resize(x, output_size, axes=range(x.ndim - len(output_size), x.ndim), mode="area", like="torch")
+
+
+def _adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> list[Any]:
+    for axis, count in enumerate(output_size, x.ndim - len(output_size)):
+        length = x.shape[axis]
+        if count == 1 or (isinstance(length, int) and length % count == 0):
+            x = ops.max(x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]), axis + 1)
+        else:
+            windows = (slice(n * length // count, ((n + 1) * length + count - 1) // count) for n in range(count))
+            x = ops.stack([ops.max(along(x, axis, window), axis) for window in windows], axis)
+    return [x]
 
 
 def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -174,6 +185,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     **{f"avg_pool{n}d": _batched(n, _average_pool) for n in (2, 3)},
     **{f"max_pool{n}d_with_indices": lambda *given, n=n: [_batched(n, _max_pool)(*given)] for n in (2, 3)},
     **dict.fromkeys(("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"), _adaptive_pool),
+    **dict.fromkeys(("adaptive_max_pool2d", "adaptive_max_pool3d"), _adaptive_max_pool),
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
     **dict.fromkeys(("mm", "bmm"), ops.matmul),
     "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(widened(x), dim if x.ndim else ()),

@@ -18,6 +18,7 @@ from tuner.frontends.arithmetic import widened
 from tuner.frontends.numpy.arrays import tensor
 from tuner.frontends.torch.layers import LAYERS, TRAINING
 from tuner.frontends.torch.pointwise import BINARY, COMPARISONS, POINTWISE
+from tuner.frontends.torch.recurrent import RECURRENT
 from tuner.frontends.torch.sizes import expression
 from tuner.frontends.torch.tensors import TENSORS
 from tuner.graph.lengths import as_length
@@ -25,7 +26,7 @@ from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 
 DTYPES = {getattr(torch, name): dtype for dtype, name in NUMBERS.items()}
-_CONVERTERS = TENSORS | LAYERS
+_CONVERTERS = TENSORS | LAYERS | RECURRENT
 _RANDOM = ("native_dropout", "bernoulli")
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _ON_SIZES: dict[Any, Callable[..., Any]] = {

@@ -156,6 +156,31 @@ def _full(size: Sequence[Size], fill_value: Any, *, dtype: Any) -> Tensor:
     return filled(fill.graph, size, fill)
 
 
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> list[Any]:
+    """The modes are sum, mean and maximum. Padding goes to one more bag, which is dropped. An empty bag gives zeros."""
+    count, is_max = offsets.shape[0] - include_last_offset, mode == 2
+    starts = scattered(_full([indices.size + 1], 0, dtype=np.int64), [offsets], tensor(1), "add")
+    bags = ops.where(indices == padding_idx, count, ops.cumsum(starts[:-1]) - 1)
+    rows = widened(ops.take(weight, _unwrapped(indices, weight.shape[0]), 0))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    empty = _full([count + 1, weight.shape[1]], -math.inf if is_max else 0, dtype=rows.dtype)
+    totals = scattered(empty, [bags], rows, "max" if is_max else "add")[:-1]
+    sizes = scattered(_full([count + 1], 0, dtype=np.int64), [bags], tensor(1), "add")[:-1, None]
+    if is_max:
+        return [ops.where(sizes > 0, totals, 0)]
+    return [totals / ops.maximum(sizes, 1).astype(rows.dtype) if mode else totals]
+
+
 def _item(x: Tensor) -> Tensor:
     if x.dtype.kind != "f":
         raise NotImplementedError("an integer that depends on the data")
@@ -168,6 +193,7 @@ TENSORS: dict[str, Callable[..., Any]] = {
     **{f"reflection_pad{n}d": lambda x, padding: _pad(x, padding, "reflect") for n in (1, 2, 3)},
     **{f"replication_pad{n}d": lambda x, padding: _pad(x, padding, "edge") for n in (1, 2, 3)},
     **{f"logical_{name}": getattr(ops, f"logical_{name}") for name in ("and", "or", "xor", "not")},
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
     "_local_scalar_dense": _item,
     "_to_copy": lambda x, non_blocking=False: x,
     "amax": _over(ops.max),
