@@ -297,6 +297,13 @@ def test_records_of_a_module_are_found_under_torch_compile(db, built):
     assert [kernel.seconds is not None for kernel in built[-1].kernels] == [True, True]
 
 
+def test_a_fused_layer_has_the_kernels_of_the_exported_one(built):
+    tuner.compile(net := nn.TransformerEncoderLayer(10, 2, 16, batch_first=True).eval(), X[0])
+    torch.compile(net, backend="tuner")(X[0])
+    exported, fused = ([kernel.workload for kernel in each.kernels] for each in built)
+    assert fused == exported
+
+
 def test_the_option_seconds_tunes(db, built):
     torch.compile(lambda x: x * 2, backend="tuner", options={"db": db, "seconds": 3})(X)
     assert built[-1].kernels[0].seconds

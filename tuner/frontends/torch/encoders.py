@@ -1,4 +1,7 @@
-"""Decomposes the fused operators that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode."""
+"""Decomposes the fused operators that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode.
+
+They become the unfused layers, which are what `torch.export` traces, so that both ways in find the same records.
+"""
 
 import math
 from typing import Any
@@ -27,16 +30,30 @@ def _attention(
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Any entry of the mask but 0 hides its key, as in PyTorch's kernel."""
-    parts = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
-    q, k, v = (functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    seen = None if mask is None else (mask[:, None, None] if mask_type == _PADDING else mask) == 0
-    if need_weights:
-        scores = q @ k.mT / math.sqrt(width // heads)
-        weights = (scores if seen is None else scores.where(seen, -math.inf)).softmax(-1)
-        mixed, weights = weights @ v, weights.mean(1) if average_attn_weights else weights
-    else:
-        mixed, weights = functional.scaled_dot_product_attention(q, k, v, seen), query.new_empty(0)
-    return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+    hidden = None if mask is None else torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask != 0, -math.inf)
+    padding, pairs = (hidden, None) if mask_type == _PADDING else (None, hidden)
+    by_step = {id(x): x.transpose(0, 1) for x in (query, key, value)}  # one tensor gets one projection
+    y, weights = functional.multi_head_attention_forward(
+        by_step[id(query)],
+        by_step[id(key)],
+        by_step[id(value)],
+        width,
+        heads,
+        in_weight,
+        in_bias,
+        bias_k=None,
+        bias_v=None,
+        add_zero_attn=False,
+        dropout_p=0.0,
+        out_proj_weight=out_weight,
+        out_proj_bias=out_bias,
+        training=False,
+        key_padding_mask=padding,
+        need_weights=need_weights,
+        attn_mask=pairs.flatten(0, 1) if pairs is not None and pairs.ndim == 4 else pairs,
+        average_attn_weights=average_attn_weights,
+    )
+    return y.transpose(0, 1).contiguous(), query.new_empty(0) if weights is None else weights
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
@@ -55,7 +72,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
             x = x + block(functional.layer_norm(x, (width,), *affine, eps))
         else:
             x = functional.layer_norm(x + block(x), (width,), *affine, eps)
-    return x
+    return x.contiguous()
 
 
 FUSED = {
