@@ -363,6 +363,14 @@ def test_a_weight_that_moves_within_its_storage_is_seen(way):
         assert_close(compiled(X), net(X))
 
 
+def test_a_weight_is_read_in_any_layout_and_keeps_its_mark():
+    net = nn.Linear(10, 4)
+    net.weight.data, net.bias.data = torch.randn(12, 9)[2:, 1::2].t(), torch._neg_view(torch.randn(4))
+    found = tuner.compile(net, X)(X)
+    assert torch._C._is_cow_tensor(net.weight)
+    assert_close(found, net(X))
+
+
 def test_a_watched_weight_can_be_resized():
     compiled = tuner.compile(net := Settable(), X)
     net.b.resize_(9, 10).fill_(3)

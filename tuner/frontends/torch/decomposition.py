@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._decomp import decomposition_table, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
 from torch._export.utils import _special_op_to_preserve_cia
 from torch._subclasses.fake_impls import get_fast_op_impls, register_op_impl
 from torch.export.exported_program import _override_composite_implicit_decomp
@@ -40,11 +40,14 @@ def _recurrent_results(mode: Any, op: Any, x: Any, states: Any, *rest: Any) -> t
 
 
 @cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Those to core ATen and a few more, without the ones for what stays whole."""
+def decompositions(is_export: bool = False) -> dict[Any, Callable[..., Any]]:
+    """Those to core ATen and a few more, without the ones for what stays whole.
+
+    Only `torch.export` needs the composite operators listed, and listing them loads every operator that PyTorch has.
+    """
     table = {
         **get_decompositions([getattr(_aten, name) for name in _BEYOND_CORE]),
-        **torch.export.default_decompositions(),
+        **(torch.export.default_decompositions() if is_export else _core_aten_decompositions_post_autograd()),
         **FUSED,
         **_LOOPS,
     }

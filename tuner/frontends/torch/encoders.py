@@ -57,7 +57,8 @@ def _attention(
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps), norms, linears = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    in_weight, in_bias, out_weight, out_bias, use_gelu, norm_first, eps = rest[:7]
+    projections, norms, linears = (in_weight, in_bias, out_weight, out_bias), rest[7:11], rest[11:15]
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:

@@ -177,7 +177,7 @@ def _loaded(source: Any) -> ExportedProgram:
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     # The warnings are about PyTorch's own calls.
     with warnings.catch_warnings(action="ignore", category=FutureWarning), kept_whole(is_export=True):
-        program = program.run_decompositions(dict(decompositions()))
+        program = program.run_decompositions(dict(decompositions(is_export=True)))
     if written := [each for each in program.graph_signature.output_specs if each.kind != OutputKind.USER_OUTPUT]:
         advice = "" if written[0].kind == OutputKind.USER_INPUT_MUTATION else "call .eval() on it first, or "
         raise ModelError(f"the module writes to {written[0].target}; {advice}use torch.compile")

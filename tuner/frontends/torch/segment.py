@@ -19,7 +19,8 @@ from tuner.frontends.numpy.arrays import tensor
 from tuner.frontends.torch.layouts import Layout, dense_order, lengths_spec
 from tuner.frontends.torch.nodes import DTYPES, UnsupportedNodeError, converted, is_assertion, refusal
 from tuner.frontends.torch.sizes import expression, hint, length_of, size_of
-from tuner.graph.spec import Spec, as_array
+from tuner.frontends.torch.weights import borrowed
+from tuner.graph.spec import Spec
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
 
@@ -147,8 +148,7 @@ def _attribute(node: Node) -> Any:
 
 
 def _constant(value: Any) -> Any:
-    """A clone is read, since lending a weight's memory counts as a write to it."""
-    return tensor(as_array(value.detach().clone(), "a weight")) if isinstance(value, torch.Tensor) else value
+    return tensor(borrowed(value)) if isinstance(value, torch.Tensor) else value
 
 
 def _needed(nodes: Sequence[Node], outputs: Collection[Node]) -> list[Node]:

@@ -10,13 +10,15 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from tuner.backends.runtime.device import Array
 from tuner.frontends.torch.mapped import loaded_ranges
-from tuner.frontends.torch.nodes import refusal
+from tuner.frontends.torch.nodes import DTYPES, refusal
 from tuner.graph.spec import as_array
 
 _C: Any = torch._C
@@ -76,9 +78,19 @@ def _is_plain(x: torch.Tensor) -> bool:
     return type(x) in (torch.Tensor, torch.nn.Parameter) and not (refusal(x) or torch._is_functional_tensor(x))
 
 
+def borrowed(weight: torch.Tensor) -> Array:
+    """A view to read at once. PyTorch's own ways to lend memory count as a write, and would remove the mark."""
+    if not (_is_plain(weight) and weight.numel()) or weight.is_neg() or weight.is_conj():
+        return as_array(weight.detach().clone(), "a weight")
+    dtype, address = DTYPES[weight.dtype], (weight.const_data_ptr(), True)
+    strides = tuple(stride * dtype.itemsize for stride in weight.stride())
+    interface = {"version": 3, "data": address, "typestr": dtype.str, "shape": tuple(weight.shape), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=weight))
+
+
 def _checksum(weight: torch.Tensor) -> object:
-    array = as_array(weight.detach().clone(memory_format=torch.contiguous_format), "a weight")
-    return array.shape, array.dtype, zlib.crc32(array.reshape(-1).view(np.uint8).data)
+    array = borrowed(weight)
+    return array.shape, array.dtype, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def _places(weights: Sequence[torch.Tensor]) -> list[object]:
