@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from decoders import Decoder, Feed, empty_cache, on_onnxruntime
 from networks import NETWORKS, admit_torchvision, cached, photograph
+from onnx.version_converter import convert_version
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
@@ -69,7 +70,9 @@ def _classifier(name: str) -> Quantised:
 
 
 def _minilm(is_static: bool) -> Quantised:
-    original, (tokens, mask, kinds) = NETWORKS["minilm-l6"]()
+    source, (tokens, mask, kinds) = NETWORKS["minilm-l6"]()
+    # Scales for each channel need opset 13.
+    original = cached("quantised/minilm", lambda path: onnx.save(convert_version(onnx.load(source), 13), path))
     feeds: list[Feed] = [
         {"input_ids": np.where(mask, np.roll(tokens, 7 * n, 1), 0), "attention_mask": mask, "token_type_ids": kinds}
         for n in range(8)

@@ -10,7 +10,7 @@ from tuner import ops
 from tuner.frontends.numpy import table as numpy
 from tuner.frontends.onnx import operators as onnx
 from tuner.frontends.tensorflow import operators as tensorflow
-from tuner.frontends.torch import layers, pointwise, tensors
+from tuner.frontends.torch import layers, pointwise, recurrent, tensors
 from tuner.templates.operators.ufuncs import DEFINITIONS
 
 PATH = Path(__file__).parents[2] / "docs" / "reference.md"
@@ -77,7 +77,7 @@ def page() -> str:
     lists = {"ONNX": onnx.OPERATORS.keys() - onnx.FUSED, "ONNX Runtime's fused operators": fused}
     parts += itertools.starmap(_listed, (lists | {"TensorFlow": tensorflow.OPERATORS}).items())
     parts += [_DEFINED, "## NumPy and PyTorch\n"]
-    aten = layers.LAYERS | pointwise.POINTWISE | pointwise.COMPARISONS | tensors.TENSORS
+    aten = layers.LAYERS | pointwise.POINTWISE | pointwise.COMPARISONS | recurrent.RECURRENT | tensors.TENSORS
     lists = {
         "Ufuncs of NumPy and scipy.special": list(numpy.UFUNCS),
         "NumPy's other functions": [each.__name__ for each in numpy.FUNCTIONS],
