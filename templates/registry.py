@@ -20,6 +20,7 @@ from tuner.templates.contraction.cpu import CpuContraction
 from tuner.templates.contraction.gpu.matrix_vector import MatrixVector
 from tuner.templates.contraction.gpu.tiles import GpuContraction
 from tuner.templates.contraction.integer.algorithms import CpuPairs, CpuQuads, GpuQuads, QuadsMatrixVector
+from tuner.templates.contraction.integer.outliers import Outliers
 from tuner.templates.contraction.integer.winograd import IntegerWinograd
 from tuner.templates.contraction.meaning import Conv, Matmul
 from tuner.templates.contraction.winograd.cpu import CpuWinograd2, CpuWinograd4, CpuWinograd6
@@ -117,6 +118,7 @@ ALGORITHMS: list[tuple[Callable[..., Algorithm[Any]], list[type[Operator]]]] = [
     (CpuQuads, [Matmul, Conv]),
     (GpuQuads, [Matmul, Conv]),
     (QuadsMatrixVector, [Matmul, Conv]),
+    (Outliers, [Matmul, Conv]),
     (IntegerWinograd, [Conv]),
     (CpuBlocks, [BlockMatmul]),
     (GpuBlocks, [BlockMatmul]),

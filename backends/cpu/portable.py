@@ -46,6 +46,9 @@ class Portable:
             total = self.out.binary("add", total, self.dot_pairs(*pair))
         return total
 
+    def dot_small_quads(self, a: Value, b: Value, total: Value) -> Value:
+        return self.dot_quads(a, b, total)
+
     def by_quads(self, intrinsic: str, width: int, total: Value, a: Value, b: Value) -> Value:
         """Calls an intrinsic that takes a total and two registers of `width` bytes."""
         out = self.out

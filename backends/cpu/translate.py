@@ -37,6 +37,7 @@ _INSTRUCTIONS = {
     "lt": ("icmp slt", "icmp ult", "fcmp olt"),
     "le": ("icmp sle", "icmp ule", "fcmp ole"),
 }
+_MANY_SUMS = 6
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 
 
@@ -51,6 +52,15 @@ def translate(kernel: ir.Kernel, cpu: Cpu) -> str:
     return _Translator(cpu).module(kernel)
 
 
+def _only_accumulates(loop: ir.For) -> bool:
+    """Whether it is a micro-kernel's loop, which is then marked as hot.
+
+    LLVM takes the most deeply nested loop for the hottest, and would spill a sum to keep an epilogue's constant.
+    """
+    is_plain = all(isinstance(stmt, ir.Let | ir.Assign | ir.Prefetch) for stmt in loop.body)
+    return is_plain and sum(isinstance(stmt, ir.Assign) for stmt in loop.body) >= _MANY_SUMS
+
+
 class _Translator:
     def __init__(self, cpu: Cpu) -> None:
         self.cpu = cpu
@@ -59,7 +69,7 @@ class _Translator:
         self.values: dict[str, Value] = {}
         self.sizes: dict[ir.Argument, Value] = {}
         self.stack_slots: list[str] = []
-        self.metadata = ["!0 = !{i32 1}"]
+        self.metadata = ["!0 = !{i32 1}", '!1 = !{!"branch_weights", i32 4096, i32 1}']
         self.streams = False
 
     def module(self, kernel: ir.Kernel) -> str:
@@ -148,7 +158,8 @@ class _Translator:
         out.do(f"br label %{test}")
         out.label(test)
         counter = self.values[loop.var.name] = self.expr(loop.var)
-        out.do(f"br i1 {out.named(f'icmp slt {counter}, {stop.text}')}, label %{body}, label %{end}")
+        weights = ", !prof !1" * _only_accumulates(loop)
+        out.do(f"br i1 {out.named(f'icmp slt {counter}, {stop.text}')}, label %{body}, label %{end}{weights}")
         out.label(body)
         self.block(loop.body)
         out.do(f"store {out.binary('add nsw', counter, constant(counter.type, loop.step))}, ptr %{loop.var.name}")
@@ -236,6 +247,8 @@ class _Translator:
                 return self.isa.dot_pairs(*args)
             case "dot_quads":
                 return self.isa.dot_quads(*args)
+            case "dot_small_quads":
+                return self.isa.dot_small_quads(*args)
             case "permute":
                 return self.isa.permute(*args)
             case "compress":

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from tuner.backends.cpu.emitter import Emitter, Value, constant
 from tuner.backends.cpu.host import Cpu
 from tuner.backends.cpu.portable import Portable
-from tuner.backends.ir.grammar import BOOL, F32, I16, I32, Type
+from tuner.backends.ir.grammar import BOOL, F32, I16, I32, U8, Type
 
 # Intrinsics, keyed by operand size in bytes.
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _PERMUTE_WORDS = {32: "avx2.permd", 64: "avx512.permvar.si.512"}
 _PERMUTE_TWO = {32: "avx512.vpermi2var.d.256", 64: "avx512.vpermi2var.d.512"}
 _DOT_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_DOT_BYTE_PAIRS = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
 _PACK = {
     ("i", 16): {16: "sse2.packssdw.128", 32: "avx2.packssdw", 64: "avx512.packssdw.512"},
     ("u", 16): {16: "sse41.packusdw", 32: "avx2.packusdw", 64: "avx512.packusdw.512"},
@@ -66,6 +67,15 @@ class X86(Portable):
             return super().dot_quads(a, b, total)
         factors = (a, b) if a.type.kind == "u" else (b, a)
         return self.by_quads(f"llvm.x86.avx512.vpdpbusd.{8 * width}", width, total, *factors)
+
+    def dot_small_quads(self, a: Value, b: Value, total: Value) -> Value:
+        if not self._width(total.type.nbytes) or self.cpu.dot_product != "pairs" or a.type == b.type:
+            return self.dot_quads(a, b, total)
+        factors = (
+            self.out.cast("bitcast", x, U8.times(x.type.nbytes)) for x in ((a, b) if a.type.kind == "u" else (b, a))
+        )
+        pairs = self._by_register(_DOT_BYTE_PAIRS, I16, *factors)
+        return self.out.binary("add", total, self.dot_pairs(pairs, constant(pairs.type, 1)))
 
     def narrow(self, value: Value, to: Type) -> Value:
         out, ratio = self.out, value.type.bits // to.bits

@@ -93,12 +93,13 @@ def dot_pairs(a: Expr, b: Expr) -> Expr:
     return Op(ir.I32.times(a.type.lanes // 2), "dot_pairs", (a, b))
 
 
-def dot_quads(a: Expr, b: Expr, total: Expr) -> Expr:
+def dot_quads(a: Expr, b: Expr, total: Expr, are_small: bool = False) -> Expr:
     """Adds to each i32 lane of `total` the products of the four bytes in that lane of `a` and of `b`.
 
-    The bytes of a u32 are unsigned, and those of an i32 signed. Nothing saturates, and the total wraps.
+    The bytes of a u32 are unsigned, and those of an i32 signed. Nothing saturates, and the total wraps. `are_small`
+    promises that the first two products sum to an int16, and so do the last two.
     """
-    return Op(total.type, "dot_quads", unify(a, b, total))
+    return Op(total.type, "dot_small_quads" if are_small else "dot_quads", unify(a, b, total))
 
 
 def permute(table: Expr, picks: Expr) -> Expr:

@@ -8,7 +8,7 @@
            | buffer[index]                 a scalar index loads adjacent lanes, a vector index gathers
     op     = add sub mul div rem min max and or xor shl shr eq ne lt le
            | select fma mad sqrt floor rint convert bitcast round narrow
-           | dot_pairs dot_quads permute compress count
+           | dot_pairs dot_quads dot_small_quads permute compress count
     type   = (bool | i8..i64 | u8..u64 | f16 | f32 | f64) x lanes
 
 A `size` is an expression of open lengths, which the host evaluates and passes as an argument.
@@ -32,7 +32,7 @@ Opcode: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor", "shl", "shr",
     "eq", "ne", "lt", "le",
     "select", "fma", "mad", "sqrt", "floor", "rint", "convert", "bitcast", "round", "narrow",
-    "dot_pairs", "dot_quads", "permute", "compress", "count",
+    "dot_pairs", "dot_quads", "dot_small_quads", "permute", "compress", "count",
 ]  # fmt: skip
 COMPARISONS = ("eq", "ne", "lt", "le")
 

@@ -45,7 +45,7 @@ def _well_typed(name: ir.Opcode, result: ir.Type, args: list[ir.Type]) -> bool:
             return args == [ir.Type("i", first.bits, result.lanes)] and smaller
         case "dot_pairs":
             return args == [ir.I16.times(2 * result.lanes)] * 2 and result.scalar == ir.I32
-        case "dot_quads":
+        case "dot_quads" | "dot_small_quads":
             are_words = all(arg in (result, result.unsigned) for arg in args[:2])
             return are_words and args[2:] == [result] and result.scalar == ir.I32
         case "permute":

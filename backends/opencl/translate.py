@@ -270,7 +270,7 @@ class _Translator:
                 return self.expr(convert_half(arg, self.bind))
             case ir.Op(of, "dot_pairs" | "permute" | "compress" | "count" as name, args):
                 return self.across_lanes(of, name, [self.lanes(arg) for arg in args])
-            case ir.Op(of, "dot_quads", (a, b, total)):
+            case ir.Op(of, "dot_quads" | "dot_small_quads", (a, b, total)):
                 return self.expr(_dot_quads(self.bind(a), self.bind(b), total))
             case ir.Op(of, "mad", (a, b, c) as args):
                 return self.expr(ir.Op(of, "fma", args) if self.has_fma else a * b + c)
@@ -324,7 +324,7 @@ class _Translator:
                     # C computes on small scalars as signed ints, which the product of two ushorts overflows.
                     return f"(({result})({'(uint)' * (of.kind == 'u')}{args[0]} {_SYMBOLS[name]} {args[1]}))"
                 return f"({args[0]} {_SYMBOLS[name]} {args[1]})"
-            case "mad" | "dot_pairs" | "dot_quads" | "permute" | "compress" | "count":
+            case "mad" | "dot_pairs" | "dot_quads" | "dot_small_quads" | "permute" | "compress" | "count":
                 raise AssertionError(f"{name} is not a single operation on each lane")
             case _:
                 assert_never(name)

@@ -71,8 +71,9 @@ def _classifier(name: str) -> Quantised:
 
 def _minilm(is_static: bool) -> Quantised:
     source, (tokens, mask, kinds) = NETWORKS["minilm-l6"]()
-    # Scales for each channel need opset 13.
-    original = cached("quantised/minilm", lambda path: onnx.save(convert_version(onnx.load(source), 13), path))
+    original = source
+    if is_static:  # DequantizeLinear takes a scale for each channel from opset 13 on
+        original = cached("quantised/minilm", lambda path: onnx.save(convert_version(onnx.load(source), 13), path))
     feeds: list[Feed] = [
         {"input_ids": np.where(mask, np.roll(tokens, 7 * n, 1), 0), "attention_mask": mask, "token_type_ids": kinds}
         for n in range(8)

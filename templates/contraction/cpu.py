@@ -34,6 +34,7 @@ from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import Span, ceil_div, flatten, power_below, repeat, share, unflatten
 from tuner.templates.scheduling.space import Pick
 
+_WIDE = 4
 _PREFETCHED_FROM = 256 << 10
 """Constant weights of this many bytes or more are prefetched.
 
@@ -77,7 +78,8 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
 
     def knobs(self, pick: Pick) -> Knobs:
         fused = len(self.output_map.after.terms) - 1
-        return pick_knobs(pick, self.pick_product(pick), self.device, self.element.itemsize, fused)
+        writes_codes = any(node.op.encodes for node in self.workload.nodes[self.workload.anchor :])
+        return pick_knobs(pick, self.pick_product(pick), self.device, self.element.itemsize, fused, writes_codes)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:
         product, (tiles, panels, channels), itemsize = knobs.product, knobs.block, self.element.itemsize
@@ -116,11 +118,12 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
         product, (tiles, panels, channels) = knobs.product, knobs.block
         packed = knobs.stages_right * panels * product.window.taps * channels * knobs.width
         partial = is_at_least(knobs.depth_blocks, 2) * tiles * panels * knobs.rows * knobs.width
-        down, across = {"registers": (0, 0), "tile": (1, 1), "block": (tiles, panels)}[knobs.stores]
+        down, across = {"registers": (0, 0), "tile": (1, 1)}.get(knobs.stores, (tiles, panels))
+        together = _WIDE if knobs.stores == "wide" else 1
         return _Scratch(
             k.allocate("panels", self.element, packed),
             k.allocate("partial", self.element, partial),
-            EpilogueBuffer(k, product, self.element, down * knobs.rows, across * knobs.width, knobs.lanes),
+            EpilogueBuffer(k, product, self.element, down * knobs.rows, across * knobs.width, knobs.lanes, together),
             k.variable(-1, "held_left"),
             k.variable(-1, "held_right"),
         )
@@ -147,7 +150,7 @@ class CpuContraction(ContractionAlgorithm[Knobs]):
                 sums = Sums.zeroed(k, knobs.rows, knobs.vectors, self.element.times(knobs.lanes), product.step)
                 _accumulate(sums, knobs, left, scratch.panels, block, tile)
                 _finish(sums, knobs, scratch, block, tile)
-        if knobs.stores == "block":
+        if knobs.keeps_block:
             scratch.epilogue.write(batch, group, rows, columns, min(self.native_lanes, knobs.least_rows))
 
     def _left(self, k: Builder, knobs: Knobs, block: _Block, packed_id: Var, row_block: Index) -> PaddedTile:

@@ -16,8 +16,9 @@ from tuner.templates.scheduling.knobs import evened_out, pick_tasks
 from tuner.templates.scheduling.loops import ceil_div, round_up
 from tuner.templates.scheduling.space import Pick
 
-Stores = Literal["registers", "tile", "block"]
-"""Where the epilogue reads the accumulators: from registers, or from scratch after each tile or block."""
+Stores = Literal["registers", "tile", "block", "wide"]
+"""Where the epilogue reads the accumulators: from registers, or from scratch after each tile or block. "wide" is after
+each block, and several vectors at once, which hides the latency of a long epilogue."""
 
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 _DEPTHS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -50,6 +51,10 @@ class Knobs:
         return self.lanes * self.vectors
 
     @property
+    def keeps_block(self) -> bool:
+        return self.stores in ("block", "wide")
+
+    @property
     def tiles(self) -> Any:
         return ceil_div(self.product.rows, self.rows)
 
@@ -68,13 +73,13 @@ def _largest_fitting(sizes: tuple[int, ...], each: float, capacity: float) -> in
     return max((n for n in sizes if n * each <= capacity), default=sizes[0])
 
 
-def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fused: int) -> Knobs:
-    """Picks the knobs. `fused` is the number of operators in the epilogue."""
+def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fused: int, writes_codes: bool) -> Knobs:
+    """Picks the knobs. `fused` counts the epilogue's operators. An epilogue that `writes_codes` has a long latency."""
     window, level2, typical = product.window, device.cache_bytes[1], pick.typical
     height, depth, columns = map(typical, (product.rows, product.depth, product.columns))
     widest = min(panel_width(columns), device.vector_bytes // itemsize)
     lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
-    registers = device.vector_registers - (not device.has_fma)
+    registers = device.vector_registers - (not device.has_fma) - product.step_registers
     line = height if window.results[-1] == product.rows else content(window.results[-1])
     shapes = tile_shapes(height, line, ceil_div(columns, lanes), registers, bool(dims_of([product.rows])))
     vectors = pick("tile_vectors", VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
@@ -107,7 +112,7 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     right_is_larger = window.taps * columns > height
     wanted = _largest_fitting(_COUNTS, panel_bytes * channels, level2 / 2)
     block_panels = pick("block_panels", _COUNTS, wanted, lambda n: _may_fill(panels, n))
-    keeps_sums = channels < depth or not product.result.is_contiguous(-1)
+    keeps_sums = writes_codes or channels < depth or not product.result.is_contiguous(-1)
     row_size = channels + keeps_sums * min(block_panels, usual_panels) * lanes * vectors
     wanted = _largest_fitting(_COUNTS, rows * row_size * itemsize, level2 / (2 if right_is_larger else 8))
     block_tiles = pick("block_tiles", _COUNTS, wanted, lambda n: _may_fill(tiles, n))
@@ -116,17 +121,18 @@ def pick_knobs(pick: Pick, product: Product, device: Device, itemsize: int, fuse
     unroll = pick("unroll", (1, 2, 4), 1 if rows * vectors > 12 else 2, lambda n: n == 1 or 4 * n <= channels)
     direct = product.result.is_contiguous(-1)
     stores: Stores = "block" if not direct else "registers" if fused <= _MOST_FUSED else "tile"
-    stores = pick("stores", ("registers", "tile", "block"), stores, lambda s: s == "block" or direct)
+    stores = "wide" if direct and writes_codes else stores
+    stores = pick("stores", ("registers", "tile", "block", "wide"), stores, lambda s: s == "block" or direct)
     outer = product.batches * product.groups
     output_bytes = outer * product.rows * product.columns * itemsize
     wanted = typical(output_bytes) > level2
-    prefetches = pick("prefetch_output", (False, True), wanted, lambda p: stores != "block" or not p)
+    prefetches = pick("prefetch_output", (False, True), wanted, lambda p: stores in ("registers", "tile") or not p)
 
     counts = ceil_div(tiles, block_tiles), ceil_div(panels, block_panels)
     if dims_of([outer, tiles, panels]):
         by_columns = is_at_least(window.taps * product.columns, product.rows) * is_at_least(panels, device.threads)
         counts = _open_counts(outer, (tiles, panels), counts, by_columns, device.threads)
-        least_rows = min(device.vector_bytes // itemsize, height) if stores == "block" else rows
+        least_rows = min(device.vector_bytes // itemsize, height) if stores in ("block", "wide") else rows
         if least_rows > rows:
             counts = least(counts[0], upper_bound(1, tiles // (ceil_div(least_rows, rows) + 1))), counts[1]
     else:

@@ -1,21 +1,13 @@
 """How a contraction on a CPU moves data: its right operand into panels, and its sums out of scratch."""
 
-from collections.abc import Sequence
-
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import BLOCK_BYTES, concatenate, minimum
+from tuner.backends.ir.expressions import BLOCK_BYTES, minimum
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Type
 from tuner.backends.ir.sizes.symbols import Size
 from tuner.templates.contraction.cpu_knobs import Knobs
 from tuner.templates.contraction.family import Product
-from tuner.templates.lowering.transposes import transposed
+from tuner.templates.lowering.transposes import transposed_pieces
 from tuner.templates.scheduling.loops import Span, flatten, power_below, vectors
-
-
-def _transpose(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:
-    """Transposes n vectors of m lanes into m vectors of n lanes."""
-    side = pieces[0].type.lanes
-    return transposed(k, [concatenate(pieces[first::side]) for first in range(side)])
 
 
 def pack_panels(
@@ -37,7 +29,7 @@ def pack_panels(
             first = column(vector)
             for channel in vectors(k, *channels, side):
                 pieces = [product.right.along(k, [batch, 0, channel, first + n], -2, side) for n in range(lanes)]
-                for step, value in enumerate(_transpose(k, pieces)):
+                for step, value in enumerate(transposed_pieces(k, pieces)):
                     store(vector, 0, channel + step, value)
     elif product.right.stride(-1) == 1:
         with k.loop("tap", 0, taps) as tap, k.loop("channel", *channels) as channel, k.loop("panel", *panels) as panel:
@@ -53,8 +45,11 @@ def pack_panels(
 class EpilogueBuffer:
     """Scratch for finished accumulators, from which the epilogue writes them in the output's order."""
 
-    def __init__(self, k: Builder, product: Product, element: Type, rows: Size, columns: Size, lanes: int) -> None:
-        self.k, self.product, self.lanes = k, product, lanes
+    def __init__(
+        self, k: Builder, product: Product, element: Type, rows: Size, columns: Size, lanes: int, together: int = 1
+    ) -> None:
+        """It writes so many vectors `together`, as far as a row has them."""
+        self.k, self.product, self.lanes, self.together = k, product, lanes, together
         self.pitch = columns + 16 * (columns % 64 == 0 and not product.result.is_contiguous(-1))
         self.buffer = k.allocate("sums", element, rows * self.pitch)
 
@@ -72,13 +67,18 @@ class EpilogueBuffer:
 
         if not result.is_contiguous(-2):
             lanes = self.lanes if result.is_contiguous(-1) else 1
+            wide, start = lanes * self.together, columns[0]
             with k.loop("row", *rows) as row:
-                for column in vectors(k, *columns, lanes):
+                if wide > lanes:
+                    start = k.let(columns[1] - (columns[1] - columns[0]) % wide)
+                    with k.loop("x", columns[0], start, wide) as x:
+                        result.write(k, [batch, row, first + x], load(row, x, wide))
+                for column in vectors(k, start, columns[1], lanes):
                     result.write(k, [batch, row, first + column], load(row, column, lanes))
             return
         lanes = power_below(least_rows)
         side = min(BLOCK_BYTES // self.buffer.type.itemsize, self.lanes, lanes)
         for column in vectors(k, *columns, side):
             for top in vectors(k, *rows, lanes):
-                for step, value in enumerate(_transpose(k, [load(top + n, column, side) for n in range(lanes)])):
+                for step, value in enumerate(transposed_pieces(k, [load(top + n, column, side) for n in range(lanes)])):
                     result.write(k, [batch, top, first + column + step], k.let(value), -2)

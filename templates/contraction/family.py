@@ -38,6 +38,7 @@ class Product(NamedTuple):
     shares_right: bool = False  # every batch has the same right operand
     fill: int = 0  # what the left operand's padding holds
     step: MultiplyAdd = multiply_add
+    step_registers: int = 0  # that the steps need for their intermediate values
 
     def padding(self, of: Type) -> Expr:
         return Const(of, self.fill) if self.fill else zeros(of)

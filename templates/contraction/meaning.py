@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,10 +13,32 @@ from tuner.templates.operators.tolerances import Summation, widened
 from tuner.templates.operators.window import Windowed
 from tuner.templates.operators.workload import OPTIONAL, Epilogue, Operator
 
+FEW_IN = 8
+"""Large words are few if at most one word in so many is."""
+
+
+def in_words(weights: Array, count: int) -> Array:
+    """Moves each `count` neighbouring channels to a last axis. The last ones are filled up with zeros."""
+    axis = int(weights.ndim > 2)
+    before, depth, after = weights.shape[:axis], weights.shape[axis], weights.shape[axis + 1 :]
+    words = np.zeros((*before, -(-depth // count), *after, count), weights.dtype)
+    for number in range(count):
+        own = np.moveaxis(weights, axis, 0)[number::count]
+        np.moveaxis(words, axis, 0)[: len(own), ..., number] = own
+    return words
+
+
+def large(quads: Array) -> Array:
+    """Which words of four int8 have a pair whose products with uint8 may not sum to an int16."""
+    first, second = (abs(np.add(quads[..., n], quads[..., n + 1], dtype=np.int16)) > 128 for n in (0, 2))
+    return np.asarray(first | second)
+
 
 @dataclass(frozen=True)
 class Contraction(Operator):
     accumulator: str  # the dtype of the products, their sums and the result
+    # For uint8 by constant int8: how many of the weights' words are `large`.
+    large_words: Literal["none", "few", "any"] = field(default="any", kw_only=True, metadata=OPTIONAL)
     is_anchor = True
     epilogue = Epilogue.ANY_ORDER
     weights = 1
@@ -34,6 +56,14 @@ class Contraction(Operator):
     def reference(self, *operands: Array) -> Array:
         factors = (widened(x.astype(self.accumulator, copy=False)) for x in operands)
         return self._products(*factors).astype(self.accumulator)
+
+    def random_weights(self, shape: Shape, rng: np.random.Generator) -> Array | None:
+        if self.large_words == "any":
+            return None
+        weights = rng.integers(-64, 64, shape, np.int8, endpoint=True)
+        if self.large_words == "few":
+            weights.flat[rng.integers(weights.size, size=weights.size // (4 * FEW_IN))] = -128
+        return weights
 
     def multiply_adds(self, shapes: Sequence[Shape], result: Shape) -> Any:
         return math.prod(result) * self._terms(shapes[0])

@@ -13,10 +13,11 @@ from tuner.templates.operators.affine import AxisMap, Box, Linear, NotLinearErro
 from tuner.templates.operators.cast import Cast
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Concatenate, Gather, Iota, Length
+from tuner.templates.operators.quantisation import Dequantize, Quantize, RoundTrip
 from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.views import Reshape, View
 from tuner.templates.operators.window import Window
-from tuner.templates.operators.workload import Input, Workload
+from tuner.templates.operators.workload import Input, Node, Workload
 from tuner.templates.scheduling.algorithm import Strides
 
 
@@ -169,6 +170,15 @@ def restricted(workload: Workload, formula: Formula, box: Box, strides: Strides)
     return inline(workload, formula.root, strides, tuple(span.length for span in box), at, others)
 
 
+def _round_trip(nodes: Sequence[Node], node: Node) -> tuple[RoundTrip, Sequence[int]] | None:
+    """The operator and the operands that skip the codes, if they are made in this kernel."""
+    codes, zero, scale = nodes[node.operands[0]], *node.operands[1:]
+    if not isinstance(codes.op, Quantize) or codes.operands[1] != zero:
+        return None
+    is_single = nodes[x := codes.operands[0]].dtype == node.dtype == "float32"
+    return (RoundTrip(codes.op), (x, zero, scale)) if is_single else None
+
+
 class _SplitError(Exception):
     """Restarts inlining, with one loop split in two."""
 
@@ -216,6 +226,8 @@ class _Inliner:
             case View():
                 view = op.axis_map(nodes[node.operands[0]].shape)
                 return self.visit(node.operands[0], at.viewed(node.shape, view, box), box)
+            case Dequantize() if (trip := _round_trip(nodes, node)) is not None:
+                return Applied(trip[0], self.broadcast(trip[1], node.shape, at, box), node.dtype)
             case Elementwise():
                 return Applied(op, self.broadcast(node.operands, node.shape, at, box), nodes[node.operands[-1]].dtype)
             case Concatenate():

@@ -90,7 +90,7 @@ class CpuInjective(InjectiveAlgorithm[Knobs]):
         stores = pick_stores(pick, self, row * channels * itemsize, lanes * itemsize)
         uncached = self.bytes_moved > device.cache_bytes[1]
         ahead = pick("prefetch_bytes", (0, 256, 1024, 4096), 0, lambda n: n == 0 or uncached)
-        tasks = pick_tasks(pick, device, self.workload.nbytes, ceil_div(self.elements, 256))
+        tasks = pick_tasks(pick, device, self.workload.work, ceil_div(self.elements, 256))
         return Knobs(fold, channels, lanes, unroll, stores, ahead, tasks)
 
     def loop_features(self, knobs: Knobs) -> LoopFeatures:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tuner.backends.ir.builder import Builder
-from tuner.backends.ir.expressions import shuffle
+from tuner.backends.ir.expressions import concatenate, shuffle
 from tuner.backends.ir.grammar import Expr
 
 
@@ -24,3 +24,9 @@ def transposed(k: Builder, vectors: Sequence[Expr]) -> Sequence[Expr]:
     for _ in range(len(vectors).bit_length() - 1):
         vectors = interleaved(k, vectors)
     return vectors
+
+
+def transposed_pieces(k: Builder, pieces: Sequence[Expr]) -> Sequence[Expr]:
+    """Transposes n vectors of m lanes into m vectors of n lanes. Pieces of 16 bytes need no shuffle across blocks."""
+    side = pieces[0].type.lanes
+    return transposed(k, [concatenate(pieces[first::side]) for first in range(side)])

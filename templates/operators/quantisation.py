@@ -10,6 +10,9 @@ from tuner.backends.ir.grammar import F32, I32, U32, Expr, type_of
 from tuner.backends.runtime.device import Array
 from tuner.templates.operators.elementwise import Elementwise, as_number
 
+_ROUNDS = 1.5 * 2**23
+"""A float32 sum with it is whole. Unlike `rint`, taking it off again gives no -0.0, which no code stands for."""
+
 
 @dataclass(frozen=True)
 class Quantize(Elementwise):
@@ -17,6 +20,7 @@ class Quantize(Elementwise):
 
     low: int
     high: int
+    encodes = True
 
     def reference(self, *operands: Array) -> Array:
         x, zero = operands
@@ -24,11 +28,25 @@ class Quantize(Elementwise):
         return np.asarray(np.minimum(np.fmax(whole, self.low), self.high), zero.dtype)
 
     def compute(self, k: Builder, dtype: str, *operands: Expr) -> Expr:
-        x, zero = operands[0], k.let(convert(operands[1], I32))
+        x, zero = operands
+        return convert(round_to_int(self.clipped(k, x, zero)) + convert(zero, I32), type_of(dtype))
+
+    def clipped(self, k: Builder, x: Expr, zero: Expr) -> Expr:
         x = k.let(x if x.type.bits > 16 else convert(x, F32))
-        low, high = (k.let(convert(end - zero, x.type)) for end in (self.low, self.high))
+        low, high = (k.let(convert(end - convert(zero, I32), x.type)) for end in (self.low, self.high))
         x = k.let(select(x > low, x, low))
-        return convert(round_to_int(select(x < high, x, high)) + zero, type_of(dtype))
+        return select(x < high, x, high)
+
+
+@dataclass(frozen=True)
+class RoundTrip(Elementwise):
+    """A `Dequantize` of a `Quantize` with the same zero point, where one kernel has both. It stays in float32."""
+
+    quantize: Quantize
+
+    def compute(self, k: Builder, dtype: str, *operands: Expr) -> Expr:
+        x, zero, scale = operands
+        return (self.quantize.clipped(k, x, zero) + _ROUNDS - _ROUNDS) * scale
 
 
 @dataclass(frozen=True)

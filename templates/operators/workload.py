@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -47,6 +48,8 @@ class Operator:
     copies_bits: ClassVar[bool] = False
     decodes: ClassVar[bool] = False
     """Whether it widens its first operand's codes. Each reader does that anew, so that only the codes are stored."""
+    encodes: ClassVar[bool] = False
+    """Whether it rounds floats to codes."""
     finds_count: ClassVar[bool] = False
     """Whether one length of its result depends on the data."""
     is_control: ClassVar[bool] = False
@@ -199,6 +202,12 @@ class Workload:
         """The total size of the inputs and outputs. A count that it finds is taken as 1."""
         total = sum(slot.nbytes for slot in (*self.inputs, *self.outputs))
         return substituted(total, {self.count: 1}) if self.count else total
+
+    @property
+    def work(self) -> Any:
+        """`nbytes`, plus the floats behind any codes. Those are never stored, but take as long to compute."""
+        floats = (node for node in self.nodes if node.op.decodes or node.op.encodes)
+        return self.nbytes + sum(4 * math.prod(node.shape) for node in floats)
 
     @property
     def multiply_adds(self) -> Any:

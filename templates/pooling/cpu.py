@@ -89,7 +89,7 @@ class CpuPooling(PoolingAlgorithm[Knobs]):
         line_blocks = evened_out(line_blocks, lines, others, device.threads, 4)
         uncached = self.bytes_moved > device.cache_bytes[1]
         prefetches = pick("prefetch_output", (False, True), False, lambda p: uncached or not p)
-        tasks = pick_tasks(pick, device, self.workload.nbytes * (1 + window.taps // 8), others * line_blocks)
+        tasks = pick_tasks(pick, device, self.workload.work * (1 + window.taps // 8), others * line_blocks)
         return Knobs(lanes, tile, unrolled, staged, line_blocks, channel_blocks, prefetches, tasks)
 
     def _block(self, knobs: Knobs) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -89,6 +90,9 @@ def operations(n):
         a[:8], b[:4], b[4:8] = np.iinfo(a.dtype).max, np.iinfo(b.dtype).max, np.iinfo(b.dtype).min
         sums = (a.astype("int32") * b).reshape(-1, 4).sum(1, dtype="int32")
         yield e.dot_quads, [a.view(f"{left}4"), b.view(f"{right}4"), total], total + sums
+        b = b >> 1 if right == "i" else b >> 2
+        sums = (a.astype("int32") * b).reshape(-1, 4).sum(1, dtype="int32")
+        yield partial(e.dot_quads, are_small=True), [a.view(f"{left}4"), b.view(f"{right}4"), total], total + sums
     table, picks = noise([n], "uint8"), noise([n], "uint8", 3) % 16
     picks[::5] = 128
     yield e.permute, [table, picks], np.where(picks < 128, table[np.arange(n) // 16 * 16 + picks % 16], 0)

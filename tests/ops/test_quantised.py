@@ -1,6 +1,7 @@
 """The public operators on codes, and the kernels that multiply them."""
 
 import dataclasses
+import random
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from quantised import integer_layer, weight_only_layer
 import tuner
 from support import assert_same_bits, lowered, noise, opened_and_saved, sampled
 from tuner import ops
+from tuner.backends.cpu.host import host_cpu
 from tuner.backends.runtime.runner import Runner
 from tuner.backends.targets import backend_for, resolve
 from tuner.compiled.c_export import write_library
@@ -85,6 +87,37 @@ def test_no_algorithm_saturates(target):
     for choice in ({"algorithm": name} for name in names):
         compiled = tuner.compile(_extreme_layer, _BRIGHT, target=target, configs=[kernel.space.fit(choice) | choice])
         assert_same_bits(compiled(_BRIGHT), _extreme_layer(_BRIGHT.astype("float64")).astype("int32"))
+
+
+@pytest.mark.skipif(host_cpu().is_arm, reason="the instruction is x86's")
+@pytest.mark.sweep(4)
+@pytest.mark.parametrize("seed", range(8))
+def test_a_few_large_weights_do_not_saturate(seed):
+    """On AVX2 the others are multiplied by an instruction that would."""
+    rng, target = random.Random(seed), "cpu" if host_cpu().dot_product == "pairs" else "cpu:x86-64-v3"
+    depth, outputs, side, size = (
+        rng.choice([5, 16, 70]),
+        rng.choice([16, 20, 72, 300]),
+        rng.choice([4, 7, 9]),
+        1 + seed % 3,
+    )
+    x, draws = (
+        np.where(noise((2, side, 11, depth)) < 0.9, np.uint8(255), np.uint8(0)),
+        noise((outputs, depth, size, size)),
+    )
+    w = np.select([draws < -0.98, draws > 0.98], [-128, 127], np.sign(draws) * 64).astype("int8")
+
+    def layer(x, dtype="int32"):
+        return ops.conv(x.transpose(0, 3, 1, 2), w, pads=size // 2, strides=1 + seed % 2, dtype=dtype).transpose(
+            0, 2, 3, 1
+        )
+
+    for spec in (x, tuner.Spec(("n", "h", "w", depth), "uint8"))[: 1 + (seed < 2)]:
+        (kernel,), choice = tuner.compile(layer, spec, target=target).kernels, {"algorithm": "dot_outliers"}
+        config = kernel.space.fit(kernel.space.sample(seed) | choice) | choice
+        assert_same_bits(
+            tuner.compile(layer, spec, target=target, configs=[config])(x), layer(x, "float64").astype("int32")
+        )
 
 
 @pytest.mark.sweep(6, on_opencl=3)

@@ -30,6 +30,8 @@ def integer_layer(seed):
     draw = rng.choice([draw_matmul, draw_matmul, draw_conv, draw_conv, draw_conv_3x3, _depthwise])
     layer, shapes, _ = draw(rng)
     x, w = (_codes(rng, shape, rng.choice(BYTES), n) for n, shape in enumerate(shapes))
+    if w.dtype == np.int8 and rng.random() < 0.7:  # trained weights are seldom large
+        w = np.where(noise(w.shape, seed=2) < rng.choice([0.9, 0.9, 1]), w >> 1, w)
     outputs = w.shape[-1:] if draw is draw_matmul else (len(w), *[1] * (w.ndim - 1))
     x_zero = rng.choice([np.zeros((), x.dtype), noise((), x.dtype, seed)])
     usual = np.array(128 * (w.dtype == np.uint8), w.dtype)

@@ -14,7 +14,6 @@ from tuner.templates.fusion.output_map import can_fuse_epilogue
 from tuner.templates.operators.bits import Threefry
 from tuner.templates.operators.elementwise import Elementwise
 from tuner.templates.operators.indexed import Iota, Length
-from tuner.templates.operators.quantisation import Quantize
 from tuner.templates.operators.stencil import Stencil
 from tuner.templates.operators.views import Reshape, View
 from tuner.templates.operators.workload import Epilogue, Input
@@ -104,7 +103,7 @@ class _Fusion:
     def stray_codes(self, group: _Group) -> Iterator[int]:
         """Quantisations in the group that belong to another kernel's epilogue, which would then store wide values."""
         for number in group.members.difference(group.results):
-            if isinstance(self.nodes[number].op, Quantize) and number in self.epilogues:
+            if self.nodes[number].op.encodes and number in self.epilogues:
                 source = number
                 while not self.nodes[source].op.is_anchor:
                     operands = self.nodes[source].operands
@@ -156,8 +155,9 @@ class _Fusion:
             return group.anchor is None and can_fuse_epilogue(
                 step_of(nodes, group.results, {*group.members, number}, self.moved).workload
             )
-        if isinstance(node.op, Quantize) and group.anchor is not None and any(paths):
-            return False  # the anchor reads its codes many times
+        is_smaller = estimate(math.prod(node.shape)) < estimate(math.prod(nodes[group.root].shape))
+        if node.op.encodes and (is_smaller or (group.anchor is not None and any(paths))):
+            return False  # each code is read many times
         if self._is_on_both_sides(group, paths) and (node.op.approximates(node.dtype) or is_transposing(nodes, number)):
             return False  # it would be computed twice, which costs more than storing it
         if number not in self.epilogues:
@@ -167,7 +167,6 @@ class _Fusion:
             is_shared = any(each in self.epilogues and len(self.readers[each]) > 1 for each in node.operands)
             return isinstance(nodes[group.anchor].op, OverAxes) and is_shared and len(self.readers[number]) == 1
         # An epilogue stays with its layer if this kernel would recompute it for each element that it broadcasts to.
-        is_smaller = estimate(math.prod(node.shape)) < estimate(math.prod(nodes[group.root].shape))
         return not (is_smaller and self.epilogues[number] is Epilogue.ANY_ORDER)
 
     def _widens(self, number: int) -> bool:

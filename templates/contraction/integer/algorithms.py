@@ -11,7 +11,8 @@ from tuner.templates.contraction.family import ContractionAlgorithm, Product
 from tuner.templates.contraction.gpu.matrix_vector import MatrixVector
 from tuner.templates.contraction.gpu.tiles import GpuContraction
 from tuner.templates.contraction.integer.words import BytePairs, WordPanels, Words, add_pairs, add_quads
-from tuner.templates.contraction.meaning import Conv
+from tuner.templates.contraction.meaning import Contraction, Conv
+from tuner.templates.contraction.packing import Panels
 from tuner.templates.fusion.accessor import Accessor
 from tuner.templates.scheduling.loops import ceil_div
 from tuner.templates.scheduling.space import Knobs
@@ -26,10 +27,20 @@ class InWords(ContractionAlgorithm[Knobs]):
         are_narrow = all(operand.dtype in dtypes for operand in self.operands)
         return are_narrow and self.node.dtype == "int32" and super().applies()
 
+    @property
+    def large_words(self) -> str:
+        assert isinstance(self.node.op, Contraction)
+        return self.node.op.large_words
+
+    @property
+    def are_small(self) -> bool:
+        """Whether no word that the kernel multiplies by is large."""
+        return self.large_words == "none"
+
     def read_as(self, dtype: str) -> str:
         return dtype
 
-    def packing(self) -> WordPanels | None:
+    def packing(self) -> Panels | None:
         op, weights = self.node.op, self.operands[1]
         if not isinstance(op, Conv) and len(weights.shape) != 2:
             return None
@@ -52,7 +63,8 @@ class InWords(ContractionAlgorithm[Knobs]):
             right=weights,
             depth=ceil_div(depth, self.count),
             fill=np.full(self.count, product.fill, fields[0].dtype).view(np.int32).item(),
-            step=add_pairs if self.count == 2 else partial(add_quads, fields),
+            step=add_pairs if self.count == 2 else partial(add_quads, fields, self.are_small),
+            step_registers=3 * (self.count == 2 or self.device.dot_product == "pairs"),
         )
 
 
@@ -68,6 +80,8 @@ class CpuQuads(InWords[Any], CpuContraction):
 
     def is_preferred(self) -> bool:
         are_alike = self.operands[0].dtype == self.operands[1].dtype
+        if self.device.dot_product == "pairs":
+            return self.are_small
         return self.device.dot_product == ("alike_bytes" if are_alike else "mixed_bytes")
 
 

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from operator import or_
 
-import numpy as np
-
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, convert, dot_pairs, dot_quads, minimum, select
 from tuner.backends.ir.grammar import I16, I32, U32, Expr, Index, Type, splat
 from tuner.backends.ir.sizes.symbols import Size
 from tuner.backends.runtime.device import Array
 from tuner.backends.runtime.plan import Shape
+from tuner.templates.contraction.meaning import in_words
 from tuner.templates.contraction.packing import Panels
 from tuner.templates.fusion.accessor import Accessor, Spread
 from tuner.templates.fusion.reads import Along, branches
@@ -28,10 +27,10 @@ def add_pairs(a: Expr, b: Expr, total: Expr) -> Expr:
     return bitcast(bitcast(total, U32) + bitcast(products, U32), I32)
 
 
-def add_quads(fields: Sequence[Type], a: Expr, b: Expr, total: Expr) -> Expr:
+def add_quads(fields: Sequence[Type], are_small: bool, a: Expr, b: Expr, total: Expr) -> Expr:
     """`fields` are the types of the bytes in `a` and in `b`."""
     a, b = (bitcast(x, Type(field.kind, 32)) for x, field in zip((a, b), fields, strict=True))
-    return dot_quads(a, b, total)
+    return dot_quads(a, b, total, are_small)
 
 
 @dataclass(frozen=True)
@@ -123,10 +122,4 @@ class WordPanels(Panels):
         return cls(plain.shape, plain.dtype, count)
 
     def pack(self, weights: Array) -> Array:
-        axis = int(weights.ndim > 2)
-        before, depth, after = weights.shape[:axis], weights.shape[axis], weights.shape[axis + 1 :]
-        words = np.zeros((*before, ceil_div(depth, self.count), *after, self.count), weights.dtype)
-        for number in range(self.count):
-            own = np.moveaxis(weights, axis, 0)[number :: self.count]
-            np.moveaxis(words, axis, 0)[: len(own), ..., number] = own
-        return super().pack(words.view(self.dtype)[..., 0])
+        return super().pack(in_words(weights, self.count).view(self.dtype)[..., 0])

@@ -96,7 +96,10 @@ class CpuWinograd(WinogradAlgorithm[Knobs]):
         points, total = self.transforms.side**2, math.prod(self.counts)
         widest = min(panel_width(min(depth, columns)), self.native_lanes)
         lanes = pick("lanes", (1, 2, 4, 8, 16), widest, lambda n: widest // 2 <= n <= widest)
-        usual, registers = self.typical(total), device.vector_registers - (not device.has_fma)
+        usual, registers = (
+            self.typical(total),
+            device.vector_registers - (not device.has_fma) - self.product.step_registers,
+        )
         shapes = tile_shapes(usual, 1, ceil_div(columns, lanes), registers, False)
         across = pick("tile_vectors", VECTORS, shapes[0][1], lambda n: any(n == v for _, v in shapes))
         rows = pick("tile_rows", ROWS, next(m for m, n in shapes if n == across), lambda m: (m, across) in shapes)

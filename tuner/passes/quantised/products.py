@@ -18,14 +18,14 @@ from tuner.backends.runtime.device import Array, DotProduct
 from tuner.graph.nodes import Nodes
 from tuner.passes.quantised.factors import BYTES, Adder, Factor, factor_of
 from tuner.passes.rewrites.rewriter import Context, Replacement
-from tuner.templates.contraction.meaning import Conv, Matmul
+from tuner.templates.contraction.meaning import FEW_IN, Conv, Matmul, in_words, large
 from tuner.templates.operators.quantisation import Quantize
 from tuner.templates.operators.ufuncs import Ufunc
 from tuner.templates.operators.window import is_depthwise
 from tuner.templates.reduction.meaning import Reduce
 
 _LARGEST_PRODUCT = 255 * 255
-_CODES_FOR: dict[DotProduct, str] = {"mixed_bytes": "uint8", "alike_bytes": "int8"}
+_CODES_FOR: dict[DotProduct, str] = {"pairs": "uint8", "mixed_bytes": "uint8", "alike_bytes": "int8"}
 """The dtype of the activations that a dot product instruction multiplies by signed weights."""
 
 
@@ -43,7 +43,7 @@ def integer_product(context: Context, number: int) -> Replacement | None:
     if not isinstance(op, Matmul | Conv) or op.accumulator not in ("int32", "float32"):
         return None
     x, w = (factor_of(nodes, operand) for operand in operands)
-    layer = _Layer(nodes, number, op, x, w, _CODES_FOR.get(context.device.dot_product))
+    layer = _Layer(nodes, number, op, x, w, context.device.dot_product)
     if op.accumulator == "int32":
         weights = layer.constant_weights() if layer.is_narrow(x) else None
         if weights is None and not (layer.is_narrow(x) and layer.is_narrow(w)):
@@ -85,7 +85,7 @@ class _Layer:
     op: Matmul | Conv
     x: Factor
     w: Factor
-    codes_dtype: str | None  # that the device wants for x
+    dot_product: DotProduct
 
     @property
     def label(self) -> str:
@@ -188,7 +188,7 @@ class _Layer:
         if (high - low).max() > 255 or (x.zero is not None and nodes[x.zero].shape):
             return None
         given = nodes[x.codes].dtype
-        wanted = self.codes_dtype or given
+        wanted = _CODES_FOR.get(self.dot_product, given)
         moved = np.int32(np.iinfo(wanted).min - np.iinfo(given).min)
         zero = build.number(np.int32(0)) if x.zero is None else build.cast(build.numbers[x.zero], "int32")
         zero = build.applied("add", zero, moved) if moved else zero
@@ -200,6 +200,9 @@ class _Layer:
             op = replace(op, fill=int(fill) if is_padded and fill is not None else 0, skips_padding=False)
         codes = build.centred(x, wanted, -moved) if moved else build.viewed(x, build.numbers[x.codes])
         weights = (weights - shifts if shifts.any() else weights).astype(np.int8)
+        if self.dot_product == "pairs":
+            share = large(in_words(weights, 4)).mean()
+            op = replace(op, large_words="none" if not share else "few" if share <= 1 / FEW_IN else "any")
         sums = build.add(op, [codes, weights], shape, "int32")
         if fill is None or fill:
             totals = self._by_output(weights.sum(self._depth_axes, np.int32))
