@@ -80,30 +80,34 @@ class CpuBackend:
 
     def code(self, kernel: Kernel, trial: bool = False) -> tuple[str, bytes]:
         source, library = translate(kernel, self.cpu), self._loaded.get(kernel)
-        return source, library.code if library else self._compiled(source, kernel.opt_level, trial)
+        return source, library.code if library else self._compiled([(source, kernel.opt_level)], trial)[0]
 
     def memory(self, arrays: Sequence[Any], staged: bool) -> Memory:
         return HOST
 
     def build(self, plan: Plan) -> None:
-        for launch in plan.launches:
-            self._library(launch.kernel, False)
+        self._libraries(plan, False)
 
     def load(self, plan: Plan, trial: bool = False, clock: Array | None = None) -> Loaded:
         if self.refusal:
             raise DeviceError(f"{self.refusal}; use the target 'cpu'")
-        libraries = [self._library(launch.kernel, trial) for launch in plan.launches]
-        binding = Binding(plan, libraries, self._threads, clock)
+        binding = Binding(plan, self._libraries(plan, trial), self._threads, clock)
         return lambda lengths: CpuExecutable(binding.at(lengths))
 
-    def _library(self, kernel: Code, trial: bool) -> Library:
-        library = self._loaded.get(kernel)
-        if library is None:
-            code = kernel.code if isinstance(kernel, Prebuilt) else self.code(kernel, trial)[1]
-            library = self._loaded[kernel] = load_kernel(code)
-        return library
+    def _libraries(self, plan: Plan, trial: bool) -> list[Library]:
+        """That of each launch."""
+        missing = dict.fromkeys(launch.kernel for launch in plan.launches if launch.kernel not in self._loaded)
+        codes: dict[Code, bytes] = {each: each.code for each in missing if isinstance(each, Prebuilt)}
+        if new := [each for each in missing if isinstance(each, Kernel)]:
+            modules = [(translate(kernel, self.cpu), kernel.opt_level) for kernel in new]
+            codes.update(zip(new, self._compiled(modules, trial), strict=True))
+        for kernel, code in codes.items():
+            self._loaded[kernel] = load_kernel(code)
+        return [self._loaded[launch.kernel] for launch in plan.launches]
 
-    def _compiled(self, source: str, level: OptLevel, trial: bool) -> bytes:
-        from tuner.backends.cpu.jit import build_object, cached_object
+    def _compiled(self, modules: Sequence[tuple[str, OptLevel]], trial: bool) -> list[bytes]:
+        from tuner.backends.cpu.jit import build_object, cached_objects
 
-        return (build_object if trial else cached_object)(source, self.cpu, level)
+        if trial:
+            return [build_object(source, self.cpu, level) for source, level in modules]
+        return cached_objects(modules, self.cpu)

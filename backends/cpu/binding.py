@@ -60,9 +60,9 @@ def runtime_object(cpu: Cpu) -> tuple[str, bytes]:
     digest = hashlib.sha256(source.encode()).hexdigest()
     if cpu == host_cpu() and digest in _saved_runtimes:
         return digest, _saved_runtimes[digest]
-    from tuner.backends.cpu.jit import cached_object
+    from tuner.backends.cpu.jit import cached_objects
 
-    return digest, cached_object(source, cpu, "none")
+    return digest, cached_objects([(source, "none")], cpu)[0]
 
 
 def offer_runtime(digest: str, code: bytes) -> None:

@@ -1,15 +1,19 @@
 """Compiles LLVM IR to object code, and loads the kinds of object code that `elf.py` does not."""
 
+import ctypes
 import itertools
+import threading
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from tuner.backends.cpu.host import Cpu, host_cpu
-from tuner.backends.cpu.llvm_lock import llvm, lock
+from tuner.backends.cpu.host import Cpu, default_threads, host_cpu
+from tuner.backends.cpu.llvm_lock import building, llvm, lock, unlocked
 from tuner.backends.ir.grammar import OptLevel
 from tuner.backends.runtime.code_cache import cached
 
@@ -19,12 +23,18 @@ _LIBRARIES_PER_LINKER = 128
 
 
 @cache
-def _machine(cpu: Cpu, optimises: bool = True) -> Any:
+def _target(triple: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=cpu.name, features=cpu.feature_string, opt=2 * optimises, reloc="pic", codemodel="small"
-    )
+    return llvm.Target.from_triple(triple)
+
+
+def _machine(cpu: Cpu, optimises: bool = True) -> Any:
+    """A new one each time, since two threads cannot share one."""
+    with lock:
+        return _target(cpu.triple).create_target_machine(
+            cpu=cpu.name, features=cpu.feature_string, opt=2 * optimises, reloc="pic", codemodel="small"
+        )
 
 
 def _optimise(module: Any, machine: Any, level: OptLevel) -> None:
@@ -40,7 +50,7 @@ def _optimise(module: Any, machine: Any, level: OptLevel) -> None:
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.add_loop_rotate_pass()
-    passes.run(module, builder)
+    unlocked("RunNewModulePassManager")(passes, module, builder)
     # llvmlite never frees a pass manager, since one base class hides the other's disposal: 90 KB a module.
     NewPassManager._dispose(passes)
     passes.detach()
@@ -52,24 +62,64 @@ def build_object(source: str, cpu: Cpu, level: OptLevel = "full") -> bytes:
 
 def build_linked(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | None, level: OptLevel = "full") -> bytes:
     """One object file from several modules. Given `exports`, no other function is visible outside it."""
-    with lock:
-        machine = _machine(cpu, level != "none")
-        with llvm.create_context() as context, llvm.parse_assembly(sources[0], context) as module:
-            for source in sources[1:]:
-                module.link_in(llvm.parse_assembly(source, context))
-            for function in module.functions if exports else ():
-                if not function.is_declaration and function.name not in (exports or ()):
-                    function.linkage = "internal"
-            module.triple = cpu.triple
-            module.data_layout = str(machine.target_data)
-            module.verify()
-            _optimise(module, machine, level)
-            return bytes(machine.emit_object(module))
+    with building:
+        return _built(sources, cpu, exports, level)
 
 
-def cached_object(source: str, cpu: Cpu, level: OptLevel) -> bytes:
-    recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, level, source))
-    return cached(recipe, lambda: build_object(source, cpu, level))
+def _built(sources: Sequence[str], cpu: Cpu, exports: Collection[str] | None, level: OptLevel) -> bytes:
+    with (
+        _machine(cpu, level != "none") as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(sources[0], context) as module,
+    ):
+        for source in sources[1:]:
+            module.link_in(llvm.parse_assembly(source, context))
+        for function in module.functions if exports else ():
+            if not function.is_declaration and function.name not in (exports or ()):
+                function.linkage = "internal"
+        module.triple = cpu.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        _optimise(module, machine, level)
+        return _emitted(module, machine)
+
+
+def _emitted(module: Any, machine: Any) -> bytes:
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := unlocked("TargetMachineEmitToMemory")(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
+def cached_objects(modules: Sequence[tuple[str, OptLevel]], cpu: Cpu) -> list[bytes]:
+    """The code of each source at its level. What the cache lacks is built on all cores."""
+
+    def code_of(source: str, level: OptLevel) -> bytes:
+        recipe = "\n".join((llvmlite.__version__, cpu.triple, cpu.name, cpu.feature_string, level, source))
+        return cached(recipe, lambda: _built([source], cpu, None, level))
+
+    waiting, built = deque(sorted(set(modules), key=lambda each: -len(each[0]))), dict[tuple[str, OptLevel], bytes]()
+
+    def help_out() -> None:
+        with suppress(Exception):  # the queue is empty, or the caller meets the same error below
+            while True:
+                module = waiting.popleft()
+                built[module] = code_of(*module)
+
+    # An executor would refuse work once the main thread has ended.
+    helpers = [threading.Thread(target=help_out) for _ in range(min(default_threads(), len(waiting)) - 1)]
+    with building, ExitStack() as started:
+        with suppress(RuntimeError):  # no more threads can start
+            for helper in helpers:
+                helper.start()
+                started.callback(helper.join)
+        started.callback(waiting.clear)
+        help_out()
+        started.close()
+        return [built.get(module) or code_of(*module) for module in modules]
 
 
 @lru_cache(maxsize=1)

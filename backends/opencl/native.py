@@ -36,7 +36,7 @@ Bind = Callable[[tuple[Any, ...]], Callable[..., Any]]
 @cache
 def entries() -> tuple[Bind, Bind]:
     """`enqueue_plan` and `call_direct`. They call the OpenCL library that pyopencl does, where a preloaded one wins."""
-    from tuner.backends.cpu.jit import cached_object
+    from tuner.backends.cpu.jit import cached_objects
 
     text = "".join(Path(__file__).with_name(name).read_text() for name in ("entry.ll", "direct.ll"))
     source = string.Template(text).substitute(
@@ -49,5 +49,5 @@ def entries() -> tuple[Bind, Bind]:
     )
     opencl = imports_of(source, "cl", ctypes.CDLL(None), ctypes.CDLL(cl._cl.__file__))
     names, imports = ("enqueue_plan", "call_direct"), {**opencl, **imports_of(source, "Py", ctypes.pythonapi)}
-    library = Library(cached_object(source, host_cpu(), "full"), names, imports)
+    library = Library(cached_objects([(source, "full")], host_cpu())[0], names, imports)
     return builtin(library, names[0]), builtin(library, names[1])

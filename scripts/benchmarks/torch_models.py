@@ -1,6 +1,6 @@
 """Ten models under `torch.compile`, with our backend and with Inductor's freezing. Their weights are random.
 
-Each model runs in a process of its own, with empty caches. Inductor needs a C++ compiler. Beside PyTorch's CPU build,
+Each first result is timed in a process of its own, with empty caches. Inductor needs a C++ compiler. Beside PyTorch's CPU build,
 install the models with `pip install --no-deps torchvision timm`.
 """
 
@@ -87,7 +87,14 @@ def measure(name: str, backends: list[str], rounds: int) -> dict[str, Any]:
         first[backend] = time.perf_counter() - start
         if not error < 1e-3:
             raise ValueError(f"with {backend}, {name} is off by {error:.1e} of its output's range")
-    return {"times": race(runs, rounds), "first": first}
+    return {"times": race(runs, rounds) if len(backends) > 1 else {}, "first": first[backends[0]]}
+
+
+def in_new_process(name: str, backends: list[str], rounds: int, folder: str) -> dict[str, Any]:
+    command = [sys.executable, __file__, "--only", name, "--rounds", str(rounds), "--here", *backends]
+    caches = {"TUNER_CACHE": f"{folder}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+    settings = {**os.environ, **caches, "TORCHINDUCTOR_FREEZING": "1"}
+    return json.loads(subprocess.check_output(command, env=settings).splitlines()[-1])
 
 
 def main() -> None:
@@ -101,31 +108,18 @@ def main() -> None:
         return
     for name in options.only:
         with tempfile.TemporaryDirectory() as folder:
-            command = [
-                sys.executable,
-                __file__,
-                "--only",
-                name,
-                "--rounds",
-                str(options.rounds),
-                "--here",
-                "tuner",
-                "inductor",
-            ]
-            caches = {
-                "TUNER_CACHE": f"{folder}/ours",
-                "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
-                "TORCHINDUCTOR_FREEZING": "1",
-            }
-            found = json.loads(subprocess.check_output(command, env={**os.environ, **caches}).splitlines()[-1])
-        times, first = found["times"], found["first"]
-        ratios.append((times["inductor"] / times["tuner"], first["tuner"] / first["inductor"]))
+            capture, theirs, ours = (
+                in_new_process(name, backends, options.rounds, folder)
+                for backends in (["aot_eager"], ["inductor"], ["tuner", "inductor"])
+            )
+        times, waits = ours["times"], [each["first"] for each in (ours, theirs, capture)]
+        ratios.append((times["inductor"] / times["tuner"], waits[0] / waits[1], waits[2] / waits[1]))
         cells = [*map(format_seconds, (times["tuner"], times["inductor"], times["eager"])), f"{ratios[-1][0]:.2f}"]
-        lines.append([name, *cells, f"{first['tuner']:.1f} s", f"{first['inductor']:.1f} s", f"{ratios[-1][1]:.2f}"])
+        lines.append([name, *cells, *(f"{n:.1f} s" for n in waits[:2]), *(f"{n:.2f}" for n in ratios[-1][1:])])
         log(" ".join(lines[-1]))
-    speed, wait = (f"{statistics.geometric_mean(each):.2f}" for each in zip(*ratios, strict=True))
+    speed, *shares = (f"{statistics.geometric_mean(each):.2f}" for each in zip(*ratios, strict=True))
     head = ["Model", "Ours", "Inductor", "Eager", "Against Inductor", "Our first result", "Inductor's", "Share"]
-    table(head, [*lines, ["Geometric mean", "", "", "", speed, "", "", wait]])
+    table([*head, "aot_eager's share"], [*lines, ["Geometric mean", "", "", "", speed, "", "", *shares]])
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ class Nodes(list[Node]):
         self._free_unused()
         array = np.asarray(array, order="C")
         data = array.reshape(-1).view(np.uint8)
-        key = array.shape, array.dtype.name, zlib.crc32(data.data)
+        key = array.shape, array.dtype.name, zlib.crc32(data[:: data.size >> 14 | 1].tobytes())  # a sample is enough
         number = self._numbers.get(key, -1)
         is_gone = number < 0 or number in self._released
         if is_gone or not np.array_equal(self.constants[number].reshape(-1).view(np.uint8), data):
