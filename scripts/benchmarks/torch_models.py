@@ -1,7 +1,7 @@
 """Ten models under `torch.compile`, with our backend and with Inductor's freezing. Their weights are random.
 
-Each first result is timed in a process of its own, with empty caches. Inductor needs a C++ compiler. Beside PyTorch's CPU build,
-install the models with `pip install --no-deps torchvision timm`.
+Each first result is timed in a process of its own, with empty caches. Inductor needs a C++ compiler.
+Beside PyTorch's CPU build, install the models with `pip install --no-deps torchvision timm`.
 """
 
 import argparse

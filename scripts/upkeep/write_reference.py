@@ -31,6 +31,7 @@ _SECTIONS = {
     "counting": "Ranges, triangles and running totals",
     "reducing": "Reductions",
     "contracting": "Products and convolutions",
+    "quantising": "Quantisation",
     "summation": "Einstein summation",
     "fourier": "Fourier transforms",
     "pooling": "Pooling",

@@ -202,7 +202,7 @@ def test_a_layer_is_within_one_step(target, dtype):
         return ops.clip(ops.conv(*reals, bias.astype(real), pads=(1, 2, 0, 1)), -2, 6)
 
     def quantised(x):
-        weights = ops.dequantize(x.graph.tensor(w), scales, axis=0)
+        weights = ops.dequantize(w, scales, axis=0)
         y = ops.conv(ops.dequantize(x, np.float32(0.02), zero), weights, bias, pads=(1, 2, 0, 1))
         return ops.quantize(ops.clip(y, -2, 6), step, zero)
 
@@ -225,6 +225,6 @@ def test_moves_work_on_the_codes():
 
 def test_a_convolution_with_narrow_weights_alone(target):
     x, w, scales = noise((1, 20, 9, 11)), noise((24, 20, 3, 3), "int8"), noise((24,))
-    compiled = tuner.compile(lambda x: ops.conv(x, ops.dequantize(x.graph.tensor(w), scales, axis=0)), x, target=target)
+    compiled = tuner.compile(lambda x: ops.conv(x, ops.dequantize(w, scales, axis=0)), x, target=target)
     assert sum(slot.nbytes for slot in compiled.kernels[0].workload.inputs[1:]) < 1.1 * w.nbytes
     np.testing.assert_allclose(compiled(x), ops.conv(x, w * scales[:, None, None, None]), 0, 0.01)

@@ -16,7 +16,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from one_node import one_node, run_node
 from support import DTYPES, FLOATS
-from tuner.frontends.onnx.operators import CONTROL, FUSED, OPERATORS, RANDOM, SEQUENCES
+from tuner.frontends.onnx.operators import CONTROL, FUSED, OPERATORS, QUANTISED, RANDOM, SEQUENCES
 
 EFFORT = int(os.environ.get("TUNER_TEST_EFFORT", 1))
 LAST_OPSET = 26
@@ -367,8 +367,8 @@ def runtimes_answer(operator, seed, dtype):
 
 
 def test_every_operator_is_swept():
-    """Those with graphs, sequences or random numbers, and the fused ones, have tests of their own."""
-    others = {*CONTROL, *SEQUENCES, *RANDOM, *FUSED, *ONLY_IN_NODE_TESTS}
+    """Those with graphs, sequences or random numbers, and the fused and the quantised ones, have tests of their own."""
+    others = {*CONTROL, *SEQUENCES, *RANDOM, *FUSED, *QUANTISED, *ONLY_IN_NODE_TESTS}
     assert CASES.keys() == OPERATORS.keys() - others
 
 

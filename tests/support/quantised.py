@@ -68,7 +68,7 @@ def weight_only_layer(seed):
     x, is_transposed = noise([*rng.choice([[], [2]]), rows, depth], seed=3), rng.random() < 0.2
 
     def program(x):
-        y = x @ ops.dequantize(x.graph.tensor(codes), scales, zeros, axis=0, block_size=block)
+        y = x @ ops.dequantize(codes, scales, zeros, axis=0, block_size=block)
         return y.T if is_transposed else y
 
     def exact():

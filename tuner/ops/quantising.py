@@ -10,6 +10,7 @@ from tuner.graph.operations import views
 from tuner.graph.operations.arguments import as_axis, at_least, broadcast, require_numbers, whole_number
 from tuner.graph.spec import as_dtype, is_python_number, number_as
 from tuner.graph.tensor import Tensor
+from tuner.graph.tracing import tracing
 from tuner.ops.eager import Operand, as_operand, dispatch
 from tuner.ops.joining import repeat
 from tuner.templates.operators.quantisation import Dequantize, Quantize
@@ -51,6 +52,8 @@ def dequantize(
     x = as_operand(x, "x")
     if x.dtype.name not in (*_CODES, "int32"):
         raise ArgumentTypeError(f"x has dtype {x.dtype}; pass codes of {', '.join(_CODES)} or int32")
+    if graph := tracing.get():  # captured weights would otherwise become a constant of floats
+        x = graph.tensor(x, "x")
     operands = _operands(x, scale, zero_point, np.dtype(np.float32), np.dtype(x.dtype.name))
     if (to := as_dtype(operands["scale"].dtype if dtype is None else dtype)).kind != "f":
         raise ArgumentTypeError(f"dtype is {to}; pass a float dtype")

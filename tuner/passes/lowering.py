@@ -1,4 +1,4 @@
-"""Lowers a Graph for a device: casts, rewrites, layouts, and then fusion."""
+"""Lowers a Graph for a device: quantised layers, casts, rewrites, layouts, and then fusion."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -132,7 +132,7 @@ class _Lowering:
     def _fused(self, graph: Graph, results: list[int]) -> tuple[Nodes, list[int], Sequence[Step], list[int]]:
         """Runs the passes. Returns the new nodes, the results among them, their steps, and all that must be stored."""
         nodes, numbers, passes = graph.nodes, [*results, *_counting(graph.nodes, results)], self.passes
-        for rules in _QUANTISED:
+        for rules in _QUANTISED:  # weights are left to the second sweep only if no integer product has taken them
             nodes, numbers = rewrite(nodes, numbers, rules, self.device, self.typical[0].lengths)
         if passes.moves_casts:
             nodes, numbers = flood_fill(nodes, numbers)

@@ -25,7 +25,7 @@ from tuner.templates.operators.window import is_depthwise
 from tuner.templates.reduction.meaning import Reduce
 
 _LARGEST_PRODUCT = 255 * 255
-_CODES_FOR: dict[DotProduct, str] = {"pairs": "uint8", "mixed_bytes": "uint8", "alike_bytes": "int8"}
+_CODES_FOR: dict[DotProduct, str] = {"mixed_bytes": "uint8", "alike_bytes": "int8"}
 """The dtype of the activations that a dot product instruction multiplies by signed weights."""
 
 
@@ -187,8 +187,10 @@ class _Layer:
         shifts = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)  # bring each column into the range of int8
         if (high - low).max() > 255 or (x.zero is not None and nodes[x.zero].shape):
             return None
-        given = nodes[x.codes].dtype
-        wanted = _CODES_FOR.get(self.dot_product, given)
+        weights = (weights - shifts if shifts.any() else weights).astype(np.int8)
+        wanted = _CODES_FOR.get(self.dot_product, given := nodes[x.codes].dtype)
+        if self.dot_product == "pairs" and (share := large(in_words(weights, 4)).mean()) <= 1 / FEW_IN:
+            op, wanted = replace(op, large_words="few" if share else "none"), "uint8"
         moved = np.int32(np.iinfo(wanted).min - np.iinfo(given).min)
         zero = build.number(np.int32(0)) if x.zero is None else build.cast(build.numbers[x.zero], "int32")
         zero = build.applied("add", zero, moved) if moved else zero
@@ -199,10 +201,6 @@ class _Layer:
                 return None
             op = replace(op, fill=int(fill) if is_padded and fill is not None else 0, skips_padding=False)
         codes = build.centred(x, wanted, -moved) if moved else build.viewed(x, build.numbers[x.codes])
-        weights = (weights - shifts if shifts.any() else weights).astype(np.int8)
-        if self.dot_product == "pairs":
-            share = large(in_words(weights, 4)).mean()
-            op = replace(op, large_words="none" if not share else "few" if share <= 1 / FEW_IN else "any")
         sums = build.add(op, [codes, weights], shape, "int32")
         if fill is None or fill:
             totals = self._by_output(weights.sum(self._depth_axes, np.int32))
