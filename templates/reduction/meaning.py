@@ -107,7 +107,7 @@ class Normalise(OverAxes):
             deviation = np.sqrt((centred**2).mean(self.axes, keepdims=True) + self.epsilon)
             y = centred / deviation
             return y, (1 + abs(y)) * abs(x).mean(self.axes, keepdims=True) / deviation + abs(y)
-        below = x - x.max(self.axes, keepdims=True)
+        below = x - x.max(self.axes, keepdims=True, initial=-np.inf)
         logarithm = below - np.log(np.exp(below).sum(self.axes, keepdims=True))
         if self.kind == "log_softmax":
             return logarithm, 2 - logarithm

@@ -61,6 +61,8 @@ def test_empty_axes():
     assert np.isnan(ops.mean(np.ones((2, 0), "float32"), 1)).all()
     assert ops.max(np.ones((0, 3)), 1).shape == (0,)
     assert ops.softmax(np.ones((2, 0))).shape == (2, 0)
+    attend = tuner.jit(lambda q, k: ops.softmax(q @ k.T) @ k)
+    assert_same_bits(attend(np.ones((9, 8)), np.ones((0, 8))), np.zeros((9, 8)))
     with pytest.raises(ValueError, match="have no argmax"):
         ops.argmax(np.ones((0, 3)), 0)
 
