@@ -228,3 +228,71 @@ def test_a_convolution_with_narrow_weights_alone(target):
     compiled = tuner.compile(lambda x: ops.conv(x, ops.dequantize(w, scales, axis=0)), x, target=target)
     assert sum(slot.nbytes for slot in compiled.kernels[0].workload.inputs[1:]) < 1.1 * w.nbytes
     np.testing.assert_allclose(compiled(x), ops.conv(x, w * scales[:, None, None, None]), 0, 0.01)
+
+
+@pytest.mark.parametrize("number", [onnx.TensorProto.INT4, onnx.TensorProto.FLOAT8E5M2])
+def test_narrow_types_keep_their_dtype_when_saved(tmp_path, number):
+    codes = np.float32([1, 2, -3]).astype(NARROW_CODES[number])
+    for operator, x, y in [
+        ("DequantizeLinear", codes, codes.astype("float32")),
+        ("QuantizeLinear", codes.astype("float32"), codes),
+    ]:
+        model, _ = one_node(operator, x, (np.float32(1),), (np.zeros((), codes.dtype),))
+        tuner.compile(model).save(tmp_path / "saved")
+        assert_same_bits(tuner.load(tmp_path / "saved")(x), y)
+
+
+def test_float8_weights_stay_narrow():
+    w, x = noise((300, 400)).astype(NARROW_CODES[onnx.TensorProto.FLOAT8E4M3FN]), noise((2, 300))
+    model = parsed(
+        "net (float[2, 300] x) => (float[2, 400] y) <float s = {0.5}> { d = DequantizeLinear (w, s) y = MatMul (x, d) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    assert sum(each.nbytes for each in lowered(model, [x]).constants.values()) < 1.1 * w.nbytes
+    np.testing.assert_allclose(tuner.compile(model)(x), x @ w.astype("float32") / 2, 0, 1e-4)
+
+
+def test_weights_from_outside_a_loop_stay_narrow():
+    w, x = noise((32, 32), "int8"), noise((3, 32))
+
+    def steps(x):
+        weights = ops.dequantize(w, 0.002)
+        return ops.loop(lambda _, y: (True, y @ weights), [x], trip_count=2)[0]
+
+    compiled = tuner.compile(steps, x)
+    assert any("bits=8" in kernel.description for kernel in compiled.kernels)
+    np.testing.assert_allclose(compiled(x), x @ (w * 0.002) @ (w * 0.002), 0, 1e-5)
+
+
+def test_dynamic_quantisation_of_nothing():
+    model = parsed("net (float[N] x) => (uint8[N] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear (x) }")
+    beside_runtime(model, [[]], [[-1, 2.5]])
+
+
+@pytest.mark.parametrize(
+    ("node", "settings", "message"),
+    [
+        (["QuantizeLinear", noise((2,)), np.float32(1), np.int32(0)], {}, "zero point has dtype int32"),
+        (
+            ["MatMulInteger", noise((1, 2), "uint8"), noise((2, 2), "uint8"), noise((5,), "uint8")],
+            {},
+            "does not broadcast",
+        ),
+        (["MatMulInteger", noise((1, 2), "uint8"), noise((2, 2), "uint8"), np.int8(0)], {}, "zero point int8"),
+        (["ConvInteger", *[noise((1, 1, 2), "uint8")] * 2, noise((2,), "uint8")], {}, "must be one number"),
+        (
+            ["MatMulNBits", noise((1, 16)), noise((2, 1, 8), "uint8"), noise((2,))],
+            {"K": 16, "N": 2, "block_size": 16, "bits": 2, "domain": "com.microsoft"},
+            r"must be uint8 of shape \(2, 1, 4\)",
+        ),
+    ],
+)
+def test_a_malformed_node_is_named(node, settings, message):
+    with pytest.raises(tuner.TunerError, match=message):
+        run_node(*node, **settings)
+
+
+def test_a_mean_of_codes():
+    x, others = noise((3, 8), "uint8"), [(np.float32(0.1),), (np.uint8(7),)] * 2
+    y = run_node("QLinearReduceMean", x, *others, axes=[1], keepdims=0, domain="com.microsoft")
+    assert abs(y - x.mean(1)).max() <= 0.501

@@ -174,3 +174,17 @@ def test_sdot_on_an_emulated_arm64(tmp_path):
     for (_, arrays), (_, _, exact) in zip(calls, layers, strict=True):
         assert_same_bits(arrays[-1], exact())
     assert run_in_c(tmp_path, "all", calls[:1], target, emulated="cortex-a53") != [0], "this core has no sdot"
+
+
+def test_a_scale_keeps_its_precision():
+    assert_same_bits(ops.dequantize(np.int32([10**8]), np.float32(1e-8), dtype="float16"), np.float16([1]))
+    assert_same_bits(ops.quantize(np.float16([2**-10]), 1e-7, dtype="uint16"), np.uint16([9766]))
+
+
+def test_numbers_as_arguments_take_the_usual_dtypes():
+    dequantize, codes = tuner.jit(lambda x, scale: ops.dequantize(x, scale, 3)), np.uint8([1, 200])
+    assert_same_bits(dequantize(codes, 0.1), ops.dequantize(codes, 0.1, 3))
+    compiled = tuner.compile(ops.dequantize, codes, 0.1, 3)
+    assert_same_bits(compiled(codes, 0.5, 7), np.float32([-3, 96.5]))
+    with pytest.raises(ValueError, match="uint8"):
+        compiled(codes, 0.5, 300)

@@ -7,7 +7,7 @@ import numpy as np
 from layers import LENGTHS, draw_conv, draw_conv_3x3, draw_matmul
 from support import noise
 from tuner import ops
-from tuner.frontends.onnx.quantised import _centred
+from tuner.frontends.onnx.codes import centred
 
 BYTES = ("uint8", "int8")
 
@@ -45,9 +45,7 @@ def integer_layer(seed):
         if not (x_zero.any() or w_zero.any()):
             y = layer(a.astype("int32"), b.astype("int32"))
         else:
-            y = layer(
-                *(a.graph.apply("centre", _centred, *pair) for pair in ((a, a_zero), (b, a.graph.tensor(w_zero))))
-            )
+            y = layer(*(a.graph.apply("centre", centred, *pair) for pair in ((a, a_zero), (b, a.graph.tensor(w_zero)))))
         return y.transpose(0, *range(2, y.ndim), 1) if is_last else y
 
     def exact():

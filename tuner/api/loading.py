@@ -234,8 +234,18 @@ class _Archive:
         return tuple(Slot(each.name, tuple(map(self.size, each.shape)), each.dtype) for each in slots)
 
     def spec(self, tensor: manifest.Tensor) -> Spec:
-        return Spec(map(self.size, tensor.shape), np.lib.format.descr_to_dtype(ast.literal_eval(tensor.dtype)))
+        return Spec(map(self.size, tensor.shape), _dtype(tensor.dtype))
 
     def check(self, check: manifest.Check) -> Check:
         origins = tuple((self.size.dim(dim), origin) for dim, origin in check.origins)
         return Check(self.size(check.margin), check.message, origins, check.is_index)
+
+
+def _dtype(text: str) -> Any:
+    if not text.startswith(prefix := "ml_dtypes."):
+        return np.lib.format.descr_to_dtype(ast.literal_eval(text))
+    try:
+        import ml_dtypes  # noqa: F401 (it registers its names with NumPy)
+    except ImportError:
+        raise ModelError(f"the program has an array of {text}; pip install ml_dtypes") from None
+    return np.dtype(text.removeprefix(prefix))

@@ -118,7 +118,7 @@ class Tensor(Struct):
     name: str
     value: Count
     shape: list[Size]
-    dtype: str  # as a .npy file's header writes it
+    dtype: str  # as a .npy file's header writes it, or such as ml_dtypes.int4
 
 
 class Kernel(Struct):

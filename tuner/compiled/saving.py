@@ -110,7 +110,8 @@ class _Archive:
         return self.member("constants", ".npy", array)
 
     def tensor(self, name: str, value: int, spec: Spec) -> manifest.Tensor:
-        dtype = repr(np.lib.format.dtype_to_descr(spec.dtype))
+        is_added = spec.dtype.type.__module__ == "ml_dtypes"
+        dtype = f"ml_dtypes.{spec.dtype.name}" if is_added else repr(np.lib.format.dtype_to_descr(spec.dtype))
         return manifest.Tensor(name, value, list(map(self.size, spec.shape)), dtype)
 
     def slots(self, slots: Sequence[Slot]) -> list[manifest.Slot]:

@@ -91,7 +91,9 @@ class Graph:
         assert outer
         if number not in self.captured:
             node = outer.nodes[number]
-            if number in outer.nodes.constants or (number in outer.nodes.fixed and math.prod(node.shape) <= _FOLDED):
+            if number in outer.nodes.fixed and node.op.decodes:  # quantised weights stay narrow
+                own = self._rebuilt(outer.nodes, number)
+            elif number in outer.nodes.constants or (number in outer.nodes.fixed and math.prod(node.shape) <= _FOLDED):
                 own = self.nodes.constant(outer.nodes.value(number))
             else:
                 own = self.nodes.argument(node.shape, node.dtype)
@@ -99,6 +101,14 @@ class Graph:
                 self.sizes[own] = outer.sizes[number]
             self.captured[number] = Value(self, own, dtype)
         return self.captured[number]._number
+
+    def _rebuilt(self, nodes: Nodes, number: int) -> int:
+        """A copy of one of these `nodes`, with all that it depends on."""
+        own = dict[int, int]()
+        for each in nodes.sources([number]):
+            node = nodes[each]._replace(operands=tuple(map(own.__getitem__, nodes[each].operands)))
+            own[each] = self.nodes.constant(nodes.constants[each]) if each in nodes.constants else self.nodes.add(*node)
+        return own[number]
 
     def common_length(self, lengths: Sequence[Size], message: Callable[[], str]) -> Size:
         """Requires that the lengths are equal, and returns the simplest of them."""

@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.operations import views
 from tuner.graph.operations.arguments import as_axis, at_least, broadcast, require_numbers, whole_number
-from tuner.graph.spec import as_dtype, is_python_number, number_as
+from tuner.graph.operations.arithmetic import settled
+from tuner.graph.spec import as_dtype, number_as
 from tuner.graph.tensor import Tensor
 from tuner.graph.tracing import tracing
 from tuner.ops.eager import Operand, as_operand, dispatch
@@ -35,7 +36,7 @@ def quantize(
     to = as_dtype(getattr(zero_point, "dtype", np.uint8) if dtype is None else dtype)
     if to.name not in _CODES:
         raise ArgumentTypeError(f"the codes would be {to}; give dtype, or zero_point, one of {', '.join(_CODES)}")
-    operands = _operands(x, scale, zero_point, x.dtype if x.dtype.kind == "f" else np.dtype(np.float32), to)
+    operands = _operands(x, scale, zero_point, np.dtype(np.float64 if x.dtype == np.float64 else np.float32), to)
     return dispatch("quantize", _quantize, operands, *_granularity(axis, block_size))
 
 
@@ -66,22 +67,23 @@ def _granularity(axis: Any, block_size: Any) -> tuple[int, int]:
 
 def _operands(x: Operand, scale: Any, zero: Any, real: np.dtype[Any], codes: np.dtype[Any]) -> dict[str, Operand]:
     """Python numbers, and lists of them, become `real` for the scale and `codes` for the zero point."""
-
-    def converted(value: Any, dtype: np.dtype[Any], name: str) -> Operand:
-        operand = as_operand(value, name)
-        is_untyped = is_python_number(value) or (isinstance(value, list | tuple) and not isinstance(operand, Tensor))
-        if operand.dtype.kind not in (
-            "iuf" if dtype.kind == "f" and is_untyped else "f" if dtype.kind == "f" else "iu"
-        ):
-            raise ArgumentTypeError(f"{name} has dtype {operand.dtype}; pass {dtype}")
-        return number_as(value, dtype, name) if is_untyped else operand
-
-    zero = converted(0 if zero is None else zero, codes, "zero_point")
-    if zero.dtype.name != codes.name and not getattr(zero, "was_number", False):
+    zero = _converted(0 if zero is None else zero, codes, "zero_point")
+    if zero.dtype.name != codes.name:
         raise ArgumentTypeError(f"zero_point has dtype {zero.dtype}, and the codes {codes}; give both the same dtype")
-    if isinstance(zero, Tensor):
-        zero = zero.astype(codes)
-    return {"x": x, "scale": converted(scale, real, "scale"), "zero_point": zero}
+    return {"x": x, "scale": _converted(scale, real, "scale"), "zero_point": zero}
+
+
+def _converted(value: Any, dtype: np.dtype[Any], name: str) -> Operand:
+    operand = as_operand(value, name)
+    is_untyped = operand.was_number if isinstance(operand, Tensor) else type(value) in (int, float, list, tuple)
+    if operand.dtype.kind not in ("f" + "iu" * is_untyped if dtype.kind == "f" else "iu"):
+        raise ArgumentTypeError(f"{name} has dtype {operand.dtype}; pass {dtype}")
+    if not is_untyped:
+        return operand
+    if not isinstance(operand, Tensor):
+        return number_as(value, dtype, name)
+    fitted: Tensor = settled([operand.literal(np.zeros((), dtype)), operand])[1]  # each call checks an integer's range
+    return fitted.astype(dtype)
 
 
 def spread(values: Tensor, name: str, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -108,21 +110,19 @@ def spread(values: Tensor, name: str, x: Tensor, axis: int, block_size: int) -> 
 
 def rounded(x: Tensor, zero: Tensor, limits: tuple[int, int] | None = None) -> Tensor:
     """The codes of values that have been divided by their scale. `limits` default to those of the zero's dtype."""
+    if zero.dtype.name not in _CODES:
+        raise ArgumentTypeError(f"the zero point has dtype {zero.dtype}; give it one of {', '.join(_CODES)}")
     limits = limits or (int(np.iinfo(zero.dtype).min), int(np.iinfo(zero.dtype).max))
     return x.graph.add(Quantize(*limits), [x, zero], broadcast(x.graph, x=x.shape, zero_point=zero.shape), zero.dtype)
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor, *granularity: int) -> Tensor:
     scale, zero = spread(scale, "scale", x, *granularity), spread(zero, "zero_point", x, *granularity)
-    working = np.result_type(
-        np.float32, *(each.dtype for each in (x, scale) if each.dtype.kind == "f" and not each.was_number)
-    )
+    working = np.result_type(np.float32, scale.dtype, *[x.dtype] * (x.dtype.kind == "f"))
     return rounded(x.astype(working) / scale.astype(working), zero)
 
 
 def _dequantize(x: Tensor, scale: Tensor, zero: Tensor, axis: int, block_size: int, dtype: np.dtype[Any]) -> Tensor:
-    scale, zero = (
-        spread(scale.astype(dtype), "scale", x, axis, block_size),
-        spread(zero, "zero_point", x, axis, block_size),
-    )
-    return x.graph.add(Dequantize(), [x, zero, scale], x.shape, dtype)
+    scale = spread(scale.astype(np.promote_types(scale.dtype, dtype)), "scale", x, axis, block_size)
+    zero = spread(zero, "zero_point", x, axis, block_size)
+    return x.graph.add(Dequantize(), [x, zero, scale], x.shape, scale.dtype).astype(dtype)

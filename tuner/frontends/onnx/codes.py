@@ -8,9 +8,11 @@ from tuner import ops
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import widened
 from tuner.frontends.onnx.tensors import dtype_of, stored_dtype
+from tuner.graph.operations import views
 from tuner.graph.spec import NUMBERS
 from tuner.graph.tensor import Tensor
 from tuner.ops.quantising import rounded, spread
+from tuner.templates.operators.quantisation import Centre
 
 
 def quantize(
@@ -45,8 +47,19 @@ def dequantize(
     x, zero, to = decoded(x), zero if zero is None else decoded(zero), dtype_of(output_dtype) if output_dtype else None
     if x.dtype.kind != "f":
         return ops.dequantize(x, scale, zero, axis=axis, block_size=block_size, dtype=to)
-    centred = x if zero is None else x - spread(zero, "its zero point", x, axis, block_size)
-    return (centred * spread(scale, "its scale", x, axis, block_size)).astype(to or scale.dtype)
+    x = x if zero is None else x - spread(zero, "its zero point", x, axis, block_size)
+    return (x * spread(scale, "its scale", x, axis, block_size)).astype(to or scale.dtype)
+
+
+def centred(x: Tensor, zero: Tensor | None = None) -> Tensor:
+    """Codes without their zero point, in int32."""
+    zero = x.graph.tensor(np.zeros((), x.dtype)) if zero is None else zero
+    if x.dtype.kind not in "iu" or x.dtype.itemsize > 2 or zero.dtype != x.dtype:
+        raise ModelError(
+            f"its codes are {x.dtype} and their zero point {zero.dtype}; both must be one narrow integer type"
+        )
+    zero = zero.reshape(()) if zero.size == 1 else views.broadcast_to(zero, x.shape)
+    return x.graph.add(Centre("int32"), [x, zero], x.shape, np.dtype(np.int32))
 
 
 def _values(dtype: np.dtype[Any]) -> Any:
@@ -62,7 +75,7 @@ def decoded(x: Tensor) -> Any:
     values = _values(x.dtype)
     codes = Tensor(x.graph, x.number, np.dtype(np.uint8)).reshape(x.shape) & (len(values) - 1)
     if values.dtype.kind == "f":
-        return ops.take(values, codes)
+        return ops.take(values, centred(codes))  # unlike a cast, that does not fold weights into floats
     return (codes.astype(np.int8) ^ (sign := -int(values.min()))) - sign
 
 

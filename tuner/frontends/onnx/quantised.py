@@ -13,12 +13,12 @@ from tuner import ops
 from tuner.errors import ModelError
 from tuner.frontends.arithmetic import by_channel, widened
 from tuner.frontends.onnx.activations import ACTIVATIONS
-from tuner.frontends.onnx.codes import decoded, dequantize, quantize
+from tuner.frontends.onnx.codes import centred, decoded, dequantize, quantize
 from tuner.frontends.onnx.layers import LAYERS
-from tuner.graph.operations.arguments import as_axis, broadcast
+from tuner.graph.operations import reductions
+from tuner.graph.operations.arguments import as_axis, at_least
 from tuner.graph.tensor import Tensor
 from tuner.ops.quantising import rounded
-from tuner.templates.operators.quantisation import Centre
 
 
 def _filled(inputs: Sequence[Any], count: int) -> list[Any]:
@@ -33,23 +33,19 @@ def _along(values: Tensor | None, trailing: int) -> Any:
     return values.reshape(()) if values.size == 1 else values.reshape(*values.shape, *[1] * trailing)
 
 
-def _centred(x: Tensor, zero: Tensor | None, trailing: int = 0) -> Tensor:
-    if x.dtype.kind not in "iu" or x.dtype.itemsize > 2 or (zero is not None and zero.dtype != x.dtype):
-        raise ModelError(f"it has {x.dtype} codes; they must be narrow integers, of their zero point's type")
-    zero = x.graph.tensor(np.zeros((), x.dtype)) if zero is None else _along(zero, trailing)
-    shape = broadcast(x.graph, codes=x.shape, zero_point=zero.shape)
-    return x.graph.add(Centre("int32"), [x, zero], shape, np.dtype(np.int32))
-
-
 def _matmul_integer(a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Any:
-    return ops.matmul(_centred(a, a_zero, 1), _centred(b, b_zero))
+    return ops.matmul(centred(a, _along(a_zero, 1)), centred(b, b_zero))
 
 
 def _conv_integer(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **window: Any) -> Any:
-    return ops.conv(_centred(x, x_zero), _centred(w, w_zero, w.ndim - 1), **window)
+    if x_zero is not None and x_zero.size != 1:
+        raise ModelError(f"its input's zero point has shape {x_zero.shape}; it must be one number")
+    return ops.conv(centred(x, x_zero), centred(w, _along(w_zero, w.ndim - 1)), **window)
 
 
-def _requantised(sums: Tensor, factor: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def _requantised(sums: Tensor, factor: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    if zero is None:
+        raise ModelError("its result needs a zero point, which gives the type")
     return rounded(sums.astype(np.float32) * (factor / widened(_along(scale, 1))), _along(zero, 1))
 
 
@@ -90,7 +86,10 @@ def _matmul_to_float(
 
 def _dynamic_quantize(x: Tensor) -> list[Tensor]:
     low, high = (
-        (ops.minimum(x.min(), 0), ops.maximum(x.max(), 0)) if x.size != 0 else [x.graph.tensor(np.float32(0))] * 2
+        combine(reductions.extreme(x, kind, tuple(range(x.ndim))).reshape(()), 0)
+        if x.size != 0
+        else x.literal(np.float32(0))
+        for kind, combine in (("min", ops.minimum), ("max", ops.maximum))
     )
     scale = ops.where(high == low, 1, (high - low) / 255)
     zero = quantize(-low, scale)
@@ -130,7 +129,9 @@ def _matmul_n_bits(
     """Every `accuracy_level` allows float32."""
     if weight_prepacked:
         raise ModelError("its weights are packed for one of ONNX Runtime's GPU kernels; quantise without prepacking")
-    blocks = math.ceil(K / block_size)
+    blocks = math.ceil(K / at_least(1, block_size, "block_size"))
+    if b.dtype != np.uint8 or b.size * 8 != N * blocks * block_size * bits:
+        raise ModelError(f"its weights are {b.spec}; they must be uint8 of shape {N, blocks, block_size * bits // 8}")
     codes, scales = _unpacked(b.reshape(N, -1), bits, K), widened(scales).reshape(N, blocks)
     if zeros is None:
         zeros = a.graph.tensor(np.uint8(2 ** (bits - 1)))
@@ -195,6 +196,7 @@ _MICROSOFT: dict[str, Any] = {
     "QLinearGlobalAveragePool": _on_codes(LAYERS["GlobalAveragePool"]),
     "QLinearLeakyRelu": _on_codes(lambda x, alpha=0.01: ACTIVATIONS["LeakyRelu"](x, alpha=alpha)),
     "QLinearMul": _on_codes(ops.multiply),
+    "QLinearReduceMean": _on_codes(lambda x, axes=None, keepdims=1: x.mean(axes, keepdims=bool(keepdims))),
     "QLinearSigmoid": _on_codes(ops.sigmoid),
     "QLinearSoftmax": _softmax,
     "QLinearWhere": lambda condition, *others: _on_codes(lambda x, y: ops.where(condition, x, y))(*others),

@@ -97,7 +97,8 @@ def converted(node: Node, value_of: Callable[[Node], Any]) -> Any:
     try:
         result = _called(node, name, list(given), {key: x for key, x in named.items() if key not in _STORAGE})
     except (TunerError, NotImplementedError, TypeError) as error:
-        kind = str(node.target) if isinstance(node.target, torch._ops.OperatorBase) else name
+        target = node.args[1] if name == "with_effects" else node.target  # that only orders the call of an operator
+        kind = str(target) if isinstance(target, torch._ops.OperatorBase) else name
         raise UnsupportedNodeError(node, f"{kind} ({error})" if str(error) else kind) from error
     if isinstance(wanted, torch.Tensor):
         return _like(result, wanted)

@@ -25,6 +25,8 @@ from tuner.templates.operators.window import is_depthwise
 from tuner.templates.reduction.meaning import Reduce
 
 _LARGEST_PRODUCT = 255 * 255
+_LEAST_SCALE = 1e-20
+"""A smaller one is not folded, since its reciprocal could overflow a factor."""
 _CODES_FOR: dict[DotProduct, str] = {"mixed_bytes": "uint8", "alike_bytes": "int8"}
 """The dtype of the activations that a dot product instruction multiplies by signed weights."""
 
@@ -64,7 +66,12 @@ def _requantisation(context: Context, number: int) -> _Requantisation | None:
         others = [nodes.constants.get(each) for each in operands if each != number]
         if not isinstance(op, Ufunc) or (shape, dtype) != nodes[number][2:4] or len(others) != 1 or others[0] is None:
             return None
-        if op.function == "divide" and operands[0] == number and others[0].size == 1 and others[0].item() > 0:
+        if (
+            op.function == "divide"
+            and operands[0] == number
+            and others[0].size == 1
+            and others[0].item() > _LEAST_SCALE
+        ):
             last = context.only_reader(reader)
             is_last = last is not None and isinstance(nodes[last].op, Quantize)
             return _Requantisation(reader, bias, limits, others[0].item()) if is_last else None
