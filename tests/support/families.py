@@ -33,6 +33,15 @@ def _layer(x):
     return ops.relu(y).transpose(0, 2, 3, 1)
 
 
+def _quantised_layer(x):
+    y = ops.conv(ops.dequantize(x, 0.1, 77), ops.dequantize(noise((10, 6, 3, 3), "int8"), 0.01), pads=1)
+    return ops.quantize(y, 0.5, 128)
+
+
+def _narrow_layer(x):
+    return x @ ops.dequantize(noise((40, 21), "int8") >> 4, noise((3, 21)), axis=0, block_size=16)
+
+
 def _pool(x):
     return ops.max_pool(x.transpose(0, 3, 1, 2), 3, strides=2, pads=1).transpose(0, 2, 3, 1)
 
@@ -73,6 +82,8 @@ FAMILIES = {
     "short rows": (lambda x: x / ops.sqrt((x * x).sum(-1, keepdims=True)), [noise((37, 3))]),
     "two results": (lambda x: (y := x.T * 3, (y > 0).astype("uint8")), [noise((37, 41))]),
     "half matmul": (lambda a: a @ noise((21, 35), "float16"), [noise((13, 21), "float16")]),
+    "quantised layer": (_quantised_layer, [noise((1, 6, 7, 9), "uint8")]),
+    "4-bit weights": (_narrow_layer, [noise((3, 40))]),
     "prod": (lambda x: x.prod(1), [noise((3, 301)) / 8 + 1]),
     "argsort": (ops.argsort, [noise((3, 301)).round(1)]),
     "top_k": (lambda x: ops.top_k(x, 5)[1], [noise((3, 301), "int8")]),
@@ -120,6 +131,8 @@ GROUP_SCHEDULES = {
         [noise((1, 5, 6, 8))],
         {"algorithm": "winograd_2"},
     ),
+    "quads": (*FAMILIES["quantised layer"], _SPLIT | {"algorithm": "dot_quads"}),
+    "blocks": (*FAMILIES["4-bit weights"], {"algorithm": "matrix_vector"}),
     "winograd_4": (_layer, [noise((1, 5, 3, 9))], {"algorithm": "winograd_4"}),
     "attention_groups": (
         _attend,

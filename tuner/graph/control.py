@@ -104,7 +104,7 @@ def _like(number: Tensor, other: Tensor) -> Tensor:
 
 def _passed(body: Graph) -> dict[int, Value]:
     """The captures that are arguments of the body, and not constants."""
-    return {number: x for number, x in body.captured.items() if x.number not in body.nodes.constants}
+    return {number: x for number, x in body.captured.items() if x.number not in body.nodes.fixed}
 
 
 def _capture_like(body: Graph, sibling: Graph | None) -> None:

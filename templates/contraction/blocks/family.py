@@ -9,6 +9,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, convert
 from tuner.backends.ir.grammar import F32, I32, U32, Expr, Index
 from tuner.backends.ir.sizes.symbols import Size
+from tuner.backends.runtime.plan import Slot
 from tuner.templates.contraction.blocks.meaning import BlockMatmul
 from tuner.templates.contraction.cpu import CpuContraction
 from tuner.templates.contraction.family import ContractionAlgorithm, Product
@@ -16,7 +17,11 @@ from tuner.templates.contraction.gpu.matrix_vector import MatrixVector
 from tuner.templates.contraction.gpu.tiles import GpuContraction
 from tuner.templates.contraction.packing import Panels
 from tuner.templates.fusion.accessor import Accessor, Spread
+from tuner.templates.scheduling.binder import Binder
 from tuner.templates.scheduling.space import Knobs
+
+FEW_ROWS = 32
+"""With more rows, it pays a CPU to decode the weights into scratch once, and not in registers for each four rows."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,12 @@ class BlockAlgorithm(ContractionAlgorithm[Knobs]):
 
 
 class CpuBlocks(BlockAlgorithm[Any], CpuContraction):
-    pass
+    def binder(self, *others: Slot) -> Binder:
+        """Leaves the calls that have few rows to another variant."""
+        binder, product = super().binder(*others), self.products[0]
+        if self.typical(product.rows) > FEW_ROWS and product.result.is_contiguous(-1):
+            binder.need(product.rows, FEW_ROWS + 1)
+        return binder
 
 
 class GpuBlocks(BlockAlgorithm[Any], GpuContraction):

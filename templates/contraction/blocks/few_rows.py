@@ -16,7 +16,7 @@ from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import bitcast, mad, minimum, zeros
 from tuner.backends.ir.grammar import F32, Expr, Index
 from tuner.backends.runtime.plan import Plan
-from tuner.templates.contraction.blocks.family import BlockAlgorithm, Decoded
+from tuner.templates.contraction.blocks.family import FEW_ROWS, BlockAlgorithm, Decoded
 from tuner.templates.contraction.family import Product
 from tuner.templates.contraction.packing import panel_width
 from tuner.templates.lowering.microkernel.sums import Sums
@@ -26,7 +26,7 @@ from tuner.templates.scheduling.loop_features import LoopFeatures
 from tuner.templates.scheduling.loops import Span, ceil_div, repeat, round_up, share
 from tuner.templates.scheduling.space import Pick
 
-_FEW_ROWS, _MOST_ROWS = 8, 64
+_MOST_ROWS = 128
 _MANTISSA, _BIAS = 23, 127
 _ANY_EXPONENT = 0b1001_1110 << _MANTISSA
 """Has the bits of every exponent that `_floats` needs, so that one mask chooses both a code and its exponent."""
@@ -68,7 +68,7 @@ class FewRows(BlockAlgorithm[Knobs]):
         return not (self.device.groups or has_many) and self.product.result.is_contiguous(-1)
 
     def is_preferred(self) -> bool:
-        return self.typical(self.product.rows) <= _FEW_ROWS
+        return self.typical(self.product.rows) <= FEW_ROWS
 
     def _panels(self, lanes: int, vectors: int) -> int:
         return int(ceil_div(self.product.columns, lanes * vectors))
