@@ -119,7 +119,7 @@ class _Layer:
         return factor.scale is not None and self.nodes[factor.scale].shape == ()
 
     def sums_fit(self, limit: int) -> bool:
-        """An open depth counts as too long, unless its range decides."""
+        """An open depth counts as too long."""
         shapes = self._shapes
         terms = math.prod(shapes[1][1:]) if isinstance(self.op, Conv) else shapes[0][-1]
         return isinstance(terms, int) and terms * _LARGEST_PRODUCT < limit
