@@ -59,13 +59,13 @@ def chosen(cases, target):
     """A sample, where all would take too long. TUNER_TEST_EFFORT adds the rest.
 
     The CPU gets a third of the cases that spell an operator out in others. OpenCL builds slowly, so it gets none of
-    those, each operator's first case, and a sixth of the rest.
+    those, each operator's first case, and a twelfth of the rest.
     """
     is_whole, plain = "TUNER_TEST_EFFORT" in os.environ, [case for case in cases if "_expanded" not in case.name]
     if target != "opencl":
         return plain + [case for case in cases if "_expanded" in case.name][:: 1 if is_whole else 3]
     firsts = {node.op_type: case.name for case in reversed(plain) for node in case.model.graph.node}.values()
-    return [case for number, case in enumerate(plain) if is_whole or number % 6 == 0 or case.name in firsts]
+    return [case for number, case in enumerate(plain) if is_whole or number % 12 == 0 or case.name in firsts]
 
 
 @pytest.mark.sweep(SHARDS)

@@ -19,9 +19,10 @@ def test_tiny_models_agree_on_both_targets(names, opencl, tmp_path):
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "onnxscript"))):
         unavailable("the models are exported with the packages of the zoo extra, which are not installed")
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, ROOT / "scripts" / "benchmarks" / "zoo.py", "--tiny", "--rounds", "0", "--only", *names]
-    # Open lengths multiply the kernels that PoCL must build.
-    for options in ([], ["--target", opencl, *["--fixed"] * ("TUNER_TEST_EFFORT" not in os.environ)]):
-        done = subprocess.run([*command, *options], env=environment, capture_output=True, text=True)
+    command = [sys.executable, ROOT / "scripts" / "benchmarks" / "zoo.py", "--tiny", "--rounds", "0", "--only"]
+    # PoCL builds slowly, and open lengths multiply the kernels.
+    sample, fixed = (names, []) if "TUNER_TEST_EFFORT" in os.environ else (names[::2], ["--fixed"])
+    for chosen, options in ((names, []), (sample, ["--target", opencl, *fixed])):
+        done = subprocess.run([*command, *chosen, *options], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr[-4000:]
-        assert all(f"| {name} | yes |" in done.stdout for name in names)
+        assert all(f"| {name} | yes |" in done.stdout for name in chosen)
