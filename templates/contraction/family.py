@@ -19,7 +19,8 @@ from tuner.templates.contraction.meaning import Conv
 from tuner.templates.contraction.packing import Panels, packed_position, panel_width
 from tuner.templates.fusion.accessor import Accessor, Writer
 from tuner.templates.lowering.anchored import AnchoredAlgorithm
-from tuner.templates.lowering.microkernel.sums import MultiplyAdd, multiply_add
+from tuner.templates.lowering.microkernel.sums import multiply_add
+from tuner.templates.operators.functions import MultiplyAdd
 from tuner.templates.operators.window import Window, is_depthwise
 from tuner.templates.scheduling.loops import ceil_div
 from tuner.templates.scheduling.space import Knobs, Pick

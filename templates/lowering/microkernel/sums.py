@@ -1,6 +1,6 @@
 """A tile of accumulators that stays in registers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -10,9 +10,7 @@ from tuner.backends.ir.expressions import bitcast, mad, select, zeros
 from tuner.backends.ir.grammar import Buffer, Expr, Index, Operand, Type, Var, unify
 from tuner.templates.lowering.folds import combined
 from tuner.templates.operators.elementwise import bits_of
-
-MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
-"""Takes an element of the left operand, a vector of the right one, and a total. Returns the new total."""
+from tuner.templates.operators.functions import MultiplyAdd
 
 
 def multiply_add(a: Expr, b: Operand, total: Operand) -> Expr:
@@ -27,7 +25,7 @@ def multiply_add(a: Expr, b: Operand, total: Operand) -> Expr:
 class Sums:
     k: Builder
     rows: tuple[tuple[Var, ...], ...]  # each has the same number of vectors
-    step: MultiplyAdd = multiply_add
+    step: MultiplyAdd = multiply_add  # takes an element of the left operand, a vector of the right one, and a total
 
     @classmethod
     def zeroed(cls, k: Builder, rows: int, vectors: int, accumulator: Type, step: MultiplyAdd = multiply_add) -> Self:
