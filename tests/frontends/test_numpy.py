@@ -342,6 +342,35 @@ def test_an_open_length_does_not_take_a_traced_integer_for_a_known_one():
     assert program(V, 4) == 10
 
 
+@pytest.mark.parametrize("program", [lambda n: np.asarray([1, 2] * n), lambda n: np.asarray(n * (1, 2))])
+def test_a_list_that_an_integer_would_repeat_is_not_multiplied(program):
+    assert_as_numpy(program, np.array(3), run=compiled)
+    for count in (3, np.int32(3), True):
+        with pytest.raises(tuner.TunerError, match="cannot be traced"):
+            tuner.compile(program, count)
+
+
+def with_open_rows(program, x):
+    return tuner.compile(program, Spec(("rows", *x.shape[1:]), x.dtype))(x)
+
+
+def test_an_open_length_is_a_number_to_a_ufunc():
+    def program(x):
+        n = x.shape[0]
+        alone = np.sqrt(n), np.log2(n * 2), np.maximum(n, 5), np.ceil(n / 3), np.int64(1) << n
+        return *alone, x / np.sqrt(n), np.divide(x, n), np.minimum(n, x), V * n, x[: np.int64(2) * n // 4]
+
+    assert_as_numpy(program, X, run=with_open_rows)
+
+
+def test_an_open_length_is_compared_with_each_element_of_an_array():
+    def program(x):
+        n, whole, known = x.shape[0], x.astype("int32"), np.int32([3, 4, 5])
+        return n == whole, n != whole, whole == n, known == n, n != known, np.float32(4) == n, known < n
+
+    assert_as_numpy(program, np.float32([[4, 1], [0, 4], [2, 3], [5, 4]]), run=with_open_rows)
+
+
 def test_small_integers_and_bools_promote_as_in_numpy():
     def program(signed, unsigned, n):
         mask = signed > 0

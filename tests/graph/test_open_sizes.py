@@ -1,6 +1,7 @@
 import math
 import pickle
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -105,6 +106,8 @@ def test_a_range_decides_a_branch():
         lambda x: x if x.shape[0] in {1, 2} else -x,
         lambda x: x * {1: 2}.get(x.shape[0], 1),
         lambda x: x * len(x),
+        lambda x: x * sum([1] * x.shape[0]),
+        lambda x: x * (x.shape[0] == Fraction(4)),
         lambda x: x * max(x.shape),
         lambda x: x * math.gamma(x.shape[0]),
         lambda x: x * np.hanning(x.shape[0])[:, None],

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import numpy as np
 
 from tuner.backends.ir.sizes.symbols import Symbolic, dims_of
+from tuner.backends.ir.sizes.ufuncs import UfuncHook
 from tuner.backends.ir.sizes.user_code import calling_user, tracing_user
 from tuner.backends.runtime.plan import Shape
 from tuner.errors import ArgumentError, ArgumentTypeError
@@ -15,7 +16,7 @@ from tuner.graph.graph import Graph
 from tuner.graph.ndarray.conversions import Conversions
 from tuner.graph.ndarray.methods import Methods
 from tuner.graph.ndarray.operators import Operators
-from tuner.graph.ndarray.ufunc_hook import UfuncHook
+from tuner.graph.ndarray.ufunc_hook import tensor_ufunc
 from tuner.graph.operations import views
 from tuner.graph.spec import Spec, as_array, is_python_number, nested
 from tuner.templates.operators.workload import Operator
@@ -65,6 +66,11 @@ class Tracer(Graph):
         constant.storage.is_c_ordered = array.ndim < 2 or array.flags.c_contiguous
         return constant
 
+    def ufunc(self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """Traces a call with a size expression among its inputs."""
+        operands = [self.tensor(x) if isinstance(x, Symbolic) else x for x in inputs]
+        return self.numpy.ufunc(ufunc, method, operands, options) if self.numpy else NotImplemented
+
     def operand(self, value: object, name: str) -> Any:
         """As `tensor`, but a Python number stays as it is, since it has no dtype yet."""
         if value is None:
@@ -104,7 +110,7 @@ class Tracer(Graph):
 
 class Tensor(Methods, Operators, Conversions):
     __array_priority__ = 1000  # so that another library's `array + tensor` comes here
-    __array_ufunc__ = UfuncHook()
+    __array_ufunc__ = UfuncHook(tensor_ufunc)
 
     if TYPE_CHECKING:
 

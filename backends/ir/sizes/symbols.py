@@ -15,9 +15,10 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal, NoReturn, TypeAlias
 
+from tuner.backends.ir.sizes.ufuncs import UfuncHook, size_ufunc
 from tuner.backends.ir.sizes.user_code import calling_user, user_trace
 from tuner.errors import ArgumentError, ArgumentTypeError, OpenLengthError
 
@@ -38,6 +39,8 @@ def _arithmetic(name: str, compute: Callable[[Size, Size], Any], swapped: bool =
 
     def method(self: Symbolic, other: Any) -> Any:
         if not isinstance(other, int | Symbolic):
+            if name == "mul" and isinstance(other, list | tuple):
+                self.refuse(f"the value of {self}, by which a {type(other).__name__} is repeated,")
             if not isinstance(other, Integral):
                 return otherwise(self, other)
             other = int(other)
@@ -87,7 +90,7 @@ def _divide(a: Size, b: Size) -> Size:
 class Symbolic:
     """A size that is not an integer."""
 
-    __array_ufunc__ = None  # so that `array * size` comes here
+    __array_ufunc__ = UfuncHook(size_ufunc)
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms
@@ -127,17 +130,23 @@ class Symbolic:
             self.refuse(f"the value of {self}")
         return self.key
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
         if isinstance(other, Symbolic) and self.key == other.key:
             return True
-        if user_trace() and isinstance(other, Integral | float | Symbolic):
-            gap = self - (int(other) if isinstance(other, float) else other)
+        if user_trace() and hasattr(other, "ndim") and not isinstance(other, Integral):
+            return _on_tensor("__eq__")(self, other)
+        if user_trace() and isinstance(other, Real | Symbolic):
+            gap = self - (other if isinstance(other, Symbolic) else math.floor(other))
             if decide(gap) is not False and decide(-gap) is not False:
                 self.refuse(f"whether {self} == {other}")
         return False
 
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return not equal if isinstance(equal, bool) else ~equal
+
     def __bool__(self) -> bool:
-        return self != 0
+        return not self.__eq__(0)
 
     def __float__(self) -> NoReturn:
         self.refuse(f"the value of {self}")

@@ -1,7 +1,7 @@
 """Tells a user's traced function from the compiler's own code. Sizes and tensors answer the two differently."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 class UserTrace(Protocol):
     def tensor(self, value: object) -> Any: ...
+
+    def ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any: ...
 
     def require(self, margin: Any, message: Callable[[], str]) -> None: ...
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self, cast
 
+from tuner.backends.ir.sizes.user_code import calling_user
 from tuner.graph.ndarray.stored import Method, Stored, T
 from tuner.graph.operations import arithmetic, products, python_numbers, writes
 
@@ -14,6 +15,18 @@ def _operator(name: str, swapped: bool = False) -> Method:
         operands = [self, *(self.graph.operand(x, "an operand") for x in others)]
         build = arithmetic.ufunc if self.graph.label else python_numbers.operate  # inside an operator, NumPy's rules
         return self._apply(name, build, name, *(operands[::-1] if swapped else operands))
+
+    return cast(Method, method)
+
+
+def _or_repetition(multiply: Callable[..., Any]) -> Method:
+    """An integer times a list or a tuple repeats it, which needs the integer's value."""
+
+    def method(self: Any, other: object) -> Any:
+        is_count = self.is_scalar and self.dtype.kind in ("biu" if self.was_number else "iu")
+        if is_count and isinstance(other, list | tuple) and calling_user():
+            return other * int(self)
+        return multiply(self, other)
 
     return cast(Method, method)
 
@@ -41,7 +54,7 @@ class Operators(Stored):
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __mul__, __rmul__ = (_or_repetition(_operator("multiply", swapped)) for swapped in (False, True))
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)

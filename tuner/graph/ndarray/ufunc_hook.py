@@ -7,41 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from tuner.backends.ir.sizes.ufuncs import REFLECTED
 from tuner.backends.ir.sizes.user_code import calling_user
 from tuner.errors import ArgumentError, ArgumentTypeError
 from tuner.graph.graph import Value
 from tuner.graph.ndarray.call_site import CallSite
 from tuner.graph.operations.writes import fitted
 
-_REFLECTED: dict[np.ufunc, str] = {
-    np.add: "__radd__", np.subtract: "__rsub__", np.multiply: "__rmul__", np.divide: "__rtruediv__",
-    np.floor_divide: "__rfloordiv__", np.remainder: "__rmod__", np.power: "__rpow__", np.matmul: "__rmatmul__",
-    np.left_shift: "__rlshift__", np.right_shift: "__rrshift__",
-    np.bitwise_and: "__rand__", np.bitwise_or: "__ror__", np.bitwise_xor: "__rxor__",
-    np.less: "__gt__", np.less_equal: "__ge__", np.greater: "__lt__", np.greater_equal: "__le__",
-    np.equal: "__eq__", np.not_equal: "__ne__",
-}  # fmt: skip
-"""The ufuncs behind `array + tensor` and the like, and the tensor's method for each."""
 LOST_WRITE = (
     "an in-place operator cannot write traced values to a NumPy array that is captured, or kept under another name; "
     "pass it as an argument, make it with np.zeros, or write y = y + z"
 )
 
 
-class UfuncHook:
-    """`__array_ufunc__`. NumPy reads the class's. A masked array reads the instance's, and defers only to None."""
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        return _ufunc if instance is None else None
-
-
-def _ufunc(tensor: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+def tensor_ufunc(tensor: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """A user's call is traced. In the compiler's own code, any ufunc but an operator needs its tensors' values."""
     left, traced = inputs[0], type(tensor)
-    if method == "__call__" and ufunc in _REFLECTED and isinstance(left, np.ndarray | np.generic):
+    if method == "__call__" and ufunc in REFLECTED and isinstance(left, np.ndarray | np.generic):
         in_place = options.get("out", [None])[0] is left and options.keys() <= {"out", "axes"}  # `@=` passes axes
         if in_place or not options:
-            result = getattr(tensor, _REFLECTED[ufunc])(left)
+            result = getattr(tensor, REFLECTED[ufunc])(left)
             return _written(left, result, tensor) if in_place else result
     if calling_user() and tensor.graph.numpy:
         return tensor.graph.numpy.ufunc(ufunc, method, inputs, options)
