@@ -4,6 +4,7 @@ import resource
 import signal
 import subprocess
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import onnx
@@ -32,6 +33,14 @@ def test_run_list_and_show(tune, target):
     code = "__kernel" if target == "opencl" else "define void @kernel"
     assert (code in shown, code in tune("show", "--code")[1], listed.split()[0] in out) == (False, True, True)
     assert "kernel where_kernel(" in tune("show", "where", "--ir")[1]
+
+
+def test_the_version_is_the_installed_one(tune):
+    assert tune("--version")[:2] == (0, f"tensor-tuner {version('tensor-tuner')}\n")
+
+
+def test_a_kernel_that_was_not_searched_has_no_tuned_time(tune):
+    assert tune("run", *WHERE, "--trials", 1)[1].splitlines()[1].split()[6:8] == ["-", "untuned"]
 
 
 def test_list_filters_sorts_and_fits_the_terminal(tune, db, monkeypatch):

@@ -43,6 +43,21 @@ Dims = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"tensor-tuner {version('tensor-tuner')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release and exit.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     what: What,

@@ -101,7 +101,10 @@ def results(result: "Result") -> None:
     rows = []
     for k in sorted(result.kernels, key=lambda k: -k.uses * (k.default_seconds or k.best_seconds or 0)):
         default, best, speed_up = times(k.default_seconds, k.best_seconds)
-        speed_up = "failed" if k.error else speed_up if k.is_searched else "untuned"
+        if k.error:
+            speed_up = "failed"
+        elif not k.is_searched and k.best_seconds == k.default_seconds:
+            best, speed_up = "-", "untuned"
         label = k.description if k.description.startswith(f"{k.name} ") else f"{k.name}: {k.description}"
         rows.append((k.id, k.uses, k.trials, k.failed, default, best, speed_up, some_names(k.nodes), label))
     heads = ["Id", "Uses", "Trials", "Failed", "Default", "Tuned", "Speed-up"]

@@ -44,7 +44,7 @@ def read_torch(program: Source, inputs: Sequence[Any], dims: Dims) -> "Exported"
     try:
         from tuner.frontends.torch.exported import Exported
     except ImportError as error:
-        raise TunerError(f"{error}; to read this model, install the extra: pip install '.[torch]'") from None
+        raise TunerError(f"{error}; to read this model, install the `torch` extra") from None
     return Exported(program, inputs, dims)
 
 
@@ -95,5 +95,5 @@ def read_model(source: Source, outputs: Outputs = None) -> Model:
             return read_graph(path, outputs)
         from tuner.frontends.onnx.reader import read_onnx
     except ImportError as error:
-        raise TunerError(f"{error}; to read this model, install the extra: pip install '.[{extra}]'") from None
+        raise TunerError(f"{error}; to read this model, install the `{extra}` extra") from None
     return read_onnx(path or source, outputs)
