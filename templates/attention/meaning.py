@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,6 +51,12 @@ class Attention(Operator):
     def multiply_adds(self, shapes: Sequence[Shape], result: Shape) -> Any:
         depth, length = shapes[1][-2:]
         return math.prod(result[:-1]) * length * (depth + result[-1])
+
+    @property
+    def masks(self) -> dict[int, bool]:
+        """The operands that are the condition of a `where`, each with the value at which it keeps a score."""
+        firsts = accumulate((_OTHERS.get(name, 1) for name, _ in self.steps), initial=3)
+        return {n: position == 1 for n, (name, position) in zip(firsts, self.steps, strict=False) if name == "where"}
 
     def adjusted(self, scores: T, others: Sequence[T], apply: Callable[[Elementwise, list[T]], T]) -> T:
         """Applies the steps. It works on arrays and on IR alike."""

@@ -3,22 +3,22 @@
 for each block of queries: stage it, transposed
     for each block of keys: stage them, and their values
         for each tile of queries:
-            scores[key][vector] = sum(keys[key][channel] * queries[channel][vector])
+            unless a mask hides them: scores[key][vector] = sum(keys[key][channel] * queries[channel][vector])
             adjust the scores, and turn them into weights
             sums[column][vector] += values[key][column] * weights[key][vector]
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from operator import add, and_
+from operator import add, and_, or_
 from typing import Any, NamedTuple
 
 from tuner.backends.ir.builder import Builder
 from tuner.backends.ir.expressions import count, minimum, zeros
-from tuner.backends.ir.grammar import Expr, Index
+from tuner.backends.ir.grammar import BOOL, Const, Expr, Index
 from tuner.backends.runtime.plan import Plan
 from tuner.templates.attention.family import AttentionAlgorithm, greater
 from tuner.templates.lowering.microkernel.cpu import multiply, step_cycles
@@ -144,8 +144,10 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
                 scratch.values.fill(self.matrices[2], [batch], keys, Part(0, self.width), -1)
                 for places, rows in self._tiles(k, knobs, k.let(bottom - top)):
                     tile = _Tile(batch, k.let(top + places[0]), places, keys, rows)
-                    self._score(k, knobs, scratch, tile)
-                    for scales in self._weigh(k, knobs, scratch, tile):
+                    staged = {n: self._staged(k, knobs, tile, n) for n in self._others if self._is_by_query(n)}
+                    with self._unless_hidden(k, knobs, tile, staged):
+                        self._score(k, knobs, scratch, tile)
+                    for scales in self._weigh(k, knobs, scratch, tile, staged):
                         self._add_values(k, knobs, scratch, tile, scales)
             with k.loop("query", top, bottom, knobs.lanes) as query:
                 self._write(k, knobs.lanes, scratch, batch, query, k.let(query - top))
@@ -163,6 +165,27 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
     def _sums(self, k: Builder, knobs: Knobs, tile: _Tile, rows: int) -> Sums:
         return Sums.zeroed(k, rows, len(tile.places), self.element.times(knobs.lanes))
 
+    @property
+    def _others(self) -> range:
+        """The operands of the steps."""
+        return range(3, len(self.operands))
+
+    def _is_by_query(self, operand: int) -> bool:
+        return bool(self.operands[operand].shape[-2] != 1)
+
+    @contextmanager
+    def _unless_hidden(self, k: Builder, knobs: Knobs, tile: _Tile, staged: Mapping[int, Staged]) -> Iterator[None]:
+        """Skips the body where a mask replaces every score of the tile, as a causal one does above the diagonal."""
+        masks = {n: keeps for n, keeps in self.op.masks.items() if n in staged and self.operands[n].shape[-1] != 1}
+        with ExitStack() as shown:
+            for n, keeps in masks.items():
+                is_kept = k.variable(Const(BOOL.times(knobs.lanes), False), "is_kept")
+                with k.loop("key", 0, tile.keys.length) as key:
+                    mask = [staged[n].load(key, v * knobs.lanes, knobs.lanes) for v in range(len(tile.places))]
+                    k.assign(is_kept, reduce(or_, (each.ne(0) if keeps else each.eq(0) for each in mask), is_kept))
+                shown.enter_context(k.when(count(is_kept) > 0))
+            yield
+
     def _score(self, k: Builder, knobs: Knobs, scratch: _Scratch, tile: _Tile) -> None:
         with k.loop("key", 0, tile.keys.length, tile.rows) as key:
             sums = self._sums(k, knobs, tile, tile.rows)
@@ -177,10 +200,11 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
                 for vector, total in enumerate(totals):
                     scratch.scores.store(key + row, vector * knobs.lanes, total)
 
-    def _weigh(self, k: Builder, knobs: Knobs, scratch: _Scratch, tile: _Tile) -> Iterator[list[Expr]]:
+    def _weigh(
+        self, k: Builder, knobs: Knobs, scratch: _Scratch, tile: _Tile, staged: Mapping[int, Staged]
+    ) -> Iterator[list[Expr]]:
         """Turns the scores into weights, and yields the factors for the earlier sums. A masked block yields nothing."""
-        lanes, others = knobs.lanes, range(3, len(self.operands))
-        staged = {n: self._staged(k, knobs, tile, n) for n in others if self.operands[n].shape[-2] != 1}
+        lanes, others = knobs.lanes, self._others
         before = [scratch.state.load(0, place, lanes) for place in tile.places]
         highest = [k.variable(self.lowest(lanes), "highest") for _ in before]
         probes = [k.variable(zeros(each.type), "probe") for each in before]  # NaN if any score is

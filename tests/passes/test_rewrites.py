@@ -80,6 +80,20 @@ def test_a_saved_program_takes_a_prompt_and_single_tokens(typical, target, tmp_p
         np.testing.assert_allclose(loaded(q, k, v), softmax(masked) @ v, atol=1e-5)
 
 
+@pytest.mark.parametrize("fill", [-np.inf, -1e9, 0.5])
+def test_attention_whose_masks_hide_whole_blocks(fill, target):
+    """A band hides the first keys from late queries, and the last from early ones. A finite fill still has weight."""
+
+    def program(q, k, v, bias, keeps, hides):
+        return ops.softmax(ops.where(hides, fill, ops.where(keeps, scores(q, k) + bias, fill))) @ v
+
+    q, k, v = (noise((1, 2, 333, 8), seed=seed) * 2 for seed in range(3))
+    inputs = [q, k, v, noise((333, 333)), np.tri(333, dtype=bool), np.tri(333, k=-70, dtype=bool)]
+    assert anchors(program, inputs) == ["attention"]
+    masked = np.where(inputs[4] & ~inputs[5], scores(q.astype("float64"), k) + inputs[3], fill)
+    np.testing.assert_allclose(tuner.compile(program, *inputs, target=target)(*inputs), softmax(masked) @ v, atol=1e-5)
+
+
 def test_attention_without_keys_gives_zeros():
     specs = (tuner.Spec((1, 2, n, 8), "float32") for n in (9, "total", "total"))
     compiled = tuner.compile(lambda q, k, v: ops.softmax(scores(q, k)) @ v, *specs)
