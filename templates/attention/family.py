@@ -77,6 +77,11 @@ class AttentionAlgorithm(AnchoredAlgorithm[Knobs]):
     def result(self) -> Writer:
         return self.writer(self._groups)
 
+    @property
+    def step_operands(self) -> range:
+        """Those after the queries, the keys and the values."""
+        return range(3, len(self.operands))
+
     def type_of_operand(self, operand: int) -> Type:
         return type_of(self.op.working_dtype(self.operands[operand].dtype))
 

@@ -261,7 +261,7 @@ class AttentionGroups(AttentionAlgorithm[Knobs]):
         nearest = k.let(minimum(key, self.length - 1))
         others = [
             k.let(concatenate([self.matrices[n].read(k, self.place_in(n, batch, row, nearest)) for row in rows]))
-            for n in range(3, len(self.operands))
+            for n in self.step_operands
         ]
         return k.let(select(key < self.length, self.adjusted(k, products, others), -math.inf))
 

@@ -92,7 +92,7 @@ class AttentionRows(AttentionAlgorithm[Knobs]):
         self, k: Builder, knobs: Knobs, query: Staged, scores: Buffer, batch: Index, row: Expr, keys: Part
     ) -> Expr:
         """Stores a block's adjusted scores, padded with -inf, and returns the highest."""
-        lanes, others, staged = knobs.lanes, range(3, len(self.operands)), {}
+        lanes, others, staged = knobs.lanes, self.step_operands, {}
         for n in (n for n in others if self.operands[n].shape[-1] != 1):
             staged[n], line = (
                 Staged.allocate(k, self.type_of_operand(n), 1, knobs.keys, lanes),

@@ -144,7 +144,8 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
                 scratch.values.fill(self.matrices[2], [batch], keys, Part(0, self.width), -1)
                 for places, rows in self._tiles(k, knobs, k.let(bottom - top)):
                     tile = _Tile(batch, k.let(top + places[0]), places, keys, rows)
-                    staged = {n: self._staged(k, knobs, tile, n) for n in self._others if self._is_by_query(n)}
+                    by_query = (n for n in self.step_operands if self.operands[n].shape[-2] != 1)
+                    staged = {n: self._staged(k, knobs, tile, n) for n in by_query}
                     with self._unless_hidden(k, knobs, tile, staged):
                         self._score(k, knobs, scratch, tile)
                     for scales in self._weigh(k, knobs, scratch, tile, staged):
@@ -164,14 +165,6 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
 
     def _sums(self, k: Builder, knobs: Knobs, tile: _Tile, rows: int) -> Sums:
         return Sums.zeroed(k, rows, len(tile.places), self.element.times(knobs.lanes))
-
-    @property
-    def _others(self) -> range:
-        """The operands of the steps."""
-        return range(3, len(self.operands))
-
-    def _is_by_query(self, operand: int) -> bool:
-        return bool(self.operands[operand].shape[-2] != 1)
 
     @contextmanager
     def _unless_hidden(self, k: Builder, knobs: Knobs, tile: _Tile, staged: Mapping[int, Staged]) -> Iterator[None]:
@@ -204,7 +197,7 @@ class AttentionTiles(AttentionAlgorithm[Knobs]):
         self, k: Builder, knobs: Knobs, scratch: _Scratch, tile: _Tile, staged: Mapping[int, Staged]
     ) -> Iterator[list[Expr]]:
         """Turns the scores into weights, and yields the factors for the earlier sums. A masked block yields nothing."""
-        lanes, others = knobs.lanes, self._others
+        lanes, others = knobs.lanes, self.step_operands
         before = [scratch.state.load(0, place, lanes) for place in tile.places]
         highest = [k.variable(self.lowest(lanes), "highest") for _ in before]
         probes = [k.variable(zeros(each.type), "probe") for each in before]  # NaN if any score is
